@@ -1,0 +1,148 @@
+// Package fdio reads and writes stream sockets with two properties that net.Conn lacks.
+//
+// Memory is touched only inside a [Guard], and never while waiting, so its owner
+// can take it back from a stalled socket at once.
+//
+// System calls, none of which can block, are made without telling Go's scheduler.
+// Telling it wakes the monitor thread and invites it to hand the processor over,
+// which costs more than a small message does.
+package fdio
+
+import (
+	"errors"
+	"io"
+	"os"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// ErrRevoked means that a Guard refused entry.
+var ErrRevoked = errors.New("the memory was taken back")
+
+// Guard brackets each touch of lent memory.
+type Guard interface {
+	// Enter reports whether the memory may be touched. If so, Leave must follow.
+	Enter() bool
+	// Leave is told which bytes were read or written.
+	Leave(touched []byte)
+}
+
+// Conn allows one reader and one writer at a time. Deadlines and Close of the underlying socket apply.
+type Conn struct {
+	raw     syscall.RawConn
+	in, out call
+}
+
+// call is one direction's system call, kept here so that making it allocates nothing.
+type call struct {
+	trap    uintptr
+	flags   uintptr
+	guard   Guard
+	memory  []byte
+	message unix.Msghdr
+	vector  unix.Iovec
+	n       int
+	err     error
+	attempt func(fd uintptr) bool
+}
+
+// New wraps a TCP or Unix stream socket.
+func New(socket syscall.Conn) (*Conn, error) {
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	c := &Conn{raw: raw}
+	c.in.trap, c.in.attempt = unix.SYS_RECVMSG, c.in.try
+	c.out.trap, c.out.attempt = unix.SYS_SENDMSG, c.out.try
+	return c, nil
+}
+
+func (c *call) prepare(guard Guard, p []byte, flags uintptr) {
+	c.guard, c.memory, c.flags, c.n, c.err = guard, p, flags, 0, nil
+	c.vector.Base = unsafe.SliceData(p)
+	c.vector.SetLen(len(p))
+	c.message = unix.Msghdr{Iov: &c.vector, Iovlen: 1}
+}
+
+// try reports false if the socket is not ready.
+func (c *call) try(fd uintptr) bool {
+	if c.guard != nil && !c.guard.Enter() {
+		c.err = ErrRevoked
+		return true
+	}
+	n, _, errno := unix.RawSyscall(c.trap, fd, uintptr(unsafe.Pointer(&c.message)), c.flags)
+	if errno == 0 {
+		c.n = int(n)
+	} else if errno != unix.EAGAIN {
+		c.err = errno
+	}
+	if c.guard != nil {
+		c.guard.Leave(c.memory[:c.n])
+	}
+	return errno != unix.EAGAIN
+}
+
+func (c *call) result(waitErr error) (int, error) {
+	c.memory, c.vector.Base = nil, nil
+	if waitErr != nil {
+		return 0, waitErr
+	}
+	return c.n, c.err
+}
+
+func (c *Conn) read() (int, error) {
+	n, err := c.in.result(c.raw.Read(c.in.attempt))
+	if n == 0 && err == nil {
+		return 0, io.EOF
+	}
+	return n, err
+}
+
+// Read waits for at least one byte. p must not be empty.
+func (c *Conn) Read(p []byte) (int, error) { return c.ReadGuarded(nil, p) }
+
+// ReadGuarded is Read into lent memory.
+func (c *Conn) ReadGuarded(guard Guard, p []byte) (int, error) {
+	c.in.prepare(guard, p, 0)
+	return c.read()
+}
+
+// ReadFiles is Read that also appends passed descriptors to files. control is scratch space for them.
+func (c *Conn) ReadFiles(p, control []byte, files *[]*os.File) (int, error) {
+	c.in.prepare(nil, p, unix.MSG_CMSG_CLOEXEC)
+	c.in.message.Control = &control[0]
+	c.in.message.SetControllen(len(control))
+	n, err := c.read()
+	if err != nil || c.in.message.Controllen == 0 {
+		return n, err
+	}
+	messages, err := unix.ParseSocketControlMessage(control[:c.in.message.Controllen])
+	for _, message := range messages {
+		fds, _ := unix.ParseUnixRights(&message) // other kinds of control message carry nothing to close
+		for _, fd := range fds {
+			*files = append(*files, os.NewFile(uintptr(fd), "passed descriptor"))
+		}
+	}
+	return n, err
+}
+
+// Write writes all of p.
+func (c *Conn) Write(p []byte) (int, error) { return c.write(nil, p, 0) }
+
+// WritePart writes all of p, from lent memory unless guard is nil, and lets TCP hold a last partial packet for the next write.
+func (c *Conn) WritePart(guard Guard, p []byte) (int, error) { return c.write(guard, p, unix.MSG_MORE) }
+
+func (c *Conn) write(guard Guard, p []byte, flags uintptr) (int, error) {
+	written := 0
+	for written < len(p) {
+		c.out.prepare(guard, p[written:], flags|unix.MSG_NOSIGNAL)
+		n, err := c.out.result(c.raw.Write(c.out.attempt))
+		if written += n; err != nil {
+			return written, err
+		}
+	}
+	return written, nil
+}

@@ -1,0 +1,80 @@
+// Package keyfile reads and makes cluster key files: one base64 key a line, with # comments.
+package keyfile
+
+import (
+	"crypto/rand"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"p2pd/internal/textfile"
+)
+
+const (
+	keySize = 32
+	// maxKeys bounds the work of trying each key on every gossip packet. A rotation needs two.
+	maxKeys = 16
+)
+
+// NewKey returns a random key.
+func NewKey() []byte {
+	key := make([]byte, keySize)
+	rand.Read(key)
+	return key
+}
+
+// Create writes a file with one new key, for its owner's eyes only. It never replaces a file, and never leaves half of one.
+func Create(path string) error {
+	draft, err := os.CreateTemp(filepath.Dir(path), ".p2pd-key-*")
+	if err != nil {
+		return fmt.Errorf("creating key file %s: %w", path, errors.Unwrap(err))
+	}
+	defer os.Remove(draft.Name())
+	_, err = fmt.Fprintln(draft, base64.StdEncoding.EncodeToString(NewKey()))
+	if err = errors.Join(err, draft.Sync(), draft.Close()); err == nil {
+		err = os.Link(draft.Name(), path)
+	}
+	if errors.Is(err, fs.ErrExist) {
+		return fmt.Errorf("%s: %w, and a key is never overwritten", path, fs.ErrExist)
+	}
+	return err
+}
+
+// Load returns the keys in a file. Errors never quote its content.
+func Load(path string) ([][]byte, error) {
+	text, err := textfile.Read(path)
+	if err != nil {
+		return nil, fmt.Errorf("reading the key file: %w", err)
+	}
+	keys, err := parse(text)
+	if err != nil {
+		return nil, fmt.Errorf("key file %s: %w", path, err)
+	}
+	return keys, nil
+}
+
+func parse(text string) ([][]byte, error) {
+	var keys [][]byte
+	for i, line := range strings.Split(text, "\n") {
+		line, _, _ = strings.Cut(line, "#")
+		if line = strings.TrimSpace(line); line == "" {
+			continue
+		}
+		key, err := base64.StdEncoding.DecodeString(line)
+		if err != nil || len(key) != keySize {
+			return nil, fmt.Errorf("line %d is not %d random bytes in base64; make a key with `p2pd keygen FILE`", i+1, keySize)
+		}
+		keys = append(keys, key)
+	}
+	switch {
+	case len(keys) == 0:
+		return nil, errors.New("it holds no key; make one with `p2pd keygen FILE`")
+	case len(keys) > maxKeys:
+		return nil, fmt.Errorf("it holds %d keys, and the limit is %d", len(keys), maxKeys)
+	}
+	return keys, nil
+}

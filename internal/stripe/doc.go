@@ -1,0 +1,20 @@
+// Package stripe holds the decisions of one bundle of links: which link carries
+// which chunk ([Scheduler]), where a chunk may land ([Landing]), how control
+// messages survive a change of link ([Control]) and how many links to keep ([Growth]).
+//
+// Nothing here does I/O, locks or reads a clock. Package link drives these
+// structs with real sockets, and the simulation drives them with fake ones.
+package stripe
+
+// Key names a chunk within a bundle.
+type Key struct {
+	// Transfer is chosen by the receiver and never reused.
+	Transfer uint64
+	Offset   int64
+}
+
+// Evictor is a link that may be in the middle of touching a chunk's memory.
+type Evictor interface {
+	// Evict returns once the link will never touch its current chunk's memory again.
+	Evict()
+}

@@ -1,0 +1,130 @@
+package stripe
+
+import (
+	"time"
+
+	"p2pd/internal/fifo"
+)
+
+const (
+	// minFlights keeps one chunk on the wire while the receipt of the one before comes back.
+	minFlights = 2
+
+	// maxFlights bounds a lane's bookkeeping when chunks are tiny.
+	maxFlights = 256
+
+	// wakeSlack is added to the round trip when sizing a window, for the time that goroutines take to be scheduled.
+	wakeSlack = 500 * time.Microsecond
+
+	// A chunk is overdue after overdueFactor times its expected time, plus overdueSlack and three round trips.
+	// The slack covers a busy processor, and the round trips cover TCP's own loss recovery.
+	overdueFactor = 3
+	overdueSlack  = 40 * time.Millisecond
+
+	// rateMemory is the weight that past samples keep at each new one.
+	rateMemory = 0.75
+
+	// staleAfter is how long a lane goes unmeasured before it deserves another trial.
+	staleAfter = time.Second
+
+	// assumedRate, in bytes a second, stands in until any lane has been measured.
+	assumedRate = 12.5e6
+)
+
+// Carrier is the link behind a lane.
+type Carrier interface {
+	Evictor
+	// Wake tells the link that [Scheduler.Next] has a chunk for it. It must not block.
+	Wake()
+}
+
+// Lane is the scheduler's view of one outgoing link.
+type Lane struct {
+	carrier Carrier
+	rtt     time.Duration
+
+	assigned fifo.Queue[flight] // not yet handed to the link
+	flying   fifo.Queue[flight] // handed over, and awaiting receipts in this order
+	writing  *parcel            // whose memory the link may be reading
+	load     int64              // bytes in both queues
+
+	delivered            int64
+	rateBytes, rateSpent float64 // decayed sums, so that long samples outweigh short ones
+	measured             time.Time
+	headSince            time.Time // since when the oldest chunk has been the oldest
+
+	stalled, retired bool
+}
+
+// flight is one copy of a chunk on one lane.
+type flight struct {
+	parcel    *parcel
+	size      int64
+	attempt   uint32
+	at        time.Time
+	delivered int64 // the lane's count when this was assigned
+	abandoned bool  // overdue, and no longer counted on
+}
+
+// Rate returns the measured speed in bytes a second, or 0 before the first receipt.
+func (l *Lane) Rate() float64 {
+	if l.rateSpent == 0 {
+		return 0
+	}
+	return l.rateBytes / l.rateSpent
+}
+
+// Stalled reports whether the lane's oldest chunk is overdue.
+func (l *Lane) Stalled() bool { return l.stalled }
+
+// Waiting reports whether the lane has chunks without receipts, and since when it has made no progress.
+func (l *Lane) Waiting() (since time.Time, waiting bool) { return l.headSince, l.flights() > 0 }
+
+// Retire stops new chunks from being assigned to the lane.
+func (l *Lane) Retire() { l.retired = true }
+
+// Retired reports whether Retire was called.
+func (l *Lane) Retired() bool { return l.retired }
+
+func (l *Lane) flights() int { return l.assigned.Len() + l.flying.Len() }
+
+func (l *Lane) usable() bool { return !l.stalled && !l.retired }
+
+func (l *Lane) window() int64 { return int64(l.Rate() * (2*l.rtt + wakeSlack).Seconds()) }
+
+func (l *Lane) hasRoom() bool {
+	return l.flights() < minFlights || l.load < l.window() && l.flights() < maxFlights
+}
+
+func (l *Lane) rateOr(typical float64) float64 {
+	if rate := l.Rate(); rate > 0 {
+		return rate
+	}
+	return typical
+}
+
+// finish estimates the seconds until size more bytes would have crossed at the given rate.
+func (l *Lane) finish(size int64, rate float64) float64 {
+	return float64(l.load+size)/rate + l.rtt.Seconds()/2
+}
+
+// measure folds in the receipt for f: all that was delivered while f was in flight, over that time.
+func (l *Lane) measure(now time.Time, f flight) {
+	l.delivered += f.size
+	elapsed := max(now.Sub(f.at), time.Microsecond)
+	// The round trip is not time spent sending, but it is only an estimate, so it may not explain everything.
+	spent := max(elapsed-l.rtt, elapsed/4)
+	memory := rateMemory
+	if now.Sub(l.measured) > staleAfter {
+		memory = 0
+	}
+	l.rateBytes = l.rateBytes*memory + float64(l.delivered-f.delivered)
+	l.rateSpent = l.rateSpent*memory + spent.Seconds()
+	l.measured, l.headSince, l.stalled = now, now, false
+}
+
+func (l *Lane) overdue(now time.Time, typical float64) bool {
+	// Patience with a slow lane is limited, because the others can do its work sooner.
+	expected := float64(l.flying.At(0).size) / max(l.Rate(), typical/overdueFactor)
+	return now.Sub(l.headSince).Seconds() > overdueFactor*expected+(overdueSlack+3*l.rtt).Seconds()
+}

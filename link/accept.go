@@ -1,0 +1,142 @@
+package link
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"p2pd/internal/gate"
+	"p2pd/internal/stripe"
+)
+
+var errBundleGone = errors.New("its daemon has restarted, or had given up on this node")
+
+func (e *Endpoint) acceptTCP() {
+	gate.AcceptAll(e.tcp, func(socket net.Conn) {
+		tcp, err := newTCPConn(socket)
+		if err != nil {
+			return
+		}
+		c := newTLSConn(tcp, e.serverTLS(), tls.Server)
+		e.welcome(c, socket.RemoteAddr(), func(context.Context) error { return c.handshake() })
+	})
+}
+
+func (e *Endpoint) acceptQUIC() {
+	for {
+		accepted, err := e.quic.Accept(e.ctx)
+		if err != nil {
+			return
+		}
+		c := &quicConn{conn: accepted, workers: &e.workers}
+		e.welcome(c, accepted.RemoteAddr(), func(ctx context.Context) error { return c.open(accepted.AcceptStream(ctx)) })
+	}
+}
+
+// welcome runs the handshake of an inbound connection in the background. establish makes c usable.
+func (e *Endpoint) welcome(c conn, from net.Addr, establish func(context.Context) error) {
+	leave := e.gate.Enter(c)
+	e.workers.Go(func() {
+		ctx, cancel := context.WithTimeout(e.ctx, handshakeTimeout)
+		defer cancel()
+		disarm := context.AfterFunc(ctx, func() { c.Close() })
+		err := establish(ctx)
+		var b *bundle
+		var reply hello
+		if err == nil {
+			b, reply, err = e.answer(c)
+		}
+		leave()
+		if !disarm() {
+			err = fmt.Errorf("no handshake within %v", handshakeTimeout)
+		}
+		if err != nil && e.ctx.Err() == nil {
+			e.warnings.Warn("refused a link", "from", from.String(), "cause", explainTLS(err))
+		}
+		if err != nil || b == nil {
+			c.Close()
+			return
+		}
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		b.attach(c, reply, nil)
+	})
+}
+
+// answer reads a hello and replies. It returns no bundle if the link is not wanted.
+func (e *Endpoint) answer(c conn) (*bundle, hello, error) {
+	h, err := readHello(c)
+	if err != nil && !errors.As(err, &versionError{}) {
+		return nil, hello{}, err
+	}
+	b, reply := e.place(h)
+	reply.plaintext = h.plaintext && e.config.Plaintext
+	if err := writeHello(c, reply); err != nil {
+		return nil, reply, err
+	}
+	if b == nil {
+		// Let the dialler close first: closing QUIC discards what has not been delivered.
+		_, _ = c.Read(make([]byte, 1))
+	}
+	return b, reply, err
+}
+
+// place finds the bundle that a hello names, and replaces the one that it proves to be over.
+func (e *Endpoint) place(h hello) (*bundle, hello) {
+	e.deliver.Lock()
+	defer e.deliver.Unlock()
+	e.mu.Lock()
+	reply := e.introduce()
+	reply.peerNode, reply.peerBundle, reply.tag, reply.generation = h.node, h.bundle, h.tag, h.generation
+	if reply.verdict, reply.reason = e.judge(h); reply.verdict != welcome {
+		e.mu.Unlock()
+		return nil, reply
+	}
+	p := e.peer(h.node)
+	superseded := p.bundle != nil && p.bundle.theirs != 0 && p.bundle.theirs != h.bundle
+	if superseded {
+		p.bundle.end()
+	}
+	if len(h.addresses) > 0 {
+		p.setAddresses(h.addresses)
+	}
+	b := e.bundleFor(p)
+	b.theirs, b.theirIncarnation, reply.bundle = h.bundle, h.incarnation, b.id
+	e.mu.Unlock()
+	if superseded {
+		e.handler.Down(h.node, errBundleGone)
+	}
+	return b, reply
+}
+
+// judge needs e.mu.
+func (e *Endpoint) judge(h hello) (verdict, string) {
+	var b *bundle
+	if p := e.peers[h.node]; p != nil {
+		b = p.bundle
+	}
+	switch {
+	case e.ctx.Err() != nil:
+		return refused, "the daemon is stopping"
+	case h.peerNode != e.config.Node || h.node == e.config.Node:
+		return refused, fmt.Sprintf("this address belongs to node %q", e.config.Node)
+	case h.tag > 2*maxTags:
+		return refused, fmt.Sprintf("tag %d is above the limit", h.tag)
+	case h.peerBundle != 0 && (b == nil || b.id != h.peerBundle):
+		return unknown, ""
+	case b == nil:
+		return welcome, ""
+	// An earlier incarnation is believed once the later one is silent: the node's clock may have been set back.
+	case h.bundle < b.theirs && (h.incarnation == b.theirIncarnation || b.controlLink != nil && time.Since(b.controlLink.heard) < silenceLimit):
+		return refused, fmt.Sprintf("a later bundle with a node named %q is open", h.node)
+	case h.tag != controlTag && b.incoming > 0 && e.incoming >= maxIncoming:
+		return refused, "the node has reached its limit of incoming links"
+	}
+	return welcome, ""
+}
+
+// maxTags leaves a bundle room to open new links before it has closed those that they replace.
+const maxTags = 2 * stripe.MaxLinks

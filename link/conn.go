@@ -1,0 +1,67 @@
+package link
+
+import (
+	"io"
+	"net/netip"
+	"sync"
+	"time"
+
+	"p2pd/chunk"
+)
+
+// conn is an authenticated stream to a peer: TLS or plain text over TCP, or QUIC.
+// It allows one reader and one writer at a time, and Close never blocks.
+type conn interface {
+	io.ReadWriteCloser
+	// Flush sends what Write and writeLent have held back.
+	Flush() error
+	SetDeadline(time.Time) error
+
+	// readLent and writeLent are Read and Write for lent memory. They touch it only inside
+	// the lease, never wait while inside it, and return fdio.ErrRevoked once it is revoked.
+	readLent(l *lease, p []byte) (int, error)
+	writeLent(l *lease, p []byte) (int, error)
+
+	describe() connInfo
+}
+
+type connInfo struct {
+	transport     Transport
+	local, remote netip.AddrPort
+	rtt, minRTT   time.Duration
+	congestion    string
+	plaintext     bool
+}
+
+// lease is a link's permission to touch the memory of its current chunk.
+type lease struct {
+	mu      sync.Mutex
+	revoked bool
+	sum     uint32 // of the bytes touched so far, on a plain-text link
+}
+
+// renew starts a chunk. It needs Endpoint.mu, which orders it against revoke.
+func (l *lease) renew() { l.revoked, l.sum = false, 0 }
+
+// revoke waits at most for one copy that is under way.
+func (l *lease) revoke() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.revoked = true
+}
+
+// Enter implements fdio.Guard.
+func (l *lease) Enter() bool {
+	l.mu.Lock()
+	if l.revoked {
+		l.mu.Unlock()
+		return false
+	}
+	return true
+}
+
+// Leave implements fdio.Guard. The bytes are still in cache, so this is the cheap moment to sum them.
+func (l *lease) Leave(touched []byte) {
+	l.sum = chunk.Checksum(l.sum, touched)
+	l.mu.Unlock()
+}

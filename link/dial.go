@@ -1,0 +1,183 @@
+package link
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"time"
+)
+
+const (
+	// controlStagger is the head start that each path gets over the next when a control link is needed.
+	controlStagger = 30 * time.Millisecond
+
+	// A control link's generation is its round, then its path's preference, then the dialler's side.
+	// So both ends settle on the best path of the latest round, whoever dialled and whatever connected first.
+	generationRound = 1 << 8
+)
+
+var errNoAnswer = errors.New("its host accepts connections but its daemon does not answer: it is frozen or overloaded")
+
+// nextRound needs Endpoint.mu.
+func (b *bundle) nextRound() uint64 {
+	b.generation = (b.generation/generationRound + 1) * generationRound
+	return b.generation
+}
+
+// side is 1 for the node whose name sorts first, and 0 for its peer.
+func (b *bundle) side() int {
+	if b.endpoint.config.Node < b.peer.name {
+		return 1
+	}
+	return 0
+}
+
+// dialControl races the paths for a new control link. It needs Endpoint.mu.
+func (b *bundle) dialControl(paths []*path) {
+	e, round, old := b.endpoint, b.nextRound(), b.controlLink
+	b.dialingControl = true
+	e.workers.Go(func() {
+		results := make(chan struct{}, len(paths))
+		replaced := func() bool {
+			e.mu.Lock()
+			defer e.mu.Unlock()
+			return b.ended || b.controlLink != nil && b.controlLink != old
+		}
+		pending := 0
+		for i, p := range paths {
+			pending++
+			e.workers.Go(func() {
+				b.dial(p, controlTag, round+uint64(2*(maxPaths-i)+b.side()))
+				results <- struct{}{}
+			})
+			select {
+			case <-results:
+				pending--
+			case <-time.After(controlStagger):
+			}
+			if replaced() {
+				break
+			}
+		}
+		for ; pending > 0 && !replaced(); pending-- {
+			<-results
+		}
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		b.dialingControl = false
+	})
+}
+
+// dialData opens one more data link. It needs Endpoint.mu.
+func (b *bundle) dialData(p *path) {
+	tag := 2 - b.side()
+	for b.links[tag] != nil || b.dialingTags[tag] {
+		tag += 2
+	}
+	if tag > 2*maxTags {
+		return
+	}
+	e, generation := b.endpoint, b.nextRound()
+	b.dialingTags[tag] = true
+	p.dialing++
+	e.workers.Go(func() {
+		b.dial(p, tag, generation)
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		delete(b.dialingTags, tag)
+		p.dialing--
+		b.poke()
+	})
+}
+
+// dial opens one link and records how its path did.
+func (b *bundle) dial(p *path, tag int, generation uint64) {
+	e := b.endpoint
+	e.mu.Lock()
+	h := e.introduce()
+	h.bundle, h.peerNode, h.peerBundle, h.tag, h.generation = b.id, b.peer.name, b.theirs, tag, generation
+	h.plaintext = e.config.Plaintext && tag != controlTag && p.transport == TCP
+	e.mu.Unlock()
+
+	c, reply, err := e.greet(b.ctx, p.route, h)
+	var info connInfo
+	if err == nil {
+		info = c.describe()
+	}
+
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err == nil {
+		if err = b.accepted(reply); err != nil {
+			c.Close()
+		}
+	}
+	if err != nil {
+		p.failed(time.Now(), err)
+		return
+	}
+	p.worked(info)
+	h.plaintext = h.plaintext && reply.plaintext
+	b.attach(c, h, p)
+}
+
+// accepted takes the answer to one of this bundle's hellos. It needs Endpoint.mu.
+func (b *bundle) accepted(reply hello) error {
+	switch {
+	case reply.verdict == unknown:
+		b.doomed = errBundleGone
+		b.poke()
+		return errBundleGone
+	case reply.verdict != welcome:
+		return errors.New(reply.reason)
+	case b.theirs != 0 && b.theirs != reply.bundle:
+		return errBundleGone // the next hello names b.theirs, and settles which of the two is current
+	}
+	b.theirs, b.theirIncarnation = reply.bundle, reply.incarnation
+	return nil
+}
+
+// greet connects and exchanges hellos.
+func (e *Endpoint) greet(ctx context.Context, r route, h hello) (conn, hello, error) {
+	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
+	defer cancel()
+	c, err := e.connect(ctx, r)
+	if err != nil {
+		return nil, hello{}, explainTLS(err)
+	}
+	disarm := context.AfterFunc(ctx, func() { c.Close() })
+	if secure, ok := c.(*tlsConn); ok {
+		err = secure.handshake()
+	}
+	if err == nil {
+		err = writeHello(c, h)
+	}
+	var reply hello
+	if err == nil {
+		reply, err = readHello(c)
+	}
+	if !disarm() {
+		err = errNoAnswer
+	}
+	if err != nil {
+		c.Close()
+	}
+	return c, reply, explainTLS(err)
+}
+
+func (e *Endpoint) connect(ctx context.Context, r route) (conn, error) {
+	config := e.identity.Load().tlsConfig()
+	if r.transport == QUIC {
+		c, err := dialQUIC(ctx, r, config, &e.workers)
+		if err != nil {
+			return nil, fmt.Errorf("QUIC to %v: %w", r.remote, err)
+		}
+		return c, nil
+	}
+	tcp, err := dialTCP(ctx, r)
+	if err != nil {
+		return nil, err
+	}
+	return newTLSConn(tcp, config, tls.Client), nil
+}

@@ -1,0 +1,268 @@
+package link
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"p2pd/internal/gate"
+	"p2pd/internal/netif"
+	"p2pd/internal/ports"
+	"p2pd/internal/quiet"
+	"p2pd/internal/stripe"
+)
+
+type (
+	// Key names a chunk within a bundle: a Transfer that the receiver never reuses, and an Offset.
+	Key = stripe.Key
+	// Chunk is a Key and its Data. Flows share a bundle equally; Behind is how much of the transfer follows.
+	Chunk = stripe.Chunk
+)
+
+// Handler is told what happens. Calls come one at a time, may use the endpoint, and must not block.
+type Handler interface {
+	// Message delivers what the peer sent. msg is valid only during the call.
+	Message(peer string, msg []byte)
+	// Sent says that the peer needs no more of a chunk that was put.
+	Sent(peer string, key Key)
+	// Landed says that an expected chunk is whole in its memory.
+	Landed(peer string, key Key)
+	// Down says that the bundle has failed, with all that it held. The next use opens a new one.
+	Down(peer string, cause error)
+}
+
+// Endpoint is one node's end of all its bundles. It is safe for concurrent use.
+type Endpoint struct {
+	config     Config
+	warnings   *quiet.Logger
+	identity   atomic.Pointer[identity]
+	tcp        net.Listener
+	quic       *quicListener
+	gate       gate.Gate
+	interfaces netif.Cache
+
+	ctx     context.Context // ends with Close
+	cancel  context.CancelFunc
+	workers sync.WaitGroup
+
+	// deliver keeps the handler's calls in the order of the events. It is taken before mu.
+	deliver sync.Mutex
+	handler Handler
+
+	// mu guards what follows, and every peer, bundle and link. It is never held across I/O or a call of the handler.
+	mu         sync.Mutex
+	peers      map[string]*peer
+	advertised []netip.AddrPort
+	lastBundle uint64
+	incoming   int // data links, over all bundles
+	senders    int // bundles that want data links
+}
+
+// peer is what outlives a bundle.
+type peer struct {
+	name      string
+	addresses []netip.AddrPort
+	bundle    *bundle
+}
+
+// Listen opens the endpoint's port. Nothing is accepted until Start.
+func Listen(config Config) (*Endpoint, error) {
+	if err := config.validate(); err != nil {
+		return nil, err
+	}
+	config.Incarnation = cmp.Or(config.Incarnation, uint64(time.Now().UnixNano()))
+	config.Grace, config.Idle = cmp.Or(config.Grace, defaultGrace), cmp.Or(config.Idle, defaultIdle)
+	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
+	if len(config.Transports) == 0 {
+		config.Transports = []Transport{TCP}
+	}
+	// TCP sorts first, so control uses it when both are dialled.
+	config.Transports = slices.Compact(slices.Sorted(slices.Values(config.Transports)))
+	slices.Reverse(config.Transports)
+
+	e := &Endpoint{config: config, warnings: quiet.New(config.Log), peers: map[string]*peer{}, lastBundle: config.Incarnation}
+	e.gate.Limit = maxHandshakes
+	if err := e.SetKeys(config.Keys); err != nil {
+		return nil, err
+	}
+	tcp, udp, err := ports.Listen(config.Bind, config.Port)
+	if err != nil {
+		return nil, fmt.Errorf("opening the link port: %w", err)
+	}
+	if e.quic, err = listenQUIC(udp, e.serverTLS()); err != nil {
+		return nil, errors.Join(err, tcp.Close(), udp.Close())
+	}
+	e.tcp = tcp
+	e.ctx, e.cancel = context.WithCancel(context.Background())
+	return e, nil
+}
+
+// Start begins to accept links. It must be called once, before the endpoint is used to reach a peer.
+func (e *Endpoint) Start(handler Handler) {
+	e.handler = handler
+	e.workers.Go(e.acceptTCP)
+	e.workers.Go(e.acceptQUIC)
+}
+
+// Port returns the port that the endpoint listens on.
+func (e *Endpoint) Port() uint16 { return netif.AddrOf(e.tcp.Addr()).Port() }
+
+// Flush waits until peers that are in reach have acknowledged every message, or ctx ends.
+func (e *Endpoint) Flush(ctx context.Context) {
+	pending := func() bool {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		for _, p := range e.peers {
+			if p.bundle != nil && p.bundle.controlLink != nil {
+				if _, waiting := p.bundle.control.Waiting(); waiting {
+					return true
+				}
+			}
+		}
+		return false
+	}
+	for pending() && ctx.Err() == nil {
+		time.Sleep(busyTick)
+	}
+}
+
+// Close ends every link and waits. Afterwards no lent memory is touched and the handler is not called.
+func (e *Endpoint) Close() error {
+	e.mu.Lock()
+	first := e.ctx.Err() == nil
+	e.cancel()
+	for _, p := range e.peers {
+		if p.bundle != nil {
+			p.bundle.end()
+		}
+	}
+	e.mu.Unlock()
+	var err error
+	if first {
+		err = e.tcp.Close()
+	}
+	e.workers.Wait()
+	if first {
+		err = errors.Join(err, e.quic.Close())
+	}
+	return err
+}
+
+// Advertise sets the addresses that this node states in its handshakes, for peers that have not heard of it otherwise.
+func (e *Endpoint) Advertise(addresses []netip.AddrPort) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.advertised = slices.Clone(addresses)
+}
+
+// SetPeer says where a node listens, best address first.
+func (e *Endpoint) SetPeer(name string, addresses []netip.AddrPort) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.peer(name).setAddresses(addresses)
+}
+
+// Forget drops what is known of a node, unless its bundle is in use.
+func (e *Endpoint) Forget(name string) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if p := e.peers[name]; p != nil && (p.bundle == nil || p.bundle.dormant()) {
+		if p.bundle != nil {
+			p.bundle.end()
+		}
+		delete(e.peers, name)
+	}
+}
+
+// Send queues a copy of msg for the peer.
+func (e *Endpoint) Send(peer string, msg []byte) {
+	e.use(peer, func(b *bundle, now time.Time) { b.send(now, msg) })
+}
+
+// Put lends a chunk for sending. The peer must already expect it, or it will discard it.
+func (e *Endpoint) Put(peer string, chunk Chunk) {
+	e.use(peer, func(b *bundle, now time.Time) { b.put(now, chunk) })
+}
+
+// Expect lends memory for a chunk of exactly that length.
+func (e *Endpoint) Expect(peer string, key Key, memory []byte) {
+	e.use(peer, func(b *bundle, _ time.Time) { b.landing.Expect(key, memory) })
+}
+
+// Recall takes back a chunk that was put.
+func (e *Endpoint) Recall(peer string, key Key) {
+	e.ifOpen(peer, func(b *bundle) { b.scheduler.Recall(key) })
+}
+
+// Revoke takes back memory that was lent to Expect.
+func (e *Endpoint) Revoke(peer string, key Key) {
+	e.ifOpen(peer, func(b *bundle) { b.landing.Revoke(key) })
+}
+
+// Watch sets whether the peer is probed while there is nothing to send, so that its loss is reported. Down turns it off.
+func (e *Endpoint) Watch(peer string, on bool) {
+	if on {
+		e.use(peer, func(b *bundle, _ time.Time) { b.watched = true })
+	} else {
+		e.ifOpen(peer, func(b *bundle) { b.watched = false })
+	}
+}
+
+// Width returns the number of data links over which chunks for the peer would be spread.
+func (e *Endpoint) Width(peer string) (links int) {
+	e.use(peer, func(b *bundle, _ time.Time) { links = b.width() })
+	return links
+}
+
+// Appetite returns how many bytes, in chunks of the given size, keep all the links to the peer busy.
+func (e *Endpoint) Appetite(peer string, chunkSize int64) (bytes int64) {
+	e.use(peer, func(b *bundle, _ time.Time) { bytes = b.scheduler.Appetite(b.width(), chunkSize) })
+	return bytes
+}
+
+// use runs f on the peer's bundle, which it opens if need be.
+func (e *Endpoint) use(name string, f func(*bundle, time.Time)) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.ctx.Err() == nil {
+		b, now := e.bundleFor(e.peer(name)), time.Now()
+		f(b, now)
+		b.touch(now)
+	}
+}
+
+func (e *Endpoint) ifOpen(name string, f func(*bundle)) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if p := e.peers[name]; p != nil && p.bundle != nil {
+		f(p.bundle)
+	}
+}
+
+func (e *Endpoint) peer(name string) *peer {
+	p := e.peers[name]
+	if p == nil {
+		p = &peer{name: name}
+		e.peers[name] = p
+	}
+	return p
+}
+
+func (p *peer) setAddresses(addresses []netip.AddrPort) {
+	if slices.Equal(p.addresses, addresses) {
+		return
+	}
+	p.addresses = slices.Clone(addresses)
+	if p.bundle != nil {
+		p.bundle.paths.surveyed = time.Time{}
+		p.bundle.poke()
+	}
+}

@@ -1,0 +1,99 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+
+	"p2pd/chunk"
+	"p2pd/internal/stripe"
+	"p2pd/internal/wire"
+)
+
+// Sizes of the fixed frames. Those on data links end in a checksum of their own, since a data link may be plain text.
+const (
+	segmentHeaderSize = 21
+	chunkHeaderSize   = 28
+	chunkTrailerSize  = 9
+	receiptSize       = 5
+	checksumSize      = 4
+)
+
+var errCorrupt = errors.New("checksum mismatch: the network corrupted data")
+
+func appendSegmentHeader(to []byte, s stripe.Segment) []byte {
+	return wire.Writer(to).U64(s.Seq).U64(s.Ack).Bool(s.More).Int(len(s.Data))
+}
+
+func parseSegmentHeader(p []byte) (s stripe.Segment, length int, err error) {
+	r := wire.NewReader(p)
+	s = stripe.Segment{Seq: r.U64(), Ack: r.U64(), More: r.Bool()}
+	if length = r.Int(); length < 0 || length > stripe.MaxSegment {
+		return s, 0, fmt.Errorf("control segment of %d bytes is above the limit of %d", uint32(length), stripe.MaxSegment)
+	}
+	return s, length, r.Err()
+}
+
+type chunkHeader struct {
+	key     Key
+	attempt uint32
+	length  int
+}
+
+func (h chunkHeader) encode(buf []byte) []byte {
+	return seal(wire.Writer(buf[:0]).U64(h.key.Transfer).I64(h.key.Offset).U32(h.attempt).Int(h.length))
+}
+
+func parseChunkHeader(p []byte) (chunkHeader, error) {
+	r, err := unseal(p)
+	h := chunkHeader{key: Key{Transfer: r.U64(), Offset: r.I64()}, attempt: r.U32(), length: r.Int()}
+	if err == nil && (h.length <= 0 || h.length > chunk.MaxSize) {
+		err = fmt.Errorf("chunk of %d bytes is outside the limit of %d", uint32(h.length), chunk.MaxSize)
+	}
+	return h, errors.Join(err, r.Err())
+}
+
+// chunkTrailer follows the bytes. whole is false if the sender lost the memory midway and padded the rest.
+type chunkTrailer struct {
+	whole bool
+	sum   uint32
+}
+
+func (t chunkTrailer) encode(buf []byte) []byte {
+	return seal(wire.Writer(buf[:0]).Bool(t.whole).U32(t.sum))
+}
+
+func parseChunkTrailer(p []byte) (chunkTrailer, error) {
+	r, err := unseal(p)
+	t := chunkTrailer{whole: r.Bool(), sum: r.U32()}
+	return t, errors.Join(err, r.Err())
+}
+
+// receipt goes back along a data link, whose reverse direction carries nothing else.
+type receipt uint8
+
+const (
+	settled receipt = iota // the oldest chunk has landed, or is no longer wanted
+	missed                 // it was read but not used, and is still wanted
+	pulse                  // it is still arriving: the link is slow, not dead
+)
+
+func (r receipt) encode(buf []byte) []byte { return seal(wire.Writer(buf[:0]).U8(uint8(r))) }
+
+func parseReceipt(p []byte) (receipt, error) {
+	r, err := unseal(p)
+	kind := receipt(r.U8())
+	if err == nil && kind > pulse {
+		err = fmt.Errorf("unknown receipt %d", kind)
+	}
+	return kind, errors.Join(err, r.Err())
+}
+
+func seal(w wire.Writer) []byte { return w.U32(chunk.Checksum(0, w)) }
+
+func unseal(p []byte) (wire.Reader, error) {
+	end := max(0, len(p)-checksumSize)
+	if sum := wire.NewReader(p[end:]); sum.U32() != chunk.Checksum(0, p[:end]) {
+		return wire.NewReader(p), errCorrupt
+	}
+	return wire.NewReader(p[:end]), nil
+}

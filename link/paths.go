@@ -1,0 +1,138 @@
+package link
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"syscall"
+	"time"
+)
+
+const (
+	// A path that has worked is tried again soon, so that it is back in use within seconds of healing.
+	// One that never has is probably not a path at all, and the pause doubles up to the second bound.
+	retryPause    = 500 * time.Millisecond
+	maxRetryPause = 30 * time.Second
+
+	// surveyInterval is how often a bundle in use looks for new interfaces and routes.
+	surveyInterval = 10 * time.Second
+)
+
+// path is a route and what became of trying it. Endpoint.mu guards it, but for the route, which is constant.
+type path struct {
+	route
+	rtt        time.Duration // the least seen
+	congestion string
+	proven     bool  // it has worked at some time
+	err        error // why it does not work now
+	pause      time.Duration
+	retry      time.Time
+
+	dialing int // data links being opened
+	share   int // data links that it should have
+}
+
+func (p *path) works() bool { return p.proven && p.err == nil }
+
+func (p *path) worked(info connInfo) {
+	if !p.proven || info.minRTT < p.rtt {
+		p.rtt = info.minRTT
+	}
+	p.proven, p.err, p.pause, p.congestion = true, nil, 0, info.congestion
+}
+
+func (p *path) failed(now time.Time, err error) {
+	if p.pause = min(2*p.pause, maxRetryPause); p.proven || p.pause == 0 {
+		p.pause = retryPause
+	}
+	p.err, p.retry = err, now.Add(p.pause)
+}
+
+// paths is every way to one peer, best first.
+type paths struct {
+	all      []*path
+	surveyed time.Time
+}
+
+// update replaces the routes, and keeps what is known of those that stay.
+func (ps *paths) update(routes []route) {
+	fresh := make([]*path, len(routes))
+	for i, r := range routes {
+		fresh[i] = &path{route: r}
+		if known := slices.IndexFunc(ps.all, func(p *path) bool { return p.route == r }); known >= 0 {
+			fresh[i] = ps.all[known]
+		}
+	}
+	for _, p := range ps.all {
+		p.share = 0
+	}
+	ps.all = fresh
+}
+
+// forControl orders the paths for a new control link, with those in doubt last.
+func (ps *paths) forControl(doubted func(*path) bool) []*path {
+	rank := func(p *path) int {
+		switch {
+		case doubted(p):
+			return 2
+		case p.err != nil:
+			return 1
+		}
+		return 0
+	}
+	return slices.SortedStableFunc(slices.Values(ps.all), func(a, b *path) int { return cmp.Compare(rank(a), rank(b)) })
+}
+
+// eligible reports whether p should carry data if it works.
+func (ps *paths) eligible(p *path) bool {
+	return !p.public || !slices.ContainsFunc(ps.all, func(other *path) bool { return !other.public && other.works() })
+}
+
+// allot spreads links over the paths that work, evenly over the interfaces at both ends and then over the transports.
+func (ps *paths) allot(links int) {
+	nics, remotes := map[string]int{}, map[netip.AddrPort]int{}
+	var working []*path
+	for _, p := range ps.all {
+		if p.share = 0; p.works() && ps.eligible(p) {
+			working = append(working, p)
+		}
+	}
+	for ; links > 0 && len(working) > 0; links-- {
+		p := slices.MinFunc(working, func(a, b *path) int {
+			return cmp.Or(cmp.Compare(nics[a.nic]+remotes[a.remote], nics[b.nic]+remotes[b.remote]), cmp.Compare(a.share, b.share))
+		})
+		p.share++
+		nics[p.nic]++
+		remotes[p.remote]++
+	}
+}
+
+// diagnosis returns the most telling reason why the peer cannot be reached, or nil if no path has failed.
+func (ps *paths) diagnosis() error {
+	var best *path
+	weight := func(p *path) int {
+		switch {
+		case errors.Is(p.err, errNoAnswer), errors.Is(p.err, errWrongKey) && p.proven:
+			return 3
+		case p.proven:
+			return 2
+		case errors.Is(p.err, errWrongKey), errors.Is(p.err, syscall.ECONNREFUSED):
+			return 1
+		}
+		return 0
+	}
+	for _, p := range ps.all {
+		if p.err != nil && (best == nil || weight(p) > weight(best)) {
+			best = p
+		}
+	}
+	switch {
+	case best == nil:
+		return nil
+	case errors.Is(best.err, syscall.ECONNREFUSED):
+		return fmt.Errorf("its daemon is not running: %w", best.err)
+	}
+	return best.err
+}

@@ -1,0 +1,149 @@
+package link
+
+import (
+	"bufio"
+	"context"
+	"crypto/tls"
+	"errors"
+	"net"
+	"net/netip"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/quic-go/quic-go"
+
+	"p2pd/internal/fdio"
+	"p2pd/internal/netif"
+)
+
+const (
+	// quicWindow covers 1 Gbit/s at 130 ms on one link. It is memory only while a reader lags.
+	quicWindow = 16 << 20
+	// quicStep is how much lent memory is copied at a time, since quic-go holds on to what it is given while it waits.
+	quicStep = 64 << 10
+)
+
+var quicConfig = &quic.Config{
+	HandshakeIdleTimeout:           connectTimeout,
+	KeepAlivePeriod:                10 * time.Second,
+	InitialPacketSize:              1200, // fits an MTU of 1280, over IPv6 too
+	InitialStreamReceiveWindow:     quicWindow / 8,
+	MaxStreamReceiveWindow:         quicWindow,
+	InitialConnectionReceiveWindow: quicWindow / 8,
+	MaxConnectionReceiveWindow:     quicWindow,
+	MaxIncomingStreams:             1,
+	MaxIncomingUniStreams:          -1,
+}
+
+type quicListener struct {
+	*quic.Listener
+	transport *quic.Transport
+}
+
+func listenQUIC(socket *net.UDPConn, config *tls.Config) (*quicListener, error) {
+	transport := &quic.Transport{Conn: socket}
+	listener, err := transport.Listen(config, quicConfig)
+	return &quicListener{Listener: listener, transport: transport}, err
+}
+
+func (l *quicListener) Close() error {
+	return errors.Join(l.transport.Close(), l.transport.Conn.Close())
+}
+
+// quicConn is the one stream of a QUIC connection.
+type quicConn struct {
+	conn    *quic.Conn
+	stream  *quic.Stream
+	out     *bufio.Writer
+	in      []byte
+	release func() // frees the dialler's socket
+	closing sync.Once
+	workers *sync.WaitGroup
+}
+
+// dialQUIC gives the link a UDP port of its own, because networks cap and hash by flow.
+func dialQUIC(ctx context.Context, r route, config *tls.Config, workers *sync.WaitGroup) (*quicConn, error) {
+	listen := net.ListenConfig{Control: func(_, _ string, socket syscall.RawConn) error { return socket.Control(r.bind) }}
+	socket, err := listen.ListenPacket(ctx, "udp", netip.AddrPortFrom(r.local, 0).String())
+	if err != nil {
+		return nil, err
+	}
+	transport := &quic.Transport{Conn: socket}
+	c := &quicConn{workers: workers, release: func() {
+		transport.Close()
+		socket.Close()
+	}}
+	if c.conn, err = transport.Dial(ctx, net.UDPAddrFromAddrPort(r.remote), config, quicConfig); err != nil {
+		c.release()
+		return nil, err
+	}
+	if err := c.open(c.conn.OpenStreamSync(ctx)); err != nil {
+		return nil, errors.Join(err, c.Close())
+	}
+	return c, nil
+}
+
+func (c *quicConn) open(stream *quic.Stream, err error) error {
+	c.stream, c.out = stream, bufio.NewWriterSize(stream, quicStep)
+	return err
+}
+
+func (c *quicConn) Read(p []byte) (int, error)    { return c.stream.Read(p) }
+func (c *quicConn) Write(p []byte) (int, error)   { return c.out.Write(p) }
+func (c *quicConn) Flush() error                  { return c.out.Flush() }
+func (c *quicConn) SetDeadline(t time.Time) error { return c.stream.SetDeadline(t) }
+
+func (c *quicConn) readLent(l *lease, p []byte) (int, error) {
+	if c.in == nil {
+		c.in = make([]byte, quicStep)
+	}
+	n, err := c.stream.Read(c.in[:min(len(p), quicStep)])
+	if !l.Enter() {
+		return n, fdio.ErrRevoked // an error of the stream's own will come again
+	}
+	copy(p, c.in[:n])
+	l.Leave(nil)
+	return n, err
+}
+
+func (c *quicConn) writeLent(l *lease, p []byte) (int, error) {
+	written := 0
+	for written < len(p) {
+		if c.out.Available() == 0 {
+			if err := c.out.Flush(); err != nil {
+				return written, err
+			}
+		}
+		if !l.Enter() {
+			return written, fdio.ErrRevoked
+		}
+		n, err := c.out.Write(p[written:min(len(p), written+c.out.Available())]) // it fits, so it cannot wait
+		l.Leave(nil)
+		if written += n; err != nil {
+			return written, err
+		}
+	}
+	return written, nil
+}
+
+// Close works in the background, because quic-go waits for its connection's goroutine.
+func (c *quicConn) Close() error {
+	c.closing.Do(func() {
+		c.workers.Go(func() {
+			_ = c.conn.CloseWithError(0, "") // it always returns nil
+			if c.release != nil {
+				c.release()
+			}
+		})
+	})
+	return nil
+}
+
+func (c *quicConn) describe() connInfo {
+	stats := c.conn.ConnectionStats()
+	return connInfo{
+		transport: QUIC, congestion: "reno", rtt: stats.SmoothedRTT, minRTT: stats.MinRTT,
+		local: netif.AddrOf(c.conn.LocalAddr()), remote: netif.AddrOf(c.conn.RemoteAddr()),
+	}
+}

@@ -1,0 +1,134 @@
+package link
+
+// How a chunk arrives:
+//
+//	readChunks  its header names the memory that was lent for it, and this link becomes its one writer
+//	readBody    the bytes go straight there, or nowhere if the chunk is unwanted or the link is evicted
+//	readChunk   the trailer vouches for them; a receipt goes back, and the handler hears of it
+
+import (
+	"errors"
+	"io"
+	"time"
+
+	"p2pd/internal/fdio"
+)
+
+const (
+	// pulseInterval is well within silenceLimit.
+	pulseInterval = 500 * time.Millisecond
+	// discardStep is the scratch space for chunks that nobody wants.
+	discardStep = 64 << 10
+)
+
+// chunkReader is the state of an incoming link's goroutine.
+type chunkReader struct {
+	*link
+	frame, scratch []byte
+	answered       time.Time
+}
+
+func (l *link) readChunks() error {
+	r := chunkReader{link: l, frame: make([]byte, chunkHeaderSize)}
+	for {
+		if _, err := io.ReadFull(l.conn, r.frame); err != nil {
+			return err
+		}
+		header, err := parseChunkHeader(r.frame)
+		if err == nil {
+			err = r.readChunk(header)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func (r *chunkReader) readChunk(header chunkHeader) error {
+	b, e := r.bundle, r.bundle.endpoint
+	memory, err := r.begin(header)
+	if err != nil {
+		return err
+	}
+	var landed, done bool
+	intact, err := r.readBody(memory, header.length)
+	if err == nil {
+		err = r.report(func(time.Time) error {
+			r.received.add(header.length)
+			landed, done = b.landing.End(r.link, header.key, intact)
+			return nil
+		}, func(h Handler) {
+			if landed {
+				h.Landed(b.peer.name, header.key)
+			}
+		})
+	}
+	switch {
+	case err != nil:
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		b.landing.End(r.link, header.key, false)
+		return err
+	case done:
+		return r.answer(settled)
+	}
+	return r.answer(missed)
+}
+
+func (r *chunkReader) begin(header chunkHeader) ([]byte, error) {
+	b, e := r.bundle, r.bundle.endpoint
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if r.ended {
+		return nil, io.EOF
+	}
+	r.lease.renew()
+	r.answered = time.Now()
+	r.heard = r.answered
+	return b.landing.Begin(r.link, header.key, header.attempt, header.length)
+}
+
+// readBody consumes a chunk's bytes and trailer, and reports whether memory now holds the chunk.
+func (r *chunkReader) readBody(memory []byte, length int) (intact bool, err error) {
+	for read := 0; read < length; {
+		var n int
+		if memory != nil {
+			n, err = r.conn.readLent(&r.lease, memory[read:])
+		} else {
+			n, err = r.discard(length - read)
+		}
+		if read += n; errors.Is(err, fdio.ErrRevoked) {
+			memory, err = nil, nil
+		}
+		if err == nil && time.Since(r.answered) > pulseInterval {
+			err = r.answer(pulse)
+		}
+		if err != nil {
+			return false, err
+		}
+	}
+	if _, err := io.ReadFull(r.conn, r.frame[:chunkTrailerSize]); err != nil {
+		return false, err
+	}
+	trailer, err := parseChunkTrailer(r.frame[:chunkTrailerSize])
+	intact = err == nil && trailer.whole && memory != nil
+	if intact && trailer.sum != r.lease.sum {
+		return false, errCorrupt
+	}
+	return intact, err
+}
+
+func (r *chunkReader) discard(most int) (int, error) {
+	if r.scratch == nil {
+		r.scratch = make([]byte, discardStep)
+	}
+	return r.conn.Read(r.scratch[:min(most, discardStep)])
+}
+
+func (r *chunkReader) answer(kind receipt) error {
+	r.answered = time.Now()
+	if _, err := r.conn.Write(kind.encode(r.frame)); err != nil {
+		return err
+	}
+	return r.conn.Flush()
+}

@@ -1,0 +1,109 @@
+package link
+
+// How a chunk leaves:
+//
+//	put           the scheduler queues it, and assigns it to a link that has room
+//	writeChunks   that link writes header, bytes and trailer
+//	readReceipts  the peer's receipt frees the room, and the handler hears of it
+
+import (
+	"errors"
+	"io"
+	"time"
+
+	"p2pd/internal/fdio"
+)
+
+// padding stands in for the rest of a chunk whose memory was taken back.
+var padding [16 << 10]byte
+
+// put needs Endpoint.mu.
+func (b *bundle) put(now time.Time, c Chunk) {
+	if b.scheduler.Len() == 0 {
+		b.bulkProgress = now
+	}
+	b.scheduler.Put(now, c)
+	b.lastPut = now
+	if !b.sending {
+		b.poke()
+	}
+}
+
+func (l *link) writeChunks() error {
+	b, e := l.bundle, l.bundle.endpoint
+	frame := make([]byte, chunkHeaderSize)
+	for {
+		e.mu.Lock()
+		if l.ended {
+			e.mu.Unlock()
+			return nil
+		}
+		attempt, ok := b.scheduler.Next(time.Now(), l.lane)
+		if ok {
+			l.lease.renew()
+			l.sent.add(len(attempt.Data))
+		}
+		e.mu.Unlock()
+		if !ok {
+			<-l.wake
+			continue
+		}
+		header := chunkHeader{key: attempt.Key, attempt: attempt.Number, length: len(attempt.Data)}
+		if err := l.writeChunk(header, attempt.Data, frame); err != nil {
+			return err
+		}
+	}
+}
+
+func (l *link) writeChunk(header chunkHeader, data, frame []byte) error {
+	if _, err := l.conn.Write(header.encode(frame)); err != nil {
+		return err
+	}
+	written, err := l.conn.writeLent(&l.lease, data)
+	if err != nil && !errors.Is(err, fdio.ErrRevoked) {
+		return err
+	}
+	trailer := chunkTrailer{whole: err == nil, sum: l.lease.sum}
+	for ; written < len(data); written += len(padding) {
+		if _, err := l.conn.Write(padding[:min(len(padding), len(data)-written)]); err != nil {
+			return err
+		}
+		if err := l.conn.Flush(); err != nil {
+			return err
+		}
+	}
+	if _, err := l.conn.Write(trailer.encode(frame)); err != nil {
+		return err
+	}
+	return l.conn.Flush()
+}
+
+func (l *link) readReceipts() error {
+	b := l.bundle
+	frame := make([]byte, receiptSize)
+	for {
+		if _, err := io.ReadFull(l.conn, frame); err != nil {
+			return err
+		}
+		kind, err := parseReceipt(frame)
+		if err != nil {
+			return err
+		}
+		var key Key
+		var sent bool
+		err = l.report(func(now time.Time) (err error) {
+			b.bulkProgress = now
+			if kind != pulse {
+				key, sent, err = b.scheduler.Receipt(now, l.lane, kind == settled)
+			}
+			return err
+		}, func(h Handler) {
+			if sent {
+				h.Sent(b.peer.name, key)
+			}
+		})
+		if err != nil {
+			return err
+		}
+	}
+}

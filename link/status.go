@@ -1,0 +1,118 @@
+package link
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"p2pd/internal/netif"
+)
+
+// Info describes one open link.
+type Info struct {
+	Peer      string
+	Tag       int
+	Role      Role
+	Transport Transport
+	Interface string
+	Remote    netip.AddrPort
+	Encrypted bool
+	// Stalled says that a chunk is overdue, so that the link gets no more until it answers.
+	Stalled    bool
+	Congestion string
+	RTT        time.Duration
+	// Rate is the measured speed of an outgoing link, in bytes a second.
+	Rate float64
+
+	SentBytes, SentChunks, ReceivedBytes, ReceivedChunks int64
+}
+
+// Links lists the open links, by peer and tag.
+func (e *Endpoint) Links() []Info {
+	var infos []Info
+	var conns []conn
+	e.eachBundle(func(b *bundle) {
+		for _, l := range b.links {
+			info := Info{
+				Peer: b.peer.name, Tag: l.tag, Role: l.role, Encrypted: !l.plaintext,
+				SentBytes: l.sent.bytes, SentChunks: l.sent.chunks, ReceivedBytes: l.received.bytes, ReceivedChunks: l.received.chunks,
+			}
+			if l.path != nil {
+				info.Interface = l.path.nic
+			}
+			if l.lane != nil {
+				info.Rate, info.Stalled = l.lane.Rate(), l.lane.Stalled()
+			}
+			infos, conns = append(infos, info), append(conns, l.conn)
+		}
+	})
+	addresses, _ := e.interfaces.List() // without them, incoming links have no interface to show
+	for i, c := range conns {
+		info, socket := &infos[i], c.describe()
+		info.Transport, info.Remote, info.Congestion, info.RTT = socket.transport, socket.remote, socket.congestion, socket.rtt
+		info.Interface = cmp.Or(info.Interface, netif.Owner(addresses, socket.local.Addr()))
+		if info.Interface == "" {
+			source, _ := netif.Source(socket.remote)
+			info.Interface = netif.Owner(addresses, source)
+		}
+	}
+	slices.SortFunc(infos, func(a, b Info) int { return cmp.Or(cmp.Compare(a.Peer, b.Peer), cmp.Compare(a.Tag, b.Tag)) })
+	return infos
+}
+
+// Problems describes, for a person, what keeps bundles from working or from their full speed.
+func (e *Endpoint) Problems() []string {
+	var problems []string
+	e.eachBundle(func(b *bundle) {
+		if trouble := b.unreachable(); trouble != nil {
+			problems = append(problems, fmt.Sprintf("node %q is %v", b.peer.name, trouble))
+			return
+		}
+		for _, p := range b.paths.all {
+			if problem := b.paths.problem(p); problem != "" && b.sending {
+				problems = append(problems, fmt.Sprintf("the path to node %q from %s to %v %s", b.peer.name, p.nic, p.remote, problem))
+			}
+		}
+	})
+	slices.Sort(problems)
+	return slices.Compact(problems)
+}
+
+// Unreachable returns why the peer has not been answering for a while, or nil.
+func (e *Endpoint) Unreachable(peer string) (err error) {
+	e.ifOpen(peer, func(b *bundle) { err = b.unreachable() })
+	return err
+}
+
+func (b *bundle) unreachable() error {
+	if since, waiting := b.control.Waiting(); waiting && time.Since(since) > heartbeatInterval {
+		return fmt.Errorf("out of reach for %v: %w", time.Since(since).Round(time.Second), b.diagnosis())
+	}
+	return nil
+}
+
+func (ps *paths) problem(p *path) string {
+	tcpWorks := func(other *path) bool { return other.transport == TCP && other.remote == p.remote && other.works() }
+	switch {
+	case p.err != nil && p.proven:
+		return fmt.Sprintf("is down: %v", p.err)
+	case p.err != nil && p.transport == QUIC && !p.forced && slices.ContainsFunc(ps.all, tcpWorks):
+		return fmt.Sprintf("carries TCP but not QUIC: UDP port %d seems to be blocked (%v)", p.remote.Port(), p.err)
+	case p.works() && p.transport == TCP && p.rtt >= farRTT && p.congestion != "bbr":
+		return fmt.Sprintf("is long, but the kernel refused BBR, so %s will slow it at any loss: "+
+			"run `modprobe tcp_bbr` and add bbr to net.ipv4.tcp_allowed_congestion_control", p.congestion)
+	}
+	return ""
+}
+
+func (e *Endpoint) eachBundle(f func(*bundle)) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, p := range e.peers {
+		if p.bundle != nil {
+			f(p.bundle)
+		}
+	}
+}

@@ -1,0 +1,110 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"p2pd/internal/fdio"
+	"p2pd/internal/netif"
+)
+
+// farRTT divides paths within a site from those between sites.
+const farRTT = 5 * time.Millisecond
+
+// tcpConn is a TCP socket. By itself it is the plain-text conn, and it lies beneath tlsConn.
+type tcpConn struct {
+	*fdio.Conn
+	socket *net.TCPConn
+	held   []byte // written, but not yet sent
+}
+
+func newTCPConn(c net.Conn) (*tcpConn, error) {
+	socket, _ := c.(*net.TCPConn)
+	raw, err := fdio.New(socket)
+	if err != nil {
+		return nil, errors.Join(err, c.Close())
+	}
+	return &tcpConn{Conn: raw, socket: socket}, nil
+}
+
+func dialTCP(ctx context.Context, r route) (*tcpConn, error) {
+	dialer := net.Dialer{Timeout: connectTimeout, KeepAlive: -1, Control: func(_, _ string, socket syscall.RawConn) error {
+		return socket.Control(func(fd uintptr) {
+			r.bind(fd)
+			// Within a site, BBR's pacing timers cost up to half the speed. They stay on once it has
+			// run, so the socket starts without it. An unprivileged process is usually left with Reno.
+			setCongestion(fd, "cubic", "reno")
+		})
+	}}
+	if r.forced {
+		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(r.local, 0))
+	}
+	dialer.SetMultipathTCP(false)
+	c, err := dialer.DialContext(ctx, "tcp", r.remote.String())
+	if err != nil {
+		return nil, err
+	}
+	conn, err := newTCPConn(c)
+	if err == nil && conn.describe().minRTT >= farRTT {
+		// Between sites, any loss cripples the others.
+		conn.control(func(fd uintptr) { setCongestion(fd, "bbr") })
+	}
+	return conn, err
+}
+
+// setCongestion picks the first algorithm that the kernel allows. Status shows what each link ended up with.
+func setCongestion(fd uintptr, preferred ...string) {
+	for _, name := range preferred {
+		if unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, name) == nil {
+			return
+		}
+	}
+}
+
+func (c *tcpConn) control(f func(fd uintptr)) {
+	if raw, err := c.socket.SyscallConn(); err == nil {
+		_ = raw.Control(f) // it fails only on a closed socket
+	}
+}
+
+func (c *tcpConn) Write(p []byte) (int, error) {
+	c.held = append(c.held, p...)
+	return len(p), nil
+}
+
+func (c *tcpConn) Flush() error {
+	_, err := c.Conn.Write(c.held)
+	c.held = c.held[:0]
+	return err
+}
+
+func (c *tcpConn) readLent(l *lease, p []byte) (int, error) { return c.ReadGuarded(l, p) }
+
+func (c *tcpConn) writeLent(l *lease, p []byte) (int, error) {
+	_, err := c.WritePart(nil, c.held)
+	if c.held = c.held[:0]; err != nil {
+		return 0, err
+	}
+	return c.WritePart(l, p)
+}
+
+func (c *tcpConn) SetDeadline(t time.Time) error { return c.socket.SetDeadline(t) }
+
+func (c *tcpConn) Close() error { return c.socket.Close() }
+
+func (c *tcpConn) describe() connInfo {
+	info := connInfo{transport: TCP, plaintext: true, local: netif.AddrOf(c.socket.LocalAddr()), remote: netif.AddrOf(c.socket.RemoteAddr())}
+	c.control(func(fd uintptr) {
+		info.congestion, _ = unix.GetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION)
+		if tcp, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+			info.rtt, info.minRTT = time.Duration(tcp.Rtt)*time.Microsecond, time.Duration(tcp.Min_rtt)*time.Microsecond
+		}
+	})
+	return info
+}

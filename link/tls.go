@@ -1,0 +1,160 @@
+package link
+
+import (
+	"crypto/tls"
+	"errors"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"p2pd/internal/fdio"
+)
+
+const (
+	// bulkBuffer batches eight TLS records into one system call, and stays in cache.
+	bulkBuffer = 8 * (16<<10 + 32)
+	// smallBuffer is enough for a link's handshake, control messages or receipts.
+	smallBuffer = 4 << 10
+)
+
+// errDry is a timeout, because that is the one error after which crypto/tls can read on.
+var errDry = os.ErrDeadlineExceeded
+
+// tlsConn is TLS over TCP. crypto/tls only ever exchanges bytes with the buffers beneath
+// it while a lease is held, so the lease is never held across a wait.
+type tlsConn struct {
+	tls   *tls.Conn
+	under *tlsBuffers
+}
+
+// tlsBuffers is the net.Conn that crypto/tls sees.
+type tlsBuffers struct {
+	net.Conn
+	tcp *tcpConn
+
+	in     []byte
+	unread []byte
+	dry    bool // Read fails with errDry where it would wait
+
+	// writing guards tcp's held bytes, since crypto/tls also writes from Read: alerts and key updates.
+	writing sync.Mutex
+	holding bool // false during the handshake, which does not know to flush
+}
+
+func newTLSConn(tcp *tcpConn, config *tls.Config, side func(net.Conn, *tls.Config) *tls.Conn) *tlsConn {
+	under := &tlsBuffers{Conn: tcp.socket, tcp: tcp, in: make([]byte, smallBuffer)}
+	return &tlsConn{tls: side(under, config), under: under}
+}
+
+func (c *tlsConn) handshake() error {
+	err := c.tls.Handshake()
+	c.under.holding = true
+	return err
+}
+
+func (b *tlsBuffers) Read(p []byte) (int, error) {
+	if len(b.unread) == 0 {
+		if b.dry {
+			return 0, errDry
+		}
+		if err := b.fill(); err != nil {
+			return 0, err
+		}
+	}
+	n := copy(p, b.unread)
+	b.unread = b.unread[n:]
+	return n, nil
+}
+
+func (b *tlsBuffers) fill() error {
+	n, err := b.tcp.Read(b.in)
+	b.unread = b.in[:n]
+	if n == smallBuffer && len(b.in) == smallBuffer && b.holding {
+		b.in = make([]byte, bulkBuffer)
+	}
+	return err
+}
+
+func (b *tlsBuffers) Write(p []byte) (int, error) {
+	b.writing.Lock()
+	defer b.writing.Unlock()
+	if b.holding {
+		return b.tcp.Write(p)
+	}
+	return b.tcp.Conn.Write(p)
+}
+
+func (c *tlsConn) Read(p []byte) (int, error)  { return c.tls.Read(p) }
+func (c *tlsConn) Write(p []byte) (int, error) { return c.tls.Write(p) }
+
+func (c *tlsConn) Flush() error {
+	c.under.writing.Lock()
+	defer c.under.writing.Unlock()
+	return c.under.tcp.Flush()
+}
+
+func (c *tlsConn) readLent(l *lease, p []byte) (int, error) {
+	for {
+		if !l.Enter() {
+			return 0, fdio.ErrRevoked
+		}
+		var n int
+		var err error
+		c.under.dry = true
+		for n < len(p) && err == nil {
+			var more int
+			more, err = c.tls.Read(p[n:])
+			n += more
+		}
+		c.under.dry = false
+		l.Leave(nil)
+		switch {
+		case !errors.Is(err, errDry):
+			return n, err
+		case n > 0:
+			return n, nil
+		}
+		if err := c.under.fill(); err != nil {
+			return 0, err
+		}
+	}
+}
+
+func (c *tlsConn) writeLent(l *lease, p []byte) (int, error) {
+	const batch = 8 * 16 << 10
+	for written := 0; ; {
+		if !l.Enter() {
+			return written, fdio.ErrRevoked
+		}
+		n, err := c.tls.Write(p[written:min(len(p), written+batch)])
+		l.Leave(nil)
+		// The last batch waits for the trailer that follows it.
+		if written += n; err != nil || written == len(p) {
+			return written, err
+		}
+		if err := c.Flush(); err != nil {
+			return written, err
+		}
+	}
+}
+
+func (c *tlsConn) SetDeadline(t time.Time) error { return c.under.tcp.SetDeadline(t) }
+
+// Close sends no close_notify, which could block. Frames have lengths, so truncation shows anyway.
+func (c *tlsConn) Close() error { return c.under.tcp.Close() }
+
+func (c *tlsConn) describe() connInfo {
+	info := c.under.tcp.describe()
+	info.plaintext = false
+	return info
+}
+
+// plaintext drops TLS after the two hellos. Neither end sends more until it has read the
+// other's hello and the acceptor has answered, so crypto/tls cannot have read past the boundary.
+func plaintext(c conn) conn {
+	if secure, ok := c.(*tlsConn); ok {
+		return secure.under.tcp
+	}
+	return c
+}

@@ -1,0 +1,134 @@
+package link
+
+import (
+	"errors"
+	"time"
+
+	"p2pd/internal/stripe"
+)
+
+const (
+	// silenceLimit is how long a data link may owe a receipt and say nothing. It is then
+	// closed and dialled afresh, because TCP's own retries back off to minutes.
+	silenceLimit = 3 * time.Second
+
+	// probeHeadStart is how long untried paths get to answer before their share of the links goes to the others.
+	probeHeadStart = 30 * time.Millisecond
+)
+
+var errSilent = errors.New("the link fell silent")
+
+// width returns how many data links the bundle should have while it is sending.
+func (b *bundle) width() int {
+	e := b.endpoint
+	if e.config.Links > 0 {
+		return min(e.config.Links, e.fairShare())
+	}
+	working := 0
+	for _, p := range b.paths.all {
+		if p.works() {
+			working++
+		}
+	}
+	return min(max(b.growth.Links(), working), e.fairShare())
+}
+
+func (e *Endpoint) fairShare() int { return max(1, maxOutgoing/max(1, e.senders)) }
+
+func (b *bundle) setSending(sending bool) {
+	switch {
+	case sending && !b.sending:
+		b.endpoint.senders++
+		b.sendingSince = time.Now()
+	case !sending && b.sending:
+		b.endpoint.senders--
+	}
+	b.sending = sending
+}
+
+// tendData opens, replaces and closes data links.
+func (b *bundle) tendData(now time.Time) {
+	busy := b.scheduler.Len() > 0
+	b.setSending(busy || b.sending && now.Sub(b.lastPut) < b.endpoint.config.Idle)
+	b.scheduler.Tick(now)
+	width := 0
+	if b.sending {
+		width = b.width()
+	}
+	b.paths.allot(width)
+	serving := b.prune(now)
+	if !b.sending || now.Sub(b.lastPut) > busyLinger && !busy {
+		return
+	}
+	probing := b.probe(now)
+	up := 0
+	for _, p := range b.paths.all {
+		up += serving[p]
+		share := p.share
+		if probing && now.Sub(b.sendingSince) < probeHeadStart {
+			share = min(share, 1)
+		}
+		for range share - serving[p] - p.dialing {
+			b.dialData(p)
+		}
+	}
+	if b.endpoint.config.Links == 0 {
+		b.observe(now, up >= width)
+	}
+}
+
+// prune closes links that are dead or not wanted, and counts those left on each path.
+func (b *bundle) prune(now time.Time) map[*path]int {
+	serving := map[*path]int{}
+	for tag := 1; tag <= 2*maxTags && len(b.links) > 0; tag++ {
+		l := b.links[tag]
+		switch {
+		case l == nil:
+		case l.role == Incoming:
+			// Its dialler closes it when idle, unless the path is gone.
+			if now.Sub(l.heard) > 2*b.endpoint.config.Idle+b.endpoint.config.Grace {
+				b.detach(l, nil)
+			}
+		default:
+			since, waiting := l.lane.Waiting()
+			// A path that refuses new links keeps those that it has, for as long as they work.
+			if serving[l.path] >= l.path.share && (l.path.err == nil || !b.sending) {
+				l.lane.Retire()
+			}
+			switch {
+			case waiting && now.Sub(later(since, l.heard)) > silenceLimit+3*l.path.rtt:
+				l.path.failed(now, errSilent)
+				b.detach(l, errSilent)
+			case !l.lane.Retired():
+				serving[l.path]++
+			case !waiting:
+				b.detach(l, nil)
+			}
+		}
+	}
+	return serving
+}
+
+// probe tries each path that is not known to work and is due, and reports whether any try is under way.
+func (b *bundle) probe(now time.Time) (probing bool) {
+	for _, p := range b.paths.all {
+		if p.works() || !b.paths.eligible(p) {
+			continue
+		}
+		if p.dialing == 0 && !now.Before(p.retry) {
+			b.dialData(p)
+		}
+		probing = probing || p.dialing > 0
+	}
+	return probing
+}
+
+func (b *bundle) observe(now time.Time, complete bool) {
+	o := stripe.Observation{At: now, Delivered: b.scheduler.Delivered, Saturated: complete && b.scheduler.Saturated()}
+	for _, p := range b.paths.all {
+		if p.share > 0 {
+			o.RTT = max(o.RTT, p.rtt)
+		}
+	}
+	b.growth.Observe(o)
+}
