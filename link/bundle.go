@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"time"
 
 	"p2pd/internal/netif"
@@ -133,7 +134,7 @@ func (b *bundle) survey() {
 		e.warnings.Warn("cannot look for paths", "peer", b.peer.name, "cause", err)
 		return
 	}
-	routes := survey{addresses, e.config.Interfaces, e.Port(), e.config.Transports, netif.Source}.routes(remotes)
+	routes := survey{addresses, e.config.Interfaces, netip.AddrPortFrom(e.config.Bind, e.Port()), e.config.Transports, netif.Source}.routes(remotes)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	b.paths.update(routes)

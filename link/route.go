@@ -37,7 +37,7 @@ func (r route) bind(fd uintptr) {
 type survey struct {
 	addresses  []netif.Address
 	filter     netif.Filter
-	port       uint16 // this node's own
+	listening  netip.AddrPort // this node's own; an invalid address means all
 	transports []Transport
 	source     func(netip.AddrPort) (netip.Addr, bool)
 }
@@ -72,7 +72,7 @@ func (s survey) routesTo(remote netip.AddrPort, all []netip.AddrPort) []route {
 	ip := remote.Addr()
 	// A bridge with the same address on every host leads back here, unless the port shows another daemon on this host.
 	if owner := netif.Owner(s.addresses, ip); owner != "" {
-		if remote.Port() == s.port {
+		if remote == s.listening || remote.Port() == s.listening.Port() && !s.listening.Addr().IsValid() {
 			return nil
 		}
 		return []route{{nic: owner, local: ip, remote: remote}}

@@ -62,12 +62,11 @@ func (e *Endpoint) Links() []Info {
 	return infos
 }
 
-// Problems describes, for a person, what keeps bundles from working or from their full speed.
+// Problems describes, for a person, what keeps bundles that work from their full speed.
 func (e *Endpoint) Problems() []string {
 	var problems []string
 	e.eachBundle(func(b *bundle) {
-		if trouble := b.unreachable(); trouble != nil {
-			problems = append(problems, fmt.Sprintf("node %q is %v", b.peer.name, trouble))
+		if b.unreachable() != nil {
 			return
 		}
 		for _, p := range b.paths.all {

@@ -45,7 +45,9 @@ type call struct {
 	vector  unix.Iovec
 	n       int
 	err     error
-	attempt func(fd uintptr) bool
+
+	attempt     func(fd uintptr) bool
+	attemptOnce func(fd uintptr)
 }
 
 // New wraps a TCP or Unix stream socket.
@@ -57,6 +59,7 @@ func New(socket syscall.Conn) (*Conn, error) {
 	c := &Conn{raw: raw}
 	c.in.trap, c.in.attempt = unix.SYS_RECVMSG, c.in.try
 	c.out.trap, c.out.attempt = unix.SYS_SENDMSG, c.out.try
+	c.out.attemptOnce = func(fd uintptr) { c.out.try(fd) }
 	return c, nil
 }
 
@@ -131,6 +134,12 @@ func (c *Conn) ReadFiles(p, control []byte, files *[]*os.File) (int, error) {
 
 // Write writes all of p.
 func (c *Conn) Write(p []byte) (int, error) { return c.write(nil, p, 0) }
+
+// TryWrite writes what the socket will take without waiting.
+func (c *Conn) TryWrite(p []byte) (int, error) {
+	c.out.prepare(nil, p, unix.MSG_NOSIGNAL)
+	return c.out.result(c.raw.Control(c.out.attemptOnce))
+}
 
 // WritePart writes all of p, from lent memory unless guard is nil, and lets TCP hold a last partial packet for the next write.
 func (c *Conn) WritePart(guard Guard, p []byte) (int, error) { return c.write(guard, p, unix.MSG_MORE) }

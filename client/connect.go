@@ -1,0 +1,116 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"p2pd/internal/proto"
+	"p2pd/internal/wire"
+)
+
+// welcomeTimeout is far longer than a daemon that is not frozen needs.
+const welcomeTimeout = 10 * time.Second
+
+// Option changes how [Connect] works.
+type Option func(*options)
+
+type options struct{ socket string }
+
+// WithSocket names the daemon's socket, in place of P2PD_SOCKET and the usual places.
+func WithSocket(path string) Option { return func(o *options) { o.socket = path } }
+
+// Connect attaches to the daemon: at P2PD_SOCKET if that is set, and otherwise at the user's own socket or the system's.
+func Connect(ctx context.Context, opts ...Option) (*Daemon, error) {
+	var o options
+	for _, opt := range opts {
+		opt(&o)
+	}
+	socket, err := find(ctx, cmp.Or(o.socket, os.Getenv("P2PD_SOCKET")))
+	if err != nil {
+		return nil, &failure{ErrDaemon, err.Error()}
+	}
+	d := &Daemon{
+		socket: socket, frames: proto.Scanner{Read: socket.Read}, ended: make(chan struct{}),
+		ops: map[uint64]*operation{}, groups: map[*Group]bool{}, regions: map[*Shared]bool{}, staging: map[proto.Use][]byte{},
+	}
+	if err := d.greet(ctx); err != nil {
+		socket.Close()
+		return nil, &failure{ErrDaemon, fmt.Sprintf("the daemon at %v did not accept this client: %v", socket.RemoteAddr(), err)}
+	}
+	go d.read()
+	return d, nil
+}
+
+func find(ctx context.Context, named string) (*net.UnixConn, error) {
+	paths := []string{named}
+	if named == "" {
+		paths = append(proto.UserSockets(), proto.SystemSocket)
+	}
+	for _, path := range paths {
+		conn, err := new(net.Dialer).DialContext(ctx, "unix", path)
+		socket, _ := conn.(*net.UnixConn)
+		own := named == "" && path != proto.SystemSocket
+		switch {
+		case err == nil && own && !servedBySelf(socket): // anyone can make a folder in /tmp
+			socket.Close()
+		case err == nil:
+			return socket, nil
+		case errors.Is(err, fs.ErrPermission) && !own:
+			return nil, fmt.Errorf("permission denied at %s: this user must be in the socket's group, usually %q", path, proto.SystemGroup)
+		case !own && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ECONNREFUSED):
+			return nil, err
+		}
+	}
+	return nil, fmt.Errorf("no p2pd daemon is listening at %s: start one with `p2pd serve`, or set P2PD_SOCKET to its socket",
+		strings.Join(paths, " or "))
+}
+
+func servedBySelf(socket *net.UnixConn) (same bool) {
+	if raw, err := socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+			same = err == nil && int(peer.Uid) == os.Getuid()
+		})
+	}
+	return same
+}
+
+func (d *Daemon) greet(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, welcomeTimeout)
+	defer cancel()
+	disarm := context.AfterFunc(ctx, func() { d.socket.Close() })
+	var rights []byte
+	if pidfd, err := unix.PidfdOpen(os.Getpid(), 0); err == nil { // old kernels have none, and the socket alone must do
+		defer unix.Close(pidfd)
+		rights = unix.UnixRights(pidfd)
+	}
+	hello := proto.Hello{Magic: proto.Magic, MinVersion: proto.MinVersion, MaxVersion: proto.MaxVersion}
+	_, _, writeErr := d.socket.WriteMsgUnix(hello.Append(nil), rights, nil)
+	kind, body, err := d.frames.Next()
+	if !disarm() {
+		return errors.New("it does not answer")
+	}
+	r := wire.NewReader(body)
+	switch {
+	case err != nil:
+		return cmp.Or(writeErr, err)
+	case kind == proto.KindFatal:
+		return errors.New(r.Text())
+	case kind != proto.KindWelcome:
+		return errors.New("it does not speak p2pd's protocol")
+	}
+	var welcome proto.Welcome
+	welcome.Parse(&r)
+	d.node = welcome.Node
+	return r.Err()
+}

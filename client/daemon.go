@@ -1,0 +1,216 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"p2pd/internal/proto"
+	"p2pd/internal/shm"
+	"p2pd/internal/wire"
+)
+
+// The results of Status and Bench. Their JSON is what `p2pd status --json` prints.
+type (
+	// Status is a daemon's view of the cluster.
+	Status = proto.StatusResult
+	// Member is a node of the cluster.
+	Member = proto.Member
+	// GroupStatus describes one rank that is held on the daemon's node.
+	GroupStatus = proto.GroupStatus
+	// LinkStatus describes one open link.
+	LinkStatus = proto.LinkStatus
+	// BenchResult is what the links to a node carried, and in how long.
+	BenchResult = proto.BenchResult
+)
+
+// Daemon is a connection to a daemon.
+//
+// One goroutine reads the socket. It alone copies payloads and ends operations, so no copy outlives its operation.
+type Daemon struct {
+	socket *net.UnixConn
+	node   string
+	frames proto.Scanner
+	ended  chan struct{}
+
+	// writing orders frames, and guards what must agree with that order. It is taken before mu.
+	writing sync.Mutex
+	frame   []byte
+	regions map[*Shared]bool // those that the daemon has mapped
+
+	mu      sync.Mutex
+	ops     map[uint64]*operation
+	groups  map[*Group]bool
+	lastOp  uint64
+	inline  int64 // bytes of unfinished inline sends
+	staging map[proto.Use][]byte
+	cause   error // why the connection has ended, or is ending
+}
+
+// Node returns the name of the daemon's node.
+func (d *Daemon) Node() string { return d.node }
+
+// Status describes the daemon, with only the named group unless that is empty.
+func (d *Daemon) Status(ctx context.Context, group string) (Status, error) {
+	var status Status
+	err := d.ask(ctx, "status", &status, func(op uint64) frame { return proto.Status{Op: op, Group: group} })
+	return status, err
+}
+
+// Bench fills the links to another node for the given time.
+func (d *Daemon) Bench(ctx context.Context, node string, duration time.Duration) (BenchResult, error) {
+	var result BenchResult
+	if err := d.awaitNode(ctx, node); err != nil {
+		return result, err
+	}
+	request := func(op uint64) frame {
+		return proto.Bench{Op: op, Node: node, Milliseconds: int(min(duration, 24*time.Hour).Milliseconds())}
+	}
+	err := d.ask(ctx, fmt.Sprintf("bench to node %q", node), &result, request)
+	return result, err
+}
+
+// Close leaves every group, which cancels its operations, and ends the connection. It may be repeated.
+func (d *Daemon) Close() error {
+	frozen := time.AfterFunc(confirmTimeout, d.giveUp)
+	defer frozen.Stop()
+	d.mu.Lock()
+	d.cause = cmp.Or[error](d.cause, &failure{ErrDaemon, "the connection was closed"})
+	var leaves []frame
+	for g := range d.groups {
+		leaves = append(leaves, proto.Leave{Group: g.id})
+	}
+	d.mu.Unlock()
+	d.write(leaves...)
+	_ = d.socket.CloseWrite() // it fails only if the connection has ended
+	<-d.ended
+	return nil
+}
+
+type frame interface{ Append([]byte) []byte }
+
+// write ignores errors: the reader meets them too, with the daemon's last words.
+func (d *Daemon) write(frames ...frame) {
+	d.writing.Lock()
+	defer d.writing.Unlock()
+	d.writeLocked(nil, frames...)
+}
+
+func (d *Daemon) writeLocked(file *os.File, frames ...frame) {
+	d.frame = d.frame[:0]
+	for _, f := range frames {
+		d.frame = f.Append(d.frame)
+	}
+	if file == nil {
+		_, _ = d.socket.Write(d.frame)
+	} else {
+		_, _, _ = d.socket.WriteMsgUnix(d.frame, unix.UnixRights(int(file.Fd())), nil)
+	}
+}
+
+func (d *Daemon) ask(ctx context.Context, what string, result any, request func(op uint64) frame) error {
+	op := &operation{what: func() string { return what }}
+	d.submit(ctx, op, func() (frame, error) { return request(op.id), nil })
+	if <-op.done; op.err != nil {
+		return op.err
+	}
+	return json.Unmarshal([]byte(op.result), result)
+}
+
+func (d *Daemon) giveUp() {
+	d.abort(fmt.Errorf("the daemon has not answered for %v: it is frozen or overloaded", confirmTimeout))
+}
+
+func (d *Daemon) abort(cause error) {
+	d.mu.Lock()
+	d.cause = cmp.Or[error](d.cause, &failure{ErrDaemon, cause.Error()})
+	d.mu.Unlock()
+	d.socket.Close()
+}
+
+func (d *Daemon) read() {
+	var err error
+	for err == nil {
+		var kind proto.Kind
+		var body []byte
+		if kind, body, err = d.frames.Next(); err == nil {
+			err = d.dispatch(kind, body)
+		}
+	}
+	// The daemon closes its end only after it has let go of this client's memory. In any other case it may still hold it.
+	released := errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, errFatal)
+	switch {
+	case errors.Is(err, errFatal):
+	case released:
+		err = errors.New("the daemon has died")
+	default:
+		err = fmt.Errorf("the connection to the daemon failed: %w", err)
+	}
+	d.abort(err)
+
+	d.writing.Lock()
+	defer d.writing.Unlock()
+	d.mu.Lock()
+	ops := d.ops
+	d.ops = map[uint64]*operation{}
+	d.mu.Unlock()
+	for _, op := range ops {
+		cause := d.cause
+		if op.shared != nil && !released {
+			cause = errors.Join(cause, op.shared.detach())
+		}
+		d.finish(op, cause)
+	}
+	for _, memory := range d.staging {
+		shm.Unmap(memory)
+	}
+	for s := range d.regions {
+		s.forget(d)
+	}
+	close(d.ended)
+}
+
+var errFatal = errors.New("the daemon closed the connection")
+
+func (d *Daemon) dispatch(kind proto.Kind, body []byte) error {
+	r := wire.NewReader(body)
+	if kind == proto.KindFatal {
+		return fmt.Errorf("%w: %s", errFatal, r.Text())
+	}
+	peek := r
+	d.mu.Lock()
+	op := d.ops[peek.U64()]
+	d.mu.Unlock()
+	if op == nil {
+		return peek.Err()
+	}
+	switch kind {
+	case proto.KindDone:
+		var f proto.Done
+		f.Parse(&r)
+		d.done(op, f)
+	case proto.KindMatched:
+		var f proto.Matched
+		f.Parse(&r)
+		d.matched(op, f)
+	case proto.KindCopy:
+		var f proto.Copy
+		f.Parse(&r)
+		d.copy(op, f)
+	case proto.KindArrived:
+		d.deliver(op)
+	default:
+		return fmt.Errorf("unknown frame %d", kind)
+	}
+	return r.Err()
+}

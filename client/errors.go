@@ -1,0 +1,48 @@
+package client
+
+import (
+	"context"
+	"errors"
+
+	"p2pd/internal/proto"
+)
+
+// Kinds of failure, for errors.Is. An operation that its context ended matches context.Canceled or context.DeadlineExceeded.
+var (
+	// ErrDaemon means that the daemon cannot be found or reached, or that the connection has ended.
+	ErrDaemon = errors.New("daemon unavailable")
+	// ErrMismatch means that a receive's tensors do not fit those that were sent. Both ends get it.
+	ErrMismatch = errors.New("mismatch")
+	// ErrPeerLost means that the other rank has left or died, or that its node is out of reach.
+	ErrPeerLost = errors.New("peer lost")
+	// ErrAborted means that the other rank cancelled, timed out or failed after the match.
+	ErrAborted = errors.New("aborted by the peer")
+	// ErrRefused means that the group would not have this rank.
+	ErrRefused = errors.New("refused")
+	// ErrLimit means that a stated limit was reached.
+	ErrLimit = errors.New("limit reached")
+	// ErrInvalid means that an argument makes no sense.
+	ErrInvalid = errors.New("invalid argument")
+)
+
+var kinds = map[proto.Code]error{
+	proto.Cancelled: context.Canceled, proto.TimedOut: context.DeadlineExceeded, proto.Mismatch: ErrMismatch,
+	proto.PeerLost: ErrPeerLost, proto.Aborted: ErrAborted, proto.Refused: ErrRefused, proto.Limit: ErrLimit, proto.Invalid: ErrInvalid,
+}
+
+// failure has a message of its own, and matches its kind without repeating it.
+type failure struct {
+	kind error
+	text string
+}
+
+func (f *failure) Error() string { return f.text }
+func (f *failure) Unwrap() error { return f.kind }
+
+func errorFor(code proto.Code, cause string) error {
+	lead := map[proto.Code]string{proto.Cancelled: "cancelled", proto.TimedOut: "timed out"}[code]
+	if lead != "" && cause != "" {
+		lead += ": "
+	}
+	return &failure{kinds[code], lead + cause}
+}

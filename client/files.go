@@ -1,0 +1,218 @@
+package client
+
+// Files cross in a group of two that is named after the nodes and the label:
+//
+//	sender    the listing, then each file as one message
+//	receiver  a receipt, once every file is in its place
+//	either    why it failed, at any time
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"p2pd/internal/proto"
+)
+
+const (
+	senderRank, receiverRank = 0, 1
+
+	// File i has tag i, so the other messages take negative ones.
+	listingTag, receiptTag, failureTag = -1, -2, -3
+
+	// filesInFlight hides round trips when files are small.
+	filesInFlight = 16
+	// maxFiles bounds a listing's entries.
+	maxFiles = 1 << 20
+
+	// partingTimeout is how long an end that has failed tries to tell the other why.
+	partingTimeout = 2 * time.Second
+
+	// nodeTimeout is how long gossip gets to learn of a node that has only just started.
+	nodeTimeout = 3 * time.Second
+	nodePoll    = 50 * time.Millisecond
+)
+
+// FileOptions are the optional parts of [Daemon.SendPath] and [Daemon.RecvPath].
+type FileOptions struct {
+	// Label keeps transfers between the same two nodes apart. Both ends give the same.
+	Label string
+	// Timeout is how long to wait for the other end, or with no progress. The default is 30 minutes.
+	Timeout time.Duration
+	// Progress is called as bytes move. It must be quick.
+	Progress func(done, total int64)
+}
+
+// FileSummary is what crossed.
+type FileSummary struct {
+	// Path is what was read or written.
+	Path string
+	// Tensors counts those in safetensors files.
+	Files, Tensors int
+	Bytes          int64
+	// Elapsed leaves out the wait for the other end.
+	Elapsed time.Duration
+}
+
+// listing is the sender's first message. Names are bytes, since a file's name need not be UTF-8.
+type listing struct {
+	Name    []byte   `json:"name"`
+	Folder  bool     `json:"folder"`
+	Entries []listed `json:"entries"` // a file alone has one; parents come before their children
+}
+
+type listed struct {
+	Path    []byte      `json:"path"`
+	Folder  bool        `json:"folder"`
+	Size    int64       `json:"size"`
+	Mode    fs.FileMode `json:"mode"`
+	Tensors int         `json:"tensors"`
+}
+
+// fileTransfer is what the two ends have in common.
+type fileTransfer struct {
+	group    *Group
+	peer     int
+	options  FileOptions
+	watchdog *time.Timer
+	started  time.Time
+
+	mu          sync.Mutex
+	done, total int64
+}
+
+// meet runs one end of a transfer, once the other end is there.
+func (d *Daemon) meet(ctx context.Context, rank int, node string, options FileOptions, run func(context.Context, *fileTransfer) error) error {
+	if err := d.awaitNode(ctx, node); err != nil {
+		return err
+	}
+	from, to, command := d.node, node, "recv PATH --from"
+	if rank == receiverRank {
+		from, to, command = node, d.node, "send PATH --to"
+	}
+	options.Timeout = cmp.Or(options.Timeout, defaultTimeout)
+	waiting, cancel := context.WithTimeout(ctx, options.Timeout)
+	defer cancel()
+	group, err := d.join(waiting, "waiting for the other end", proto.Join{Name: fmt.Sprintf("files/%s/%s/%s", from, to, options.Label), Rank: rank, Size: 2})
+	switch {
+	case errors.Is(err, ErrRefused):
+		return &failure{ErrRefused, "another transfer between these nodes is using this label: wait for it, or give both ends another label"}
+	case errors.Is(err, context.DeadlineExceeded):
+		return fmt.Errorf("%w; has node %q run `p2pd %s %s` with the same label?", err, node, command, d.node)
+	case err != nil:
+		return err
+	}
+	defer group.Close()
+	ctx, expire := context.WithCancelCause(context.WithValue(ctx, patient{}, true))
+	defer expire(nil)
+	t := &fileTransfer{group: group, peer: 1 - rank, options: options, started: time.Now()}
+	t.watchdog = time.AfterFunc(options.Timeout, func() { expire(context.DeadlineExceeded) })
+	defer t.watchdog.Stop()
+	return t.converse(ctx, func(ctx context.Context) error { return run(ctx, t) })
+}
+
+// awaitNode fails for a name that gossip has never heard of.
+func (d *Daemon) awaitNode(ctx context.Context, node string) error {
+	for start := time.Now(); ; time.Sleep(nodePoll) {
+		status, err := d.Status(ctx, "\x00") // no group has this name
+		if err != nil || slices.ContainsFunc(slices.Concat(status.Members, status.Lost), func(m Member) bool { return m.Name == node }) {
+			return err
+		}
+		if time.Since(start) > nodeTimeout {
+			var names []string
+			for _, m := range status.Members {
+				names = append(names, m.Name)
+			}
+			text := fmt.Sprintf("unknown node %q: the cluster has %s", node, strings.Join(names, ", "))
+			return &failure{ErrInvalid, strings.Join(append([]string{text}, status.Problems...), "; ")}
+		}
+	}
+}
+
+func (t *fileTransfer) advance(bytes int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.watchdog.Reset(t.options.Timeout)
+	if t.done += int64(bytes); t.options.Progress != nil {
+		t.options.Progress(t.done, t.total)
+	}
+}
+
+func (t *fileTransfer) tell(ctx context.Context, tag int64, value any) error {
+	encoded, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	return t.group.Send(ctx, t.peer, tag, Tensor{Data: encoded})
+}
+
+func (t *fileTransfer) hear(ctx context.Context, tag int64, value any) error {
+	m, err := t.group.Recv(ctx, t.peer, tag)
+	if err != nil {
+		return err
+	}
+	if len(m.Tensors) != 1 {
+		return errors.New("the other end is not p2pd's file transfer")
+	}
+	return json.Unmarshal(m.Tensors[0].Data, value)
+}
+
+// eachFile moves the listing's files, several at a time. The first to fail cancels the rest.
+func (t *fileTransfer) eachFile(ctx context.Context, l listing, move func(ctx context.Context, tag int64, e listed) error) (FileSummary, error) {
+	var summary FileSummary
+	for _, e := range l.Entries {
+		if !e.Folder {
+			summary.Files, summary.Tensors, summary.Bytes = summary.Files+1, summary.Tensors+e.Tensors, summary.Bytes+e.Size
+		}
+	}
+	t.total = summary.Bytes
+	moving, ctx := errgroup.WithContext(ctx)
+	moving.SetLimit(filesInFlight)
+	for i, e := range l.Entries {
+		if !e.Folder {
+			moving.Go(func() error { return move(ctx, int64(i), e) })
+		}
+	}
+	return summary, moving.Wait()
+}
+
+// converse runs this end's part. Meanwhile it listens for the other end's failure, which explains any that follows here;
+// and it tells the other end of its own.
+func (t *fileTransfer) converse(ctx context.Context, part func(context.Context) error) error {
+	heard := make(chan string, 1)
+	working, stop := context.WithCancel(ctx)
+	defer stop()
+	listening, deafen := context.WithCancel(context.WithoutCancel(ctx))
+	defer deafen()
+	go func() {
+		var reason string
+		if t.hear(listening, failureTag, &reason) == nil {
+			stop()
+		}
+		heard <- reason
+	}()
+	err := part(working)
+	if err == nil {
+		return nil
+	}
+	parting, cancel := context.WithTimeout(context.WithoutCancel(ctx), partingTimeout)
+	defer cancel()
+	if secondhand := errors.Is(err, ErrAborted) || errors.Is(err, ErrPeerLost) || errors.Is(err, context.Canceled); ctx.Err() != nil || !secondhand {
+		_ = t.tell(parting, failureTag, err.Error()) // if it cannot be told, it finds that this end has left
+		return err
+	}
+	context.AfterFunc(parting, deafen)
+	if reason := <-heard; reason != "" {
+		return &failure{ErrAborted, fmt.Sprintf("node %q gave up: %s", t.group.nodes[t.peer], reason)}
+	}
+	return err
+}

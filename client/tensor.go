@@ -1,0 +1,169 @@
+package client
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+
+	"p2pd/internal/dtype"
+	"p2pd/internal/proto"
+)
+
+// Tensor is a dense array in row-major order. One without a name travels alone;
+// any number with names travel as one batch, which Python sees as a dict.
+type Tensor struct {
+	Name string
+	// DType is as PyTorch and NumPy name it, such as "bfloat16". Empty means plain bytes, whose Shape is ignored.
+	DType string
+	Shape []int64
+	Data  []byte
+}
+
+// description is what travels ahead of a message's bytes, as JSON.
+type description struct {
+	Batch   bool    `json:"batch"`
+	Entries []entry `json:"tensors"`
+}
+
+// entry is a JSON array, which is short and quick for Python to make by the thousand.
+type entry struct {
+	name, kind, dtype string
+	shape             []int64
+	size              int64
+}
+
+func (e entry) MarshalJSON() ([]byte, error) {
+	return json.Marshal([]any{e.name, e.kind, e.dtype, append([]int64{}, e.shape...), e.size})
+}
+
+func (e *entry) UnmarshalJSON(encoded []byte) error {
+	return json.Unmarshal(encoded, &[]any{&e.name, &e.kind, &e.dtype, &e.shape, &e.size})
+}
+
+func (e entry) String() string { return fmt.Sprintf("%s %v (%d bytes)", e.dtype, e.shape, e.size) }
+
+func entryFor(t Tensor) entry {
+	size := int64(len(t.Data))
+	if t.DType == "" {
+		return entry{t.Name, "buffer", "uint8", []int64{size}, size}
+	}
+	return entry{t.Name, "", t.DType, t.Shape, size}
+}
+
+func describe(tensors []Tensor) (description, error) {
+	d := description{Batch: len(tensors) != 1 || tensors[0].Name != "", Entries: []entry{}}
+	names := map[string]bool{}
+	for _, t := range tensors {
+		e := entryFor(t)
+		switch {
+		case !dtype.Fits(e.dtype, e.shape, e.size):
+			return d, &failure{ErrInvalid, fmt.Sprintf("%d bytes are not %s of shape %v", e.size, e.dtype, e.shape)}
+		case names[t.Name]:
+			return d, &failure{ErrInvalid, fmt.Sprintf("two tensors of one batch are named %q", t.Name)}
+		}
+		names[t.Name] = true
+		d.Entries = append(d.Entries, e)
+	}
+	return d, nil
+}
+
+func (d description) encode() ([]byte, error) {
+	meta, err := json.Marshal(d)
+	if len(meta) > proto.MaxMeta {
+		err = &failure{ErrLimit, fmt.Sprintf("the names and shapes of %d tensors take more than 4 MiB: send smaller batches", len(d.Entries))}
+	}
+	return meta, err
+}
+
+func parseDescription(meta []byte, size int64) (description, error) {
+	var d description
+	if err := json.Unmarshal(meta, &d); err != nil {
+		return d, fmt.Errorf("the message's description is malformed: %w", err)
+	}
+	for _, e := range d.Entries {
+		if !dtype.Fits(e.dtype, e.shape, e.size) || e.size > size {
+			return d, fmt.Errorf("the message describes an impossible tensor, %v", e)
+		}
+		size -= e.size
+	}
+	if size != 0 || !d.Batch && len(d.Entries) != 1 {
+		return d, errors.New("the message's description does not add up to its size")
+	}
+	return d, nil
+}
+
+// fit orders the receiver's tensors as the sender's are, or says how they differ.
+func (d description) fit(out []Tensor, own description) ([]Tensor, error) {
+	mismatch := func(format string, args ...any) error { return &failure{ErrMismatch, fmt.Sprintf(format, args...)} }
+	if d.Batch != own.Batch {
+		form := map[bool]string{true: "a batch", false: "one tensor"}
+		return nil, mismatch("the send has %s, but the receive expects %s", form[d.Batch], form[own.Batch])
+	}
+	unused := map[string]Tensor{}
+	for _, t := range out {
+		unused[t.Name] = t
+	}
+	var ordered []Tensor
+	for _, sent := range d.Entries {
+		t, found := unused[sent.name]
+		if !found {
+			return nil, mismatch("the send has %q, but the receive does not", sent.name)
+		}
+		if expected := entryFor(t); expected.dtype != sent.dtype || expected.size != sent.size {
+			named := map[bool]string{true: fmt.Sprintf(" for %q", sent.name)}[d.Batch]
+			return nil, mismatch("the send has %v%s, but the receive expects %v", sent, named, expected)
+		}
+		delete(unused, sent.name)
+		ordered = append(ordered, t)
+	}
+	for _, t := range out {
+		if _, left := unused[t.Name]; left {
+			return nil, mismatch("the receive expects %q, but the send does not have it", t.Name)
+		}
+	}
+	return ordered, nil
+}
+
+func (d description) allocate() []Tensor {
+	var tensors []Tensor
+	for _, e := range d.Entries {
+		tensors = append(tensors, Tensor{Name: e.name, DType: e.dtype, Shape: e.shape, Data: make([]byte, e.size)})
+	}
+	return tensors
+}
+
+// spans is the payload of tensors in memory: their bytes end to end.
+type spans struct {
+	parts [][]byte
+	ends  []int64
+	size  int64
+}
+
+func join(tensors []Tensor) *spans {
+	s := &spans{}
+	for _, t := range tensors {
+		if len(t.Data) > 0 {
+			s.size += int64(len(t.Data))
+			s.parts, s.ends = append(s.parts, t.Data), append(s.ends, s.size)
+		}
+	}
+	return s
+}
+
+func (s *spans) each(p []byte, offset int64, move func(part, rest []byte) int) (int, error) {
+	i, _ := slices.BinarySearch(s.ends, offset+1)
+	for moved := 0; moved < len(p); i++ {
+		start := s.ends[i] - int64(len(s.parts[i]))
+		moved += move(s.parts[i][offset+int64(moved)-start:], p[moved:])
+	}
+	return len(p), nil
+}
+
+func (s *spans) ReadAt(p []byte, offset int64) (int, error) {
+	return s.each(p, offset, func(part, rest []byte) int { return copy(rest, part) })
+}
+
+func (s *spans) WriteAt(p []byte, offset int64) (int, error) {
+	return s.each(p, offset, func(part, rest []byte) int { return copy(part, rest) })
+}

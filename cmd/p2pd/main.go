@@ -1,0 +1,88 @@
+// Command p2pd is the daemon, and the commands that talk to it.
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"p2pd/client"
+	"p2pd/internal/keyfile"
+	"p2pd/internal/version"
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second signal ends the process at once
+	os.Exit(run(ctx, os.Args[1:], os.Stdout, os.Stderr))
+}
+
+func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
+	cobra.EnableCommandSorting = false
+	root := &cobra.Command{
+		Use:               "p2pd",
+		Short:             "p2pd moves tensors between machines over striped TCP and QUIC links",
+		Long:              "p2pd moves tensors between machines over striped TCP and QUIC links.\n\nEvery flag has a variable: --key-file is P2PD_KEY_FILE.",
+		SilenceUsage:      true,
+		SilenceErrors:     true,
+		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error { return applyEnvironment(cmd.Flags()) },
+	}
+	root.AddCommand(demoCommand(), keygenCommand(), serveCommand(), sendCommand(), recvCommand(), statusCommand(), benchCommand(), versionCommand())
+	root.SetArgs(args)
+	root.SetOut(stdout)
+	root.SetErr(stderr)
+	if err := root.ExecuteContext(ctx); err != nil {
+		fmt.Fprintln(stderr, "p2pd:", printable(err.Error()))
+		return 1
+	}
+	return 0
+}
+
+// takes is cobra.ExactArgs with an error that shows what is expected.
+func takes(least, most int) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		if len(args) < least || len(args) > most {
+			return fmt.Errorf("usage: %s", cmd.UseLine())
+		}
+		return nil
+	}
+}
+
+// attached makes cmd a client of the daemon.
+func attached(cmd *cobra.Command, run func(cmd *cobra.Command, d *client.Daemon, args []string) error) *cobra.Command {
+	socket := cmd.Flags().String("socket", "", "`path` of the daemon's socket (default: your own daemon's, then the system's)")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		d, err := client.Connect(cmd.Context(), client.WithSocket(*socket))
+		if err != nil {
+			return err
+		}
+		defer d.Close()
+		return run(cmd, d, args)
+	}
+	return cmd
+}
+
+func keygenCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "keygen FILE", Short: "Write a new cluster key", Args: takes(1, 1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := keyfile.Create(args[0]); err != nil {
+				return err
+			}
+			fmt.Fprintf(cmd.OutOrStdout(), "wrote a new key to %s: copy it to every node, and keep it secret\n", printable(args[0]))
+			return nil
+		},
+	}
+}
+
+func versionCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "version", Short: "Print the version", Args: takes(0, 0),
+		Run: func(cmd *cobra.Command, _ []string) { fmt.Fprintln(cmd.OutOrStdout(), "p2pd", version.String()) },
+	}
+}

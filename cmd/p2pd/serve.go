@@ -1,0 +1,187 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log"
+	"log/slog"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/docker/go-units"
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"p2pd/chunk"
+	"p2pd/internal/daemon"
+	"p2pd/internal/keyfile"
+	"p2pd/internal/proto"
+	"p2pd/internal/version"
+	"p2pd/link"
+	"p2pd/rendezvous"
+)
+
+const defaultLinkPort, defaultHTTPPort = 7460, 7462
+
+// linkSettings are the flags that serve and demo share.
+type linkSettings struct {
+	config     daemon.Config
+	transports []string
+	encrypt    bool
+}
+
+func (s *linkSettings) declare(flags *pflag.FlagSet) {
+	size := func(bytes int64) string { return units.BytesSize(float64(bytes)) }
+	flags.StringSliceVar(&s.transports, "transport", []string{"tcp"}, "`kinds` of link to dial: tcp, quic or tcp,quic")
+	flags.Var(parsed(&s.config.Links, parseLinks, "auto"), "links", "`number` of data links to each peer, or auto")
+	flags.Var(parsed(&s.config.Chunks.Min, parseSize, size(daemon.DefaultChunks.Min)), "min-chunk", "`size` below which a tensor is not cut")
+	flags.Var(parsed(&s.config.Chunks.Max, parseSize, size(daemon.DefaultChunks.Max)), "max-chunk", "`size` of the largest chunk")
+	flags.BoolVar(&s.encrypt, "encrypt", true, "encrypt TCP data links; they are plain only if both ends say --encrypt=false")
+}
+
+func (s *linkSettings) resolve(flags *pflag.FlagSet) daemon.Config {
+	config := s.config
+	config.Plaintext = !s.encrypt
+	for _, transport := range tidy(s.transports) {
+		config.Transports = append(config.Transports, link.Transport(strings.ToLower(transport)))
+	}
+	// One bound given alone takes the other with it.
+	minGiven, maxGiven := flags.Changed("min-chunk"), flags.Changed("max-chunk")
+	switch chunks := &config.Chunks; {
+	case minGiven && !maxGiven:
+		chunks.Max = min(max(chunks.Max, 2*((chunks.Min+chunk.Align-1)/chunk.Align*chunk.Align)), chunk.MaxSize)
+	case maxGiven && !minGiven:
+		chunks.Min = max(min(chunks.Min, chunks.Max/2/chunk.Align*chunk.Align), chunk.Align)
+	}
+	return config
+}
+
+type serveSettings struct {
+	linkSettings
+	file, keyFile string
+	level         slog.Level
+}
+
+func serveCommand() *cobra.Command {
+	var s serveSettings
+	cmd := &cobra.Command{
+		Use: "serve", Short: "Run the daemon", Args: takes(0, 0),
+		Long: "Run the daemon.\n\nEach flag has a variable (P2PD_KEY_FILE) and a key in the configuration file (key-file).\nA flag beats a variable, which beats the file. SIGHUP reads the key file again.",
+		RunE: func(cmd *cobra.Command, _ []string) error { return s.serve(cmd) },
+	}
+	flags, c := cmd.Flags(), &s.config
+	flags.SortFlags = false
+	flags.StringVar(&s.file, "config", "", "TOML `file` of settings")
+	flags.StringVar(&s.keyFile, "key-file", "", "`file` of cluster keys (default: your own, made if it is missing)")
+	flags.StringSliceVar(&c.Seeds, "join", nil, "`host[:port]` of a node to join; may be repeated")
+	flags.StringVar(&c.Name, "name", "", "this node's `name` (default: the hostname)")
+	flags.StringVar(&c.Cluster, "cluster", "", "`name` that keeps apart clusters that share a key")
+	flags.StringVar(&c.Socket, "socket", "", "`path` at which clients attach (default: your own)")
+	flags.Var(parsed(&c.SocketMode, parseMode, ""), "socket-mode", "the socket's `mode` (default: 0600, or 0660 if it has a group)")
+	flags.StringVar(&c.SocketGroup, "socket-group", "", "`group` whose members may attach")
+	s.declare(flags)
+	flags.StringSliceVar(&c.Interfaces, "interface", nil, "`pattern` of interfaces to use, or with ^ in front, not to; may be repeated")
+	flags.StringSliceVar(&c.Advertise, "advertise", nil, "`host[:link_port[:gossip_port]]` at which this node can also be reached; may be repeated")
+	flags.Var(parsed(&c.Bind, parseBind, ""), "bind", "the one `address` to listen on (default: all)")
+	flags.Uint16Var(&c.LinkPort, "link-port", defaultLinkPort, "TCP and UDP `port` for links")
+	flags.Uint16Var(&c.GossipPort, "gossip-port", rendezvous.DefaultGossipPort, "TCP and UDP `port` for gossip")
+	flags.Uint16Var(&c.HTTPPort, "http-port", defaultHTTPPort, "`port` for /metrics, /healthz and /readyz")
+	flags.Var(parsed(&c.Grace, parseDuration, "30s"), "grace", "`time` for which a peer may be out of reach before operations with it fail")
+	flags.Var(parsed(&c.Idle, parseDuration, "30s"), "idle", "`time` for which unused links stay open")
+	flags.TextVar(&s.level, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
+	return cmd
+}
+
+func (s *serveSettings) serve(cmd *cobra.Command) error {
+	if s.file != "" {
+		if err := applyFile(cmd.Flags(), s.file); err != nil {
+			return err
+		}
+	}
+	log := slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: s.level}))
+	quietLibraries(log)
+	config := s.resolve(cmd.Flags())
+	config.Log, config.Socket = log, cmp.Or(config.Socket, proto.UserSockets()[0])
+	config.Seeds, config.Interfaces, config.Advertise = tidy(config.Seeds), tidy(config.Interfaces), tidy(config.Advertise)
+	var err error
+	if config.Name == "" {
+		if config.Name, err = os.Hostname(); err != nil {
+			return fmt.Errorf("give this node a --name: %w", err)
+		}
+	}
+	if s.keyFile == "" {
+		if s.keyFile, err = ownKeyFile(log); err != nil {
+			return err
+		}
+	}
+	if config.Keys, err = keyfile.Load(s.keyFile); err != nil {
+		return err
+	}
+	reload := make(chan os.Signal, 1)
+	signal.Notify(reload, syscall.SIGHUP)
+	defer signal.Stop(reload)
+	d, err := daemon.Start(config)
+	if err != nil {
+		return err
+	}
+	defer d.Close()
+	links, gossip, web := d.Ports()
+	log.Info("ready", "node", config.Name, "version", version.String(), "socket", config.Socket, "key_file", s.keyFile,
+		"link_port", links, "gossip_port", gossip, "http_port", web)
+	return s.supervise(cmd.Context(), d, reload, log)
+}
+
+func (s *serveSettings) supervise(ctx context.Context, d *daemon.Daemon, reload <-chan os.Signal, log *slog.Logger) error {
+	for {
+		select {
+		case <-ctx.Done():
+			log.Info("stopping")
+			return nil
+		case err := <-d.Failed():
+			return err
+		case <-reload:
+			keys, err := keyfile.Load(s.keyFile)
+			if err == nil {
+				err = d.SetKeys(keys)
+			}
+			if err != nil {
+				log.Error("kept the old keys", "cause", err)
+			} else {
+				log.Info("read the keys again", "keys", len(keys))
+			}
+		}
+	}
+}
+
+// quietLibraries moves what libraries print through package log, such as quic-go's advice on buffers, to the debug level.
+func quietLibraries(to *slog.Logger) {
+	log.SetFlags(0)
+	log.SetOutput(slog.NewLogLogger(to.Handler(), slog.LevelDebug).Writer())
+}
+
+func ownKeyFile(log *slog.Logger) (string, error) {
+	folder, err := os.UserConfigDir()
+	path := filepath.Join(folder, "p2pd", "key")
+	if _, missing := os.Stat(path); err == nil && missing == nil {
+		return path, nil
+	}
+	if err == nil {
+		err = os.MkdirAll(filepath.Dir(path), 0o700)
+	}
+	if err == nil {
+		err = keyfile.Create(path)
+	}
+	switch {
+	case err == nil:
+		log.Info("made a cluster key: copy this file to the same place on every other node", "key_file", path)
+	case !errors.Is(err, fs.ErrExist): // nodes that share a home folder may make it at the same time
+		return "", fmt.Errorf("cannot make a key of your own, so give a --key-file: %w", err)
+	}
+	return path, nil
+}

@@ -1,0 +1,115 @@
+package main
+
+// A setting comes from its flag, or else its variable, or else the configuration file.
+// All three go through the flag's own parser, so they accept the same text.
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/agnivade/levenshtein"
+	"github.com/pelletier/go-toml/v2"
+	"github.com/pelletier/go-toml/v2/unstable"
+	"github.com/spf13/pflag"
+
+	"p2pd/internal/textfile"
+)
+
+// maxTypo is the most edits by which a key may differ from the one that is suggested for it.
+const maxTypo = 3
+
+func variableFor(flag string) string {
+	return "P2PD_" + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
+}
+
+func applyEnvironment(flags *pflag.FlagSet) (err error) {
+	flags.VisitAll(func(flag *pflag.Flag) {
+		name := variableFor(flag.Name)
+		if value := strings.TrimSpace(os.Getenv(name)); value != "" && !flag.Changed && err == nil {
+			if err = flags.Set(flag.Name, value); err != nil {
+				err = fmt.Errorf("%s: %w", name, err)
+			}
+		}
+	})
+	return err
+}
+
+func applyFile(flags *pflag.FlagSet, path string) error {
+	text, err := textfile.Read(path)
+	if err != nil {
+		return fmt.Errorf("reading the configuration: %w", err)
+	}
+	var settings map[string]any
+	if err := toml.Unmarshal([]byte(text), &settings); err != nil {
+		if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
+			line, _ := syntax.Position()
+			return fmt.Errorf("%s line %d: %w (text needs quotes, as in min-chunk = \"1MiB\")", path, line, err)
+		}
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	lines, seen := keyLines(text), map[string]bool{}
+	for _, key := range slices.SortedFunc(maps.Keys(settings), func(a, b string) int { return lines[a] - lines[b] }) {
+		name := strings.ReplaceAll(key, "_", "-")
+		if seen[name] {
+			err = fmt.Errorf("%s is set twice", name)
+		} else {
+			err = applySetting(flags, name, settings[key])
+		}
+		if seen[name] = true; err != nil {
+			return fmt.Errorf("%s line %d: %w", path, lines[key], err)
+		}
+	}
+	return nil
+}
+
+func applySetting(flags *pflag.FlagSet, name string, value any) error {
+	flag := flags.Lookup(name)
+	if _, table := value.(map[string]any); table {
+		return fmt.Errorf("%q is a table, but settings stand at the top of the file", name)
+	}
+	if flag == nil || name == "config" || name == "help" {
+		return fmt.Errorf("unknown key %q%s", name, suggestion(flags, name))
+	}
+	values, isList := value.([]any)
+	if _, takesList := flag.Value.(pflag.SliceValue); !isList {
+		values = []any{value}
+	} else if !takesList {
+		return fmt.Errorf("%s takes one value, not a list", name)
+	}
+	if flag.Changed {
+		return nil
+	}
+	for _, v := range values {
+		if err := flag.Value.Set(fmt.Sprint(v)); err != nil {
+			return fmt.Errorf("%s = %v: %w", name, v, err)
+		}
+	}
+	flag.Changed = true
+	return nil
+}
+
+func suggestion(flags *pflag.FlagSet, name string) string {
+	text, nearest := ": `p2pd serve --help` lists the keys", maxTypo+1
+	flags.VisitAll(func(flag *pflag.Flag) {
+		if distance := levenshtein.ComputeDistance(strings.ToLower(name), flag.Name); distance > 0 && distance < nearest {
+			text, nearest = fmt.Sprintf(": did you mean %q?", flag.Name), distance
+		}
+	})
+	return text
+}
+
+// keyLines finds the line on which each top-level key or table first stands.
+func keyLines(text string) map[string]int {
+	lines := map[string]int{}
+	var parser unstable.Parser
+	for parser.Reset([]byte(text)); parser.NextExpression(); {
+		if key := parser.Expression().Key(); key.Next() && lines[string(key.Node().Data)] == 0 {
+			lines[string(key.Node().Data)] = 1 + strings.Count(text[:key.Node().Raw.Offset], "\n")
+		}
+	}
+	return lines
+}

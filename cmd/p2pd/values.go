@@ -1,0 +1,105 @@
+package main
+
+import (
+	"errors"
+	"io/fs"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/docker/go-units"
+)
+
+// value is a flag with a parser of its own.
+type value[T any] struct {
+	target *T
+	parse  func(string) (T, error)
+	text   string
+}
+
+// parsed makes a flag's value, and sets it to the default unless that is empty.
+func parsed[T any](target *T, parse func(string) (T, error), byDefault string) *value[T] {
+	v := &value[T]{target: target, parse: parse}
+	if byDefault != "" {
+		if err := v.Set(byDefault); err != nil {
+			panic(err)
+		}
+	}
+	return v
+}
+
+func (v *value[T]) Set(text string) (err error) {
+	v.text = strings.TrimSpace(text)
+	*v.target, err = v.parse(v.text)
+	return err
+}
+
+func (v *value[T]) String() string { return v.text }
+func (v *value[T]) Type() string   { return "value" }
+
+// parseSize reads K, M and G as powers of two, however they are spelled.
+func parseSize(text string) (int64, error) {
+	size, err := units.RAMInBytes(text)
+	if err != nil && strings.HasSuffix(text, "i") { // Kubernetes' spelling
+		size, err = units.RAMInBytes(text + "B")
+	}
+	if err != nil {
+		return 0, errors.New("not a size such as 1MiB, 512K or 1048576")
+	}
+	return size, nil
+}
+
+func parseLinks(text string) (int, error) {
+	if strings.EqualFold(text, "auto") {
+		return 0, nil
+	}
+	links, err := strconv.Atoi(text)
+	if err != nil || links < 1 {
+		return 0, errors.New("neither auto nor a number from 1")
+	}
+	return links, nil
+}
+
+// parseDuration takes a bare number as seconds, as the Python client does.
+func parseDuration(text string) (time.Duration, error) {
+	if _, err := strconv.ParseFloat(text, 64); err == nil {
+		text += "s"
+	}
+	duration, err := time.ParseDuration(text)
+	if err != nil || duration <= 0 {
+		return 0, errors.New("not a time above 0, such as 30s or 5m")
+	}
+	return duration, nil
+}
+
+func parseMode(text string) (fs.FileMode, error) {
+	mode, err := strconv.ParseUint(strings.TrimPrefix(text, "0o"), 8, 32)
+	if err != nil || mode > uint64(fs.ModePerm) || mode&0o600 != 0o600 {
+		return 0, errors.New(`not an octal mode that its owner can use, such as "0660" (in quotes, in a file)`)
+	}
+	return fs.FileMode(mode), nil
+}
+
+// parseBind reads the wildcard addresses as the zero value, which means all.
+func parseBind(text string) (netip.Addr, error) {
+	addr, err := netip.ParseAddr(strings.Trim(text, "[]"))
+	if err != nil {
+		return addr, errors.New("not an IP address")
+	}
+	if addr.IsUnspecified() {
+		return netip.Addr{}, nil
+	}
+	return addr.Unmap(), nil
+}
+
+// tidy drops the spaces and empty items that lists typed by hand have.
+func tidy(items []string) []string {
+	var tidied []string
+	for _, item := range items {
+		if item = strings.TrimSpace(item); item != "" {
+			tidied = append(tidied, item)
+		}
+	}
+	return tidied
+}

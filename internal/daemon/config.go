@@ -1,0 +1,39 @@
+package daemon
+
+import (
+	"io/fs"
+	"log/slog"
+	"net/netip"
+	"time"
+
+	"p2pd/chunk"
+	"p2pd/link"
+)
+
+// DefaultChunks trades the cost per chunk against the time that the last chunk of a transfer takes on one link.
+var DefaultChunks = chunk.Limits{Min: 128 << 10, Max: 1 << 20}
+
+// Config is everything that `p2pd serve` can be told. A port of 0 picks a free one.
+type Config struct {
+	Name    string
+	Cluster string
+	Keys    [][]byte
+	Seeds   []string
+
+	Socket      string
+	SocketMode  fs.FileMode
+	SocketGroup string
+
+	Bind                           netip.Addr
+	LinkPort, GossipPort, HTTPPort uint16
+	Interfaces                     []string
+	Advertise                      []string
+
+	Transports  []link.Transport
+	Links       int // 0 is auto
+	Chunks      chunk.Limits
+	Plaintext   bool
+	Grace, Idle time.Duration
+
+	Log *slog.Logger
+}

@@ -1,0 +1,240 @@
+// Package daemon wires p2pd's parts together, serves the socket and HTTP, and starts and stops them in order.
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"net/http"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"p2pd/internal/gate"
+	"p2pd/internal/loopback"
+	"p2pd/internal/proto"
+	"p2pd/internal/quiet"
+	"p2pd/internal/transfer"
+	"p2pd/internal/version"
+	"p2pd/link"
+	"p2pd/metrics"
+	"p2pd/rendezvous"
+)
+
+// farewellTimeout is how long a stopping daemon waits for peers to hear that its ranks are gone.
+const farewellTimeout = time.Second
+
+// Daemon is one running node.
+type Daemon struct {
+	config   Config
+	warnings *quiet.Logger
+	links    *link.Endpoint
+	self     *loopback.Bundle
+	cluster  *rendezvous.Cluster
+	metrics  *metrics.Collector
+	socket   *socket
+	http     *http.Server
+	httpAddr netip.AddrPort
+	greeting gate.Gate // clients that have not said hello
+
+	stopping chan struct{}
+	workers  sync.WaitGroup
+	closing  sync.Once
+
+	// mu guards what follows, and the state of every session. Payload bytes never move under it,
+	// and it is never held across a wait. Release it with unlock, which sends clients what has been queued for them.
+	mu       sync.Mutex
+	engine   *transfer.Engine
+	groups   *rendezvous.Groups
+	known    map[string]rendezvous.Member // the members that the links have been told of, live or lost
+	askable  []string                     // those of them that might hold a rank
+	sessions map[*session]bool
+	clients  int // the sessions that have been welcomed
+	unsent   []*outbox
+	bench    *bench // the one that is running, if any
+	benched  uint64
+	scratch  []byte
+}
+
+// Start returns a daemon that is ready for clients.
+func Start(config Config) (_ *Daemon, err error) {
+	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
+	config.Chunks = cmp.Or(config.Chunks, DefaultChunks)
+	d := &Daemon{
+		config: config, warnings: quiet.New(config.Log), stopping: make(chan struct{}),
+		known: map[string]rendezvous.Member{}, sessions: map[*session]bool{},
+	}
+	d.greeting.Limit = maxClients
+	advertised, err := parseAdvertised(config.Advertise)
+	if err = errors.Join(err, config.Chunks.Validate()); err != nil {
+		return nil, err
+	}
+	d.metrics = metrics.New(version.String(), d.snapshot)
+	d.engine = transfer.New(network{d}, config.Chunks, d.count)
+	d.groups = rendezvous.NewGroups(config.Name, groupNetwork{d})
+	d.self = loopback.Start(config.Name, handler{d})
+	defer func() {
+		if err != nil {
+			d.Close()
+		}
+	}()
+
+	// The socket comes first: it is what tells a second daemon that one is running.
+	if d.socket, err = listenSocket(config); err != nil {
+		return nil, err
+	}
+	incarnation := uint64(time.Now().UnixNano())
+	d.links, err = link.Listen(link.Config{
+		Node: config.Name, Incarnation: incarnation, Keys: config.Keys, Cluster: config.Cluster,
+		Bind: config.Bind, Port: config.LinkPort, Interfaces: config.Interfaces, Transports: config.Transports,
+		Links: config.Links, Plaintext: config.Plaintext, Grace: config.Grace, Idle: config.Idle, Log: config.Log,
+	})
+	if err != nil {
+		return nil, err
+	}
+	web, err := d.listenHTTP()
+	if err != nil {
+		return nil, err
+	}
+	d.cluster, err = rendezvous.Join(rendezvous.Config{
+		Node: config.Name, Incarnation: incarnation, Keys: config.Keys, Cluster: config.Cluster,
+		Bind: config.Bind, Port: config.GossipPort, Seeds: config.Seeds, Log: config.Log,
+		Addresses: func(gossipPort uint16) ([]rendezvous.Address, error) { return d.addresses(advertised, gossipPort) },
+	})
+	if err != nil {
+		return nil, errors.Join(err, web.Close())
+	}
+	d.links.Start(handler{d})
+	d.learnMembers()
+	d.workers.Go(d.followMembers)
+	d.workers.Go(func() { _ = d.http.Serve(web) }) // it ends when Close says so
+	d.workers.Go(func() { gate.AcceptAll(d.socket.listener, d.attach) })
+	return d, nil
+}
+
+// Socket returns the path at which clients attach.
+func (d *Daemon) Socket() string { return d.config.Socket }
+
+// Ports returns the ports in use.
+func (d *Daemon) Ports() (links, gossip, web uint16) {
+	return d.links.Port(), d.cluster.Port(), d.httpAddr.Port()
+}
+
+// Failed yields an error if the daemon finds that it must stop.
+func (d *Daemon) Failed() <-chan error { return d.cluster.Failed() }
+
+// SetKeys replaces the cluster keys.
+func (d *Daemon) SetKeys(keys [][]byte) error {
+	if err := d.links.SetKeys(keys); err != nil {
+		return err
+	}
+	return d.cluster.SetKeys(keys)
+}
+
+// Close ends clients, then gossip, then links, and waits for them all. It may be repeated.
+func (d *Daemon) Close() {
+	d.closing.Do(func() {
+		d.mu.Lock()
+		close(d.stopping)
+		for s := range d.sessions {
+			s.interrupt(errStopping)
+		}
+		d.unlock()
+		if d.socket != nil {
+			d.socket.close()
+		}
+		if d.http != nil {
+			d.http.Close()
+		}
+		d.workers.Wait()
+		if d.cluster != nil {
+			ctx, cancel := context.WithTimeout(context.Background(), farewellTimeout)
+			defer cancel()
+			d.links.Flush(ctx)
+			d.cluster.Close()
+		}
+		if d.links != nil {
+			d.links.Close()
+		}
+		d.self.Close()
+	})
+}
+
+func (d *Daemon) stopped() bool {
+	select {
+	case <-d.stopping:
+		return true
+	default:
+		return false
+	}
+}
+
+// unlock releases mu and writes to clients from this goroutine, which spares a small message one wake-up.
+func (d *Daemon) unlock() {
+	var few [8]*outbox
+	unsent := append(few[:0], d.unsent...)
+	for _, o := range unsent {
+		o.listed = false
+	}
+	clear(d.unsent)
+	d.unsent = d.unsent[:0]
+	d.mu.Unlock()
+	for _, o := range unsent {
+		o.flush()
+	}
+}
+
+func (d *Daemon) count(operation string, code proto.Code, bytes int64) {
+	if code == proto.OK {
+		d.metrics.Succeeded(operation, bytes)
+	} else {
+		d.metrics.Failed(operation, code.String())
+	}
+}
+
+func (d *Daemon) followMembers() {
+	for {
+		select {
+		case <-d.stopping:
+			return
+		case <-d.cluster.Changed():
+			d.learnMembers()
+		}
+	}
+}
+
+// learnMembers passes what gossip knows to the links and the groups. Lost nodes stay reachable:
+// gossip may have lost a node that links have not.
+func (d *Daemon) learnMembers() {
+	live, lost := d.cluster.Members()
+	d.mu.Lock()
+	defer d.unlock()
+	before := d.known
+	d.known, d.askable = map[string]rendezvous.Member{}, []string{d.config.Name}
+	for _, m := range slices.Concat(live, lost) {
+		d.known[m.Name] = m
+		var addresses []netip.AddrPort
+		for _, a := range m.Addresses {
+			addresses = append(addresses, a.Link())
+		}
+		if m.Name == d.config.Name {
+			d.links.Advertise(addresses)
+			continue
+		}
+		d.askable = append(d.askable, m.Name)
+		old, seen := before[m.Name]
+		if !seen || !slices.Equal(old.Addresses, m.Addresses) {
+			d.links.SetPeer(m.Name, addresses)
+		}
+		if !seen || old.Incarnation != m.Incarnation {
+			d.groups.Up(m.Name)
+		}
+	}
+	for name := range before {
+		if _, still := d.known[name]; !still {
+			d.links.Forget(name)
+		}
+	}
+}

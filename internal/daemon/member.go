@@ -1,0 +1,130 @@
+package daemon
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"p2pd/internal/proto"
+	"p2pd/internal/transfer"
+	"p2pd/rendezvous"
+)
+
+const (
+	// maxGroups bounds the ranks that one client holds.
+	maxGroups = 4096
+	// maxNamed is how many ranks or nodes an error lists.
+	maxNamed = 16
+)
+
+// member joins a client's claim of a rank to its transfers. It is the claim's rendezvous.Holder.
+type member struct {
+	session *session
+	op      uint64
+	claim   rendezvous.Claim
+	seat    *rendezvous.Seat
+	rank    *transfer.Rank // once placed
+	result  proto.JoinResult
+	formed  bool
+}
+
+func (s *session) join(f proto.Join) error {
+	if s.members[f.Op] != nil {
+		return fmt.Errorf("operation %d is under way already", f.Op)
+	}
+	m := &member{session: s, op: f.Op}
+	if len(s.members) >= maxGroups {
+		m.fail(proto.Limit, fmt.Sprintf("this client is in %d groups, which is the limit", maxGroups))
+		return nil
+	}
+	m.claim = rendezvous.Claim{Group: f.Name, Token: f.Token, Rank: f.Rank, Size: f.Size, Nonce: string(f.Nonce), At: time.Now()}
+	var err error
+	switch m.seat, err = s.daemon.groups.Claim(m.claim, m); {
+	case errors.Is(err, rendezvous.ErrConflict):
+		m.fail(proto.Refused, err.Error())
+	case err != nil:
+		m.fail(proto.Invalid, err.Error())
+	default:
+		s.members[f.Op] = m
+	}
+	return nil
+}
+
+func (s *session) leave(f proto.Leave) {
+	if m := s.members[f.Group]; m != nil {
+		m.leave("has left the group", true, "the group was closed")
+	}
+}
+
+func (m *member) Placed(epoch uint64, nodes []string) {
+	m.rank = m.session.transfers.Open(m.claim.Group, epoch, m.claim.Rank, nodes)
+	m.result = proto.JoinResult{Epoch: epoch, Nodes: nodes}
+}
+
+func (m *member) Unplaced() {
+	m.rank.Close("")
+	m.rank = nil
+}
+
+func (m *member) Formed() {
+	m.formed = true
+	m.session.daemon.count("join", proto.OK, 0)
+	m.session.reply(m.op, m.result)
+}
+
+func (m *member) Refused(reason string) { m.fail(proto.Refused, reason) }
+
+func (m *member) Gone(rank int, cause string, orderly bool) { m.rank.Gone(rank, cause, orderly) }
+
+func (m *member) fail(code proto.Code, reason string) {
+	delete(m.session.members, m.op)
+	m.session.daemon.count("join", code, 0)
+	m.session.Done(proto.Done{Op: m.op, Code: code, Text: reason})
+}
+
+// leave tells the other ranks the farewell, and this client's own operations the reason.
+func (m *member) leave(farewell string, orderly bool, reason string) {
+	if m.rank != nil {
+		m.rank.Close(reason)
+	}
+	m.seat.Leave(farewell, orderly)
+	delete(m.session.members, m.op)
+}
+
+func (m *member) cancelJoin(code proto.Code) {
+	if !m.formed {
+		reason := m.awaited()
+		m.leave("gave up while the group was forming", false, "")
+		m.fail(code, reason)
+	}
+}
+
+// awaited says why the group has not formed.
+func (m *member) awaited() string {
+	d, missing := m.session.daemon, m.seat.Missing()
+	reason := "every rank has claimed its place, but not every node has confirmed"
+	switch {
+	case len(missing) == 1:
+		reason = fmt.Sprintf("rank %d has not joined", missing[0])
+	case len(missing) > 1:
+		reason = fmt.Sprintf("ranks %s have not joined", abridge(missing))
+	}
+	if len(d.askable) == 1 {
+		reason += "; this daemon knows no other node"
+	}
+	problems := d.reachProblems()
+	return strings.Join(append([]string{reason}, problems[:min(len(problems), maxNamed)]...), "; ")
+}
+
+func abridge[T any](items []T) string {
+	var named []string
+	for _, item := range items[:min(len(items), maxNamed)] {
+		named = append(named, fmt.Sprint(item))
+	}
+	text := strings.Join(named, ", ")
+	if len(items) > maxNamed {
+		text += fmt.Sprintf(" and %d more", len(items)-maxNamed)
+	}
+	return text
+}

@@ -1,0 +1,102 @@
+package daemon
+
+import (
+	"fmt"
+
+	"p2pd/internal/proto"
+	"p2pd/internal/transfer"
+	"p2pd/link"
+)
+
+// A control message's first byte says which part of the daemon it is for.
+const (
+	forTransfers byte = iota + 1
+	forGroups
+)
+
+// maxScratch is the most that is kept of the buffer in which that byte is put in front.
+const maxScratch = 64 << 10
+
+// via returns the way to a node: the links, or memory for this node itself.
+func (d *Daemon) via(node string) transfer.Network {
+	if node == d.config.Name {
+		return d.self
+	}
+	return d.links
+}
+
+// tell needs d.mu.
+func (d *Daemon) tell(node string, service byte, msg []byte) {
+	d.scratch = append(append(d.scratch[:0], service), msg...)
+	d.via(node).Send(node, d.scratch)
+	if cap(d.scratch) > maxScratch {
+		d.scratch = nil
+	}
+}
+
+// network is the engine's way out.
+type network struct{ *Daemon }
+
+func (n network) Send(node string, msg []byte)               { n.tell(node, forTransfers, msg) }
+func (n network) Put(node string, c link.Chunk)              { n.via(node).Put(node, c) }
+func (n network) Recall(node string, key link.Key)           { n.via(node).Recall(node, key) }
+func (n network) Expect(node string, key link.Key, m []byte) { n.via(node).Expect(node, key, m) }
+func (n network) Revoke(node string, key link.Key)           { n.via(node).Revoke(node, key) }
+func (n network) Width(node string) int                      { return n.via(node).Width(node) }
+func (n network) Appetite(node string, size int64) int64     { return n.via(node).Appetite(node, size) }
+func (n network) Unreachable(node string) error              { return n.via(node).Unreachable(node) }
+
+// groupNetwork is the groups' way out.
+type groupNetwork struct{ *Daemon }
+
+func (n groupNetwork) Nodes() []string              { return n.askable }
+func (n groupNetwork) Send(node string, msg []byte) { n.tell(node, forGroups, msg) }
+func (n groupNetwork) Watch(node string, on bool)   { n.links.Watch(node, on) }
+
+// handler is the way in.
+type handler struct{ *Daemon }
+
+func (h handler) Message(node string, msg []byte) {
+	h.mu.Lock()
+	defer h.unlock()
+	var err error
+	switch msg[0] {
+	case forTransfers:
+		err = h.engine.Message(node, msg[1:])
+	case forGroups:
+		err = h.groups.Message(node, msg[1:])
+	default:
+		err = fmt.Errorf("unknown service %d", msg[0])
+	}
+	if err != nil {
+		h.warnings.Warn("ignored a message", "peer", node, "cause", err)
+	}
+}
+
+func (h handler) Sent(node string, key link.Key) {
+	h.mu.Lock()
+	defer h.unlock()
+	if h.bench != nil && h.bench.transfer == key.Transfer {
+		h.bench.sent(key)
+	} else {
+		h.engine.Sent(node, key)
+	}
+}
+
+func (h handler) Landed(_ string, key link.Key) {
+	h.mu.Lock()
+	defer h.unlock()
+	h.engine.Landed(key)
+}
+
+func (h handler) Down(node string, cause error) {
+	h.mu.Lock()
+	defer h.unlock()
+	if h.groups.Watches(node) {
+		h.warnings.Warn("lost a node that held ranks", "peer", node, "cause", cause)
+	}
+	h.groups.Down(node, cause)
+	if h.bench != nil && h.bench.node == node {
+		h.bench.finish(proto.PeerLost, cause.Error())
+	}
+}

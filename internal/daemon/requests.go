@@ -1,0 +1,155 @@
+package daemon
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"p2pd/internal/proto"
+	"p2pd/internal/shm"
+	"p2pd/internal/transfer"
+	"p2pd/internal/wire"
+)
+
+// verdictTimeout is how long a cancelled send waits to hear whether it was delivered after all.
+const verdictTimeout = 2 * time.Second
+
+// handle acts on one frame. An error means that the client broke the protocol, and ends the session.
+func (s *session) handle(kind proto.Kind, body []byte) error {
+	r := wire.NewReader(body)
+	switch kind {
+	case proto.KindSend:
+		var f proto.Send
+		f.Parse(&r)
+		return s.inGroup(&r, f.Op, f.Group, func(rank *transfer.Rank) error { return rank.Send(time.Now(), f) })
+	case proto.KindRecv:
+		var f proto.Recv
+		f.Parse(&r)
+		return s.inGroup(&r, f.Op, f.Group, func(rank *transfer.Rank) error { return rank.Recv(time.Now(), f) })
+	case proto.KindAccept:
+		var f proto.Accept
+		f.Parse(&r)
+		return s.locked(&r, func() error { return s.transfers.Accept(f) })
+	case proto.KindCopied:
+		var f proto.Copied
+		f.Parse(&r)
+		return s.locked(&r, func() error { s.transfers.Copied(f); return nil })
+	case proto.KindDelivered:
+		var f proto.Delivered
+		f.Parse(&r)
+		return s.locked(&r, func() error { return s.transfers.Delivered(f) })
+	case proto.KindCancel:
+		var f proto.Cancel
+		f.Parse(&r)
+		return s.locked(&r, func() error { return s.cancel(f) })
+	case proto.KindJoin:
+		var f proto.Join
+		f.Parse(&r)
+		return s.locked(&r, func() error { return s.join(f) })
+	case proto.KindLeave:
+		var f proto.Leave
+		f.Parse(&r)
+		return s.locked(&r, func() error { s.leave(f); return nil })
+	case proto.KindBench:
+		var f proto.Bench
+		f.Parse(&r)
+		return s.locked(&r, func() error { s.startBench(f); return nil })
+	case proto.KindStatus:
+		var f proto.Status
+		f.Parse(&r)
+		status := s.daemon.status(f.Group)
+		return s.locked(&r, func() error { s.reply(f.Op, status); return nil })
+	case proto.KindMap:
+		return s.mapRegion(&r)
+	case proto.KindUnmap:
+		return s.unmapRegion(&r)
+	default:
+		return fmt.Errorf("unknown frame %d", kind)
+	}
+}
+
+// locked runs act under the daemon's lock, if the frame was whole.
+func (s *session) locked(r *wire.Reader, act func() error) error {
+	if err := r.Err(); err != nil {
+		return err
+	}
+	s.daemon.mu.Lock()
+	defer s.daemon.unlock()
+	return act()
+}
+
+func (s *session) inGroup(r *wire.Reader, op, group uint64, act func(*transfer.Rank) error) error {
+	return s.locked(r, func() error {
+		if m := s.members[group]; m != nil && m.formed {
+			return act(m.rank)
+		}
+		s.Done(proto.Done{Op: op, Code: proto.Invalid, Text: "the group is closed"})
+		return nil
+	})
+}
+
+func (s *session) reply(op uint64, result any) {
+	encoded, err := json.Marshal(result)
+	switch {
+	case err != nil:
+		s.Done(proto.Done{Op: op, Code: proto.Failed, Text: err.Error()})
+	case len(encoded) > proto.MaxMeta:
+		s.Done(proto.Done{Op: op, Code: proto.Limit, Text: "the answer is larger than 4 MiB: ask about one group"})
+	default:
+		s.Done(proto.Done{Op: op, Text: string(encoded)})
+	}
+}
+
+func (s *session) cancel(f proto.Cancel) error {
+	if m := s.members[f.Op]; m != nil {
+		m.cancelJoin(f.Code)
+		return nil
+	}
+	if b := s.daemon.bench; b != nil && b.session == s && b.op == f.Op {
+		b.finish(f.Code, "")
+		return nil
+	}
+	waiting, err := s.transfers.Cancel(f)
+	if waiting {
+		time.AfterFunc(verdictTimeout, func() {
+			s.daemon.mu.Lock()
+			defer s.daemon.unlock()
+			s.transfers.Abandon(f.Op)
+		})
+	}
+	return err
+}
+
+// mapRegion and unmapRegion keep the page tables' work outside the lock.
+func (s *session) mapRegion(r *wire.Reader) error {
+	var f proto.Map
+	f.Parse(r)
+	file := s.takeFile()
+	if file == nil {
+		return errors.New("a region came without its descriptor")
+	}
+	defer file.Close()
+	memory, err := shm.Map(file, f.Size)
+	if err != nil {
+		return err
+	}
+	if err = s.locked(r, func() error { return s.transfers.Map(f, memory) }); err != nil {
+		shm.Unmap(memory)
+	}
+	return err
+}
+
+func (s *session) unmapRegion(r *wire.Reader) error {
+	var f proto.Unmap
+	f.Parse(r)
+	var memory []byte
+	err := s.locked(r, func() (err error) {
+		memory, err = s.transfers.Unmap(f)
+		return err
+	})
+	if err == nil {
+		shm.Unmap(memory)
+	}
+	return err
+}

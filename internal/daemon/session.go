@@ -1,0 +1,214 @@
+package daemon
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"p2pd/internal/fdio"
+	"p2pd/internal/proto"
+	"p2pd/internal/shm"
+	"p2pd/internal/transfer"
+	"p2pd/internal/wire"
+)
+
+const (
+	maxClients = 1024
+	// helloTimeout turns away a connection that is not a client.
+	helloTimeout = 5 * time.Second
+	// partingTimeout is how long a client gets to read why it is being dropped.
+	partingTimeout = 200 * time.Millisecond
+	// maxPassedFiles bounds descriptors that have arrived ahead of their frames.
+	maxPassedFiles = 8
+)
+
+var (
+	errStopping = errors.New("the daemon is stopping")
+	errDied     = errors.New("the client's process has ended")
+)
+
+// session is one client's connection. Its goroutine owns the reading, and Daemon.mu guards the rest.
+type session struct {
+	daemon  *Daemon
+	socket  *net.UnixConn
+	conn    *fdio.Conn
+	outbox  outbox
+	files   []*os.File
+	process *os.File // the client's pidfd
+	cause   atomic.Pointer[error]
+
+	transfers *transfer.Session
+	members   map[uint64]*member
+	welcomed  bool
+}
+
+func (s *session) Matched(f proto.Matched) { queue(s, f) }
+func (s *session) Copy(f proto.Copy)       { queue(s, f) }
+func (s *session) Arrived(f proto.Arrived) { queue(s, f) }
+func (s *session) Done(f proto.Done)       { queue(s, f) }
+
+func (d *Daemon) attach(accepted net.Conn) {
+	socket, _ := accepted.(*net.UnixConn)
+	conn, err := fdio.New(socket)
+	d.mu.Lock()
+	defer d.unlock()
+	if err != nil || d.stopped() {
+		socket.Close()
+		return
+	}
+	s := &session{daemon: d, socket: socket, conn: conn, members: map[uint64]*member{}}
+	s.outbox.conn, s.outbox.broken = conn, s.interrupt
+	s.transfers = d.engine.Attach(s)
+	d.sessions[s] = true
+	greeted := d.greeting.Enter(socket)
+	d.workers.Go(func() {
+		defer greeted()
+		s.end(s.serve(greeted))
+	})
+}
+
+// interrupt makes the session end once it has acted on what the client has already sent. It takes no lock.
+func (s *session) interrupt(cause error) {
+	if s.cause.CompareAndSwap(nil, &cause) {
+		_ = s.socket.CloseRead() // it fails only if the session has ended
+	}
+}
+
+func (s *session) serve(greeted func()) error {
+	control := make([]byte, unix.CmsgSpace(4*maxPassedFiles))
+	frames := proto.Scanner{Read: func(p []byte) (int, error) {
+		n, err := s.conn.ReadFiles(p, control, &s.files)
+		if len(s.files) > maxPassedFiles {
+			return 0, errors.New("it passed descriptors that no frame uses")
+		}
+		return n, err
+	}}
+	late := time.AfterFunc(helloTimeout, func() { s.interrupt(fmt.Errorf("no hello within %v", helloTimeout)) })
+	kind, body, err := frames.Next()
+	late.Stop()
+	greeted()
+	if err == nil {
+		err = s.hello(kind, body)
+	}
+	for err == nil {
+		if kind, body, err = frames.Next(); err == nil {
+			err = s.handle(kind, body)
+		}
+	}
+	if cause := s.cause.Load(); cause != nil {
+		return *cause
+	}
+	return err
+}
+
+func (s *session) hello(kind proto.Kind, body []byte) error {
+	var f proto.Hello
+	r := wire.NewReader(body)
+	if f.Parse(&r); kind != proto.KindHello || r.Err() != nil || f.Magic != proto.Magic {
+		return errors.New("this is not p2pd's protocol")
+	}
+	if f.MinVersion > proto.MaxVersion || f.MaxVersion < proto.MinVersion {
+		return fmt.Errorf("the client speaks socket protocol %d to %d, and the daemon %d to %d",
+			f.MinVersion, f.MaxVersion, proto.MinVersion, proto.MaxVersion)
+	}
+	if pidfd := s.takeFile(); pidfd != nil {
+		if err := s.watchProcess(pidfd); err != nil {
+			return err
+		}
+	}
+	d := s.daemon
+	d.mu.Lock()
+	defer d.unlock()
+	if d.clients >= maxClients {
+		return fmt.Errorf("the daemon has %d clients, which is its limit", maxClients)
+	}
+	d.clients++
+	s.welcomed = true
+	queue(s, proto.Welcome{Version: min(f.MaxVersion, proto.MaxVersion), Node: d.config.Name})
+	return nil
+}
+
+func (s *session) takeFile() *os.File {
+	if len(s.files) == 0 {
+		return nil
+	}
+	file := s.files[0]
+	s.files = s.files[1:]
+	return file
+}
+
+// watchProcess ends the session when the client's process does, even if children that it forked keep the socket open.
+func (s *session) watchProcess(pidfd *os.File) error {
+	defer pidfd.Close()
+	// Signal 0 sends nothing. It may be refused across users and pods, but only what is no pidfd gives EBADF.
+	if errors.Is(unix.PidfdSendSignal(int(pidfd.Fd()), 0, nil, 0), unix.EBADF) {
+		return errors.New("the descriptor that came with hello is not a pidfd")
+	}
+	// Go polls a file only if it is non-blocking when it is wrapped.
+	fd, err := unix.FcntlInt(pidfd.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	err = unix.SetNonblock(fd, true)
+	s.process = os.NewFile(uintptr(fd), "pidfd")
+	raw, rawErr := s.process.SyscallConn()
+	if err = errors.Join(err, rawErr); err != nil {
+		return err
+	}
+	s.daemon.workers.Go(func() {
+		exited := func(fd uintptr) bool {
+			n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			return n > 0
+		}
+		if raw.Read(exited) == nil {
+			s.interrupt(errDied)
+		}
+	})
+	return nil
+}
+
+// end lets go of everything, and closes the socket last: a client takes that to mean that its memory is free.
+func (s *session) end(cause error) {
+	d := s.daemon
+	farewell := "died, or exited without closing the group"
+	left := errors.Is(cause, io.EOF) || errors.Is(cause, syscall.ECONNRESET) || errors.Is(cause, errDied)
+	switch {
+	case errors.Is(cause, errStopping):
+		farewell = "was lost with its node: its daemon is stopping"
+	case !left:
+		farewell = "was dropped by its daemon: " + cause.Error()
+		d.warnings.Warn("dropped a client", "cause", cause)
+	}
+	d.mu.Lock()
+	for _, m := range s.members {
+		m.leave(farewell, false, cause.Error())
+	}
+	if d.bench != nil && d.bench.session == s {
+		d.bench.finish(proto.Cancelled, cause.Error())
+	}
+	regions := s.transfers.Detach()
+	delete(d.sessions, s)
+	if s.welcomed {
+		d.clients--
+	}
+	if !left {
+		queue(s, proto.Fatal{Reason: cause.Error()})
+	}
+	d.unlock()
+
+	s.outbox.close(s.socket)
+	for _, memory := range regions {
+		shm.Unmap(memory)
+	}
+	for _, file := range append(s.files, s.process) {
+		file.Close()
+	}
+	s.socket.Close()
+}

@@ -1,0 +1,101 @@
+package daemon
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+
+	"p2pd/internal/proto"
+	"p2pd/internal/version"
+	"p2pd/link"
+	"p2pd/metrics"
+	"p2pd/rendezvous"
+)
+
+// status describes the daemon, with only the named group unless that is empty.
+func (d *Daemon) status(group string) proto.StatusResult {
+	live, lost := d.cluster.Members()
+	status := proto.StatusResult{
+		Node: d.config.Name, Version: version.String(), Members: describeMembers(live), Lost: describeMembers(lost),
+		Groups: []proto.GroupStatus{}, Links: describeLinks(d.links.Links()), Problems: []string{},
+	}
+	status.Problems = append(status.Problems, d.links.Problems()...)
+	d.mu.Lock()
+	defer d.unlock()
+	status.Problems = append(d.reachProblems(), status.Problems...)
+	for s := range d.sessions {
+		for _, m := range s.members {
+			if group == "" || m.claim.Group == group {
+				status.Groups = append(status.Groups, m.describe())
+			}
+		}
+	}
+	slices.SortFunc(status.Groups, func(a, b proto.GroupStatus) int { return cmp.Or(cmp.Compare(a.Name, b.Name), a.Rank-b.Rank) })
+	return status
+}
+
+// reachProblems lists seeds that cannot be joined, and nodes that matter and do not answer. It needs d.mu.
+func (d *Daemon) reachProblems() []string {
+	problems := []string{}
+	for _, err := range d.cluster.Problems() {
+		problems = append(problems, err.Error())
+	}
+	live, lost := d.cluster.Members()
+	for _, m := range append(live, slices.DeleteFunc(lost, func(m rendezvous.Member) bool { return !d.groups.Watches(m.Name) })...) {
+		if err := d.links.Unreachable(m.Name); err != nil {
+			problems = append(problems, fmt.Sprintf("node %q is %v", m.Name, err))
+		}
+	}
+	return problems
+}
+
+func (m *member) describe() proto.GroupStatus {
+	status := proto.GroupStatus{Name: m.claim.Group, Rank: m.claim.Rank, Size: m.claim.Size, Formed: m.formed, Nodes: []string{}, Waiting: []string{}}
+	if !m.formed {
+		status.Waiting = append(status.Waiting, m.awaited())
+		return status
+	}
+	pending, lines := m.rank.Waiting(time.Now())
+	status.Nodes, status.Pending, status.Waiting = m.result.Nodes, pending, append(status.Waiting, lines...)
+	return status
+}
+
+func describeMembers(members []rendezvous.Member) []proto.Member {
+	described := []proto.Member{}
+	for _, m := range members {
+		addresses := []string{}
+		for _, a := range m.Addresses {
+			addresses = append(addresses, a.Link().String())
+		}
+		described = append(described, proto.Member{Name: m.Name, Addresses: addresses})
+	}
+	return described
+}
+
+func describeLinks(links []link.Info) []proto.LinkStatus {
+	described := []proto.LinkStatus{}
+	for _, l := range links {
+		described = append(described, proto.LinkStatus{
+			Peer: l.Peer, Tag: l.Tag, Role: string(l.Role), Transport: string(l.Transport), Interface: l.Interface, Remote: l.Remote.String(),
+			Encrypted: l.Encrypted, Stalled: l.Stalled, Congestion: l.Congestion, RTTSeconds: l.RTT.Seconds(),
+			SentBytes: l.SentBytes, SentChunks: l.SentChunks, ReceivedBytes: l.ReceivedBytes, ReceivedChunks: l.ReceivedChunks,
+		})
+	}
+	return described
+}
+
+func (d *Daemon) snapshot() metrics.Snapshot {
+	live, lost := d.cluster.Members()
+	s := metrics.Snapshot{Members: len(live), LostMembers: len(lost)}
+	for _, l := range d.links.Links() {
+		s.Links = append(s.Links, metrics.Link{
+			Peer: l.Peer, Tag: l.Tag, Role: string(l.Role), Transport: string(l.Transport), Interface: l.Interface,
+			SentBytes: l.SentBytes, SentChunks: l.SentChunks, ReceivedBytes: l.ReceivedBytes, ReceivedChunks: l.ReceivedChunks,
+		})
+	}
+	d.mu.Lock()
+	defer d.unlock()
+	s.Clients = d.clients
+	return s
+}

@@ -1,0 +1,117 @@
+// Package proto is the protocol between a client and its daemon, as docs/socket-protocol.md describes it.
+// python/src/p2pd/_wire.py is its twin, and testdata/socket-v1.json holds the two together.
+package proto
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"p2pd/internal/wire"
+)
+
+// The versions that this build speaks, and the word that opens a Hello.
+const (
+	MinVersion, MaxVersion = 1, 1
+	Magic                  = "p2pd"
+)
+
+// Limits. docs/limits.md gives them all in one table.
+const (
+	// MaxInline is the largest payload that rides inside a frame.
+	MaxInline = 32 << 10
+	// InlineBudget is how much a client keeps inline and unfinished before it stages even small payloads,
+	// so that a burst of them is striped and does not crowd the control link.
+	InlineBudget = 1 << 20
+	// MaxMeta bounds the description of a message: some 60,000 tensors in one batch.
+	MaxMeta = 4 << 20
+	// MaxFrame is what follows a frame's length.
+	MaxFrame = MaxMeta + MaxInline + 1<<10
+	// MaxReason bounds the text with which one end tells the other why it gave up.
+	MaxReason = 2 << 10
+	// StagingSize is the size of each direction's staging memory.
+	StagingSize = 48 << 20
+)
+
+// AnySource, as a receive's source, matches every rank.
+const AnySource = -1
+
+// Code is how an operation ended.
+type Code uint8
+
+// The codes.
+const (
+	OK        Code = iota
+	Cancelled      // by its own client
+	TimedOut
+	Mismatch // the receive does not fit the send
+	PeerLost // the other rank left or died, or its node is out of reach
+	Aborted  // the other rank cancelled, timed out or failed after the match
+	Refused  // the group would not have this rank
+	Limit
+	Invalid
+	Failed // its own client could not read or write the data
+)
+
+var codeNames = [...]string{"ok", "cancelled", "timeout", "mismatch", "peer_lost", "aborted", "refused", "limit", "invalid", "failed"}
+
+func (c Code) String() string {
+	if int(c) < len(codeNames) {
+		return codeNames[c]
+	}
+	return "unknown"
+}
+
+// Kind is a frame's first byte.
+type Kind uint8
+
+// Frames from the client.
+const (
+	KindHello Kind = iota + 1
+	KindMap
+	KindUnmap
+	KindJoin
+	KindLeave
+	KindSend
+	KindRecv
+	KindAccept
+	KindCopied
+	KindDelivered
+	KindCancel
+	KindStatus
+	KindBench
+)
+
+// Frames from the daemon.
+const (
+	KindWelcome Kind = iota + 64
+	KindFatal
+	KindDone
+	KindMatched
+	KindCopy
+	KindArrived
+)
+
+const lengthSize = 4
+
+// Next splits the first frame off buf. If it is not whole yet, body is nil and size is how long buf must become.
+func Next(buf []byte) (kind Kind, body []byte, size int, err error) {
+	if len(buf) < lengthSize {
+		return 0, nil, lengthSize, nil
+	}
+	length := binary.LittleEndian.Uint32(buf)
+	if length == 0 || length > MaxFrame {
+		return 0, nil, 0, fmt.Errorf("a frame of %d bytes is outside the limit of %d: this is not p2pd's protocol", length, MaxFrame)
+	}
+	if size = lengthSize + int(length); len(buf) < size {
+		return 0, nil, size, nil
+	}
+	return Kind(buf[lengthSize]), buf[lengthSize+1 : size], size, nil
+}
+
+func begin(to []byte, kind Kind) wire.Writer { return wire.Writer(to).U32(0).U8(uint8(kind)) }
+
+// finish fills in the length of the frame that begin appended to to.
+func finish(to []byte, w wire.Writer) []byte {
+	binary.LittleEndian.PutUint32(w[len(to):], uint32(len(w)-len(to)-lengthSize))
+	return w
+}

@@ -1,0 +1,193 @@
+package proto
+
+import "p2pd/internal/wire"
+
+// Hello opens a connection. The client's pidfd may come with it.
+type Hello struct {
+	Magic                  string
+	MinVersion, MaxVersion int
+}
+
+// Use is what a mapped region is for.
+type Use uint8
+
+// The uses. Each direction has staging of its own, so that sends cannot starve receives.
+const (
+	UseTensors Use = iota
+	UseSendStaging
+	UseRecvStaging
+)
+
+// Map shares the memfd that comes with it.
+type Map struct {
+	Region uint64
+	Size   int64
+	Use    Use
+}
+
+// Unmap withdraws a region that no operation is using.
+type Unmap struct{ Region uint64 }
+
+// Join claims a rank. Its Op names the group in later frames.
+type Join struct {
+	Op          uint64
+	Rank, Size  int
+	Nonce       []byte
+	Name, Token string
+}
+
+// Leave gives a rank up.
+type Leave struct{ Group uint64 }
+
+// Where is how a payload's bytes pass between client and daemon.
+type Where uint8
+
+// The ways. Each end of a transfer chooses its own.
+const (
+	Inline Where = iota
+	Staged
+	Shared
+)
+
+// Place locates a payload. Region and Offset are for Shared.
+type Place struct {
+	Where  Where
+	Region uint64
+	Offset int64
+}
+
+// Send offers a message. The client numbers its messages to each rank with Seq. Meta is opaque to the daemon.
+type Send struct {
+	Op, Group  uint64
+	Dst        int
+	Tag        int64
+	Seq        uint64
+	Size       int64
+	Place      Place
+	Meta, Data []byte
+}
+
+// Recv asks for the next message from Src with Tag.
+type Recv struct {
+	Op, Group uint64
+	Src       int
+	Tag       int64
+}
+
+// Accept answers Matched with where the bytes should go.
+type Accept struct {
+	Op    uint64
+	Place Place
+}
+
+// Copied answers Copy.
+type Copied struct {
+	Op     uint64
+	Offset int64
+}
+
+// Delivered says that the receiving client has every byte. It completes both the receive and the send.
+type Delivered struct{ Op uint64 }
+
+// Cancel asks for an operation to end with Code: Cancelled, TimedOut, Mismatch or Failed.
+type Cancel struct {
+	Op     uint64
+	Code   Code
+	Reason string
+}
+
+// Status asks for the daemon's state, with only the named group unless that is empty.
+type Status struct {
+	Op    uint64
+	Group string
+}
+
+// Bench asks the daemon to measure its links to a node.
+type Bench struct {
+	Op           uint64
+	Milliseconds int
+	Node         string
+}
+
+func (f Hello) Append(to []byte) []byte {
+	return finish(to, begin(to, KindHello).Text(f.Magic).Int(f.MinVersion).Int(f.MaxVersion))
+}
+
+func (f *Hello) Parse(r *wire.Reader) { *f = Hello{r.Text(), r.Int(), r.Int()} }
+
+func (f Map) Append(to []byte) []byte {
+	return finish(to, begin(to, KindMap).U64(f.Region).I64(f.Size).U8(uint8(f.Use)))
+}
+
+func (f *Map) Parse(r *wire.Reader) { *f = Map{r.U64(), r.I64(), Use(r.U8())} }
+
+func (f Unmap) Append(to []byte) []byte { return finish(to, begin(to, KindUnmap).U64(f.Region)) }
+
+func (f *Unmap) Parse(r *wire.Reader) { *f = Unmap{r.U64()} }
+
+func (f Join) Append(to []byte) []byte {
+	return finish(to, begin(to, KindJoin).U64(f.Op).Int(f.Rank).Int(f.Size).Bytes(f.Nonce).Text(f.Name).Text(f.Token))
+}
+
+func (f *Join) Parse(r *wire.Reader) {
+	*f = Join{r.U64(), r.Int(), r.Int(), r.Bytes(), r.Text(), r.Text()}
+}
+
+func (f Leave) Append(to []byte) []byte { return finish(to, begin(to, KindLeave).U64(f.Group)) }
+
+func (f *Leave) Parse(r *wire.Reader) { *f = Leave{r.U64()} }
+
+func (p Place) append(w wire.Writer) wire.Writer {
+	return w.U8(uint8(p.Where)).U64(p.Region).I64(p.Offset)
+}
+
+func parsePlace(r *wire.Reader) Place { return Place{Where(r.U8()), r.U64(), r.I64()} }
+
+func (f Send) Append(to []byte) []byte {
+	w := begin(to, KindSend).U64(f.Op).U64(f.Group).Int(f.Dst).I64(f.Tag).U64(f.Seq).I64(f.Size)
+	return finish(to, f.Place.append(w).Bytes(f.Meta).Bytes(f.Data))
+}
+
+func (f *Send) Parse(r *wire.Reader) {
+	*f = Send{r.U64(), r.U64(), r.Int(), r.I64(), r.U64(), r.I64(), parsePlace(r), r.Bytes(), r.Bytes()}
+}
+
+func (f Recv) Append(to []byte) []byte {
+	return finish(to, begin(to, KindRecv).U64(f.Op).U64(f.Group).Int(f.Src).I64(f.Tag))
+}
+
+func (f *Recv) Parse(r *wire.Reader) { *f = Recv{r.U64(), r.U64(), r.Int(), r.I64()} }
+
+func (f Accept) Append(to []byte) []byte {
+	return finish(to, f.Place.append(begin(to, KindAccept).U64(f.Op)))
+}
+
+func (f *Accept) Parse(r *wire.Reader) { *f = Accept{r.U64(), parsePlace(r)} }
+
+func (f Copied) Append(to []byte) []byte {
+	return finish(to, begin(to, KindCopied).U64(f.Op).I64(f.Offset))
+}
+
+func (f *Copied) Parse(r *wire.Reader) { *f = Copied{r.U64(), r.I64()} }
+
+func (f Delivered) Append(to []byte) []byte { return finish(to, begin(to, KindDelivered).U64(f.Op)) }
+
+func (f *Delivered) Parse(r *wire.Reader) { *f = Delivered{r.U64()} }
+
+func (f Cancel) Append(to []byte) []byte {
+	return finish(to, begin(to, KindCancel).U64(f.Op).U8(uint8(f.Code)).Text(f.Reason))
+}
+
+func (f *Cancel) Parse(r *wire.Reader) { *f = Cancel{r.U64(), Code(r.U8()), r.Text()} }
+
+func (f Status) Append(to []byte) []byte {
+	return finish(to, begin(to, KindStatus).U64(f.Op).Text(f.Group))
+}
+
+func (f *Status) Parse(r *wire.Reader) { *f = Status{r.U64(), r.Text()} }
+
+func (f Bench) Append(to []byte) []byte {
+	return finish(to, begin(to, KindBench).U64(f.Op).Int(f.Milliseconds).Text(f.Node))
+}
+
+func (f *Bench) Parse(r *wire.Reader) { *f = Bench{r.U64(), r.Int(), r.Text()} }

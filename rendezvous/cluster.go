@@ -1,0 +1,213 @@
+package rendezvous
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/hkdf"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"log"
+	"log/slog"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/memberlist"
+
+	"p2pd/internal/quiet"
+)
+
+const (
+	// DefaultGossipPort is used for a seed that is given without one.
+	DefaultGossipPort = 7461
+
+	// gossipPacket fits an MTU of 1280 over IPv6.
+	gossipPacket  = 1200
+	gossipTimeout = 5 * time.Second
+	// syncInterval repairs, over TCP, whatever UDP did not deliver.
+	syncInterval = 10 * time.Second
+	leaveTimeout = time.Second
+	gossipKey    = 32
+	maxLabel     = 128
+)
+
+// Config describes this node's part in gossip. Node and Keys are required.
+type Config struct {
+	Node        string
+	Incarnation uint64
+	// Keys are 32 random bytes each. The first is used, and all are accepted.
+	Keys [][]byte
+	// Cluster keeps clusters apart that share a key.
+	Cluster string
+	// Bind is the address to listen on; the zero value means all. Port 0 picks a free one.
+	Bind netip.Addr
+	Port uint16
+	// Seeds are HOST or HOST:PORT. Names are resolved again at each attempt.
+	Seeds []string
+	// Addresses says where this node can be reached, given the gossip port. It is asked again every few seconds.
+	Addresses func(gossipPort uint16) ([]Address, error)
+	Log       *slog.Logger
+}
+
+// Cluster is this node's view of the members. It is safe for concurrent use.
+type Cluster struct {
+	config    Config
+	warnings  *quiet.Logger
+	seeds     []seed
+	transport *transport
+	keyring   *memberlist.Keyring
+	list      *memberlist.Memberlist
+	started   chan struct{} // closed once list is set
+	changed   chan struct{}
+	failed    chan error
+
+	ctx     context.Context
+	cancel  context.CancelFunc
+	workers sync.WaitGroup
+	closing sync.Once
+
+	// mu guards what follows. memberlist's delegates take it under memberlist's own lock, so it is never held across a call of memberlist.
+	mu           sync.Mutex
+	self         Member
+	live         map[string]Member
+	lost         map[string]lostMember
+	seedProblems map[string]error
+	checkingName bool
+}
+
+type lostMember struct {
+	Member
+	since time.Time
+}
+
+// Join starts to gossip. It does not wait for the seeds.
+func Join(config Config) (*Cluster, error) {
+	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
+	c := &Cluster{
+		config: config, warnings: quiet.New(config.Log), self: Member{Name: config.Node, Incarnation: config.Incarnation},
+		started: make(chan struct{}), changed: make(chan struct{}, 1), failed: make(chan error, 1), keyring: &memberlist.Keyring{},
+		live: map[string]Member{}, lost: map[string]lostMember{}, seedProblems: map[string]error{},
+	}
+	var err error
+	if c.seeds, err = parseSeeds(config.Seeds); err != nil {
+		return nil, err
+	}
+	if len(config.Cluster) > maxLabel {
+		return nil, fmt.Errorf("a cluster's name has at most %d bytes", maxLabel)
+	}
+	if err := errors.Join(validateName(config.Node), c.SetKeys(config.Keys)); err != nil {
+		return nil, err
+	}
+	if c.transport, err = listen(c); err != nil {
+		return nil, fmt.Errorf("opening the gossip port: %w", err)
+	}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	if _, err = c.refreshAddresses(); err == nil {
+		c.list, err = memberlist.Create(c.memberlistConfig())
+	}
+	if err != nil {
+		c.cancel()
+		return nil, errors.Join(err, c.transport.Shutdown())
+	}
+	close(c.started)
+	c.workers.Go(c.keepJoining)
+	return c, nil
+}
+
+func (c *Cluster) memberlistConfig() *memberlist.Config {
+	config := memberlist.DefaultLANConfig()
+	config.Name, config.Label = c.config.Node, "p2pd:"+c.config.Cluster
+	config.Transport, config.Keyring = c.transport, c.keyring
+	config.Delegate, config.Events, config.Conflict = delegate{c}, delegate{c}, delegate{c}
+	config.Logger = log.New(delegate{c}, "", 0)
+	config.UDPBufferSize, config.TCPTimeout, config.PushPullInterval = gossipPacket, gossipTimeout, syncInterval
+	config.DeadNodeReclaimTime = time.Nanosecond // a lost node may return at any address
+	config.EnableCompression = false             // it costs more memory than these few bytes are worth
+	return config
+}
+
+// Port returns the port that gossip listens on.
+func (c *Cluster) Port() uint16 { return c.transport.port }
+
+// Members returns the live nodes, this one included, and the lost ones, each sorted by name.
+func (c *Cluster) Members() (live, lost []Member) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, m := range c.lost {
+		lost = append(lost, m.Member)
+	}
+	byName := func(a, b Member) int { return cmp.Compare(a.Name, b.Name) }
+	slices.SortFunc(lost, byName)
+	return slices.SortedFunc(maps.Values(c.live), byName), lost
+}
+
+// Changed is ready when Members may give a new answer. It serves one receiver.
+func (c *Cluster) Changed() <-chan struct{} { return c.changed }
+
+// Failed yields an error if this node must leave, because an earlier live node has its name.
+func (c *Cluster) Failed() <-chan error { return c.failed }
+
+// SetKeys replaces the cluster keys.
+func (c *Cluster) SetKeys(keys [][]byte) error {
+	if len(keys) == 0 {
+		return errors.New("there is no cluster key")
+	}
+	var derived [][]byte
+	for _, key := range keys {
+		d, err := hkdf.Key(sha256.New, key, nil, "p2pd gossip", gossipKey)
+		if err == nil {
+			err = c.keyring.AddKey(d)
+		}
+		if err != nil {
+			return err
+		}
+		derived = append(derived, d)
+	}
+	err := c.keyring.UseKey(derived[0])
+	// Last first: memberlist shifts the later keys in place, under its readers.
+	for _, old := range slices.Backward(slices.Clone(c.keyring.GetKeys())) {
+		if !slices.ContainsFunc(derived, func(d []byte) bool { return bytes.Equal(d, old) }) {
+			err = errors.Join(err, c.keyring.RemoveKey(old))
+		}
+	}
+	return err
+}
+
+// Close tells the others that this node is leaving, and stops.
+func (c *Cluster) Close() (err error) {
+	c.closing.Do(func() {
+		c.mu.Lock()
+		c.cancel()
+		c.mu.Unlock()
+		_ = c.list.Leave(leaveTimeout) // those that miss it find out by probing
+		err = c.list.Shutdown()
+		c.workers.Wait()
+	})
+	return err
+}
+
+func (c *Cluster) refreshAddresses() (changed bool, err error) {
+	addresses, err := c.config.Addresses(c.Port())
+	if err == nil && len(addresses) == 0 {
+		err = errors.New("this node has no usable address")
+	}
+	if err != nil {
+		return false, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	changed = !slices.Equal(addresses, c.self.Addresses)
+	c.self.Addresses = addresses
+	return changed, nil
+}
+
+func (c *Cluster) notify() {
+	select {
+	case c.changed <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,70 @@
+package rendezvous
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/hashicorp/memberlist"
+
+	"p2pd/internal/wire"
+)
+
+const maxNodeName = 128
+
+// Member is a node as gossip knows it.
+type Member struct {
+	Name string
+	// Incarnation is higher for each run of the node.
+	Incarnation uint64
+	// Addresses are best first.
+	Addresses []Address
+}
+
+// Address is one place where a node listens.
+type Address struct {
+	IP                   netip.Addr
+	LinkPort, GossipPort uint16
+}
+
+// Link returns where the node accepts links.
+func (a Address) Link() netip.AddrPort { return netip.AddrPortFrom(a.IP, a.LinkPort) }
+
+func (a Address) gossip() netip.AddrPort { return netip.AddrPortFrom(a.IP, a.GossipPort) }
+
+func validateName(name string) error {
+	// memberlist reads a slash in a join address as the end of a name.
+	odd := func(r rune) bool { return r == '/' || !unicode.IsPrint(r) }
+	if name == "" || len(name) > maxNodeName || !utf8.ValidString(name) || strings.ContainsFunc(name, odd) {
+		return fmt.Errorf("node name %q must be 1 to %d bytes of printable text without a slash", name, maxNodeName)
+	}
+	return nil
+}
+
+// meta encodes as many addresses as fit, since memberlist panics on more.
+func (m Member) meta() []byte {
+	for addresses := m.Addresses; ; addresses = addresses[:len(addresses)-1] {
+		var links []netip.AddrPort
+		var ports wire.Writer
+		for _, a := range addresses {
+			links, ports = append(links, a.Link()), ports.Int(int(a.GossipPort))
+		}
+		if meta := append(wire.Writer(nil).U64(m.Incarnation).Addresses(links), ports...); len(meta) <= memberlist.MetaMaxSize {
+			return meta
+		}
+	}
+}
+
+func parseMember(name string, meta []byte) (Member, error) {
+	r := wire.NewReader(meta)
+	m := Member{Name: name, Incarnation: r.U64()}
+	for _, link := range r.Addresses() {
+		m.Addresses = append(m.Addresses, Address{IP: link.Addr(), LinkPort: link.Port(), GossipPort: uint16(r.Int())})
+	}
+	if err := validateName(name); err != nil {
+		return m, err
+	}
+	return m, r.Err()
+}
