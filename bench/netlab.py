@@ -1,0 +1,117 @@
+"""The lab from Python: hosts in network namespaces, with unprivileged daemons on them."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+NETLAB = Path(__file__).parent / "lab" / "netlab"
+NOBODY = 65534
+_STARTUP_TIMEOUT = 30
+
+
+def address(host: int, rail: int = 1) -> str:
+    return f"198.18.{rail}.{host}"
+
+
+class Lab:
+    """Needs root. Leaving it ends every process that it started."""
+
+    def __init__(self, profile: str, binary: Path, hosts: int = 2, loss: float = 0) -> None:
+        self.profile, self.hosts = profile, hosts
+        self.rails = 3 if profile == "rails" else 1
+        self.folder = Path(tempfile.mkdtemp(prefix="p2pd-lab-"))
+        self._name = self.folder.name.replace("_", "")
+        self._loss = loss
+        self._processes: list[subprocess.Popen[str]] = []
+        self.daemons: dict[int, subprocess.Popen[str]] = {}
+        # The checkout may be somewhere that only root can read.
+        self.binary = Path(shutil.copy(binary, self.folder))
+        self.key = self.folder / "key"
+        subprocess.run([self.binary, "keygen", self.key], check=True, capture_output=True)
+        for path in (self.folder, self.key):
+            os.chown(path, NOBODY, NOBODY)
+
+    def __enter__(self) -> "Lab":  # noqa: PYI034
+        try:
+            self.netlab("up", self.profile, self.hosts)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes:
+            process.kill()
+            process.wait()
+        self.netlab("down")
+        shutil.rmtree(self.folder)
+
+    def netlab(self, *arguments: object) -> None:
+        environment = {**os.environ, "LAB": self._name, "LOSS": str(self._loss), "TMPDIR": str(self.folder)}
+        subprocess.run([NETLAB, *map(str, arguments)], env=environment, check=True)
+
+    def on(self, host: int | str, *command: object) -> list[str]:
+        """Return the command line that runs a command on a host, or on "switch"."""
+        return ["ip", "netns", "exec", f"{self._name}-{host}", *map(str, command)]
+
+    def run(self, host: int | str, *command: object) -> str:
+        return subprocess.run(self.on(host, *command), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    def spawn(
+        self, host: int, *command: object, env: Mapping[str, str] | None = None, **options: Any
+    ) -> "subprocess.Popen[str]":
+        environment = {**os.environ, "P2PD_SOCKET": str(self.socket(host)), **(env or {})}
+        process = subprocess.Popen(self.on(host, *command), env=environment, text=True, **options)
+        self._processes.append(process)
+        return process
+
+    def socket(self, host: int) -> Path:
+        return self.folder / f"{host}.sock"
+
+    def log(self, host: int) -> str:
+        return (self.folder / f"{host}.log").read_text()
+
+    def serve(self, host: int, *flags: str) -> None:
+        """Start node hN's daemon as nobody, with no privilege."""
+        demote = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+        with (self.folder / f"{host}.log").open("a") as log:
+            command = [self.binary, "serve", "--name", f"h{host}", "--key-file", self.key, *flags]
+            self.daemons[host] = self.spawn(host, *demote, *command, stderr=log)
+
+    def start_cluster(self, flags: Sequence[str] = (), seed: str = address(1)) -> None:
+        for host in range(1, self.hosts + 1):
+            self.serve(host, "--join", seed, *flags)
+        self.await_members()
+
+    def await_members(self, timeout: float = _STARTUP_TIMEOUT) -> None:
+        deadline = time.monotonic() + timeout
+        for host in self.daemons:
+            while True:
+                with contextlib.suppress(subprocess.CalledProcessError):
+                    if len(self.status(host)["members"]) == len(self.daemons):
+                        break
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"host {host} does not see every member:\n{self.log(host)}")
+                time.sleep(0.05)
+
+    def stop_cluster(self) -> None:
+        for daemon in self.daemons.values():
+            daemon.terminate()
+        while self.daemons:
+            self.daemons.popitem()[1].wait()
+
+    def status(self, host: int) -> Any:
+        command = [str(self.binary), "status", "--json", "--socket", str(self.socket(host))]
+        return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+
+    def sent_bytes(self, host: int, rail: int | None = None) -> int:
+        """Return what the kernel has counted leaving a host, on one rail or on all."""
+        rails = [rail] if rail else range(1, self.rails + 1)
+        return sum(map(int, self.run(host, "cat", *(f"/sys/class/net/eth{r}/statistics/tx_bytes" for r in rails)).split()))

@@ -1,0 +1,128 @@
+"""One of the two ranks of a timed case, for p2pd or Gloo. Rank 0 prints the times as JSON.
+
+Both backends run the same steps on the same tensors, and every result is checked.
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import p2pd
+
+
+class Gloo:
+    def __init__(self, rank: int, _group: str) -> None:
+        dist.init_process_group("gloo", rank=rank, world_size=2)
+        self.peer = 1 - rank
+
+    def send(self, tensor: Any) -> None:
+        dist.send(tensor, self.peer)
+
+    def recv(self, tensor: Any) -> None:
+        dist.recv(tensor, self.peer)
+
+    def exchange(self, source: Any, target: Any) -> None:
+        for work in (dist.irecv(target, self.peer), dist.isend(source, self.peer)):
+            assert work
+            work.wait()
+
+
+class P2pd:
+    def __init__(self, rank: int, group: str) -> None:
+        self.group = p2pd.connect().group(group, rank, 2, timeout=60)
+        self.peer = 1 - rank
+
+    def send(self, tensor: Any) -> None:
+        self.group.send(tensor, self.peer)
+
+    def recv(self, tensor: Any) -> None:
+        self.group.recv(self.peer, out=tensor)
+
+    def exchange(self, source: Any, target: Any) -> None:
+        for future in (self.group.irecv(self.peer, out=target), self.group.isend(source, self.peer)):
+            future.wait()
+
+
+def incompressible(size: int, seed: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(-(2**31), 2**31, (size // 4,), dtype=torch.int32, generator=generator)
+
+
+def make_step(args: argparse.Namespace, peer: Gloo | P2pd) -> tuple[Callable[[], None], Callable[[], None]]:
+    """Return the timed step, and the check and reset that follows each."""
+    source, expected = incompressible(args.size, args.rank), incompressible(args.size, 1 - args.rank)
+    target, note = torch.zeros_like(source), torch.zeros(1)
+    if args.shared:
+        source, target = (p2pd.empty(len(source), torch.int32).copy_(t) for t in (source, target))
+    outgoing: Any = source
+    incoming: Any = target
+    if args.pieces:
+        outgoing, incoming = ({f"layers.{i}.weight": p.clone() for i, p in enumerate(t.chunk(args.pieces))} for t in (source, target))
+
+    def step() -> None:
+        if args.both_ways:
+            peer.exchange(outgoing, incoming)
+        elif args.rank == 0:
+            peer.send(outgoing)
+        else:
+            peer.recv(incoming)
+        if args.rank == 0:
+            peer.recv(note)
+        else:
+            peer.send(note)
+
+    def check() -> None:
+        if args.both_ways or args.rank == 1:
+            parts = list(incoming.values()) if args.pieces else [incoming]
+            if not all(map(torch.equal, parts, expected.chunk(len(parts)))):
+                raise SystemExit(f"rank {args.rank} received wrong data")
+            for part in parts:
+                part.zero_()
+
+    return step, check
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("backend", choices=["p2pd", "gloo"])
+    parser.add_argument("rank", type=int)
+    parser.add_argument("--group", default="bench")
+    parser.add_argument("--size", type=int, required=True)
+    parser.add_argument("--rounds", type=int, required=True)
+    parser.add_argument("--warmup", type=int, default=1)
+    parser.add_argument("--both-ways", action="store_true")
+    parser.add_argument("--shared", action="store_true", help="use p2pd.empty tensors")
+    parser.add_argument("--pieces", type=int, help="send a dict of this many tensors")
+    parser.add_argument("--announce", action="store_true", help="print a line as each round starts")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    peer = {"p2pd": P2pd, "gloo": Gloo}[args.backend](args.rank, args.group)
+    step, check = make_step(args, peer)
+    ready, times = torch.zeros(1), []
+    for _ in range(args.warmup + args.rounds):
+        # Rank 1 says when it has finished checking, so that none of that is timed.
+        if args.rank == 0:
+            peer.recv(ready)
+        else:
+            peer.send(ready)
+        if args.announce:
+            print(file=sys.stdout, flush=True)
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+        check()
+    if args.rank == 0:
+        print(json.dumps(times[args.warmup :]))
+    if args.backend == "gloo":
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""Checks of the numbers that callers pass."""
+
+import operator
+from typing import Any
+
+from ._errors import InvalidError
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+def seconds(timeout: Any) -> float:
+    """Return a timeout as a float. None is the default, since every wait has a deadline."""
+    if timeout is None:
+        return DEFAULT_TIMEOUT
+    try:
+        if timeout >= 0:
+            return float(timeout)
+    except TypeError:
+        pass
+    raise InvalidError(f"timeout must be a number of seconds from 0, not {timeout!r}")
+
+
+def integer(name: str, value: Any, lowest: int, highest: int) -> int:
+    try:
+        if lowest <= (number := operator.index(value)) <= highest:
+            return number
+    except TypeError:
+        pass
+    raise InvalidError(f"{name} must be an integer from {lowest} to {highest}, not {value!r}")

@@ -1,0 +1,259 @@
+"""One connection's operations, and the threads that take turns at serving them.
+
+A thread that waits for an operation reads the socket itself if no other is reading, so a blocking call costs no
+switch of threads. That thread is the leader. It alone copies payloads and ends operations, so no copy outlives its
+operation. A background thread leads while operations are in flight and nobody waits.
+"""
+
+import contextlib
+import logging
+import math
+import queue
+import socket
+import threading
+from collections.abc import Callable
+from time import monotonic
+
+from . import _wire
+from ._errors import DaemonError, Error
+from ._memory import Memory
+from ._operation import Operation
+from ._stream import Stream
+
+# How often a leader looks up from the socket: a timeout may be this late.
+_TICK = 0.02
+# How long the daemon gets to confirm a cancellation. It spends up to 2 seconds asking the peer.
+_CONFIRM_TIMEOUT = 5.0
+_FROZEN = f"the daemon has not answered for {_CONFIRM_TIMEOUT:g} s: it is frozen or overloaded"
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self._stream = Stream(connection)
+        # This guards writing, the memory and the table of operations. It is never held across a wait.
+        self.lock = threading.RLock()
+        self.memory = Memory(self.write, self.later)
+        self.operations: dict[int, Operation] = {}
+        self.groups: set[int] = set()
+        self.inline_bytes = 0
+        self._last_number = 0
+        self._next_due = math.inf
+        self._cause: str | None = None  # why the connection has ended, or is ending
+        self.ended = False
+
+        # A dict in place of a lock: a thread that is interrupted at any point can still tell whether it holds it.
+        self._leader: dict[None, int] = {}
+        self._changed = threading.Condition()
+        self._followers = 0
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._in_background = False
+        threading.Thread(target=self._work, name="p2pd", daemon=True).start()
+
+    def write(self, frame: bytes, fd: int = -1) -> None:
+        with self.lock:
+            if not self.ended:
+                self._stream.write(frame, fd)
+                if self._stream.backlog:
+                    self.serve_in_background()
+
+    def start(self, op: Operation, timeout: float) -> None:
+        op.timeout, op.due = timeout, monotonic() + timeout
+        with self.lock:
+            if self._cause:
+                raise op.failure(DaemonError, self._cause)
+            op.number = self._last_number = self._last_number + 1
+            frame = op.request(self)
+            self.operations[op.number] = op
+            self.inline_bytes += op.inline_size
+            if op.due < self._next_due:  # noqa: PLR1730 - this is on the path of every message
+                self._next_due = op.due
+            self.write(frame)
+
+    def run(self, op: Operation, timeout: float) -> None:
+        """Start an operation and wait for it. If the wait is interrupted, the operation is over before that is raised."""
+        try:
+            self.start(op, timeout)
+            self.serve(op)
+        except BaseException:
+            if op.number in self.operations:
+                self.cancel(op)
+                self.serve(op)
+            raise
+        if op.error:
+            raise op.error
+
+    def cancel(self, op: Operation, code: int = _wire.CANCELLED) -> None:
+        with self.lock:
+            if not op.done and not op.given_up:
+                self.write(_wire.cancel(op.number, code, ""))
+                self.expect_end(op)
+
+    def expect_end(self, op: Operation) -> None:
+        """Take it that the daemon is frozen unless it ends the operation soon."""
+        with self.lock:
+            op.given_up, op.due = True, monotonic() + _CONFIRM_TIMEOUT
+            self._next_due = min(self._next_due, op.due)
+        self.serve_in_background()
+
+    def finish(self, op: Operation, error: Error | None) -> None:
+        with self.lock:
+            op.error, op.payload, op.region, op.done = error, None, None, True
+            if self.operations.pop(op.number, None):
+                self.inline_bytes -= op.inline_size
+        for callback in op.callbacks:
+            self.later(callback)
+        if self._followers:
+            self._notify()
+
+    def serve(self, op: Operation, until: float = math.inf) -> None:
+        """Lead or follow until the operation has ended, or the time has come."""
+        self._serve(lambda: op.done, until)
+
+    def _serve(self, finished: Callable[[], bool], until: float = math.inf) -> None:
+        me = threading.get_ident()
+        try:
+            while not finished() and not self.ended:
+                wait = _TICK if until == math.inf else min(_TICK, max(0.0, until - monotonic()))
+                if self._leader.setdefault(None, me) != me:
+                    self._follow(finished, wait)
+                elif not finished() and not self.ended:
+                    self._lead(wait)
+                if not wait:
+                    return
+        finally:
+            if self._leader.get(None) == me:
+                del self._leader[None]
+                if self._followers:
+                    self._notify()
+
+    def _follow(self, finished: Callable[[], bool], wait: float) -> None:
+        with self._changed:
+            self._followers += 1
+            try:
+                if self._leader and not finished():
+                    self._changed.wait(wait)
+            finally:
+                self._followers -= 1
+
+    def _notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _lead(self, wait: float) -> None:
+        if self._stream.backlog:
+            with self.lock:
+                self._stream.flush()
+        try:
+            heard = self._stream.read(wait * 1000, self._act)
+        except (EOFError, ConnectionResetError):
+            # The daemon closes its end only after it has let go of this client's memory.
+            self._end("the daemon has died", released=True)
+            return
+        if monotonic() >= self._next_due:
+            self._expire(heard)
+
+    def _act(self, kind: int, buffer: bytes, at: int) -> None:
+        if kind == _wire.FATAL:
+            self._cause = self._cause or f"the daemon closed the connection: {_wire.parse_text(buffer, at)}"
+            return
+        op = self.operations.get(_wire.OP.unpack_from(buffer, at)[0])
+        if op is None:
+            return
+        if kind == _wire.DONE:
+            op.on_done(self, *_wire.parse_done(buffer, at))
+        elif not op.own_error:
+            try:
+                op.on_frame(self, kind, buffer, at)
+            except Exception as error:  # noqa: BLE001 - it becomes the operation's error, at both ends
+                op.reject(self, error)
+
+    def _expire(self, heard: bool) -> None:
+        now = monotonic()
+        with self.lock:
+            for op in list(self.operations.values()):
+                if op.due <= now and not op.given_up:
+                    self.cancel(op, _wire.TIMED_OUT)
+            soonest = min((op.due for op in self.operations.values()), default=math.inf)
+            self._next_due = max(soonest, now + _TICK / 2)
+        if soonest <= now and not heard:
+            self._end(_FROZEN, released=False)
+
+    def _end(self, cause: str, released: bool) -> None:
+        with self.lock:
+            self._cause = self._cause or cause
+            for op in list(self.operations.values()):
+                if op.region and not released:
+                    op.region.detach()
+                self.finish(op, op.failure(DaemonError, self._cause))
+            self.ended = True
+            self._stream.close()
+            self.memory.close()
+        self._jobs.put(None)
+
+    def leave(self, group: int) -> None:
+        self.groups.discard(group)
+        self.write(_wire.leave(group))
+
+    def close_when_idle(self) -> None:
+        """Close once the operations in flight have ended, now that nobody can start another."""
+        with self.lock:
+            if op := next(iter(self.operations.values()), None):
+                op.callbacks += (self.close_when_idle,)
+                return
+        self.close()
+
+    def close(self) -> None:
+        """Leave every group, and wait for the daemon to close its end."""
+        closing = Closing()
+        with self.lock:
+            if self.ended:
+                return
+            self._cause = self._cause or "the connection was closed"
+            for group in list(self.groups):
+                self.leave(group)
+            self.operations[closing.number] = closing
+            self.expect_end(closing)
+        self._serve(lambda: not self._stream.backlog)
+        with self.lock, contextlib.suppress(OSError):  # the daemon may have closed first
+            self._stream.socket.shutdown(socket.SHUT_WR)
+        self._serve(lambda: False)
+
+    def abandon(self) -> None:
+        """Leave the connection to the parent of this forked process. No other thread exists, and no lock is sound."""
+        self.lock, self._changed, self._followers = threading.RLock(), threading.Condition(), 0
+        if not self.ended:
+            self._cause = "the connection belongs to the process that forked this one: connect again"
+            for op in self.operations.values():
+                op.callbacks = ()
+            self._end(self._cause, released=True)
+
+    def later(self, job: Callable[[], None]) -> None:
+        """Run job on the background thread. This takes no lock, so a finalizer may call it."""
+        self._jobs.put(job)
+
+    def serve_in_background(self) -> None:
+        if not self._in_background:
+            self._in_background = True
+            self._jobs.put(None)
+
+    def _work(self) -> None:
+        while not (self.ended and self._jobs.empty()):
+            job = self._jobs.get()
+            try:
+                if job:
+                    job()
+            except Exception:
+                logging.getLogger("p2pd").exception("a future's callback failed")
+            del job  # it may hold the last reference to a tensor
+            self._serve(lambda: not (self.operations or self._stream.backlog) or not self._jobs.empty())
+            with self.lock:
+                self._in_background = bool(self.operations or self._stream.backlog)
+                if self._in_background and self._jobs.empty():
+                    self._jobs.put(None)
+
+
+class Closing(Operation):
+    """Stands in the table for the end of the connection, so that a frozen daemon is noticed."""
+
+    def describe(self) -> str:
+        return "close"

@@ -1,0 +1,104 @@
+"""The connection to this node's daemon."""
+
+import atexit
+import os
+import weakref
+from typing import Any
+
+from . import _socket, _wire
+from ._arguments import DEFAULT_TIMEOUT, integer, seconds
+from ._channel import Channel
+from ._errors import InvalidError
+from ._group import Group
+from ._operation import Question
+
+_MAX_GROUP_SIZE = 1 << 14
+_MAX_TEXT = 1 << 10
+_NONCE_SIZE = 16
+# A daemon that is not frozen says hello at once.
+_WELCOME_TIMEOUT = 10.0
+
+_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+
+
+class Daemon:
+    """What `connect` returns. It and its groups are safe to use from several threads."""
+
+    def __init__(self, channel: Channel, node: str) -> None:
+        self._channel = channel
+        self._node = node
+        weakref.finalize(self, channel.later, channel.close_when_idle).atexit = False
+
+    @property
+    def node(self) -> str:
+        """The name of the daemon's node."""
+        return self._node
+
+    def group(
+        self, name: str, rank: int, size: int, *, token: str | None = None, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> Group:
+        """Claim a rank, and wait until all `size` ranks have been claimed, on any nodes.
+
+        Ranks that do not give the same `token` are kept out.
+        """
+        size = integer("size", size, 1, _MAX_GROUP_SIZE)
+        rank = integer("rank", rank, 0, size - 1)
+        name, secret, nonce = _text("name", name), _text("token", token or ""), os.urandom(_NONCE_SIZE)
+        op = Question(
+            f"join group {name!r} as rank {rank} of {size}", lambda op: _wire.join(op, rank, size, nonce, name, secret)
+        )
+        try:
+            self._channel.run(op, seconds(timeout))
+        except BaseException:
+            self._channel.leave(op.number)  # it may have formed just as the wait was interrupted
+            raise
+        self._channel.groups.add(op.number)
+        return Group(self._channel, self, op.number, name, rank, op.result["nodes"])
+
+    def status(self, group: str | None = None, *, timeout: float | None = DEFAULT_TIMEOUT) -> dict[str, Any]:
+        """Return what `p2pd status --json` prints, with only the named group if one is given."""
+        name = _text("group", group or "")
+        op = Question("status", lambda op: _wire.status(op, name))
+        self._channel.run(op, seconds(timeout))
+        return dict(op.result)
+
+    def close(self) -> None:
+        """Leave every group, which cancels its operations, and end the connection. It may be repeated."""
+        self._channel.close()
+
+    def __enter__(self) -> "Daemon":  # noqa: PYI034
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<p2pd.Daemon of node {self._node!r}>"
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or len(value) > _MAX_TEXT:
+        raise InvalidError(f"{name} must be a string of at most {_MAX_TEXT} bytes")
+    return value
+
+
+def connect(socket: str | os.PathLike[str] | None = None, *, timeout: float | None = _WELCOME_TIMEOUT) -> Daemon:
+    """Attach to the daemon: at `socket`, or else P2PD_SOCKET, or else the user's own socket and then the system's."""
+    connection, node = _socket.attach(None if socket is None else os.fspath(socket), min(seconds(timeout), DEFAULT_TIMEOUT))
+    channel = Channel(connection)
+    _channels.add(channel)
+    return Daemon(channel, node)
+
+
+@atexit.register
+def _close_all() -> None:
+    for channel in list(_channels):
+        channel.close()
+
+
+def _abandon_all() -> None:
+    for channel in list(_channels):
+        channel.abandon()
+
+
+os.register_at_fork(after_in_child=_abandon_all)

@@ -1,0 +1,50 @@
+"""Arrays that the daemon can read and write itself."""
+
+import ctypes
+import math
+import operator
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from . import _wire
+from ._errors import InvalidError
+from ._payload import library
+from ._shm import Region
+
+
+def empty(shape: int | Sequence[int], dtype: Any = "float32") -> Any:
+    """Return an uninitialised array in memory shared with the daemon, so that it crosses with no copy.
+
+    A `torch.dtype` gives a PyTorch tensor, and anything else a NumPy array. Contiguous views
+    of it need no copy either. The memory is freed with the last of them. It holds one file
+    descriptor, and a forked child shares it rather than getting a copy.
+    """
+    try:
+        dims = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+    except TypeError:
+        raise InvalidError(f"{shape!r} is not a shape") from None
+    if any(n < 0 for n in dims):
+        raise InvalidError(f"shape {dims} has a negative length")
+    torch = sys.modules.get("torch")
+    if torch and isinstance(dtype, torch.dtype):
+        memory = _shared(math.prod(dims) * dtype.itemsize)
+        if memory is None:
+            return torch.empty(dims, dtype=dtype, device="cpu")
+        return torch.frombuffer(memory, dtype=dtype).view(dims)
+
+    import numpy as np  # noqa: PLC0415
+
+    dtype = library("numpy").plain_dtype(dtype)
+    return np.ndarray(dims, dtype, _shared(math.prod(dims) * dtype.itemsize))
+
+
+def _shared(size: int) -> Any:
+    """Return a buffer, or None for a size that rides inside a frame anyway."""
+    if size <= _wire.MAX_INLINE:
+        return None
+    region = Region(size, _wire.TENSORS)
+    memory = (ctypes.c_char * size).from_address(region.address)
+    weakref.finalize(memory, region.free).atexit = False
+    return memory

@@ -1,0 +1,50 @@
+"""The errors, one per kind of failure."""
+
+import builtins
+
+
+class Error(Exception):
+    """The base of every error that p2pd raises."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__:
+            cls.__module__ = "p2pd"  # tracebacks show the name that users can import
+
+
+Error.__module__ = "p2pd"
+
+
+class TimeoutError(Error, builtins.TimeoutError):
+    """A wait ran past its timeout."""
+
+
+class CancelledError(Error):
+    """This client cancelled the operation, or closed its group."""
+
+
+class MismatchError(Error, ValueError):
+    """A receive's `out` does not fit what was sent. Both ends get it, and `out` is untouched."""
+
+
+class PeerLostError(Error):
+    """The other rank has left or died, or its node is out of reach."""
+
+
+class AbortedError(Error):
+    """The other rank cancelled, timed out or failed after the match."""
+
+
+class RefusedError(Error):
+    """The group would not have this rank: it is taken, or the size or token differs."""
+
+
+class LimitError(Error):
+    """A stated limit was reached."""
+
+
+class InvalidError(Error, ValueError, TypeError):
+    """An argument makes no sense. Nothing was sent or consumed."""
+
+
+class DaemonError(Error, ConnectionError):
+    """The daemon cannot be found or reached, or the connection to it has ended."""

@@ -1,0 +1,124 @@
+"""A rank's place in a group."""
+
+from typing import Any
+
+from . import _wire
+from ._arguments import DEFAULT_TIMEOUT, integer, seconds
+from ._channel import Channel
+from ._errors import InvalidError
+from ._future import Future
+from ._operation import Operation, Recv, Send
+from ._payload import library
+
+_MIN_TAG, _MAX_TAG = -(2**63), 2**63 - 1
+
+
+class Group:
+    """What `Daemon.group` returns. Messages with one source and tag arrive in the order in which they were sent.
+
+    A tensor is a NumPy array, a PyTorch tensor or any buffer, with any strides. A dict of them travels as one message.
+    """
+
+    def __init__(self, channel: Channel, owner: object, number: int, name: str, rank: int, nodes: list[str]) -> None:
+        self._channel = channel
+        self._owner = owner  # the connection stays open while a group is held
+        self._number = number
+        self._name = name
+        self._rank = rank
+        self._nodes = tuple(nodes)
+        self._sent: dict[int, int] = {}
+
+    @property
+    def name(self) -> str:
+        """The group's name."""
+        return self._name
+
+    @property
+    def rank(self) -> int:
+        """This client's rank."""
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return len(self._nodes)
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        """Each rank's node."""
+        return self._nodes
+
+    def send(self, tensor: Any, dst: int, tag: int = 0, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
+        """Return once rank `dst` has received every byte."""
+        self._channel.run(self._send(tensor, dst, tag), seconds(timeout))
+
+    def isend(self, tensor: Any, dst: int, tag: int = 0, *, timeout: float | None = DEFAULT_TIMEOUT) -> Future[None]:
+        """Start a send. The tensor must not change until the future is done."""
+        return self._start(self._send(tensor, dst, tag), timeout)
+
+    def recv(
+        self,
+        src: int | None = None,
+        tag: int = 0,
+        *,
+        out: Any = None,
+        device: Any = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Any:
+        """Return the next message from rank `src`, or from any rank if that is None.
+
+        It comes as the sender's kind of array, on the CPU unless `device` is given. With `out`,
+        whose dtype and number of elements must be the sender's, that is filled and returned.
+        """
+        op = self._recv(src, tag, out, device)
+        self._channel.run(op, seconds(timeout))
+        return op.result
+
+    def irecv(
+        self,
+        src: int | None = None,
+        tag: int = 0,
+        *,
+        out: Any = None,
+        device: Any = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Future[Any]:
+        """Start a receive. `out` must not be used until the future is done."""
+        return self._start(self._recv(src, tag, out, device), timeout)
+
+    def close(self) -> None:
+        """Give the rank up, and cancel its operations. It may be repeated."""
+        channel = self._channel
+        with channel.lock:
+            channel.leave(self._number)
+            pending = [op for op in channel.operations.values() if op.group == self._number]
+            for op in pending:
+                channel.expect_end(op)
+        for op in pending:
+            channel.serve(op)
+
+    def __enter__(self) -> "Group":  # noqa: PYI034
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<p2pd.Group {self._name!r}, rank {self._rank} of {self.size}>"
+
+    def _send(self, tensor: Any, dst: int, tag: int) -> Send:
+        dst = integer("dst", dst, 0, len(self._nodes) - 1)
+        return Send(self._number, self._name, self._sent, dst, integer("tag", tag, _MIN_TAG, _MAX_TAG), tensor)
+
+    def _recv(self, src: int | None, tag: int, out: Any, device: Any) -> Recv:
+        src = _wire.ANY_SOURCE if src is None else integer("src", src, 0, len(self._nodes) - 1)
+        if device is not None:
+            if out is not None:
+                raise InvalidError("give out or device, not both")
+            device = None if device == "cpu" else library("torch").check_device(device)
+        return Recv(self._number, self._name, src, integer("tag", tag, _MIN_TAG, _MAX_TAG), out, device)
+
+    def _start(self, op: Operation, timeout: float | None) -> Future[Any]:
+        self._channel.start(op, seconds(timeout))
+        self._channel.serve_in_background()
+        return Future(self._channel, op, self)

@@ -1,0 +1,168 @@
+"""What each kind of operation says to the daemon, and does when the daemon answers."""
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from . import _errors, _payload, _wire
+from ._payload import Payload
+from ._shm import Region
+
+if TYPE_CHECKING:
+    from ._channel import Channel
+
+_ERRORS = {
+    _wire.CANCELLED: _errors.CancelledError,
+    _wire.TIMED_OUT: _errors.TimeoutError,
+    _wire.MISMATCH: _errors.MismatchError,
+    _wire.PEER_LOST: _errors.PeerLostError,
+    _wire.ABORTED: _errors.AbortedError,
+    _wire.REFUSED: _errors.RefusedError,
+    _wire.LIMIT: _errors.LimitError,
+    _wire.INVALID: _errors.InvalidError,
+}
+_INLINE = (_wire.INLINE, 0, 0)
+
+
+class Operation:
+    """Its handlers run on whichever thread leads the channel, and may run twice for one frame."""
+
+    number = 0
+    group = 0
+    timeout = 0.0
+    due = 0.0
+    given_up = False
+    done = False
+    result: Any = None
+    error: _errors.Error | None = None
+    own_error: Exception | None = None
+    region: Region | None = None
+    inline_size = 0
+    payload: Payload | None = None
+    source: int | None = None
+    callbacks: tuple[Callable[[], None], ...] = ()
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def request(self, channel: "Channel") -> bytes:
+        """Return the frame that starts it. The channel's lock is held."""
+        raise NotImplementedError
+
+    def failure(self, kind: type[_errors.Error], cause: object) -> _errors.Error:
+        return kind(f"{self.describe()}: {cause}")
+
+    def on_done(self, channel: "Channel", code: int, text: str) -> None:
+        error = None
+        if own := self.own_error:
+            error = self.failure(type(own) if isinstance(own, _errors.Error) else _errors.Error, _explain(own))
+            error.__cause__ = None if isinstance(own, _errors.Error) else own
+        elif code != _wire.OK:
+            lead = {_wire.CANCELLED: "cancelled", _wire.TIMED_OUT: f"timed out after {self.timeout:g} s"}.get(code)
+            error = self.failure(_ERRORS.get(code, _errors.Error), ": ".join(filter(None, (lead, text))))
+        elif text:
+            self.result = json.loads(text)
+        channel.finish(self, error)
+
+    def on_frame(self, channel: "Channel", kind: int, buffer: bytes, at: int) -> None:
+        raise NotImplementedError
+
+    def reject(self, channel: "Channel", error: Exception) -> None:
+        """Give up for a reason of this client's own, which the other end is told."""
+        code = _wire.MISMATCH if isinstance(error, _errors.MismatchError) else _wire.FAILED
+        channel.write(_wire.cancel(self.number, code, _explain(error)))
+        self.own_error = error
+
+
+def _explain(error: Exception) -> str:
+    return str(error) if isinstance(error, _errors.Error) else f"{type(error).__name__}: {error}"
+
+
+class Question(Operation):
+    """An operation that is answered with JSON."""
+
+    def __init__(self, description: str, frame: Callable[[int], bytes]) -> None:
+        self._description = description
+        self._frame = frame
+
+    def describe(self) -> str:
+        return self._description
+
+    def request(self, channel: "Channel") -> bytes:
+        return self._frame(self.number)
+
+
+class Send(Operation):
+    def __init__(self, group: int, name: str, sent: dict[int, int], dst: int, tag: int, value: Any) -> None:
+        self.group, self._name, self._sent, self._dst, self._tag = group, name, sent, dst, tag
+        self.payload = Payload(value, False)
+        self._meta = self.payload.describe()
+
+    def describe(self) -> str:
+        return f"send to rank {self._dst} in group {self._name!r}, tag {self._tag}"
+
+    def request(self, channel: "Channel") -> bytes:
+        payload = self.payload
+        assert payload
+        size = payload.size
+        if size <= _wire.MAX_INLINE and channel.inline_bytes + size <= _wire.INLINE_BUDGET:
+            place, data, self.inline_size = _INLINE, payload.to_bytes(), size
+        else:
+            place, data = channel.memory.place(self, payload, _wire.SEND_STAGING), b""
+        seq = self._sent[self._dst] = self._sent.get(self._dst, 0) + 1
+        return _wire.send(self.number, self.group, self._dst, self._tag, seq, size, place, self._meta, data)
+
+    def on_frame(self, channel: "Channel", kind: int, buffer: bytes, at: int) -> None:
+        assert self.payload
+        offset, length, slot = _wire.parse_copy(buffer, at)
+        self.payload.read(offset, length, channel.memory.slot(_wire.SEND_STAGING, slot))
+        channel.write(_wire.copied(self.number, offset))
+
+
+class Recv(Operation):
+    def __init__(self, group: int, name: str, src: int, tag: int, out: Any, device: Any) -> None:
+        self.group, self._name, self._src, self._tag, self._device = group, name, src, tag, device
+        self._meta = None
+        if out is not None:
+            self.payload = Payload(out, True)
+            self._meta = self.payload.describe()
+
+    def describe(self) -> str:
+        source = "any rank" if self._src == _wire.ANY_SOURCE else f"rank {self._src}"
+        return f"receive from {source} in group {self._name!r}, tag {self._tag}"
+
+    def request(self, channel: "Channel") -> bytes:
+        return _wire.recv(self.number, self.group, self._src, self._tag)
+
+    def on_frame(self, channel: "Channel", kind: int, buffer: bytes, at: int) -> None:
+        if kind == _wire.MATCHED:
+            self._matched(channel, *_wire.parse_matched(buffer, at))
+            return
+        assert self.payload
+        if kind == _wire.COPY:
+            offset, length, slot = _wire.parse_copy(buffer, at)
+            self.payload.write(offset, length, channel.memory.slot(_wire.RECV_STAGING, slot))
+            channel.write(_wire.copied(self.number, offset))
+        else:
+            self._deliver(channel, self.payload)
+
+    def _matched(self, channel: "Channel", source: int, size: int, meta: bytes, data: bytes | None) -> None:
+        self.source = source
+        payload = self.payload
+        if payload is None:
+            payload = self.payload = _payload.allocate(meta, self._device)
+        elif meta != self._meta:
+            payload.fit(meta)
+        if payload.size != size:
+            raise _errors.Error(f"the message describes {payload.size} bytes, but has {size}")
+        if data is None:
+            with channel.lock:
+                channel.write(_wire.accept(self.number, channel.memory.place(self, payload, _wire.RECV_STAGING)))
+        else:
+            payload.fill(data)
+            self._deliver(channel, payload)
+
+    def _deliver(self, channel: "Channel", payload: Payload) -> None:
+        self.result = payload.value
+        channel.write(_wire.delivered(self.number))
+        channel.finish(self, None)

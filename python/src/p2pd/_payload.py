@@ -1,0 +1,160 @@
+"""A message's arrays: how they are described to the other end, and their bytes end to end."""
+
+import bisect
+import ctypes
+import functools
+import importlib
+import itertools
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from . import _buffer, _wire
+from ._errors import InvalidError, LimitError, MismatchError
+from ._piece import Entry, Piece
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def library(name: str) -> Any:
+    """Import the code for "numpy" or "torch", and with it the library."""
+    return importlib.import_module(f"{__package__}._{name}")
+
+
+@functools.lru_cache(maxsize=256)
+def _piece_maker(kind: type) -> Callable[[Any, bool], Piece]:
+    # A value can only be of a library that its maker has imported.
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    maker: Callable[[Any, bool], Piece] = _buffer.piece
+    if torch and issubclass(kind, torch.Tensor):
+        maker = library("torch").piece
+    elif numpy and issubclass(kind, (numpy.ndarray, numpy.generic)):
+        maker = library("numpy").piece
+    return maker
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe_one(entry: Entry) -> bytes:
+    return _encode({"batch": False, "tensors": [("", *entry)]}).encode()
+
+
+class Payload:
+    """One array, or a dict of them."""
+
+    __slots__ = ("_ends", "batch", "names", "pieces", "size", "value")
+
+    def __init__(self, value: Any, writable: bool) -> None:
+        self.value = value
+        self.batch = isinstance(value, Mapping)
+        if self.batch:
+            self.names = list(value)
+            self.pieces = [_named_piece(name, item, writable) for name, item in value.items()]
+            self._measure()
+        else:
+            piece = _piece_maker(type(value))(value, writable)
+            self.names, self.pieces, self.size = [""], [piece], piece.entry[3]
+            self._ends = [self.size]
+
+    def _measure(self) -> None:
+        self._ends = list(itertools.accumulate([piece.entry[3] for piece in self.pieces]))
+        self.size = self._ends[-1] if self._ends else 0
+
+    def describe(self) -> bytes:
+        if not self.batch:
+            return _describe_one(self.pieces[0].entry)
+        tensors = [(name, *piece.entry) for name, piece in zip(self.names, self.pieces, strict=True)]
+        meta = _encode({"batch": True, "tensors": tensors}).encode()
+        if len(meta) > _wire.MAX_META:
+            raise LimitError(f"the names and shapes of {len(tensors)} tensors take more than 4 MiB: send smaller dicts")
+        return meta
+
+    def address(self) -> int:
+        """Return where all the bytes lie in order, or 0 if they do not."""
+        return self.pieces[0].address if len(self.pieces) == 1 else 0
+
+    def _spans(self, offset: int, length: int) -> Iterator[tuple[Piece, int, int, int]]:
+        index, done = bisect.bisect_right(self._ends, offset), 0
+        while done < length:
+            piece, left = self.pieces[index], self._ends[index] - offset - done
+            if count := min(left, length - done):
+                yield piece, piece.entry[3] - left, count, done
+            index, done = index + 1, done + count
+
+    def read(self, offset: int, length: int, target: int) -> None:
+        for piece, start, count, done in self._spans(offset, length):
+            piece.read(start, count, target + done)
+
+    def write(self, offset: int, length: int, source: int) -> None:
+        for piece, start, count, done in self._spans(offset, length):
+            piece.write(start, count, source + done)
+
+    def to_bytes(self) -> bytes:
+        if address := self.address():
+            return ctypes.string_at(address, self.size)
+        gathered = ctypes.create_string_buffer(self.size)
+        self.read(0, self.size, ctypes.addressof(gathered))
+        return gathered.raw
+
+    def fill(self, data: bytes) -> None:
+        if address := self.address():
+            ctypes.memmove(address, data, self.size)
+        else:
+            self.write(0, self.size, _buffer.address_of(data))
+
+    def fit(self, meta: bytes) -> None:
+        """Order the arrays as the sender's are, or raise how they differ."""
+        batch, sent = _parse(meta)
+        if batch != self.batch:
+            form = {True: "a dict", False: "one tensor"}
+            raise MismatchError(f"the send has {form[batch]}, but the receive expects {form[self.batch]}")
+        unused = dict(zip(self.names, self.pieces, strict=True))
+        pieces = []
+        for name, entry in sent.items():
+            piece = unused.pop(name, None)
+            if piece is None:
+                raise MismatchError(f"the send has {name!r}, but the receive does not")
+            if (entry[1], entry[3]) != (piece.entry[1], piece.entry[3]):
+                named = f" for {name!r}" if batch else ""
+                raise MismatchError(f"the send has {_show(entry)}{named}, but the receive expects {_show(piece.entry)}")
+            pieces.append(piece)
+        if unused:
+            raise MismatchError(f"the receive expects {next(iter(unused))!r}, but the send does not have it")
+        self.names, self.pieces = list(sent), pieces
+        self._measure()
+
+
+def _named_piece(name: Any, value: Any, writable: bool) -> Piece:
+    if not isinstance(name, str):
+        raise InvalidError(f"a dict's keys must be strings, not {name!r}")
+    try:
+        return _piece_maker(type(value))(value, writable)
+    except InvalidError as error:
+        raise InvalidError(f"{name!r}: {error}") from None
+
+
+def _show(entry: Entry) -> str:
+    return f"{entry[1]} {list(entry[2])} ({entry[3]} bytes)"
+
+
+def _parse(meta: bytes) -> tuple[bool, dict[str, Entry]]:
+    described = json.loads(meta)
+    entries = {name: (kind, dtype, tuple(shape), size) for name, kind, dtype, shape, size in described["tensors"]}
+    return bool(described["batch"]), entries
+
+
+def allocate(meta: bytes, device: Any) -> Payload:
+    """Make arrays of the kinds, dtypes and shapes that the sender described."""
+    batch, entries = _parse(meta)
+    arrays = {name: _allocate_one(entry, device) for name, entry in entries.items()}
+    return Payload(arrays if batch else arrays[""], True)
+
+
+def _allocate_one(entry: Entry, device: Any) -> Any:
+    kind, dtype, shape, _ = entry
+    if kind == "buffer" and device is None and (made := _buffer.allocate(dtype, shape)) is not None:
+        return made
+    # A Go client's tensors are of no kind: they become NumPy's where it has the dtype.
+    if kind == "torch" or device is not None or (kind == "" and library("numpy").dtype_named(dtype) is None):
+        return library("torch").allocate(dtype, shape, device)
+    return library("numpy").allocate(dtype, shape)

@@ -1,0 +1,86 @@
+"""Memory shared with the daemon: a sealed memfd, mapped here."""
+
+import ctypes
+import fcntl
+import itertools
+import mmap
+import os
+from collections.abc import Callable
+
+from . import _wire
+from ._errors import LimitError
+
+# Python's own mmap keeps a second descriptor, and cannot be replaced in place.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_libc.mremap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_MREMAP_MAYMOVE_FIXED = 3
+_MAP_FAILED = -1
+
+# Not every build of Python has these names.
+_F_ADD_SEALS = 1033
+_SEAL_SEALS_AND_SIZE = 7
+_libc.memfd_create.argtypes = [ctypes.c_char_p, ctypes.c_uint]
+_MFD_CLOEXEC_AND_SEALING = 3
+
+_numbers = itertools.count(_wire.RECV_STAGING + 1)  # staging takes the first ones
+_tensor_regions: dict[int, "Region"] = {}
+
+
+def _checked(result: int) -> int:
+    if result == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def _map(size: int, flags: int, fd: int) -> int:
+    return _checked(_libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags | mmap.MAP_POPULATE, fd, 0))
+
+
+class Region:
+    """One memfd. Its pages are allocated here, so that they count against this process."""
+
+    def __init__(self, size: int, use: int) -> None:
+        self.size = size
+        self.use = use
+        self.number = use or next(_numbers)
+        self.on_free: list[Callable[[int], None]] = []
+        self.fd = -1
+        try:
+            # Allocating a memfd never fails for its size: it runs until the kernel kills something.
+            if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
+                raise OSError("that is more than this machine has")
+            self.fd = _checked(_libc.memfd_create(b"p2pd", _MFD_CLOEXEC_AND_SEALING))
+            os.posix_fallocate(self.fd, 0, size)
+            fcntl.fcntl(self.fd, _F_ADD_SEALS, _SEAL_SEALS_AND_SIZE)
+            self.address = _map(size, mmap.MAP_SHARED, self.fd)
+        except OSError as error:
+            if self.fd >= 0:
+                os.close(self.fd)
+            raise LimitError(f"cannot allocate {size} bytes of shared memory: {error}") from error
+        if use == _wire.TENSORS:
+            _tensor_regions[self.number] = self
+
+    def free(self) -> None:
+        """Take no lock: the garbage collector calls this at any point."""
+        _tensor_regions.pop(self.number, None)
+        _libc.munmap(self.address, self.size)
+        os.close(self.fd)
+        for callback in self.on_free:
+            callback(self.number)
+
+    def detach(self) -> None:
+        """Put a private copy at the same address, out of reach of a daemon that may still be using it."""
+        if _tensor_regions.pop(self.number, None):
+            private = _map(self.size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+            ctypes.memmove(private, self.address, self.size)
+            _checked(_libc.mremap(private, self.size, self.size, _MREMAP_MAYMOVE_FIXED, self.address))
+
+
+def region_holding(address: int, size: int) -> Region | None:
+    for region in _tensor_regions.copy().values():
+        if region.address <= address and address + size <= region.address + region.size:
+            return region
+    return None

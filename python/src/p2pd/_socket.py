@@ -1,0 +1,76 @@
+"""Finding the daemon's socket, and saying hello."""
+
+import contextlib
+import os
+import socket
+import struct
+
+from . import _wire
+from ._errors import DaemonError
+
+_SYSTEM_SOCKET = "/run/p2pd/p2pd.sock"
+_CREDENTIALS = struct.Struct("iII")
+_MAX_WELCOME = 4096
+
+
+def _user_sockets() -> list[str]:
+    paths = [f"/tmp/p2pd-{os.getuid()}/p2pd.sock", f"/run/user/{os.getuid()}/p2pd/p2pd.sock"]  # noqa: S108
+    if runtime := os.environ.get("XDG_RUNTIME_DIR"):
+        paths.insert(0, os.path.join(runtime, "p2pd", "p2pd.sock"))
+    return list(dict.fromkeys(paths))
+
+
+def _dial(path: str, own: bool, timeout: float) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    connection.settimeout(timeout)
+    try:
+        connection.connect(path)
+        _, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    except OSError as error:
+        connection.close()
+        if own or isinstance(error, (FileNotFoundError, ConnectionRefusedError)):
+            return None
+        if isinstance(error, PermissionError):
+            raise DaemonError(
+                f"permission denied at {path}: this user must be in the socket's group, usually \"p2pd\""
+            ) from None
+        raise DaemonError(f"cannot connect to {path}: {error}") from None
+    if own and uid != os.getuid():  # anyone can make a folder in /tmp
+        connection.close()
+        return None
+    return connection
+
+
+def _greet(connection: socket.socket) -> str:
+    with contextlib.ExitStack() as cleanup:
+        pidfds = []
+        with contextlib.suppress(OSError, AttributeError):  # old kernels have none, and the socket alone must do
+            pidfds.append(os.pidfd_open(os.getpid()))
+            cleanup.callback(os.close, pidfds[0])
+        socket.send_fds(connection, [_wire.hello()], pidfds)
+    with connection.makefile("rb") as stream:
+        length = int.from_bytes(stream.read(_wire.LENGTH.size), "little")
+        frame = stream.read(length) if length <= _MAX_WELCOME else b""
+    if frame[:1] == bytes([_wire.FATAL]):
+        raise ConnectionError(_wire.parse_text(frame, 1))
+    if frame[:1] != bytes([_wire.WELCOME]):
+        raise ConnectionError("it does not speak p2pd's protocol")
+    return _wire.parse_welcome(frame, 1)[1]
+
+
+def attach(named: str | None, timeout: float) -> tuple[socket.socket, str]:
+    """Return a connection that the daemon has welcomed, and its node's name."""
+    named = named or os.environ.get("P2PD_SOCKET")
+    paths = [named] if named else [*_user_sockets(), _SYSTEM_SOCKET]
+    for path in paths:
+        if connection := _dial(path, not named and path != _SYSTEM_SOCKET, timeout):
+            try:
+                return connection, _greet(connection)
+            except (OSError, struct.error) as error:
+                connection.close()
+                cause = "it does not answer" if isinstance(error, TimeoutError) else error
+                raise DaemonError(f"the daemon at {path} did not accept this client: {cause}") from None
+    raise DaemonError(
+        f"no p2pd daemon is listening at {' or '.join(paths)}: "
+        "start one with `p2pd serve`, or set P2PD_SOCKET to its socket"
+    )

@@ -1,0 +1,102 @@
+"""The socket as frames. Writing never waits, and a KeyboardInterrupt at any point loses no byte."""
+
+import array
+import os
+import select
+import socket
+from collections import deque
+from collections.abc import Callable
+
+from . import _wire
+
+_READ_SIZES = (64 << 10,)
+# Linux writes a frame of this size to a Unix socket whole or not at all.
+_ATOMIC_WRITE = 2 << 10
+_QUIETLY = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+class Stream:
+    """One thread at a time may read, and one at a time may write."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.socket = connection
+        self.backlog: deque[tuple[memoryview, int]] = deque()
+        # What has been read, behind the position of the first frame in it that has not been acted on.
+        self._unread = (b"", 0)
+        self._arrivals: list[bytes] = []
+        self._readable, self._either = select.poll(), select.poll()
+        self._readable.register(connection, select.POLLIN)
+        self._either.register(connection, select.POLLIN | select.POLLOUT)
+
+    def write(self, frame: bytes, fd: int = -1) -> None:
+        if len(frame) <= _ATOMIC_WRITE and fd < 0 and not self.backlog:
+            try:
+                self.socket.send(frame, _QUIETLY)
+                return
+            except OSError:
+                pass  # flush tells a full socket from a broken one
+        self.backlog.append((memoryview(frame), os.dup(fd) if fd >= 0 else fd))
+        self.flush()
+
+    def flush(self) -> None:
+        while self.backlog:
+            frame, fd = self.backlog[0]
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))] if fd >= 0 else []
+            try:
+                sent = self.socket.sendmsg([frame], rights, _QUIETLY)
+                if sent < len(frame):
+                    self.backlog[0] = (frame[sent:], -1)
+                else:
+                    self.backlog.popleft()
+            except BlockingIOError:
+                return
+            except OSError:
+                self._drop_backlog()  # reading finds out why, with the daemon's last words
+                return
+            except BaseException:
+                # How much went is not known. Ending the connection is the one safe way on.
+                self._drop_backlog()
+                self.socket.shutdown(socket.SHUT_WR)
+                raise
+            if fd >= 0:
+                os.close(fd)
+
+    def _drop_backlog(self) -> None:
+        while self.backlog:
+            if (fd := self.backlog.pop()[1]) >= 0:
+                os.close(fd)
+
+    def read(self, wait_ms: float, act: Callable[[int, bytes, int], None]) -> bool:
+        """Call act(kind, buffer, position of the body) for each frame, and return whether anything came.
+
+        A frame whose act was interrupted is acted on again. The end of the stream raises EOFError.
+        """
+        if self._act_on_frames(act):
+            return True
+        if not self._arrivals:
+            if not (self._either if self.backlog else self._readable).poll(wait_ms):
+                return False
+            try:
+                # Python runs signal handlers between bytecodes, so this cannot lose what it has read.
+                self._arrivals.extend(map(self.socket.recv, _READ_SIZES))
+            except BlockingIOError:
+                return False
+        if not self._arrivals[0]:
+            raise EOFError
+        buffer, at = self._unread
+        self._unread, self._arrivals = (buffer[at:] + self._arrivals[0], 0), []
+        self._act_on_frames(act)
+        return True
+
+    def _act_on_frames(self, act: Callable[[int, bytes, int], None]) -> bool:
+        buffer, at = self._unread
+        start, size = at, len(buffer)
+        while size - at > 4 and (end := at + 4 + _wire.LENGTH.unpack_from(buffer, at)[0]) <= size:
+            act(buffer[at + 4], buffer, at + 5)
+            self._unread, at = (buffer, end), end
+        return at > start
+
+    def close(self) -> None:
+        self._drop_backlog()
+        self.socket.close()

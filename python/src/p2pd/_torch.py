@@ -1,0 +1,73 @@
+"""PyTorch tensors. Importing this imports PyTorch."""
+
+from typing import Any
+
+import torch
+
+from ._errors import InvalidError
+from ._piece import Piece, StridedPiece, overlaps_itself
+
+_DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
+_DTYPES = {name: d for name, d in _DTYPES.items() if not name.startswith("q")}  # quantized ones need a scale
+_NAMES = {d: name for name, d in _DTYPES.items()}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _Strided(StridedPiece):
+    __slots__ = ()
+
+    def scratch(self, count: int) -> tuple[Any, int]:
+        flat = torch.empty(count, dtype=self.owner.dtype, device="cpu")
+        return flat, flat.data_ptr()
+
+    def write(self, offset: int, length: int, source: int) -> None:
+        with torch.inference_mode():  # any thread may get here, and the tensor may have been made in that mode
+            super().write(offset, length, source)
+
+
+def piece(tensor: torch.Tensor, writable: bool) -> Piece:
+    name = _NAMES.get(tensor.dtype)
+    if name is None or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+        raise InvalidError("only a dense tensor with data can cross: not a sparse, quantized, nested or meta one")
+    if tensor.is_conj() or tensor.is_neg():
+        if writable:
+            raise InvalidError("a conjugated or negated view cannot be received into")
+        tensor = tensor.resolve_conj().resolve_neg()
+    entry = ("torch", name, tuple(tensor.shape), tensor.nbytes)
+    if not entry[3]:
+        return Piece(entry, tensor, 0)
+    address = tensor.data_ptr() if _holds_its_data(tensor) else 0
+    if not address:
+        raise InvalidError(f"this {type(tensor).__name__} has no memory of its own: send its local tensor")
+    if tensor.is_cpu and tensor.is_contiguous():
+        return Piece(entry, tensor, address)
+    if writable and overlaps_itself(entry[2], tensor.stride()):
+        raise InvalidError("the tensor's elements share memory")
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()  # the copies may run on another thread's stream
+    tensor = torch.atleast_1d(tensor.detach())  # type: ignore[no-untyped-call,unused-ignore]
+    if tensor.itemsize not in _INTEGERS:
+        tensor = torch.view_as_real(tensor)
+    return _Strided(entry, tensor.view(_INTEGERS[tensor.itemsize]))
+
+
+def _holds_its_data(tensor: torch.Tensor) -> bool:
+    """Tell a plain tensor or parameter from a wrapper, such as a DTensor."""
+    return type(tensor) is torch.Tensor or type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def check_device(device: Any) -> Any:
+    """Return the device, or None for the CPU. It fails here, before a message has been consumed."""
+    try:
+        probe = torch.empty(0, device=device)
+    except (RuntimeError, TypeError, AssertionError) as error:
+        raise InvalidError(f"device {device!r} cannot be used: {error}") from error
+    if probe.is_meta:
+        raise InvalidError("the meta device holds no data")
+    return None if probe.is_cpu else probe.device
+
+
+def allocate(dtype: str, shape: tuple[int, ...], device: Any) -> torch.Tensor:
+    if dtype not in _DTYPES:
+        raise InvalidError(f"PyTorch has no dtype {dtype!r} here")
+    return torch.empty(shape, dtype=_DTYPES[dtype], device=device or "cpu")

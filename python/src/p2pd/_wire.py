@@ -1,0 +1,143 @@
+"""Frames of the socket protocol. internal/proto is the twin of this file."""
+
+from struct import Struct
+
+VERSION = 1
+MAX_INLINE = 32 << 10
+INLINE_BUDGET = 1 << 20
+MAX_META = 4 << 20
+MAX_REASON = 2 << 10
+STAGING_SIZE = 48 << 20
+ANY_SOURCE = -1
+
+OK, CANCELLED, TIMED_OUT, MISMATCH, PEER_LOST, ABORTED, REFUSED, LIMIT, INVALID, FAILED = range(10)
+TENSORS, SEND_STAGING, RECV_STAGING = range(3)
+INLINE, STAGED, SHARED = range(3)
+WELCOME, FATAL, DONE, MATCHED, COPY, ARRIVED = range(64, 70)
+(
+    _HELLO,
+    _MAP,
+    _UNMAP,
+    _JOIN,
+    _LEAVE,
+    _SEND,
+    _RECV,
+    _ACCEPT,
+    _COPIED,
+    _DELIVERED,
+    _CANCEL,
+    _STATUS,
+) = range(1, 13)
+
+Place = tuple[int, int, int]
+"""How a payload passes, and for SHARED its region and offset."""
+
+LENGTH = Struct("<I")
+OP = Struct("<Q")
+_HEAD = Struct("<IB")
+_OP_FRAME = Struct("<IBQ")
+_SEND_FRAME = Struct("<IBQQiqQqBQqI")
+_RECV_FRAME = Struct("<IBQQiq")
+_COPIED_FRAME = Struct("<IBQq")
+_INTS = Struct("<ii")
+_MAP_BODY = Struct("<QqB")
+_ACCEPT_BODY = Struct("<QBQq")
+_DONE_BODY = Struct("<QBI")
+_MATCHED_BODY = Struct("<QiQq?I")
+_COPY_BODY = Struct("<Qqqq")
+
+
+def _frame(kind: int, *fields: bytes) -> bytes:
+    body = b"".join(fields)
+    return _HEAD.pack(len(body) + 1, kind) + body
+
+
+def _bytes(field: bytes) -> bytes:
+    return LENGTH.pack(len(field)) + field
+
+
+def _text(field: str) -> bytes:
+    return _bytes(field.encode(errors="backslashreplace"))
+
+
+def hello() -> bytes:
+    return _frame(_HELLO, _text("p2pd"), _INTS.pack(VERSION, VERSION))
+
+
+def map_region(region: int, size: int, use: int) -> bytes:
+    return _frame(_MAP, _MAP_BODY.pack(region, size, use))
+
+
+def unmap_region(region: int) -> bytes:
+    return _frame(_UNMAP, OP.pack(region))
+
+
+def join(op: int, rank: int, size: int, nonce: bytes, name: str, token: str) -> bytes:
+    return _frame(_JOIN, OP.pack(op), _INTS.pack(rank, size), _bytes(nonce), _text(name), _text(token))
+
+
+def leave(group: int) -> bytes:
+    return _frame(_LEAVE, OP.pack(group))
+
+
+def send(op: int, group: int, dst: int, tag: int, seq: int, size: int, place: Place, meta: bytes, data: bytes) -> bytes:
+    length = _SEND_FRAME.size + len(meta) + len(data)
+    head = _SEND_FRAME.pack(length, _SEND, op, group, dst, tag, seq, size, *place, len(meta))
+    return b"".join((head, meta, LENGTH.pack(len(data)), data))
+
+
+def recv(op: int, group: int, src: int, tag: int) -> bytes:
+    return _RECV_FRAME.pack(_RECV_FRAME.size - LENGTH.size, _RECV, op, group, src, tag)
+
+
+def accept(op: int, place: Place) -> bytes:
+    return _frame(_ACCEPT, _ACCEPT_BODY.pack(op, *place))
+
+
+def copied(op: int, offset: int) -> bytes:
+    return _COPIED_FRAME.pack(_COPIED_FRAME.size - LENGTH.size, _COPIED, op, offset)
+
+
+def delivered(op: int) -> bytes:
+    return _OP_FRAME.pack(_OP_FRAME.size - LENGTH.size, _DELIVERED, op)
+
+
+def cancel(op: int, code: int, reason: str) -> bytes:
+    return _frame(_CANCEL, OP.pack(op), bytes([code]), _text(reason[:MAX_REASON]))
+
+
+def status(op: int, group: str) -> bytes:
+    return _frame(_STATUS, OP.pack(op), _text(group))
+
+
+# The parsers take a buffer and the position of a frame's body in it.
+
+
+def parse_text(buffer: bytes, at: int) -> str:
+    (length,) = LENGTH.unpack_from(buffer, at)
+    return buffer[at + LENGTH.size : at + LENGTH.size + length].decode(errors="replace")
+
+
+def parse_welcome(buffer: bytes, at: int) -> tuple[int, str]:
+    """Return the version and the node."""
+    return LENGTH.unpack_from(buffer, at)[0], parse_text(buffer, at + LENGTH.size)
+
+
+def parse_done(buffer: bytes, at: int) -> tuple[int, str]:
+    """Return the code and the text."""
+    _, code, length = _DONE_BODY.unpack_from(buffer, at)
+    return code, parse_text(buffer, at + _DONE_BODY.size - LENGTH.size) if length else ""
+
+
+def parse_matched(buffer: bytes, at: int) -> tuple[int, int, bytes, bytes | None]:
+    """Return the source, the size, the description, and the data if it is inline."""
+    _, src, _, size, inline, meta_length = _MATCHED_BODY.unpack_from(buffer, at)
+    meta = at + _MATCHED_BODY.size
+    data = meta + meta_length + LENGTH.size
+    return src, size, buffer[meta : meta + meta_length], buffer[data : data + size] if inline else None
+
+
+def parse_copy(buffer: bytes, at: int) -> tuple[int, int, int]:
+    """Return the offset, the length and the slot."""
+    _, offset, length, slot = _COPY_BODY.unpack_from(buffer, at)
+    return offset, length, slot
