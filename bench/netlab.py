@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ class Lab:
         self._name = self.folder.name.replace("_", "")
         self._loss = loss
         self._processes: list[subprocess.Popen[str]] = []
-        self.daemons: dict[int, subprocess.Popen[str]] = {}
+        self.clusters = 0
         # The checkout may be somewhere that only root can read.
         self.binary = Path(shutil.copy(binary, self.folder))
         self.key = self.folder / "key"
@@ -67,28 +67,57 @@ class Lab:
     def spawn(
         self, host: int, *command: object, env: Mapping[str, str] | None = None, **options: Any
     ) -> "subprocess.Popen[str]":
-        environment = {**os.environ, "P2PD_SOCKET": str(self.socket(host)), **(env or {})}
+        environment = {**os.environ, **(env or {})}
         process = subprocess.Popen(self.on(host, *command), env=environment, text=True, **options)
         self._processes.append(process)
         return process
 
-    def socket(self, host: int) -> Path:
-        return self.folder / f"{host}.sock"
+    def sent_bytes(self, host: int, rail: int | None = None) -> int:
+        """Return what the kernel has counted leaving a host, on one rail or on all."""
+        rails = [rail] if rail else range(1, self.rails + 1)
+        return sum(map(int, self.run(host, "cat", *(f"/sys/class/net/eth{r}/statistics/tx_bytes" for r in rails)).split()))
 
-    def log(self, host: int) -> str:
-        return (self.folder / f"{host}.log").read_text()
+
+class Cluster:
+    """Daemons on a lab's hosts, run as nobody. Several clusters can share a lab: all but the first take other ports."""
+
+    def __init__(self, lab: Lab, *flags: str) -> None:
+        self.lab = lab
+        self.daemons: dict[int, subprocess.Popen[str]] = {}
+        self._number = lab.clusters
+        lab.clusters += 1
+        self.link_port, self.gossip_port, http_port = (7460 + 10 * self._number + i for i in range(3))
+        self._flags = [f"--link-port={self.link_port}", f"--gossip-port={self.gossip_port}", f"--http-port={http_port}", *flags]
+
+    def start(self, seed: str = address(1)) -> "Cluster":
+        for host in range(1, self.lab.hosts + 1):
+            self.serve(host, f"--join={seed}:{self.gossip_port}")
+        self.await_members()
+        return self
 
     def serve(self, host: int, *flags: str) -> None:
-        """Start node hN's daemon as nobody, with no privilege."""
+        """Start node hN's daemon."""
+        lab = self.lab
         demote = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-        with (self.folder / f"{host}.log").open("a") as log:
-            command = [self.binary, "serve", "--name", f"h{host}", "--key-file", self.key, *flags]
-            self.daemons[host] = self.spawn(host, *demote, *command, stderr=log)
+        command = [lab.binary, "serve", f"--name=h{host}", f"--key-file={lab.key}", f"--socket={self.socket(host)}"]
+        with self.socket(host).with_suffix(".log").open("a") as log:
+            self.daemons[host] = lab.spawn(host, *demote, *command, *self._flags, *flags, stderr=log)
 
-    def start_cluster(self, flags: Sequence[str] = (), seed: str = address(1)) -> None:
-        for host in range(1, self.hosts + 1):
-            self.serve(host, "--join", seed, *flags)
-        self.await_members()
+    def stop(self) -> None:
+        for daemon in self.daemons.values():
+            daemon.terminate()
+        while self.daemons:
+            self.daemons.popitem()[1].wait()
+
+    def socket(self, host: int) -> Path:
+        return self.lab.folder / f"{self._number}-{host}.sock"
+
+    def log(self, host: int) -> str:
+        return self.socket(host).with_suffix(".log").read_text()
+
+    def status(self, host: int) -> Any:
+        command = [str(self.lab.binary), "status", "--json", "--socket", str(self.socket(host))]
+        return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
 
     def await_members(self, timeout: float = _STARTUP_TIMEOUT) -> None:
         deadline = time.monotonic() + timeout
@@ -100,18 +129,3 @@ class Lab:
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"host {host} does not see every member:\n{self.log(host)}")
                 time.sleep(0.05)
-
-    def stop_cluster(self) -> None:
-        for daemon in self.daemons.values():
-            daemon.terminate()
-        while self.daemons:
-            self.daemons.popitem()[1].wait()
-
-    def status(self, host: int) -> Any:
-        command = [str(self.binary), "status", "--json", "--socket", str(self.socket(host))]
-        return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-
-    def sent_bytes(self, host: int, rail: int | None = None) -> int:
-        """Return what the kernel has counted leaving a host, on one rail or on all."""
-        rails = [rail] if rail else range(1, self.rails + 1)
-        return sum(map(int, self.run(host, "cat", *(f"/sys/class/net/eth{r}/statistics/tx_bytes" for r in rails)).split()))

@@ -1,5 +1,6 @@
-"""One of the two ranks of a timed case, for p2pd or Gloo. Rank 0 prints the times as JSON.
+"""One of the two ranks of a timed case, for p2pd or Gloo.
 
+For each number on standard input it runs that many rounds, and prints their times as a line of JSON.
 Both backends run the same steps on the same tensors, and every result is checked.
 """
 
@@ -54,6 +55,10 @@ def incompressible(size: int, seed: int) -> torch.Tensor:
     return torch.randint(-(2**31), 2**31, (size // 4,), dtype=torch.int32, generator=generator)
 
 
+def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool((a.numpy() == b.numpy()).all())  # several times faster than torch.equal
+
+
 def make_step(args: argparse.Namespace, peer: Gloo | P2pd) -> tuple[Callable[[], None], Callable[[], None]]:
     """Return the timed step, and the check and reset that follows each."""
     source, expected = incompressible(args.size, args.rank), incompressible(args.size, 1 - args.rank)
@@ -80,7 +85,7 @@ def make_step(args: argparse.Namespace, peer: Gloo | P2pd) -> tuple[Callable[[],
     def check() -> None:
         if args.both_ways or args.rank == 1:
             parts = list(incoming.values()) if args.pieces else [incoming]
-            if not all(map(torch.equal, parts, expected.chunk(len(parts)))):
+            if not all(map(identical, parts, expected.chunk(len(parts)))):
                 raise SystemExit(f"rank {args.rank} received wrong data")
             for part in parts:
                 part.zero_()
@@ -94,34 +99,27 @@ def main() -> None:
     parser.add_argument("rank", type=int)
     parser.add_argument("--group", default="bench")
     parser.add_argument("--size", type=int, required=True)
-    parser.add_argument("--rounds", type=int, required=True)
-    parser.add_argument("--warmup", type=int, default=1)
     parser.add_argument("--both-ways", action="store_true")
     parser.add_argument("--shared", action="store_true", help="use p2pd.empty tensors")
     parser.add_argument("--pieces", type=int, help="send a dict of this many tensors")
-    parser.add_argument("--announce", action="store_true", help="print a line as each round starts")
     args = parser.parse_args()
     torch.set_num_threads(1)
     peer = {"p2pd": P2pd, "gloo": Gloo}[args.backend](args.rank, args.group)
     step, check = make_step(args, peer)
-    ready, times = torch.zeros(1), []
-    for _ in range(args.warmup + args.rounds):
-        # Rank 1 says when it has finished checking, so that none of that is timed.
-        if args.rank == 0:
-            peer.recv(ready)
-        else:
-            peer.send(ready)
-        if args.announce:
-            print(file=sys.stdout, flush=True)
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-        check()
-    if args.rank == 0:
-        print(json.dumps(times[args.warmup :]))
-    if args.backend == "gloo":
-        dist.barrier()
-        dist.destroy_process_group()
+    ready = torch.zeros(1)
+    for line in sys.stdin:
+        times = []
+        for _ in range(int(line)):
+            # Rank 1 says when it has finished checking, so that none of that is timed.
+            if args.rank == 0:
+                peer.recv(ready)
+            else:
+                peer.send(ready)
+            start = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - start)
+            check()
+        print(json.dumps(times), flush=True)
 
 
 if __name__ == "__main__":

@@ -105,6 +105,7 @@ func (b *bundle) run() {
 		}
 		b.survey()
 		next, err := b.tick()
+		b.endpoint.Flush()
 		if err != nil {
 			b.fail(err)
 			return

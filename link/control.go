@@ -11,49 +11,91 @@ import (
 // controlBatch is how many bytes of queued segments share one write.
 const controlBatch = 32 << 10
 
-// send queues a message, or a heartbeat if it is empty. It needs Endpoint.mu.
+// send queues a message, or a heartbeat if it is empty, for the next Flush or tick. It needs Endpoint.mu.
 func (b *bundle) send(now time.Time, msg []byte) {
 	if b.doomed != nil {
 		return // later messages must not overtake the one that was dropped
 	}
 	b.doomed = b.control.Send(now, msg)
-	if b.controlLink != nil {
-		b.controlLink.Wake()
-	} else if !b.dialingControl {
+	switch l := b.controlLink; {
+	case l != nil && !l.unflushed:
+		l.unflushed = true
+		b.endpoint.unflushed = append(b.endpoint.unflushed, l)
+	case l == nil && !b.dialingControl:
 		b.poke()
 	}
 }
 
-func (l *link) writeControl() error {
-	b, e := l.bundle, l.bundle.endpoint
-	var batch []byte
-	for {
-		batch = batch[:0]
-		e.mu.Lock()
-		for !l.ended && len(batch) < controlBatch {
-			segment, ok := b.control.Next()
-			if !ok {
-				break
-			}
-			batch = append(appendSegmentHeader(batch, segment), segment.Data...)
-		}
-		l.sent.bytes += int64(len(batch))
-		ended := l.ended
-		e.mu.Unlock()
-		if ended {
-			return nil
-		}
-		if len(batch) == 0 {
-			<-l.wake
-			continue
-		}
-		if _, err := l.conn.Write(batch); err != nil {
-			return err
-		}
-		if err := l.conn.Flush(); err != nil {
-			return err
+// Flush starts queued messages on their way. It writes what sockets will take at once from
+// the calling goroutine, because waking another costs more than a small message does.
+func (e *Endpoint) Flush() {
+	var few [8]*link
+	e.mu.Lock()
+	links := append(few[:0], e.unflushed...)
+	for _, l := range links {
+		l.unflushed = false
+	}
+	clear(e.unflushed)
+	e.unflushed = e.unflushed[:0]
+	e.mu.Unlock()
+	for _, l := range links {
+		if !l.tryWriteControl() {
+			l.Wake()
 		}
 	}
+}
+
+// tryWriteControl reports whether it left nothing for writeControl to do. That is also where errors are met.
+func (l *link) tryWriteControl() bool {
+	secure, ok := l.conn.(*tlsConn)
+	if !ok || !l.writing.TryLock() {
+		return false
+	}
+	defer l.writing.Unlock()
+	if !secure.tryFlush() {
+		return false
+	}
+	more, err := l.writeSegments()
+	return err == nil && secure.tryFlush() && !more
+}
+
+func (l *link) writeControl() error {
+	for range l.wake {
+		for more := true; more; {
+			l.writing.Lock()
+			var err error
+			if more, err = l.writeSegments(); err == nil {
+				err = l.conn.Flush()
+			}
+			l.writing.Unlock()
+			if err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// writeSegments hands one batch to the conn, and reports whether there may be more. It needs l.writing.
+func (l *link) writeSegments() (more bool, err error) {
+	b, e := l.bundle, l.bundle.endpoint
+	e.mu.Lock()
+	if l.ended {
+		e.mu.Unlock()
+		return false, io.EOF
+	}
+	l.batch = l.batch[:0]
+	for len(l.batch) < controlBatch {
+		segment, ok := b.control.Next()
+		if !ok {
+			break
+		}
+		l.batch = append(appendSegmentHeader(l.batch, segment), segment.Data...)
+	}
+	l.sent.bytes += int64(len(l.batch))
+	e.mu.Unlock()
+	_, err = l.conn.Write(l.batch)
+	return len(l.batch) >= controlBatch, err
 }
 
 func (l *link) readControl() error {

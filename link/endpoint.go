@@ -61,6 +61,7 @@ type Endpoint struct {
 	mu         sync.Mutex
 	peers      map[string]*peer
 	advertised []netip.AddrPort
+	unflushed  []*link // control links with messages that wait for Flush
 	lastBundle uint64
 	incoming   int // data links, over all bundles
 	senders    int // bundles that want data links
@@ -101,6 +102,7 @@ func Listen(config Config) (*Endpoint, error) {
 		return nil, errors.Join(err, tcp.Close(), udp.Close())
 	}
 	e.tcp = tcp
+	control(tcp, startNear)
 	e.ctx, e.cancel = context.WithCancel(context.Background())
 	return e, nil
 }
@@ -115,8 +117,8 @@ func (e *Endpoint) Start(handler Handler) {
 // Port returns the port that the endpoint listens on.
 func (e *Endpoint) Port() uint16 { return netif.AddrOf(e.tcp.Addr()).Port() }
 
-// Flush waits until peers that are in reach have acknowledged every message, or ctx ends.
-func (e *Endpoint) Flush(ctx context.Context) {
+// Drain waits until peers that are in reach have acknowledged every message, or ctx ends.
+func (e *Endpoint) Drain(ctx context.Context) {
 	pending := func() bool {
 		e.mu.Lock()
 		defer e.mu.Unlock()
@@ -182,7 +184,7 @@ func (e *Endpoint) Forget(name string) {
 	}
 }
 
-// Send queues a copy of msg for the peer.
+// Send queues a copy of msg for the peer. It leaves with Flush, or within 10 ms.
 func (e *Endpoint) Send(peer string, msg []byte) {
 	e.use(peer, func(b *bundle, now time.Time) { b.send(now, msg) })
 }

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/zeebo/xxh3"
+
 	"p2pd/chunk"
 	"p2pd/internal/stripe"
 	"p2pd/internal/wire"
@@ -13,7 +15,7 @@ import (
 const (
 	segmentHeaderSize = 21
 	chunkHeaderSize   = 28
-	chunkTrailerSize  = 9
+	chunkTrailerSize  = 13
 	receiptSize       = 5
 	checksumSize      = 4
 )
@@ -55,16 +57,16 @@ func parseChunkHeader(p []byte) (chunkHeader, error) {
 // chunkTrailer follows the bytes. whole is false if the sender lost the memory midway and padded the rest.
 type chunkTrailer struct {
 	whole bool
-	sum   uint32
+	sum   uint64
 }
 
 func (t chunkTrailer) encode(buf []byte) []byte {
-	return seal(wire.Writer(buf[:0]).Bool(t.whole).U32(t.sum))
+	return seal(wire.Writer(buf[:0]).Bool(t.whole).U64(t.sum))
 }
 
 func parseChunkTrailer(p []byte) (chunkTrailer, error) {
 	r, err := unseal(p)
-	t := chunkTrailer{whole: r.Bool(), sum: r.U32()}
+	t := chunkTrailer{whole: r.Bool(), sum: r.U64()}
 	return t, errors.Join(err, r.Err())
 }
 
@@ -88,11 +90,11 @@ func parseReceipt(p []byte) (receipt, error) {
 	return kind, errors.Join(err, r.Err())
 }
 
-func seal(w wire.Writer) []byte { return w.U32(chunk.Checksum(0, w)) }
+func seal(w wire.Writer) []byte { return w.U32(uint32(xxh3.Hash(w))) }
 
 func unseal(p []byte) (wire.Reader, error) {
 	end := max(0, len(p)-checksumSize)
-	if sum := wire.NewReader(p[end:]); sum.U32() != chunk.Checksum(0, p[:end]) {
+	if sum := wire.NewReader(p[end:]); sum.U32() != uint32(xxh3.Hash(p[:end])) {
 		return wire.NewReader(p), errCorrupt
 	}
 	return wire.NewReader(p[:end]), nil

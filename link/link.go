@@ -3,6 +3,7 @@ package link
 import (
 	"errors"
 	"io"
+	"sync"
 	"time"
 
 	"p2pd/internal/stripe"
@@ -18,7 +19,7 @@ const (
 	Incoming Role = "in"
 )
 
-// link is one connection in a bundle. Endpoint.mu guards it, but for conn and lease.
+// link is one connection in a bundle. Endpoint.mu guards it, but for conn, lease and batch.
 type link struct {
 	bundle     *bundle
 	conn       conn
@@ -33,6 +34,11 @@ type link struct {
 	wake  chan struct{}
 	heard time.Time
 	ended bool
+
+	// A control link is written by its goroutine, or by Endpoint.Flush.
+	unflushed bool
+	writing   sync.Mutex // guards batch, and the conn's writing half
+	batch     []byte
 
 	sent, received counters
 }
@@ -75,6 +81,7 @@ func (b *bundle) attach(c conn, h hello, p *path) {
 	case l.tag == controlTag:
 		l.role, b.controlLink, b.controlSince = Control, l, now
 		b.control.Rewind()
+		l.Wake()
 		l.run(l.writeControl, l.readControl)
 	case p != nil:
 		l.role, l.lane = Outgoing, b.scheduler.AddLane(now, l, p.rtt)

@@ -112,7 +112,7 @@ func (r *chunkReader) readBody(memory []byte, length int) (intact bool, err erro
 	}
 	trailer, err := parseChunkTrailer(r.frame[:chunkTrailerSize])
 	intact = err == nil && trailer.whole && memory != nil
-	if intact && trailer.sum != r.lease.sum {
+	if intact && trailer.sum != r.lease.sum.Sum64() {
 		return false, errCorrupt
 	}
 	return intact, err

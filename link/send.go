@@ -63,7 +63,7 @@ func (l *link) writeChunk(header chunkHeader, data, frame []byte) error {
 	if err != nil && !errors.Is(err, fdio.ErrRevoked) {
 		return err
 	}
-	trailer := chunkTrailer{whole: err == nil, sum: l.lease.sum}
+	trailer := chunkTrailer{whole: err == nil, sum: l.lease.sum.Sum64()}
 	for ; written < len(data); written += len(padding) {
 		if _, err := l.conn.Write(padding[:min(len(padding), len(data)-written)]); err != nil {
 			return err

@@ -30,16 +30,23 @@ func newTCPConn(c net.Conn) (*tcpConn, error) {
 	if err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
-	return &tcpConn{Conn: raw, socket: socket}, nil
+	conn := &tcpConn{Conn: raw, socket: socket}
+	if conn.describe().minRTT >= farRTT {
+		// Between sites, any loss cripples the others.
+		control(socket, func(fd uintptr) { setCongestion(fd, "bbr") })
+	}
+	return conn, nil
 }
+
+// startNear sets the congestion control that a socket starts with, or that a listener's sockets do. Within a site, BBR's pacing
+// timers cost up to half the speed, and they stay on once it has run. An unprivileged process is usually left with Reno.
+func startNear(fd uintptr) { setCongestion(fd, "cubic", "reno") }
 
 func dialTCP(ctx context.Context, r route) (*tcpConn, error) {
 	dialer := net.Dialer{Timeout: connectTimeout, KeepAlive: -1, Control: func(_, _ string, socket syscall.RawConn) error {
 		return socket.Control(func(fd uintptr) {
 			r.bind(fd)
-			// Within a site, BBR's pacing timers cost up to half the speed. They stay on once it has
-			// run, so the socket starts without it. An unprivileged process is usually left with Reno.
-			setCongestion(fd, "cubic", "reno")
+			startNear(fd)
 		})
 	}}
 	if r.forced {
@@ -50,12 +57,7 @@ func dialTCP(ctx context.Context, r route) (*tcpConn, error) {
 	if err != nil {
 		return nil, err
 	}
-	conn, err := newTCPConn(c)
-	if err == nil && conn.describe().minRTT >= farRTT {
-		// Between sites, any loss cripples the others.
-		conn.control(func(fd uintptr) { setCongestion(fd, "bbr") })
-	}
-	return conn, err
+	return newTCPConn(c)
 }
 
 // setCongestion picks the first algorithm that the kernel allows. Status shows what each link ended up with.
@@ -67,8 +69,8 @@ func setCongestion(fd uintptr, preferred ...string) {
 	}
 }
 
-func (c *tcpConn) control(f func(fd uintptr)) {
-	if raw, err := c.socket.SyscallConn(); err == nil {
+func control(socket syscall.Conn, f func(fd uintptr)) {
+	if raw, err := socket.SyscallConn(); err == nil {
 		_ = raw.Control(f) // it fails only on a closed socket
 	}
 }
@@ -100,7 +102,7 @@ func (c *tcpConn) Close() error { return c.socket.Close() }
 
 func (c *tcpConn) describe() connInfo {
 	info := connInfo{transport: TCP, plaintext: true, local: netif.AddrOf(c.socket.LocalAddr()), remote: netif.AddrOf(c.socket.RemoteAddr())}
-	c.control(func(fd uintptr) {
+	control(c.socket, func(fd uintptr) {
 		info.congestion, _ = unix.GetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION)
 		if tcp, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
 			info.rtt, info.minRTT = time.Duration(tcp.Rtt)*time.Microsecond, time.Duration(tcp.Min_rtt)*time.Microsecond

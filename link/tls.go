@@ -94,6 +94,18 @@ func (c *tlsConn) Flush() error {
 	return c.under.tcp.Flush()
 }
 
+// tryFlush is Flush without waiting. It reports whether everything went.
+func (c *tlsConn) tryFlush() bool {
+	c.under.writing.Lock()
+	defer c.under.writing.Unlock()
+	tcp := c.under.tcp
+	if len(tcp.held) > 0 {
+		n, _ := tcp.TryWrite(tcp.held) // Flush will meet the error again
+		tcp.held = tcp.held[:copy(tcp.held, tcp.held[n:])]
+	}
+	return len(tcp.held) == 0
+}
+
 func (c *tlsConn) readLent(l *lease, p []byte) (int, error) {
 	for {
 		if !l.Enter() {

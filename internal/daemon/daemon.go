@@ -44,14 +44,15 @@ type Daemon struct {
 	closing  sync.Once
 
 	// mu guards what follows, and the state of every session. Payload bytes never move under it,
-	// and it is never held across a wait. Release it with unlock, which sends clients what has been queued for them.
+	// and it is never held across a wait. Release it with unlock, which sends what has been queued.
 	mu       sync.Mutex
 	engine   *transfer.Engine
 	groups   *rendezvous.Groups
 	known    map[string]rendezvous.Member // the members that the links have been told of, live or lost
 	askable  []string                     // those of them that might hold a rank
 	sessions map[*session]bool
-	clients  int // the sessions that have been welcomed
+	clients  int  // the sessions that have been welcomed
+	told     bool // messages are queued for peers
 	unsent   []*outbox
 	bench    *bench // the one that is running, if any
 	benched  uint64
@@ -152,7 +153,7 @@ func (d *Daemon) Close() {
 		if d.cluster != nil {
 			ctx, cancel := context.WithTimeout(context.Background(), farewellTimeout)
 			defer cancel()
-			d.links.Flush(ctx)
+			d.links.Drain(ctx)
 			d.cluster.Close()
 		}
 		if d.links != nil {
@@ -171,7 +172,7 @@ func (d *Daemon) stopped() bool {
 	}
 }
 
-// unlock releases mu and writes to clients from this goroutine, which spares a small message one wake-up.
+// unlock releases mu and writes to peers and clients from this goroutine, which spares a small message one wake-up.
 func (d *Daemon) unlock() {
 	var few [8]*outbox
 	unsent := append(few[:0], d.unsent...)
@@ -180,7 +181,12 @@ func (d *Daemon) unlock() {
 	}
 	clear(d.unsent)
 	d.unsent = d.unsent[:0]
+	told := d.told
+	d.told = false
 	d.mu.Unlock()
+	if told {
+		d.links.Flush()
+	}
 	for _, o := range unsent {
 		o.flush()
 	}

@@ -29,6 +29,7 @@ func (d *Daemon) via(node string) transfer.Network {
 func (d *Daemon) tell(node string, service byte, msg []byte) {
 	d.scratch = append(append(d.scratch[:0], service), msg...)
 	d.via(node).Send(node, d.scratch)
+	d.told = true
 	if cap(d.scratch) > maxScratch {
 		d.scratch = nil
 	}

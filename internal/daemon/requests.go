@@ -69,13 +69,14 @@ func (s *session) handle(kind proto.Kind, body []byte) error {
 	}
 }
 
-// locked runs act under the daemon's lock, if the frame was whole.
+// locked runs act under the daemon's lock, if the frame was whole. What it queues is sent before
+// the next read, so that frames that came together are answered together.
 func (s *session) locked(r *wire.Reader, act func() error) error {
 	if err := r.Err(); err != nil {
 		return err
 	}
 	s.daemon.mu.Lock()
-	defer s.daemon.unlock()
+	defer s.daemon.mu.Unlock()
 	return act()
 }
 

@@ -84,6 +84,8 @@ func (s *session) interrupt(cause error) {
 func (s *session) serve(greeted func()) error {
 	control := make([]byte, unix.CmsgSpace(4*maxPassedFiles))
 	frames := proto.Scanner{Read: func(p []byte) (int, error) {
+		s.daemon.mu.Lock()
+		s.daemon.unlock()
 		n, err := s.conn.ReadFiles(p, control, &s.files)
 		if len(s.files) > maxPassedFiles {
 			return 0, errors.New("it passed descriptors that no frame uses")

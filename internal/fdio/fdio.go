@@ -18,6 +18,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// maxStep is the most that one system call moves. It bounds the time inside a Guard, and leaves the bytes in cache for Leave.
+const maxStep = 256 << 10
+
 // ErrRevoked means that a Guard refused entry.
 var ErrRevoked = errors.New("the memory was taken back")
 
@@ -66,7 +69,7 @@ func New(socket syscall.Conn) (*Conn, error) {
 func (c *call) prepare(guard Guard, p []byte, flags uintptr) {
 	c.guard, c.memory, c.flags, c.n, c.err = guard, p, flags, 0, nil
 	c.vector.Base = unsafe.SliceData(p)
-	c.vector.SetLen(len(p))
+	c.vector.SetLen(min(len(p), maxStep))
 	c.message = unix.Msghdr{Iov: &c.vector, Iovlen: 1}
 }
 

@@ -16,7 +16,7 @@ import (
 const freePortTries = 16
 
 // Listen opens TCP and UDP on one port. Port 0 picks a free one, and an invalid address means all addresses.
-func Listen(addr netip.Addr, port uint16) (net.Listener, *net.UDPConn, error) {
+func Listen(addr netip.Addr, port uint16) (*net.TCPListener, *net.UDPConn, error) {
 	var config net.ListenConfig
 	config.SetMultipathTCP(false) // it lacks socket options that links need
 	host := ""
@@ -24,10 +24,11 @@ func Listen(addr netip.Addr, port uint16) (net.Listener, *net.UDPConn, error) {
 		host = addr.String()
 	}
 	for try := 1; ; try++ {
-		tcp, err := config.Listen(context.Background(), "tcp", net.JoinHostPort(host, strconv.Itoa(int(port))))
+		listener, err := config.Listen(context.Background(), "tcp", net.JoinHostPort(host, strconv.Itoa(int(port))))
 		if err != nil {
 			return nil, nil, err
 		}
+		tcp, _ := listener.(*net.TCPListener)
 		udp, err := net.ListenUDP("udp", &net.UDPAddr{IP: addr.AsSlice(), Port: int(netif.AddrOf(tcp.Addr()).Port())})
 		if err == nil {
 			return tcp, udp, nil

@@ -22,6 +22,9 @@ from ._stream import Stream
 
 # How often a leader looks up from the socket: a timeout may be this late.
 _TICK = 0.02
+# A waiter yields the processor for this long before it sleeps. Waking an idle core, above all
+# in a virtual machine, takes longer than a small message does.
+_SPIN = 400e-6
 # How long the daemon gets to confirm a cancellation. It spends up to 2 seconds asking the peer.
 _CONFIRM_TIMEOUT = 5.0
 _FROZEN = f"the daemon has not answered for {_CONFIRM_TIMEOUT:g} s: it is frozen or overloaded"
@@ -107,9 +110,9 @@ class Channel:
 
     def serve(self, op: Operation, until: float = math.inf) -> None:
         """Lead or follow until the operation has ended, or the time has come."""
-        self._serve(lambda: op.done, until)
+        self._serve(lambda: op.done, until, monotonic() + _SPIN)
 
-    def _serve(self, finished: Callable[[], bool], until: float = math.inf) -> None:
+    def _serve(self, finished: Callable[[], bool], until: float = math.inf, spin_until: float = 0.0) -> None:
         me = threading.get_ident()
         try:
             while not finished() and not self.ended:
@@ -117,7 +120,7 @@ class Channel:
                 if self._leader.setdefault(None, me) != me:
                     self._follow(finished, wait)
                 elif not finished() and not self.ended:
-                    self._lead(wait)
+                    self._lead(wait, spin_until)
                 if not wait:
                     return
         finally:
@@ -139,12 +142,12 @@ class Channel:
         with self._changed:
             self._changed.notify_all()
 
-    def _lead(self, wait: float) -> None:
+    def _lead(self, wait: float, spin_until: float) -> None:
         if self._stream.backlog:
             with self.lock:
                 self._stream.flush()
         try:
-            heard = self._stream.read(wait * 1000, self._act)
+            heard = self._stream.read(wait * 1000, spin_until, self._act)
         except (EOFError, ConnectionResetError):
             # The daemon closes its end only after it has let go of this client's memory.
             self._end("the daemon has died", released=True)

@@ -6,6 +6,7 @@ import select
 import socket
 from collections import deque
 from collections.abc import Callable
+from time import monotonic
 
 from . import _wire
 
@@ -67,7 +68,7 @@ class Stream:
             if (fd := self.backlog.pop()[1]) >= 0:
                 os.close(fd)
 
-    def read(self, wait_ms: float, act: Callable[[int, bytes, int], None]) -> bool:
+    def read(self, wait_ms: float, spin_until: float, act: Callable[[int, bytes, int], None]) -> bool:
         """Call act(kind, buffer, position of the body) for each frame, and return whether anything came.
 
         A frame whose act was interrupted is acted on again. The end of the stream raises EOFError.
@@ -75,7 +76,7 @@ class Stream:
         if self._act_on_frames(act):
             return True
         if not self._arrivals:
-            if not (self._either if self.backlog else self._readable).poll(wait_ms):
+            if not self._await(wait_ms, spin_until):
                 return False
             try:
                 # Python runs signal handlers between bytecodes, so this cannot lose what it has read.
@@ -88,6 +89,14 @@ class Stream:
         self._unread, self._arrivals = (buffer[at:] + self._arrivals[0], 0), []
         self._act_on_frames(act)
         return True
+
+    def _await(self, wait_ms: float, spin_until: float) -> bool:
+        poll = (self._either if self.backlog else self._readable).poll
+        while monotonic() < spin_until:
+            if poll(0):
+                return True
+            os.sched_yield()
+        return bool(poll(wait_ms))
 
     def _act_on_frames(self, act: Callable[[int, bytes, int], None]) -> bool:
         buffer, at = self._unread

@@ -1,0 +1,139 @@
+"""What is measured in the lab. Speeds are in Gbit/s of payload, in one direction."""
+
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from netlab import Cluster, Lab, address
+
+RANK = Path(__file__).with_name("rank.py")
+TENSOR = 256 << 20
+IPERF_FLOWS = 8
+_ports = itertools.count(20000)
+
+
+class Contender:
+    """Something that takes a turn at the network, several times over."""
+
+    def __init__(self) -> None:
+        self.speeds: list[float] = []
+        self.congestion = ""
+
+    @property
+    def speed(self) -> float:
+        return statistics.median(self.speeds)
+
+    def warm_up(self) -> None:
+        pass
+
+    def take_turn(self) -> None:
+        raise NotImplementedError
+
+    def stop(self) -> None:
+        pass
+
+
+class Job(Contender):
+    """Two ranks on hosts 1 and 2: p2pd's if there is a cluster, and otherwise Gloo's."""
+
+    def __init__(self, lab: Lab, cluster: Cluster | None, *options: str, size: int = TENSOR, rounds: int = 1) -> None:
+        super().__init__()
+        self.lab, self.cluster, self.size, self.rounds = lab, cluster, size, rounds
+        self.seconds: list[float] = []
+        port = str(next(_ports))
+        # Gloo takes its address from the hostname unless it is told an interface. On rails it gets the fastest.
+        gloo = {"MASTER_ADDR": address(1), "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "eth1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        self.ranks = [
+            lab.spawn(
+                rank + 1,
+                *(sys.executable, RANK, "p2pd" if cluster else "gloo", rank, "--group", port, "--size", size, *options),
+                env={"P2PD_SOCKET": str(cluster.socket(rank + 1))} if cluster else gloo,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+            for rank in (0, 1)
+        ]
+
+    def begin(self, rounds: int) -> None:
+        for rank in self.ranks:
+            print(rounds, file=rank.stdin, flush=True)
+
+    def end(self) -> list[float]:
+        """Return the seconds of the rounds that were begun."""
+        lines = [rank.stdout.readline() for rank in self.ranks if rank.stdout]
+        if not all(lines):
+            raise RuntimeError("a rank failed")
+        return list(json.loads(lines[0]))
+
+    def run(self, rounds: int) -> list[float]:
+        before = self.lab.sent_bytes(1)
+        self.begin(rounds)
+        seconds = self.end()
+        crossed, payload = self.lab.sent_bytes(1) - before, self.size * rounds
+        if crossed < payload:
+            raise RuntimeError(f"{payload} bytes were sent, but only {crossed} crossed the interfaces")
+        return seconds
+
+    def warm_up(self) -> None:
+        self.run(self.rounds)
+
+    def take_turn(self) -> None:
+        self.record(self.run(self.rounds))
+
+    def record(self, seconds: list[float]) -> None:
+        self.seconds += seconds
+        self.speeds += [self.size * 8 / s / 1e9 for s in seconds]
+        if self.cluster:
+            links = self.cluster.status(1)["links"]
+            links = [link for link in links if link["role"] == "out"] or links
+            self.congestion = f"{len(links)} x " + "+".join(sorted({link["congestion"] for link in links}))
+        else:  # Gloo sets none
+            self.congestion = "1 x " + self.lab.run(1, "cat", "/proc/sys/net/ipv4/tcp_congestion_control").strip()
+
+    def stop(self) -> None:
+        for rank in self.ranks:
+            rank.kill()
+        for rank in self.ranks:
+            rank.communicate()
+
+
+class Iperf(Contender):
+    """The receiver's count after a warm-up: summed over rails, each alone; both ways, the mean of the two."""
+
+    def __init__(self, lab: Lab, rails: tuple[int, ...] = (1,), both_ways: bool = False, seconds: int = 2) -> None:
+        super().__init__()
+        self.lab, self.rails, self.seconds = lab, rails, seconds
+        self.directions = [(1, 2), (2, 1)] if both_ways else [(1, 2)]
+
+    def take_turn(self) -> None:
+        self.speeds.append(sum(map(self._measure, self.rails)))
+
+    def _measure(self, rail: int) -> float:
+        lab, commands = self.lab, []
+        for source, target in self.directions:
+            port = next(_ports)
+            lab.spawn(target, "iperf3", "--server", "--one-off", "--port", port, stdout=subprocess.DEVNULL)
+            deadline = time.monotonic() + 10
+            while not lab.run(target, "ss", "-Hltn", f"sport = {port}") and time.monotonic() < deadline:
+                time.sleep(0.02)
+            options = ["--port", port, "--parallel", IPERF_FLOWS, "--time", self.seconds, "--omit", 1, "--json"]
+            commands.append((source, ["iperf3", "--client", address(target, rail), *options]))
+        clients = [lab.spawn(source, *command, stdout=subprocess.PIPE) for source, command in commands]
+        ends = [json.loads(client.communicate(timeout=60)[0])["end"] for client in clients]
+        self.congestion = f"{IPERF_FLOWS} x {ends[0]['sender_tcp_congestion']}"
+        return float(statistics.mean(end["sum_received"]["bits_per_second"] for end in ends)) / 1e9
+
+
+def race(contenders: dict[str, Contender], turns: int) -> None:
+    """Give each its turns in rotation, so that a machine whose speed drifts treats them alike."""
+    for contender in contenders.values():
+        contender.warm_up()
+    for _ in range(turns):
+        for contender in contenders.values():
+            contender.take_turn()
+    for contender in contenders.values():
+        contender.stop()
