@@ -52,6 +52,7 @@ type bundle struct {
 	growth       stripe.Growth
 	sending      bool // it wants data links
 	sendingSince time.Time
+	demand       int // the most chunks that it has had at once since then
 	lastPut      time.Time
 	bulkProgress time.Time
 	dialingTags  map[int]bool
@@ -203,7 +204,6 @@ func (b *bundle) tendControl(now time.Time) {
 		current.Wake()
 	}
 	if !waiting {
-		b.patience = 0
 		switch {
 		case b.needed() && now.Sub(b.used) >= heartbeatInterval:
 			b.used = now
@@ -213,16 +213,21 @@ func (b *bundle) tendControl(now time.Time) {
 		}
 		return
 	}
+	if since.After(b.controlSince) {
+		b.patience = 0 // the last replacement helped
+	}
 	if b.dialingControl || len(b.paths.all) == 0 || now.Sub(b.controlSince) < b.patience {
 		return
 	}
 	doubted := func(*path) bool { return false }
 	if current != nil {
-		if now.Sub(later(since, b.controlSince)) < max(b.patience, controlPatience) {
+		waited := now.Sub(later(since, b.controlSince))
+		if waited < controlPatience {
 			return
 		}
+		// Replacing the link of a peer that is merely busy would only make it busier. It is done late, to learn whether it is frozen.
 		info := current.conn.describe()
-		if now.Sub(later(since, b.controlSince)) < controlPatience+3*info.minRTT {
+		if min(waited, info.unanswered) < controlPatience+3*info.minRTT && waited < silenceLimit+3*info.minRTT {
 			return
 		}
 		doubted = func(p *path) bool { return p.local == info.local.Addr() || p.remote.Addr() == info.remote.Addr() }

@@ -30,7 +30,9 @@ type connInfo struct {
 	local, remote netip.AddrPort
 	rtt, minRTT   time.Duration
 	congestion    string
-	plaintext     bool
+	// unanswered is how long the path has left bytes unacknowledged, as far as the transport can tell. TCP can,
+	// since the peer's kernel answers even when its daemon is busy.
+	unanswered time.Duration
 }
 
 // lease is a link's permission to touch the memory of its current chunk.

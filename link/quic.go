@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"math"
 	"net"
 	"net/netip"
 	"sync"
@@ -143,7 +144,7 @@ func (c *quicConn) Close() error {
 func (c *quicConn) describe() connInfo {
 	stats := c.conn.ConnectionStats()
 	return connInfo{
-		transport: QUIC, congestion: "reno", rtt: stats.SmoothedRTT, minRTT: stats.MinRTT,
+		transport: QUIC, congestion: "reno", rtt: stats.SmoothedRTT, minRTT: stats.MinRTT, unanswered: math.MaxInt64,
 		local: netif.AddrOf(c.conn.LocalAddr()), remote: netif.AddrOf(c.conn.RemoteAddr()),
 	}
 }

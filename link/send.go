@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"p2pd/internal/fdio"
+	"p2pd/internal/stripe"
 )
 
 // padding stands in for the rest of a chunk whose memory was taken back.
@@ -24,7 +25,8 @@ func (b *bundle) put(now time.Time, c Chunk) {
 	}
 	b.scheduler.Put(now, c)
 	b.lastPut = now
-	if !b.sending {
+	if chunks := min(b.scheduler.Len(), stripe.MaxLinks); chunks > b.demand {
+		b.demand = chunks
 		b.poke()
 	}
 }

@@ -101,11 +101,14 @@ func (c *tcpConn) SetDeadline(t time.Time) error { return c.socket.SetDeadline(t
 func (c *tcpConn) Close() error { return c.socket.Close() }
 
 func (c *tcpConn) describe() connInfo {
-	info := connInfo{transport: TCP, plaintext: true, local: netif.AddrOf(c.socket.LocalAddr()), remote: netif.AddrOf(c.socket.RemoteAddr())}
+	info := connInfo{transport: TCP, local: netif.AddrOf(c.socket.LocalAddr()), remote: netif.AddrOf(c.socket.RemoteAddr())}
 	control(c.socket, func(fd uintptr) {
 		info.congestion, _ = unix.GetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION)
 		if tcp, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
 			info.rtt, info.minRTT = time.Duration(tcp.Rtt)*time.Microsecond, time.Duration(tcp.Min_rtt)*time.Microsecond
+			if tcp.Unacked+tcp.Notsent_bytes > 0 && tcp.Snd_wnd > 0 {
+				info.unanswered = time.Duration(tcp.Last_ack_recv) * time.Millisecond
+			}
 		}
 	})
 	return info

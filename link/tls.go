@@ -156,11 +156,7 @@ func (c *tlsConn) SetDeadline(t time.Time) error { return c.under.tcp.SetDeadlin
 // Close sends no close_notify, which could block. Frames have lengths, so truncation shows anyway.
 func (c *tlsConn) Close() error { return c.under.tcp.Close() }
 
-func (c *tlsConn) describe() connInfo {
-	info := c.under.tcp.describe()
-	info.plaintext = false
-	return info
-}
+func (c *tlsConn) describe() connInfo { return c.under.tcp.describe() }
 
 // plaintext drops TLS after the two hellos. Neither end sends more until it has read the
 // other's hello and the acceptor has answered, so crypto/tls cannot have read past the boundary.

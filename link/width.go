@@ -2,6 +2,8 @@ package link
 
 import (
 	"errors"
+	"maps"
+	"slices"
 	"time"
 
 	"p2pd/internal/stripe"
@@ -42,6 +44,7 @@ func (b *bundle) setSending(sending bool) {
 		b.sendingSince = time.Now()
 	case !sending && b.sending:
 		b.endpoint.senders--
+		b.demand = 0
 	}
 	b.sending = sending
 }
@@ -50,11 +53,11 @@ func (b *bundle) setSending(sending bool) {
 func (b *bundle) tendData(now time.Time) {
 	busy := b.scheduler.Len() > 0
 	b.setSending(busy || b.sending && now.Sub(b.lastPut) < b.endpoint.config.Idle)
-	b.scheduler.Tick(now)
-	width := 0
-	if b.sending {
-		width = b.width()
+	if !b.sending && len(b.links) == 1 && b.controlLink != nil {
+		return
 	}
+	b.scheduler.Tick(now)
+	width := min(b.width(), b.demand) // a link with no chunk to carry is not worth its handshake
 	b.paths.allot(width)
 	serving := b.prune(now)
 	if !b.sending || now.Sub(b.lastPut) > busyLinger && !busy {
@@ -73,17 +76,16 @@ func (b *bundle) tendData(now time.Time) {
 		}
 	}
 	if b.endpoint.config.Links == 0 {
-		b.observe(now, up >= width)
+		b.observe(now, up >= b.width())
 	}
 }
 
 // prune closes links that are dead or not wanted, and counts those left on each path.
 func (b *bundle) prune(now time.Time) map[*path]int {
 	serving := map[*path]int{}
-	for tag := 1; tag <= 2*maxTags && len(b.links) > 0; tag++ {
-		l := b.links[tag]
-		switch {
-		case l == nil:
+	for _, tag := range slices.Sorted(maps.Keys(b.links)) {
+		switch l := b.links[tag]; {
+		case l.role == Control:
 		case l.role == Incoming:
 			// Its dialler closes it when idle, unless the path is gone.
 			if now.Sub(l.heard) > 2*b.endpoint.config.Idle+b.endpoint.config.Grace {

@@ -30,7 +30,8 @@ const (
 	gossipTimeout = 5 * time.Second
 	// syncInterval repairs, over TCP, whatever UDP did not deliver.
 	syncInterval = 10 * time.Second
-	leaveTimeout = time.Second
+	// leaveTimeout covers the first round of gossip, which is enough to set the news going.
+	leaveTimeout = 300 * time.Millisecond
 	gossipKey    = 32
 	maxLabel     = 128
 )

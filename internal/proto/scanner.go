@@ -21,11 +21,10 @@ func (s *Scanner) Next() (Kind, []byte, error) {
 			return kind, body, nil
 		}
 		// The buffer grows with what has arrived, not with what a length promises.
-		want := max(readSize, min(size, 2*len(s.unread)))
-		if len(s.buf) < want || len(s.buf) > max(readSize, size) {
-			s.buf = make([]byte, want)
-		}
 		have := len(s.unread)
+		if have == len(s.buf) || len(s.buf) > max(readSize, size) {
+			s.buf = make([]byte, max(readSize, min(size, 2*have)))
+		}
 		if have > 0 && &s.unread[0] != &s.buf[0] {
 			copy(s.buf, s.unread)
 		}

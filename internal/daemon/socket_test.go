@@ -1,0 +1,153 @@
+package daemon_test
+
+import (
+	"bytes"
+	"net"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+	"golang.org/x/sys/unix"
+
+	"p2pd/client"
+	"p2pd/internal/daemon"
+	"p2pd/internal/proto"
+	"p2pd/internal/shm"
+	. "p2pd/internal/testbed"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// rawClient writes whatever a test tells it to.
+type rawClient struct {
+	t      *testing.T
+	socket *net.UnixConn
+	frames proto.Scanner
+}
+
+func dialRaw(t *testing.T, d *daemon.Daemon) *rawClient {
+	socket, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: d.Socket()})
+	Must(t, err)
+	Must(t, socket.SetDeadline(time.Now().Add(time.Minute)))
+	t.Cleanup(func() { socket.Close() })
+	return &rawClient{t, socket, proto.Scanner{Read: socket.Read}}
+}
+
+func (c *rawClient) write(frame interface{ Append([]byte) []byte }, files ...*os.File) *rawClient {
+	var rights []byte
+	for _, file := range files {
+		rights = append(rights, unix.UnixRights(int(file.Fd()))...)
+	}
+	_, _, _ = c.socket.WriteMsgUnix(frame.Append(nil), rights, nil)
+	return c
+}
+
+func (c *rawClient) hello() *rawClient {
+	return c.write(proto.Hello{Magic: proto.Magic, MinVersion: 1, MaxVersion: 1})
+}
+
+func (c *rawClient) join() *rawClient {
+	c.hello().write(proto.Join{Op: 1, Size: 1, Nonce: []byte(c.t.Name()[len(c.t.Name())-8:]), Name: c.t.Name()}).await(proto.KindDone)
+	return c
+}
+
+func (c *rawClient) await(want proto.Kind) string {
+	c.t.Helper()
+	for {
+		kind, body, err := c.frames.Next()
+		if Must(c.t, err); kind == want {
+			return string(body)
+		}
+	}
+}
+
+type junk string
+
+func (j junk) Append(to []byte) []byte { return append(to, j...) }
+
+func memfd(t *testing.T, seals int) *os.File {
+	fd, err := unix.MemfdCreate("test", unix.MFD_ALLOW_SEALING)
+	Must(t, err)
+	Must(t, unix.Ftruncate(fd, 4096))
+	_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals)
+	Must(t, err)
+	return os.NewFile(uintptr(fd), "memfd")
+}
+
+func TestAClientThatMisbehavesIsToldWhyAndHarmsNoOther(t *testing.T) {
+	t.Parallel()
+	cluster := Start(t, 1, daemon.Config{})
+	g, ctx, data := cluster.Group("bystander", 0, 0), Context(t), Noise(1<<20, 1)
+	sending := g[0].Isend(ctx, 1, 0, client.Tensor{Data: data})
+	good, err := shm.Create(4096)
+	Must(t, err)
+	region := proto.Map{Region: 5, Size: 4096}
+	sendFrom := func(offset, size int64) proto.Send {
+		return proto.Send{Op: 2, Group: 1, Size: size, Place: proto.Place{Where: proto.Shared, Region: 5, Offset: offset}}
+	}
+	for want, misbehave := range map[string]func(*rawClient){
+		"outside the limit":          func(c *rawClient) { c.write(junk("GET / HTTP/1.1\r\n\r\n")) },
+		"not p2pd's protocol":        func(c *rawClient) { c.write(proto.Leave{}) },
+		"no hello within":            func(c *rawClient) { c.write(junk("\x10\x00")) },
+		"7 to 9, and the daemon 1":   func(c *rawClient) { c.write(proto.Hello{Magic: proto.Magic, MinVersion: 7, MaxVersion: 9}) },
+		"is not a pidfd":             func(c *rawClient) { c.write(proto.Hello{Magic: proto.Magic, MinVersion: 1, MaxVersion: 1}, good) },
+		"unknown frame":              func(c *rawClient) { c.hello().write(proto.Arrived{}) },
+		"truncated":                  func(c *rawClient) { c.hello().write(junk("\x01\x00\x00\x00\x06")) },
+		"without its descriptor":     func(c *rawClient) { c.hello().write(region) },
+		"not a memfd":                func(c *rawClient) { c.join().write(region, os.Stdin) },
+		"not sealed":                 func(c *rawClient) { c.join().write(region, memfd(c.t, 0)) },
+		"is sparse":                  func(c *rawClient) { c.join().write(region, memfd(c.t, unix.F_SEAL_SHRINK)) },
+		"4096 bytes, not 8192":       func(c *rawClient) { c.join().write(proto.Map{Size: 8192}, good) },
+		"offset 4000 are outside":    func(c *rawClient) { c.join().write(region, good).write(sendFrom(4000, 100)) },
+		"offset -1 are outside":      func(c *rawClient) { c.join().write(region, good).write(sendFrom(-1, 100)) },
+		"unknown or in use":          func(c *rawClient) { c.join().write(region, good).write(sendFrom(0, 100)).write(proto.Unmap{Region: 5}) },
+		"cannot have been delivered": func(c *rawClient) { c.join().write(proto.Recv{Op: 2, Group: 1}).write(proto.Delivered{Op: 2}) },
+		"that no frame uses": func(c *rawClient) {
+			c.join().write(proto.Leave{}, good, good, good, good, good).write(proto.Leave{}, good, good, good, good, good)
+		},
+	} {
+		t.Run(want, func(t *testing.T) {
+			c := dialRaw(t, cluster.Daemons[0])
+			if misbehave(c); !strings.Contains(c.await(proto.KindFatal), want) {
+				t.Fatal("the reason differs")
+			}
+		})
+	}
+	got, err := g[1].Recv(ctx, 0, 0)
+	Must(t, err)
+	if _, err := sending.Wait(); err != nil || !bytes.Equal(got.Tensors[0].Data, data) {
+		t.Fatalf("the bystander's transfer was harmed: %v", err)
+	}
+}
+
+func TestAClientThatNeverReadsIsDropped(t *testing.T) {
+	cluster := Start(t, 1, daemon.Config{})
+	c := dialRaw(t, cluster.Daemons[0]).join()
+	for op := uint64(2); op < 200; op += 2 {
+		_, _ = c.socket.Write(proto.Recv{Op: op, Group: 1}.Append(proto.Send{Op: op + 1, Group: 1, Seq: op, Meta: make([]byte, 1<<20)}.Append(nil)))
+	}
+	cluster.AwaitStatus(0, "its rank to be given up", func(s client.Status) bool { return len(s.Groups) == 0 })
+}
+
+func TestASocketIsPrivateAndNeverTakenFromALiveDaemon(t *testing.T) {
+	stale := SocketPath(t)
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: stale})
+	Must(t, err)
+	listener.SetUnlinkOnClose(false)
+	Must(t, listener.Close())
+	cluster := Start(t, 0, daemon.Config{})
+	cluster.Add(func(c *daemon.Config) { c.Socket = stale })
+	if info, err := os.Stat(stale); err != nil || info.Mode().Perm() != 0o600 {
+		t.Fatal(info.Mode(), err)
+	}
+	_, err = daemon.Start(daemon.Config{Name: "second", Socket: stale})
+	Fails(t, err, nil, "another daemon is serving it")
+	cluster.Connect(0)
+
+	file := SocketPath(t)
+	Must(t, os.WriteFile(file, []byte("precious"), 0o600))
+	_, err = daemon.Start(daemon.Config{Name: "third", Socket: file})
+	Fails(t, err, nil, "not a socket")
+}

@@ -1,0 +1,116 @@
+package proto
+
+import (
+	"bytes"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"io"
+	"os"
+	"reflect"
+	"testing"
+	"testing/iotest"
+
+	"p2pd/internal/wire"
+)
+
+type frame interface {
+	Append([]byte) []byte
+	Parse(*wire.Reader)
+}
+
+// examples are the frames of testdata/socket-v1.json, which the Python tests read too.
+var examples = map[string]frame{
+	"hello":       &Hello{Magic, 1, 1},
+	"map":         &Map{3, 1 << 33, UseRecvStaging},
+	"unmap":       &Unmap{3},
+	"join":        &Join{1, 2, 4, []byte("0123456789abcdef"), "jöb", "secret"},
+	"leave":       &Leave{1},
+	"send inline": &Send{5, 1, 3, -7, 9, 4, Place{}, []byte("meta"), []byte("data")},
+	"send shared": &Send{5, 1, 3, 7, 9, 1 << 33, Place{Shared, 3, 4096}, []byte("meta"), nil},
+	"recv":        &Recv{6, 1, AnySource, 7},
+	"accept":      &Accept{6, Place{Where: Staged}},
+	"copied":      &Copied{6, 1 << 32},
+	"delivered":   &Delivered{6},
+	"cancel":      &Cancel{6, Mismatch, "why"},
+	"status":      &Status{8, "jöb"},
+	"bench":       &Bench{9, 3000, "b"},
+	"welcome":     &Welcome{1, "a"},
+	"fatal":       &Fatal{"why"},
+	"done":        &Done{5, PeerLost, "why"},
+	"matched":     &Matched{6, 2, 9, 4, true, []byte("meta"), []byte("data")},
+	"copy":        &Copy{6, 1 << 32, 1 << 20, 16384},
+	"arrived":     &Arrived{6},
+}
+
+func blank(like frame) frame { return reflect.New(reflect.TypeOf(like).Elem()).Interface().(frame) }
+
+func TestFramesMatchTheSharedVectors(t *testing.T) {
+	var vectors map[string]string
+	text, err := os.ReadFile("../../testdata/socket-v1.json")
+	if err = errors.Join(err, json.Unmarshal(text, &vectors)); err != nil || len(vectors) != len(examples) {
+		t.Fatalf("%d vectors: %v", len(vectors), err)
+	}
+	for name, want := range examples {
+		encoded := want.Append([]byte("before"))[len("before"):]
+		if got := hex.EncodeToString(encoded); got != vectors[name] {
+			t.Errorf("%s is %s, want %s", name, got, vectors[name])
+		}
+		_, body, _, _ := Next(encoded)
+		for cut := range len(body) + 1 {
+			got, r := blank(want), wire.NewReader(body[:cut])
+			if got.Parse(&r); (r.Err() == nil) != (cut == len(body)) || cut == len(body) && !reflect.DeepEqual(got, want) {
+				t.Errorf("%s cut at %d gave %+v, %v", name, cut, got, r.Err())
+			}
+		}
+	}
+}
+
+func TestScannerCutsAStreamHoweverItArrives(t *testing.T) {
+	sizes := []int{0, 10, readSize, 3, 5 * readSize, 1, 1}
+	var stream []byte
+	for i, size := range sizes {
+		stream = Fatal{string(bytes.Repeat([]byte{byte(i)}, size))}.Append(stream)
+	}
+	for _, source := range []io.Reader{bytes.NewReader(stream), iotest.OneByteReader(bytes.NewReader(stream)), iotest.HalfReader(bytes.NewReader(stream))} {
+		s := Scanner{Read: source.Read}
+		for i, size := range sizes {
+			if kind, body, err := s.Next(); err != nil || kind != KindFatal || !bytes.Equal(body[4:], bytes.Repeat([]byte{byte(i)}, size)) {
+				t.Fatalf("frame %d: kind %d, %d bytes, %v", i, kind, len(body), err)
+			}
+		}
+		if _, _, err := s.Next(); !errors.Is(err, io.EOF) {
+			t.Fatalf("the end gave %v", err)
+		}
+	}
+}
+
+func TestATrickledFrameIsNotCopiedAgainForEachByte(t *testing.T) {
+	stream := Fatal{string(make([]byte, 4*readSize))}.Append(nil)
+	allocations := testing.AllocsPerRun(1, func() { _, _, _ = (&Scanner{Read: iotest.OneByteReader(bytes.NewReader(stream)).Read}).Next() })
+	if allocations > 10 {
+		t.Fatalf("%v allocations", allocations)
+	}
+}
+
+func FuzzFrames(f *testing.F) {
+	for _, example := range examples {
+		f.Add(example.Append(nil))
+	}
+	f.Fuzz(func(t *testing.T, stream []byte) {
+		_, body, err := (&Scanner{Read: bytes.NewReader(stream).Read}).Next()
+		if err != nil {
+			return
+		}
+		for name, like := range examples {
+			first, second, r := blank(like), blank(like), wire.NewReader(body)
+			if first.Parse(&r); r.Err() != nil {
+				continue
+			}
+			r = wire.NewReader(first.Append(nil)[lengthSize+1:])
+			if second.Parse(&r); !reflect.DeepEqual(first, second) {
+				t.Fatalf("%s: %+v came back as %+v", name, first, second)
+			}
+		}
+	})
+}

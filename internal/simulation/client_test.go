@@ -1,0 +1,222 @@
+package simulation
+
+import (
+	"bytes"
+	"fmt"
+	"time"
+	"unsafe"
+
+	"p2pd/chunk"
+	"p2pd/internal/proto"
+	"p2pd/internal/transfer"
+	"p2pd/rendezvous"
+)
+
+// client is a trainer, and the daemon's end of its socket.
+type client struct {
+	world    *world
+	node     *node
+	rank     int
+	up, down pipe
+	staging  [2][]byte // for sends, and for receives
+	ops      []*op
+	sent     map[int]uint64
+	dead     bool // the process
+	detached bool // the daemon has noticed
+
+	session *transfer.Session
+	seat    *rendezvous.Seat
+	place   *transfer.Rank
+	formed  bool
+}
+
+type op struct {
+	client *client
+	id     uint64
+	isSend bool
+	peer   int
+	tag    int64
+	seq    uint64
+	where  proto.Where
+	buffer []byte
+	data   []byte // what a send must deliver
+
+	matched   *op // a receive's send
+	cancelled bool
+	abandoned bool
+	done      bool
+	code      proto.Code
+}
+
+func (o *op) String() string {
+	return fmt.Sprintf("op %d of rank %d (send %v, peer %d, tag %d, %d bytes, %v)", o.id, o.client.rank, o.isSend, o.peer, o.tag, len(o.buffer), o.code)
+}
+
+// stagings are reused, since clearing them would take longer than a run.
+var stagings [maxRanks][2][chunk.MaxSize]byte
+
+func (w *world) addClient(rank, size int) {
+	jitter := 10 * time.Microsecond << w.IntN(10)
+	c := &client{world: w, node: w.nodes[w.IntN(len(w.nodes))], rank: rank, sent: map[int]uint64{}}
+	c.up, c.down = pipe{world: w, jitter: jitter}, pipe{world: w, jitter: jitter}
+	c.session = c.node.engine.Attach(c)
+	for i, use := range []proto.Use{proto.UseSendStaging, proto.UseRecvStaging} {
+		c.staging[i] = stagings[rank][i][:]
+		w.must(c.session.Map(proto.Map{Region: 1<<32 + uint64(use), Use: use}, c.staging[i]))
+	}
+	w.clients = append(w.clients, c)
+	w.after(w.within(5*time.Millisecond), func() {
+		var err error
+		c.seat, err = c.node.groups.Claim(rendezvous.Claim{Group: "job", Rank: rank, Size: size, Nonce: fmt.Sprint(rank), At: w.now}, c)
+		w.must(err)
+	})
+}
+
+func (c *client) Placed(epoch uint64, nodes []string) {
+	c.place = c.session.Open("job", epoch, c.rank, nodes)
+}
+func (c *client) Unplaced()                                 { c.world.violate("nobody dropped out, but rank %d was unplaced", c.rank) }
+func (c *client) Refused(reason string)                     { c.world.violate("rank %d was refused: %s", c.rank, reason) }
+func (c *client) Formed()                                   { c.formed = true }
+func (c *client) Gone(rank int, cause string, orderly bool) { c.place.Gone(rank, cause, orderly) }
+
+// ask sends the daemon a frame, and hear is the reverse.
+func (c *client) ask(act func() error) { c.up.carry(0, func() { c.world.must(act()) }) }
+
+func (c *client) hear(id uint64, act func(o *op)) {
+	c.down.carry(0, func() {
+		if o := c.ops[id]; !c.dead && !o.done {
+			act(o)
+		}
+	})
+}
+
+func (c *client) post(o *op) {
+	if c.dead {
+		return
+	}
+	w := c.world
+	o.client, o.id = c, uint64(len(c.ops))
+	c.ops = append(c.ops, o)
+	if !o.isSend {
+		c.ask(func() error { return c.place.Recv(w.now, proto.Recv{Op: o.id, Src: o.peer, Tag: o.tag}) })
+		return
+	}
+	c.sent[o.peer]++
+	o.seq, o.buffer = c.sent[o.peer], bytes.Clone(o.data)
+	f := proto.Send{Op: o.id, Dst: o.peer, Tag: o.tag, Seq: o.seq, Size: int64(len(o.data)), Place: c.placeOf(o)}
+	if o.where == proto.Inline {
+		f.Data = o.data
+	}
+	c.ask(func() error { return c.place.Send(w.now, f) })
+}
+
+func (c *client) placeOf(o *op) proto.Place {
+	if o.where == proto.Shared {
+		c.ask(func() error { return c.session.Map(proto.Map{Region: o.id}, o.buffer) })
+	}
+	return proto.Place{Where: o.where, Region: o.id}
+}
+
+func (c *client) cancel(o *op) {
+	if c.dead || o.client == nil || o.done || o.cancelled {
+		return
+	}
+	o.cancelled = true
+	c.ask(func() error {
+		waiting, err := c.session.Cancel(proto.Cancel{Op: o.id, Code: proto.Cancelled})
+		if waiting && c.world.oneIn(8) { // as if the receiver were out of reach
+			o.abandoned = true
+			c.world.after(c.world.within(time.Millisecond), func() { c.session.Abandon(o.id) })
+		}
+		return err
+	})
+}
+
+func (c *client) die() {
+	if c.dead {
+		return
+	}
+	c.dead = true
+	c.ask(func() error {
+		c.place.Close("")
+		c.seat.Leave("died", false)
+		c.session.Detach()
+		c.detached = true
+		return nil
+	})
+}
+
+func (c *client) Matched(f proto.Matched) {
+	data := bytes.Clone(f.Data)
+	c.hear(f.Op, func(o *op) {
+		for _, send := range c.world.clients[f.Src].ops {
+			if send.isSend && send.peer == c.rank && send.seq == f.Seq {
+				o.matched = send
+			}
+		}
+		if o.buffer = make([]byte, f.Size); f.Inline {
+			copy(o.buffer, data)
+			c.deliver(o)
+			return
+		}
+		place := c.placeOf(o)
+		c.ask(func() error { return c.session.Accept(proto.Accept{Op: o.id, Place: place}) })
+	})
+}
+
+func (c *client) Copy(f proto.Copy) {
+	c.hear(f.Op, func(o *op) {
+		if part := o.buffer[f.Offset:][:f.Length]; o.isSend {
+			copy(c.staging[0][f.Slot:], part)
+		} else {
+			copy(part, c.staging[1][f.Slot:])
+		}
+		c.ask(func() error { c.session.Copied(proto.Copied{Op: f.Op, Offset: f.Offset}); return nil })
+	})
+}
+
+func (c *client) Arrived(f proto.Arrived) { c.hear(f.Op, c.deliver) }
+
+func (c *client) deliver(o *op) {
+	if o.matched == nil || !bytes.Equal(o.buffer, o.matched.data) {
+		c.world.violate("%v completed with wrong data", o)
+	}
+	o.done = true
+	c.ask(func() error { return c.session.Delivered(proto.Delivered{Op: o.id}) })
+}
+
+func (c *client) Done(f proto.Done) {
+	c.hear(f.Op, func(o *op) {
+		if o.done, o.code = true, f.Code; o.isSend && f.Code == proto.OK && c.world.receiveOf(o) == nil {
+			c.world.violate("%v completed before its receive", o)
+		}
+	})
+}
+
+// receiveOf returns the receive that has every byte of a send, or nil.
+func (w *world) receiveOf(send *op) *op {
+	for _, o := range w.clients[send.peer].ops {
+		if o.matched == send && o.done && o.code == proto.OK {
+			return o
+		}
+	}
+	return nil
+}
+
+// touch is called whenever a link reads or writes lent memory.
+func (w *world) touch(memory []byte) {
+	holds := func(outer []byte) bool {
+		return uintptr(unsafe.Pointer(unsafe.SliceData(memory)))-uintptr(unsafe.Pointer(unsafe.SliceData(outer))) < uintptr(len(outer))
+	}
+	for _, c := range w.clients {
+		if c.detached && (holds(c.staging[0]) || holds(c.staging[1])) {
+			w.violate("a link touched the staging of rank %d, which is gone", c.rank)
+		}
+		for _, o := range c.ops {
+			if (o.done || c.detached) && len(memory) > 0 && holds(o.buffer) {
+				w.violate("a link touched the buffer of %v after it had ended", o)
+			}
+		}
+	}
+}

@@ -1,0 +1,6 @@
+// Package simulation has only tests. They drive the real group, matching, credit, scheduling, landing and
+// control code of several nodes on a fake clock, through seeded faults, and check p2pd's promises.
+//
+//	go test ./internal/simulation -seeds 100000
+//	go test ./internal/simulation -first 1234 -seeds 1
+package simulation

@@ -1,0 +1,232 @@
+package simulation
+
+import (
+	"bytes"
+	"slices"
+	"time"
+
+	"p2pd/internal/stripe"
+)
+
+// bundle is one end of the links between two nodes: the real decisions, with fake wires.
+type bundle struct {
+	world     *world
+	node      *node
+	far       *bundle
+	control   stripe.Control
+	wire      *controlWire
+	scheduler stripe.Scheduler
+	landing   stripe.Landing
+	links     []*dataLink
+	ticking   bool
+}
+
+type controlWire struct {
+	pipe
+	lossy, lost bool
+}
+
+func connect(a, b *node) {
+	ab := &bundle{world: a.world, node: a}
+	ab.far = ab
+	if a != b {
+		ab.far = &bundle{world: a.world, node: b, far: ab}
+	}
+	a.bundles[b.name], b.bundles[a.name] = ab, ab.far
+	for _, end := range slices.Compact([]*bundle{ab, ab.far}) {
+		end.newControlWire()
+		for range 1 + a.world.IntN(4) {
+			end.dial()
+		}
+	}
+}
+
+func (b *bundle) newControlWire() {
+	b.wire = &controlWire{pipe: pipe{world: b.world, jitter: time.Microsecond + b.world.within(3*time.Millisecond)}}
+}
+
+// breakControl loses some tail of what is on the wire. The rest arrives late, among the replays.
+func (b *bundle) breakControl() {
+	b.wire.lossy = true
+	b.newControlWire()
+	b.control.Rewind()
+	b.writeControl()
+}
+
+func (b *bundle) send(service byte, msg []byte) {
+	b.world.must(b.control.Send(b.world.now, append([]byte{service}, msg...)))
+	b.writeControl()
+}
+
+func (b *bundle) writeControl() {
+	w, wire := b.world, b.wire
+	for segment, ok := b.control.Next(); ok; segment, ok = b.control.Next() {
+		wire.carry(0, func() {
+			if wire.lost = wire.lost || wire.lossy && w.oneIn(2); wire.lost {
+				w.seen["lost control frame"]++
+				return
+			}
+			msg, err := b.far.control.Receive(w.now, segment)
+			if w.must(err); len(msg) > 0 {
+				b.far.node.deliver(b.node.name, msg)
+			} else if segment.Seq != 0 {
+				w.seen["replayed control frame"]++
+			}
+			b.far.writeControl()
+		})
+	}
+}
+
+func (b *bundle) tick() {
+	if b.ticking {
+		return
+	}
+	b.ticking = true
+	b.world.after(10*time.Millisecond, func() {
+		b.ticking = false
+		if b.scheduler.Tick(b.world.now); b.scheduler.Len() > 0 {
+			b.tick()
+		}
+	})
+}
+
+// lease is what package link has at each end of a link.
+type lease struct {
+	world   *world
+	revoked bool
+}
+
+func (l *lease) Evict() { l.revoked = !l.world.ignoreEvictions }
+
+// dataLink moves each chunk in two halves, so that anything can happen between them.
+type dataLink struct {
+	lease         // the writer's
+	reader        lease
+	bundle        *bundle
+	lane          *stripe.Lane
+	forward, back pipe
+	perKiB        time.Duration
+	busy, closed  bool
+	cut           bool // nothing more reaches the reader
+}
+
+func (b *bundle) dial() {
+	w := b.world
+	latency := time.Microsecond + w.within(2*time.Millisecond)
+	l := &dataLink{lease: lease{world: w}, reader: lease{world: w}, bundle: b, perKiB: time.Microsecond << w.IntN(7)}
+	l.forward, l.back = pipe{world: w, jitter: latency}, pipe{world: w, jitter: latency}
+	b.links = append(b.links, l)
+	l.lane = b.scheduler.AddLane(w.now, l, latency)
+}
+
+func (l *dataLink) stall() {
+	l.forward.carry(l.world.within(2*time.Second), func() {})
+}
+
+func (l *dataLink) reset() {
+	b := l.bundle
+	l.closed = true
+	b.links = slices.DeleteFunc(b.links, func(other *dataLink) bool { return other == l })
+	b.scheduler.RemoveLane(l.world.now, l.lane)
+	l.world.after(l.world.within(200*time.Millisecond), b.dial)
+}
+
+func (l *dataLink) Wake() {
+	if !l.busy {
+		l.busy = true
+		l.world.after(0, l.write)
+	}
+}
+
+func (l *dataLink) write() {
+	w := l.world
+	if l.closed {
+		return
+	}
+	attempt, ok := l.bundle.scheduler.Next(w.now, l.lane)
+	if l.busy = ok; !ok {
+		return
+	}
+	if attempt.Number > 1 {
+		w.seen["resent chunk"]++
+	}
+	l.revoked = false
+	half, whole := len(attempt.Data)/2, true
+	take := func(part []byte) []byte {
+		if whole = whole && !l.revoked; !whole {
+			return make([]byte, len(part))
+		}
+		w.touch(part)
+		return bytes.Clone(part)
+	}
+	duration := l.perKiB * time.Duration(1+half>>10)
+	var memory []byte
+	var begun bool
+	first := take(attempt.Data[:half])
+	l.forward.carry(duration, func() {
+		if l.cut = l.cut || l.closed && w.oneIn(2); l.cut {
+			return
+		}
+		var err error
+		l.reader.revoked, begun = false, true
+		memory, err = l.bundle.far.landing.Begin(&l.reader, attempt.Key, attempt.Number, len(attempt.Data))
+		w.must(err)
+		l.land(memory, 0, first)
+	})
+	w.after(duration+w.within(duration), func() {
+		second := take(attempt.Data[half:])
+		l.forward.carry(duration, func() {
+			if l.cut = l.cut || l.closed && w.oneIn(2); begun {
+				l.finish(attempt.Key, !l.cut && l.land(memory, half, second) && whole)
+			}
+		})
+		l.write()
+	})
+}
+
+func (l *dataLink) land(memory []byte, at int, part []byte) bool {
+	if memory != nil && l.reader.revoked {
+		l.world.seen["late half-chunk"]++
+	}
+	if memory == nil || l.reader.revoked {
+		return false
+	}
+	l.world.touch(memory)
+	copy(memory[at:], part)
+	return true
+}
+
+func (l *dataLink) finish(key stripe.Key, intact bool) {
+	w, b := l.world, l.bundle
+	landed, settled := b.far.landing.End(&l.reader, key, intact)
+	if landed {
+		b.far.node.engine.Landed(key)
+	}
+	l.back.carry(0, func() {
+		if l.closed {
+			return
+		}
+		key, sent, err := b.scheduler.Receipt(w.now, l.lane, settled)
+		if w.must(err); sent {
+			b.node.engine.Sent(b.far.node.name, key)
+		}
+	})
+}
+
+type engineNetwork struct{ *node }
+
+func (n engineNetwork) Send(to string, msg []byte)               { n.bundles[to].send(forTransfers, msg) }
+func (n engineNetwork) Recall(to string, key stripe.Key)         { n.bundles[to].scheduler.Recall(key) }
+func (n engineNetwork) Expect(to string, k stripe.Key, m []byte) { n.bundles[to].landing.Expect(k, m) }
+func (n engineNetwork) Revoke(to string, key stripe.Key)         { n.bundles[to].landing.Revoke(key) }
+func (n engineNetwork) Width(to string) int                      { return len(n.bundles[to].links) }
+func (engineNetwork) Unreachable(string) error                   { return nil }
+
+func (n engineNetwork) Appetite(to string, size int64) int64 {
+	return n.bundles[to].scheduler.Appetite(n.Width(to), size)
+}
+
+func (n engineNetwork) Put(to string, c stripe.Chunk) {
+	n.bundles[to].scheduler.Put(n.world.now, c)
+	n.bundles[to].tick()
+}

@@ -1,0 +1,39 @@
+package transfer
+
+import (
+	"slices"
+	"testing"
+
+	"pgregory.net/rapid"
+)
+
+func TestStagingGivesTheLowestFreeSlotThatFits(t *testing.T) {
+	memory := make([]byte, 200*slotUnit)
+	rapid.Check(t, func(t *rapid.T) {
+		s, taken := newStaging(memory), make([]bool, 200)
+		var slots [][2]int64
+		mark := func(at, length int64, v bool) { copy(taken[at/slotUnit:], slices.Repeat([]bool{v}, unitsFor(length))) }
+		for range 100 {
+			if len(slots) > 0 && rapid.Bool().Draw(t, "give") {
+				i := rapid.IntRange(0, len(slots)-1).Draw(t, "slot")
+				s.give(slots[i][0], slots[i][1])
+				mark(slots[i][0], slots[i][1], false)
+				slots = slices.Delete(slots, i, i+1)
+			}
+			length, want := rapid.Int64Range(1, 80*slotUnit).Draw(t, "length"), int64(-1)
+			for start := len(taken) - unitsFor(length); start >= 0; start-- {
+				if !slices.Contains(taken[start:][:unitsFor(length)], true) {
+					want = int64(start) * slotUnit
+				}
+			}
+			at, ok := s.take(length)
+			if ok != (want >= 0) || ok && at != want {
+				t.Fatalf("got %d, %v; want %d", at, ok, want)
+			}
+			if ok {
+				mark(at, length, true)
+				slots = append(slots, [2]int64{at, length})
+			}
+		}
+	})
+}

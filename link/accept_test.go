@@ -1,0 +1,110 @@
+package link
+
+import (
+	"bytes"
+	"crypto/tls"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+	"strings"
+	"testing"
+	"time"
+)
+
+func (n *node) dialRaw(t *testing.T) *net.TCPConn {
+	socket, err := net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(n.address()))
+	must(t, err)
+	t.Cleanup(func() { socket.Close() })
+	return socket
+}
+
+func expectClosed(t *testing.T, socket net.Conn) {
+	t.Helper()
+	must(t, socket.SetReadDeadline(time.Now().Add(patience)))
+	if _, err := io.Copy(io.Discard, socket); errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Fatal("the connection was left open")
+	}
+}
+
+func TestStrangersAreTurnedAwayWhileATransferGoesOn(t *testing.T) {
+	t.Parallel()
+	var log bytes.Buffer
+	a, b := startPair(t, Config{Log: slog.New(slog.NewTextHandler(&log, nil))})
+	var idle []net.Conn
+	for range maxHandshakes + 20 {
+		idle = append(idle, b.dialRaw(t))
+	}
+	finish := a.begin(b, 100)
+	for _, junk := range []string{"GET / HTTP/1.1\r\n\r\n", strings.Repeat("\xf3\x07", 5000), "\x16\x03\x01\x02\x00\x01"} {
+		socket := b.dialRaw(t)
+		_, _ = socket.Write([]byte(junk))
+		idle = append(idle, socket)
+	}
+	udp, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(b.address()))
+	must(t, err)
+	defer udp.Close()
+	for i := range 256 {
+		_, _ = udp.Write(bytes.Repeat([]byte{byte(i)}, 1200))
+	}
+	finish()
+	for _, socket := range idle {
+		expectClosed(t, socket)
+	}
+	must(t, errors.Join(a.Close(), b.Close()))
+	if lines := strings.Count(log.String(), "\n"); lines == 0 || lines > 20 {
+		t.Fatalf("the log has %d lines", lines)
+	}
+}
+
+func TestOnlyAHolderOfTheKeyGetsAnAnswer(t *testing.T) {
+	b, other := startNode(t, "b", Config{}), startNode(t, "x", Config{Keys: [][]byte{make([]byte, keySize)}})
+	copied := b.identity.Load().certificate
+	copied.PrivateKey = other.identity.Load().certificate.PrivateKey
+	for name, certificates := range map[string][]tls.Certificate{"none": nil, "another key's": {other.identity.Load().certificate}, "a copied": {copied}} {
+		c := tls.Client(b.dialRaw(t), &tls.Config{InsecureSkipVerify: true, Certificates: certificates, NextProtos: []string{alpn}})
+		_, _ = c.Write(hello{minVersion: 1, maxVersion: 1, node: "x", bundle: 1, peerNode: "b"}.encode())
+		if _, err := readHello(c); err == nil {
+			t.Errorf("%s certificate was accepted", name)
+		}
+	}
+}
+
+func TestAPeerThatBreaksTheProtocolLosesItsLink(t *testing.T) {
+	b := startNode(t, "b", Config{})
+	guarded := make([]byte, 100)
+	b.Expect("x", Key{Transfer: 1}, guarded[:50])
+	greeting := func(tag int) []byte {
+		return hello{minVersion: 1, maxVersion: 1, node: "x", bundle: 1, peerNode: "b", tag: tag, generation: 1}.encode()
+	}
+	ones := bytes.Repeat([]byte{0xff}, 100)
+	for _, stream := range [][]byte{
+		ones, // a hello of 4 GiB
+		append(greeting(controlTag), ones...),
+		append(greeting(1), chunkHeader{length: 1 << 30}.encode(nil)...),
+		append(append(greeting(3), chunkHeader{key: Key{Transfer: 1}, length: 100}.encode(nil)...), ones...),
+	} {
+		c := tls.Client(b.dialRaw(t), b.identity.Load().tlsConfig())
+		_, err := c.Write(stream)
+		must(t, err)
+		expectClosed(t, c)
+	}
+	if b.Revoke("x", Key{Transfer: 1}); bytes.Count(guarded, []byte{0}) != len(guarded) {
+		t.Fatal("a chunk longer than its credit was written")
+	}
+}
+
+func TestAVersionMismatchNamesBoth(t *testing.T) {
+	b := startNode(t, "b", Config{})
+	future := hello{minVersion: 7, maxVersion: 9, node: "x"}.encode()
+	c := tls.Client(b.dialRaw(t), b.identity.Load().tlsConfig())
+	_, err := c.Write(future)
+	must(t, err)
+	if reply, err := readHello(c); err != nil || reply.verdict != refused || reply.maxVersion != maxVersion {
+		t.Fatalf("the reply is %+v, %v", reply, err)
+	}
+	if _, err := readHello(bytes.NewReader(future)); err == nil || !strings.Contains(err.Error(), "7 to 9, and this node 1 to 1") {
+		t.Fatalf("the error is %v", err)
+	}
+}

@@ -1,0 +1,153 @@
+package rendezvous
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"log"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/memberlist"
+	"go.uber.org/goleak"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+var loopback = netip.MustParseAddr("127.0.0.1")
+
+func keys(fills ...byte) (keys [][]byte) {
+	for _, fill := range fills {
+		keys = append(keys, bytes.Repeat([]byte{fill}, 32))
+	}
+	return keys
+}
+
+func onLoopback(name string, seeds ...*Cluster) Config {
+	config := Config{Node: name, Incarnation: uint64(time.Now().UnixNano()), Keys: keys(1), Bind: loopback}
+	config.Addresses = func(port uint16) ([]Address, error) {
+		return []Address{{IP: loopback, LinkPort: 7460, GossipPort: port}}, nil
+	}
+	for _, seed := range seeds {
+		config.Seeds = append(config.Seeds, fmt.Sprint("localhost:", seed.Port()))
+	}
+	return config
+}
+
+func start(t *testing.T, config Config) *Cluster {
+	c, err := Join(config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { c.Close() })
+	return c
+}
+
+func await(t *testing.T, what string, done func() bool) {
+	t.Helper()
+	for begun := time.Now(); !done(); time.Sleep(10 * time.Millisecond) {
+		if time.Since(begun) > time.Minute {
+			t.Fatalf("gave up waiting for %s", what)
+		}
+	}
+}
+
+func (c *Cluster) sees(other *Cluster) bool {
+	live, _ := c.Members()
+	return slices.ContainsFunc(live, func(m Member) bool { return m.Name == other.config.Node && m.Incarnation == other.config.Incarnation })
+}
+
+func TestASeedMayStartAfterTheNodeThatNamesIt(t *testing.T) {
+	t.Parallel()
+	gone := start(t, onLoopback("a"))
+	gone.Close()
+	b := start(t, onLoopback("b", gone))
+	await(t, "the refusal to be reported", func() bool { return strings.Contains(fmt.Sprint(b.Problems()), "connection refused") })
+	config := onLoopback("a")
+	config.Port = gone.Port()
+	a := start(t, config)
+	await(t, "the two to meet", func() bool { return a.sees(b) && b.sees(a) && len(b.Problems()) == 0 })
+}
+
+func TestANodeThatCrashedMayReturnAtANewAddress(t *testing.T) {
+	t.Parallel()
+	a := start(t, onLoopback("a"))
+	crashed := start(t, onLoopback("b", a))
+	await(t, "the two to meet", func() bool { return a.sees(crashed) })
+	crashed.closing.Do(func() {
+		crashed.cancel()
+		_ = crashed.list.Shutdown()
+	})
+	b := start(t, onLoopback("b", a))
+	if await(t, "the new b to replace the old", func() bool { return a.sees(b) }); len(b.Failed()) > 0 {
+		t.Fatal(<-b.Failed())
+	}
+}
+
+func TestOfTwoLiveNodesWithOneNameTheLaterMustStop(t *testing.T) {
+	t.Parallel()
+	a := start(t, onLoopback("a"))
+	b := start(t, onLoopback("b", a))
+	await(t, "the two to meet", func() bool { return a.sees(b) })
+	for _, name := range []string{"a", "b"} {
+		later := start(t, onLoopback(name, a))
+		await(t, "the conflict", func() bool { return len(later.Failed()) > 0 })
+		if err := <-later.Failed(); !strings.Contains(err.Error(), fmt.Sprintf("is named %q already", name)) {
+			t.Fatal(err)
+		}
+		later.Close()
+	}
+	if len(a.Failed())+len(b.Failed()) > 0 {
+		t.Fatal("an earlier node was told to stop")
+	}
+	await(t, "the earlier nodes to be together", func() bool { return a.sees(b) && b.sees(a) })
+}
+
+func TestAnotherKeyOrClusterStaysSeparate(t *testing.T) {
+	t.Parallel()
+	a := start(t, onLoopback("a"))
+	wrongKey, otherCluster := onLoopback("b", a), onLoopback("c", a)
+	wrongKey.Keys, otherCluster.Cluster = keys(2), "other"
+	b, c := start(t, wrongKey), start(t, otherCluster)
+	await(t, "both refusals", func() bool {
+		return errors.Is(errors.Join(b.Problems()...), ErrWrongKey) && strings.Contains(fmt.Sprint(c.Problems()), "another --cluster")
+	})
+	if a.sees(b) || a.sees(c) || b.sees(a) || c.sees(a) {
+		t.Fatal("they met")
+	}
+}
+
+func TestMoreAddressesThanGossipHoldsAreCutShort(t *testing.T) {
+	m := Member{Name: "a", Incarnation: 7, Addresses: slices.Repeat([]Address{{netip.MustParseAddr("2001:db8::1"), 1, 2}}, 100)}
+	got, err := parseMember("a", m.meta())
+	if err != nil || len(m.meta()) > memberlist.MetaMaxSize || !slices.Equal(got.Addresses, m.Addresses[:19]) {
+		t.Fatalf("%d addresses, %v", len(got.Addresses), err)
+	}
+}
+
+func ExampleJoin() {
+	join := func(name string, seeds ...string) *Cluster {
+		c, err := Join(Config{
+			Node: name, Keys: keys(1), Bind: loopback, Seeds: seeds,
+			Addresses: func(port uint16) ([]Address, error) { return []Address{{IP: loopback, GossipPort: port}}, nil },
+		})
+		if err != nil {
+			log.Fatal(err)
+		}
+		return c
+	}
+	a := join("a")
+	defer a.Close()
+	b := join("b", fmt.Sprint("127.0.0.1:", a.Port()))
+	defer b.Close()
+	for range b.Changed() {
+		if live, _ := b.Members(); len(live) == 2 {
+			fmt.Println(live[0].Name, live[1].Name)
+			break
+		}
+	}
+	// Output: a b
+}
