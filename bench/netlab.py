@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -95,13 +95,13 @@ class Cluster:
         self.await_members()
         return self
 
-    def serve(self, host: int, *flags: str) -> None:
+    def serve(self, host: int, *flags: str, wrap: Sequence[str] = ()) -> None:
         """Start node hN's daemon."""
         lab = self.lab
         demote = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
         command = [lab.binary, "serve", f"--name=h{host}", f"--key-file={lab.key}", f"--socket={self.socket(host)}"]
         with self.socket(host).with_suffix(".log").open("a") as log:
-            self.daemons[host] = lab.spawn(host, *demote, *command, *self._flags, *flags, stderr=log)
+            self.daemons[host] = lab.spawn(host, *wrap, *demote, *command, *self._flags, *flags, stderr=log)
 
     def stop(self) -> None:
         for daemon in self.daemons.values():

@@ -1,0 +1,47 @@
+import contextlib
+import os
+import subprocess
+import tempfile
+
+import pytest
+from harness import ROOT, Site, form
+
+
+@pytest.fixture(scope="session")
+def binary(tmp_path_factory):
+    path = tmp_path_factory.mktemp("bin") / "p2pd"
+    subprocess.run(["go", "build", "-o", path, "./cmd/p2pd"], cwd=ROOT, env={**os.environ, "CGO_ENABLED": "0"}, check=True)
+    return path
+
+
+@contextlib.contextmanager
+def new_site(binary):
+    # pytest's own folders can be too long for a socket.
+    with tempfile.TemporaryDirectory(prefix="p2pd") as folder, contextlib.closing(Site(binary, folder)) as site:
+        yield site
+
+
+@pytest.fixture
+def site(binary):
+    with new_site(binary) as site:
+        yield site
+
+
+@pytest.fixture(scope="module")
+def nodes(binary):
+    with new_site(binary) as site:
+        yield site.pair()
+
+
+@pytest.fixture
+def ranks(nodes, request):
+    groups = form(request.node.name[:200], *nodes)
+    yield groups
+    while clients := nodes[0].site.clients:
+        clients.pop().close()
+
+
+@pytest.fixture(scope="session")
+def namespaces():
+    if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True, check=False).returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("it needs root, for namespaces")

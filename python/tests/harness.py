@@ -1,0 +1,100 @@
+"""Real daemons and trainers on loopback."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import p2pd
+
+ROOT = Path(__file__).parents[2]
+PATIENCE = 60
+
+
+def until(done, what, timeout=PATIENCE):
+    deadline = time.monotonic() + timeout
+    while not (result := done()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+class Node:
+    def __init__(self, site, name, *flags):
+        self.site, self.name = site, name
+        self.socket = site.folder / f"{name}.sock"
+        self._log = site.folder / f"{name}.log"
+        ports = ["--bind=127.0.0.1", "--link-port=0", "--gossip-port=0", "--http-port=0"]
+        with self._log.open("w") as log:
+            command = [site.binary, "serve", f"--name={name}", f"--key-file={site.key}", *ports, *flags]
+            self.process = site.spawn(command, self, stderr=log)
+        self.gossip = "127.0.0.1:" + until(lambda: re.search(r"gossip_port=(\d+)", self.log()), "the daemon")[1]
+
+    def log(self):
+        return self._log.read_text()
+
+    def status(self):
+        return json.loads(self.cli("status", "--json").communicate()[0])
+
+    def cli(self, *arguments, wrap=()):
+        return self.site.spawn([*wrap, self.site.binary, *arguments], self, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+    def trainer(self, script):
+        command = [sys.executable, "-u", "-c", "import p2pd\n" + textwrap.dedent(script)]
+        return self.site.spawn(command, self, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def connect(self):
+        self.site.clients.append(p2pd.connect(self.socket))
+        return self.site.clients[-1]
+
+    def shared_regions(self):
+        return Path(f"/proc/{self.process.pid}/maps").read_text().count("memfd:p2pd")
+
+    def descriptors(self):
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
+
+class Site:
+    """Everything that it starts ends with it."""
+
+    def __init__(self, binary, folder):
+        self.binary, self.folder = binary, Path(folder)
+        self.key = self.folder / "key"
+        self.clients, self._processes = [], []
+        subprocess.run([binary, "keygen", self.key], check=True, capture_output=True)
+
+    def spawn(self, command, node, **options):
+        env = {**os.environ, "P2PD_SOCKET": str(node.socket)}
+        self._processes.append(subprocess.Popen(list(map(str, command)), env=env, text=True, **options))
+        return self._processes[-1]
+
+    def pair(self, *flags):
+        a = Node(self, "a", *flags)
+        b = Node(self, "b", f"--join={a.gossip}", *flags)
+        until(lambda: len(a.status()["members"]) == len(b.status()["members"]) == 2, "the two to meet")
+        return a, b
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.wait()
+            for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
+                pipe.close()
+        for client in self.clients:
+            client.close()
+
+
+def form(name, *nodes):
+    """Return a group's ranks, each through a connection of its own."""
+    return form_over(name, [node.connect() for node in nodes])
+
+
+def form_over(name, daemons):
+    size = len(daemons)
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(lambda rank: daemons[rank].group(name, rank, size, timeout=PATIENCE), range(size)))
