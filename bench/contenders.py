@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import select
 import statistics
 import subprocess
 import sys
@@ -61,6 +62,9 @@ class Job(Contender):
     def begin(self, rounds: int) -> None:
         for rank in self.ranks:
             print(rounds, file=rank.stdin, flush=True)
+
+    def ended(self) -> bool:
+        return bool(select.select([self.ranks[0].stdout], [], [], 0)[0])
 
     def end(self) -> list[float]:
         """Return the seconds of the rounds that were begun."""

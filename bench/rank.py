@@ -102,6 +102,7 @@ def main() -> None:
     parser.add_argument("--both-ways", action="store_true")
     parser.add_argument("--shared", action="store_true", help="use p2pd.empty tensors")
     parser.add_argument("--pieces", type=int, help="send a dict of this many tensors")
+    parser.add_argument("--stream", action="store_true", help="check only the last round, so that the links never rest")
     args = parser.parse_args()
     torch.set_num_threads(1)
     peer = {"p2pd": P2pd, "gloo": Gloo}[args.backend](args.rank, args.group)
@@ -109,7 +110,7 @@ def main() -> None:
     ready = torch.zeros(1)
     for line in sys.stdin:
         times = []
-        for _ in range(int(line)):
+        for left in reversed(range(int(line))):
             # Rank 1 says when it has finished checking, so that none of that is timed.
             if args.rank == 0:
                 peer.recv(ready)
@@ -118,7 +119,8 @@ def main() -> None:
             start = time.perf_counter()
             step()
             times.append(time.perf_counter() - start)
-            check()
+            if not args.stream or not left:
+                check()
         print(json.dumps(times), flush=True)
 
 

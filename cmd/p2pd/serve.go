@@ -123,6 +123,7 @@ func (s *serveSettings) serve(cmd *cobra.Command) error {
 	if config.Keys, err = keyfile.Load(s.keyFile); err != nil {
 		return err
 	}
+	signal.Ignore(syscall.SIGPIPE) // the loss of whoever reads the log must not end every job on the node
 	reload := make(chan os.Signal, 1)
 	signal.Notify(reload, syscall.SIGHUP)
 	defer signal.Stop(reload)

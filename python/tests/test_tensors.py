@@ -5,7 +5,6 @@ import math
 import random
 import subprocess
 import sys
-import warnings
 
 import ml_dtypes
 import numpy as np
@@ -23,7 +22,7 @@ NUMPY_DTYPES = [
     [("id", "<i2"), ("at", "<f8", (3,)), ("inner", [("flag", "u1")])],
 ]
 SHAPES = [(), (0,), (3, 0, 2), (5,), (301, 1009)]
-warnings.filterwarnings("ignore", "ComplexHalf")
+pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
 
 
 def noise(size, seed=0):

@@ -46,8 +46,8 @@ class Channel:
 
         # A dict in place of a lock: a thread that is interrupted at any point can still tell whether it holds it.
         self._leader: dict[None, int] = {}
-        self._changed = threading.Condition()
-        self._followers = 0
+        # Each waits on a queue of its own, because an interrupt can leave a Condition broken.
+        self._followers: dict[int, queue.SimpleQueue[None]] = {}
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._in_background = False
         threading.Thread(target=self._work, name="p2pd", daemon=True).start()
@@ -118,7 +118,7 @@ class Channel:
             while not finished() and not self.ended:
                 wait = _TICK if until == math.inf else min(_TICK, max(0.0, until - monotonic()))
                 if self._leader.setdefault(None, me) != me:
-                    self._follow(finished, wait)
+                    self._follow(me, finished, wait)
                 elif not finished() and not self.ended:
                     self._lead(wait, spin_until)
                 if not wait:
@@ -129,18 +129,19 @@ class Channel:
                 if self._followers:
                     self._notify()
 
-    def _follow(self, finished: Callable[[], bool], wait: float) -> None:
-        with self._changed:
-            self._followers += 1
-            try:
-                if self._leader and not finished():
-                    self._changed.wait(wait)
-            finally:
-                self._followers -= 1
+    def _follow(self, me: int, finished: Callable[[], bool], wait: float) -> None:
+        try:
+            bell = self._followers[me] = queue.SimpleQueue()
+            if self._leader and not finished():
+                bell.get(timeout=wait)
+        except queue.Empty:
+            pass
+        finally:
+            self._followers.pop(me, None)
 
     def _notify(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
+        for bell in self._followers.copy().values():
+            bell.put(None)
 
     def _lead(self, wait: float, spin_until: float) -> None:
         if self._stream.backlog:
@@ -223,7 +224,7 @@ class Channel:
 
     def abandon(self) -> None:
         """Leave the connection to the parent of this forked process. No other thread exists, and no lock is sound."""
-        self.lock, self._changed, self._followers = threading.RLock(), threading.Condition(), 0
+        self.lock, self._followers = threading.RLock(), {}
         if not self.ended:
             self._cause = "the connection belongs to the process that forked this one: connect again"
             for op in self.operations.values():

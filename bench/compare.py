@@ -1,0 +1,49 @@
+"""Run p2pd and its peers side by side in the lab, and print each ratio beside its target. Needs root.
+
+    make bench                      every case
+    make bench CASES="cloud wan"    some of them
+"""
+
+import argparse
+import os
+import shutil
+from pathlib import Path
+
+import endurance
+import speed
+from report import Report
+
+CASES = {
+    "cloud": speed.cloud,
+    "open": speed.unshaped,
+    "latency": speed.latency,
+    "rails": speed.rails,
+    "slow-rail": speed.slow_rail,
+    "wan": speed.wan,
+    "cut": endurance.cut_rail,
+    "beside-bulk": endurance.beside_bulk,
+    "footprint": endurance.footprint,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--binary", type=Path, default=Path(__file__).parents[1] / "bin" / "p2pd")
+    parser.add_argument("--turns", type=int, default=5, help="how often each contender runs; the median counts")
+    args = parser.parse_args()
+    if unknown := [case for case in args.cases if case not in CASES]:
+        parser.error(f"there is no case {unknown[0]!r}: choose from {', '.join(CASES)}")
+    if missing := [tool for tool in ("ip", "tc", "nft", "iperf3", "setpriv") if not shutil.which(tool)]:
+        parser.error(f"{', '.join(missing)} not found: install iproute2, nftables, iperf3 and util-linux")
+    if os.geteuid():
+        parser.error("the lab needs root, for namespaces; the daemons in it run as nobody")
+    report = Report()
+    for case in args.cases or CASES:
+        with report.case(case):
+            CASES[case](args.binary, args.turns, report)
+    raise SystemExit(report.conclude())
+
+
+if __name__ == "__main__":
+    main()
