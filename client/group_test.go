@@ -10,15 +10,13 @@ import (
 	"testing"
 	"time"
 
-	"go.uber.org/goleak"
-
 	"p2pd/client"
 	"p2pd/internal/daemon"
 	. "p2pd/internal/testbed"
 	"p2pd/link"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) { Main(m) }
 
 func pair(t *testing.T) (c *Cluster, a, b *client.Group) {
 	c = Start(t, 2, daemon.Config{})

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/zeebo/xxh3"
+
+	"p2pd/internal/stripe"
 )
 
 // conn is an authenticated stream to a peer: TLS or plain text over TCP, or QUIC.
@@ -20,7 +22,7 @@ type conn interface {
 	// readLent and writeLent are Read and Write for lent memory. They touch it only inside
 	// the lease, never wait while inside it, and return fdio.ErrRevoked once it is revoked.
 	readLent(l *lease, p []byte) (int, error)
-	writeLent(l *lease, p []byte) (int, error)
+	writeLent(l *lease, p []byte, backing stripe.Backing) (int, error)
 
 	describe() connInfo
 }

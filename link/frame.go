@@ -77,6 +77,7 @@ const (
 	settled receipt = iota // the oldest chunk has landed, or is no longer wanted
 	missed                 // it was read but not used, and is still wanted
 	pulse                  // it is still arriving: the link is slow, not dead
+	garbled                // its checksum did not match
 )
 
 func (r receipt) encode(buf []byte) []byte { return seal(wire.Writer(buf[:0]).U8(uint8(r))) }
@@ -84,7 +85,7 @@ func (r receipt) encode(buf []byte) []byte { return seal(wire.Writer(buf[:0]).U8
 func parseReceipt(p []byte) (receipt, error) {
 	r, err := unseal(p)
 	kind := receipt(r.U8())
-	if err == nil && kind > pulse {
+	if err == nil && kind > garbled {
 		err = fmt.Errorf("unknown receipt %d", kind)
 	}
 	return kind, errors.Join(err, r.Err())

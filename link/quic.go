@@ -16,6 +16,7 @@ import (
 
 	"p2pd/internal/fdio"
 	"p2pd/internal/netif"
+	"p2pd/internal/stripe"
 )
 
 const (
@@ -108,7 +109,7 @@ func (c *quicConn) readLent(l *lease, p []byte) (int, error) {
 	return n, err
 }
 
-func (c *quicConn) writeLent(l *lease, p []byte) (int, error) {
+func (c *quicConn) writeLent(l *lease, p []byte, _ stripe.Backing) (int, error) {
 	written := 0
 	for written < len(p) {
 		if c.out.Available() == 0 {

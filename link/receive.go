@@ -21,6 +21,8 @@ const (
 	discardStep = 64 << 10
 )
 
+var errGarbled = errors.New("the chunk does not match its checksum")
+
 // chunkReader is the state of an incoming link's goroutine.
 type chunkReader struct {
 	*link
@@ -52,6 +54,10 @@ func (r *chunkReader) readChunk(header chunkHeader) error {
 	}
 	var landed, done bool
 	intact, err := r.readBody(memory, header.length)
+	unused := missed
+	if errors.Is(err, errGarbled) {
+		unused, err = garbled, nil
+	}
 	if err == nil {
 		err = r.report(func(time.Time) error {
 			r.received.add(header.length)
@@ -72,7 +78,7 @@ func (r *chunkReader) readChunk(header chunkHeader) error {
 	case done:
 		return r.answer(settled)
 	}
-	return r.answer(missed)
+	return r.answer(unused)
 }
 
 func (r *chunkReader) begin(header chunkHeader) ([]byte, error) {
@@ -113,7 +119,7 @@ func (r *chunkReader) readBody(memory []byte, length int) (intact bool, err erro
 	trailer, err := parseChunkTrailer(r.frame[:chunkTrailerSize])
 	intact = err == nil && trailer.whole && memory != nil
 	if intact && trailer.sum != r.lease.sum.Sum64() {
-		return false, errCorrupt
+		return false, errGarbled
 	}
 	return intact, err
 }

@@ -50,18 +50,19 @@ func (l *link) writeChunks() error {
 			<-l.wake
 			continue
 		}
-		header := chunkHeader{key: attempt.Key, attempt: attempt.Number, length: len(attempt.Data)}
-		if err := l.writeChunk(header, attempt.Data, frame); err != nil {
+		if err := l.writeChunk(attempt, frame); err != nil {
 			return err
 		}
 	}
 }
 
-func (l *link) writeChunk(header chunkHeader, data, frame []byte) error {
+func (l *link) writeChunk(attempt stripe.Attempt, frame []byte) error {
+	data := attempt.Data
+	header := chunkHeader{key: attempt.Key, attempt: attempt.Number, length: len(data)}
 	if _, err := l.conn.Write(header.encode(frame)); err != nil {
 		return err
 	}
-	written, err := l.conn.writeLent(&l.lease, data)
+	written, err := l.conn.writeLent(&l.lease, data, attempt.Backing)
 	if err != nil && !errors.Is(err, fdio.ErrRevoked) {
 		return err
 	}
@@ -95,6 +96,10 @@ func (l *link) readReceipts() error {
 		var sent bool
 		err = l.report(func(now time.Time) (err error) {
 			b.bulkProgress = now
+			// The backing of a recalled chunk may have been reused before the kernel had read it.
+			if kind == garbled && l.lane.OldestWanted() {
+				return errCorrupt
+			}
 			if kind != pulse {
 				key, sent, err = b.scheduler.Receipt(now, l.lane, kind == settled)
 			}

@@ -12,6 +12,7 @@ import (
 
 	"p2pd/internal/fdio"
 	"p2pd/internal/netif"
+	"p2pd/internal/stripe"
 )
 
 // farRTT divides paths within a site from those between sites.
@@ -88,12 +89,12 @@ func (c *tcpConn) Flush() error {
 
 func (c *tcpConn) readLent(l *lease, p []byte) (int, error) { return c.ReadGuarded(l, p) }
 
-func (c *tcpConn) writeLent(l *lease, p []byte) (int, error) {
-	_, err := c.WritePart(nil, c.held)
+func (c *tcpConn) writeLent(l *lease, p []byte, backing stripe.Backing) (int, error) {
+	_, err := c.WritePart(nil, c.held, nil, 0)
 	if c.held = c.held[:0]; err != nil {
 		return 0, err
 	}
-	return c.WritePart(l, p)
+	return c.WritePart(l, p, backing.File, backing.Offset)
 }
 
 func (c *tcpConn) SetDeadline(t time.Time) error { return c.socket.SetDeadline(t) }

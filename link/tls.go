@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"p2pd/internal/fdio"
+	"p2pd/internal/stripe"
 )
 
 const (
@@ -133,7 +134,7 @@ func (c *tlsConn) readLent(l *lease, p []byte) (int, error) {
 	}
 }
 
-func (c *tlsConn) writeLent(l *lease, p []byte) (int, error) {
+func (c *tlsConn) writeLent(l *lease, p []byte, _ stripe.Backing) (int, error) {
 	const batch = 8 * 16 << 10
 	for written := 0; ; {
 		if !l.Enter() {

@@ -76,7 +76,7 @@ func (b *bundle) tendData(now time.Time) {
 		}
 	}
 	if b.endpoint.config.Links == 0 {
-		b.observe(now, up >= b.width())
+		b.observe(now, up >= width)
 	}
 }
 
@@ -126,7 +126,8 @@ func (b *bundle) probe(now time.Time) (probing bool) {
 }
 
 func (b *bundle) observe(now time.Time, complete bool) {
-	o := stripe.Observation{At: now, Delivered: b.scheduler.Delivered, Saturated: complete && b.scheduler.Saturated()}
+	s := &b.scheduler
+	o := stripe.Observation{At: now, Bytes: s.Delivered, Chunks: s.Settled, Busy: complete && s.Len() > 0, Saturated: s.Saturated()}
 	for _, p := range b.paths.all {
 		if p.share > 0 {
 			o.RTT = max(o.RTT, p.rtt)

@@ -130,12 +130,24 @@ func (s *session) mapRegion(r *wire.Reader) error {
 	if file == nil {
 		return errors.New("a region came without its descriptor")
 	}
-	defer file.Close()
+	defer func() {
+		if file != s.staging {
+			file.Close()
+		}
+	}()
 	memory, err := shm.Map(file, f.Size)
 	if err != nil {
 		return err
 	}
-	if err = s.locked(r, func() error { return s.transfers.Map(f, memory) }); err != nil {
+	err = s.locked(r, func() error {
+		err := s.transfers.Map(f, memory)
+		if err == nil && f.Use == proto.UseSendStaging {
+			s.staging = file
+			s.transfers.Back(file)
+		}
+		return err
+	})
+	if err != nil {
 		shm.Unmap(memory)
 	}
 	return err

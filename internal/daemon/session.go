@@ -42,6 +42,7 @@ type session struct {
 	outbox  outbox
 	files   []*os.File
 	process *os.File // the client's pidfd
+	staging *os.File // the memfd of its send staging
 	cause   atomic.Pointer[error]
 
 	transfers *transfer.Session
@@ -209,7 +210,7 @@ func (s *session) end(cause error) {
 	for _, memory := range regions {
 		shm.Unmap(memory)
 	}
-	for _, file := range append(s.files, s.process) {
+	for _, file := range append(s.files, s.process, s.staging) {
 		file.Close()
 	}
 	s.socket.Close()

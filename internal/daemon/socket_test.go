@@ -8,7 +8,6 @@ import (
 	"testing"
 	"time"
 
-	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
 	"p2pd/client"
@@ -18,7 +17,7 @@ import (
 	. "p2pd/internal/testbed"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) { Main(m) }
 
 // rawClient writes whatever a test tells it to.
 type rawClient struct {

@@ -46,6 +46,8 @@ type call struct {
 	memory  []byte
 	message unix.Msghdr
 	vector  unix.Iovec
+	file    *os.File // if set, the bytes are sent from here, at offset
+	offset  int64
 	n       int
 	err     error
 
@@ -67,7 +69,7 @@ func New(socket syscall.Conn) (*Conn, error) {
 }
 
 func (c *call) prepare(guard Guard, p []byte, flags uintptr) {
-	c.guard, c.memory, c.flags, c.n, c.err = guard, p, flags, 0, nil
+	c.guard, c.memory, c.file, c.flags, c.n, c.err = guard, p, nil, flags, 0, nil
 	c.vector.Base = unsafe.SliceData(p)
 	c.vector.SetLen(min(len(p), maxStep))
 	c.message = unix.Msghdr{Iov: &c.vector, Iovlen: 1}
@@ -79,7 +81,13 @@ func (c *call) try(fd uintptr) bool {
 		c.err = ErrRevoked
 		return true
 	}
-	n, _, errno := unix.RawSyscall(c.trap, fd, uintptr(unsafe.Pointer(&c.message)), c.flags)
+	var n uintptr
+	var errno syscall.Errno
+	if c.file != nil {
+		n, _, errno = unix.RawSyscall6(unix.SYS_SENDFILE, fd, c.file.Fd(), uintptr(unsafe.Pointer(&c.offset)), uintptr(c.vector.Len), 0, 0)
+	} else {
+		n, _, errno = unix.RawSyscall(c.trap, fd, uintptr(unsafe.Pointer(&c.message)), c.flags)
+	}
 	if errno == 0 {
 		c.n = int(n)
 	} else if errno != unix.EAGAIN {
@@ -136,7 +144,7 @@ func (c *Conn) ReadFiles(p, control []byte, files *[]*os.File) (int, error) {
 }
 
 // Write writes all of p.
-func (c *Conn) Write(p []byte) (int, error) { return c.write(nil, p, 0) }
+func (c *Conn) Write(p []byte) (int, error) { return c.write(nil, p, nil, 0, 0) }
 
 // TryWrite writes what the socket will take without waiting.
 func (c *Conn) TryWrite(p []byte) (int, error) {
@@ -145,12 +153,16 @@ func (c *Conn) TryWrite(p []byte) (int, error) {
 }
 
 // WritePart writes all of p, from lent memory unless guard is nil, and lets TCP hold a last partial packet for the next write.
-func (c *Conn) WritePart(guard Guard, p []byte) (int, error) { return c.write(guard, p, unix.MSG_MORE) }
+// If file is not nil, p is mapped from it at offset, and the kernel takes its pages in place of a copy.
+func (c *Conn) WritePart(guard Guard, p []byte, file *os.File, offset int64) (int, error) {
+	return c.write(guard, p, file, offset, unix.MSG_MORE)
+}
 
-func (c *Conn) write(guard Guard, p []byte, flags uintptr) (int, error) {
+func (c *Conn) write(guard Guard, p []byte, file *os.File, offset int64, flags uintptr) (int, error) {
 	written := 0
 	for written < len(p) {
 		c.out.prepare(guard, p[written:], flags|unix.MSG_NOSIGNAL)
+		c.out.file, c.out.offset = file, offset+int64(written)
 		n, err := c.out.result(c.raw.Write(c.out.attempt))
 		if written += n; err != nil {
 			return written, err

@@ -1,6 +1,7 @@
 package stripe
 
 import (
+	"os"
 	"slices"
 
 	"p2pd/internal/fifo"
@@ -14,6 +15,15 @@ type Chunk struct {
 	Flow uint64
 	// Behind is how much of the same transfer follows this chunk. It tells the body from the tail.
 	Behind int64
+	// Backing, if set, lets a plain-text link send Data with no copy.
+	Backing Backing
+}
+
+// Backing is the place in a file at which some memory is mapped. The kernel may still read
+// that place after the chunk has been recalled, so it suits staging and not a client's own tensor.
+type Backing struct {
+	File   *os.File
+	Offset int64
 }
 
 // parcel is a chunk's state from Put until the last copy of it has been accounted for.

@@ -10,36 +10,43 @@ const (
 	// worthwhileGain is how much faster a doubled bundle must be for its new links to stay.
 	worthwhileGain = 1.1
 
-	// A measurement covers at least this much saturated time, and at least this many round trips.
+	// A measurement covers at least this much time, this many round trips, and this many chunks for each link.
 	minMeasurement    = 150 * time.Millisecond
 	measurementRounds = 8
+	measurementChunks = 4
 
-	// A trial that gained nothing is repeated after a pause that doubles between these bounds.
+	// A round of trials is repeated after a pause that doubles between these bounds.
 	minTrialPause = 15 * time.Second
 	maxTrialPause = 8 * time.Minute
 )
 
-// Growth finds how many links are worth having: it doubles the count while that brings more speed.
-// The zero value starts at InitialLinks.
+// Growth finds how many links are worth having. It doubles the count while that brings more speed, and then halves it
+// while that costs none, which undoes what was only noise. The zero value starts at InitialLinks.
 type Growth struct {
 	doublings int
+	shrinking bool
 	baseline  float64 // the rate before the current trial, or 0 outside one
+	previous  float64 // the last rate measured at this width, or 0
 	nextTrial time.Time
 	pause     time.Duration
 
-	last      Observation
-	warmedUp  bool
-	bytes     int64
-	saturated time.Duration
+	last   Observation
+	leadIn int64 // the count of chunks that ends it
+	sample sample
+}
+
+type sample struct {
+	bytes, chunks   int64
+	time, saturated time.Duration
 }
 
 // Observation is a bundle's state at one moment.
 type Observation struct {
-	At        time.Time
-	Delivered int64
-	RTT       time.Duration
-	// Saturated says that all the wanted links are up and chunks are still waiting for them.
-	Saturated bool
+	At            time.Time
+	Bytes, Chunks int64 // delivered so far
+	RTT           time.Duration
+	// Busy says that all the wanted links are up and have work, and Saturated that chunks are waiting for them.
+	Busy, Saturated bool
 }
 
 // Links returns the number of links wanted now.
@@ -47,31 +54,51 @@ func (g *Growth) Links() int { return InitialLinks << g.doublings }
 
 // Observe takes the bundle's state, every few milliseconds while it is busy.
 func (g *Growth) Observe(o Observation) {
-	if o.Saturated && g.last.Saturated {
-		g.bytes += o.Delivered - g.last.Delivered
-		g.saturated += o.At.Sub(g.last.At)
-	}
+	last, s, links := g.last, &g.sample, int64(g.Links())
 	g.last = o
-	span := max(minMeasurement, measurementRounds*o.RTT)
-	switch {
-	case !g.warmedUp && g.saturated >= span/2: // new links are still in slow start
-		g.warmedUp = true
-	case g.warmedUp && g.saturated >= span:
-		g.decide(o.At, float64(g.bytes)/g.saturated.Seconds())
-	default:
+	// Links that are new or have rested take a chunk or so each to get going.
+	if !o.Busy || !last.Busy {
+		g.leadIn = o.Chunks + links
+	}
+	if last.Chunks < g.leadIn {
 		return
 	}
-	g.bytes, g.saturated = 0, 0
+	elapsed := o.At.Sub(last.At)
+	s.bytes, s.chunks, s.time = s.bytes+o.Bytes-last.Bytes, s.chunks+o.Chunks-last.Chunks, s.time+elapsed
+	if o.Saturated {
+		s.saturated += elapsed
+	}
+	if s.time >= max(minMeasurement, measurementRounds*o.RTT) && s.chunks >= measurementChunks*links {
+		g.decide(o.At, float64(s.bytes)/s.time.Seconds(), s.saturated > s.time/2)
+		*s = sample{}
+	}
 }
 
-func (g *Growth) decide(now time.Time, rate float64) {
+func (g *Growth) decide(now time.Time, rate float64, saturated bool) {
+	baseline, previous := g.baseline, g.previous
+	step, helped, room := +1, rate >= baseline*worthwhileGain, saturated && g.Links() < MaxLinks
+	if g.shrinking {
+		step, helped, room = -1, rate*worthwhileGain > baseline, g.doublings > 0
+	}
+	g.baseline, g.previous = 0, rate
 	switch {
-	case g.baseline > 0 && rate < g.baseline*worthwhileGain:
-		g.pause = min(max(2*g.pause, minTrialPause), maxTrialPause)
-		g.doublings, g.baseline, g.nextTrial = g.doublings-1, 0, now.Add(g.pause)
-	case g.Links() < MaxLinks && rate > 0 && !now.Before(g.nextTrial):
-		g.doublings, g.baseline, g.warmedUp = g.doublings+1, rate, false
+	case baseline > 0 && !helped:
+		g.resize(-step)
+		g.turn(now)
+	case now.Before(g.nextTrial) || rate >= previous*worthwhileGain: // a speed that is still rising is no baseline
+	case !room:
+		g.turn(now)
 	default:
-		g.baseline = 0
+		g.resize(step)
+		g.baseline = max(rate, previous)
+	}
+}
+
+func (g *Growth) resize(step int) { g.doublings, g.previous, g.last.Busy = g.doublings+step, 0, false }
+
+func (g *Growth) turn(now time.Time) {
+	if g.shrinking = !g.shrinking; !g.shrinking {
+		g.pause = min(max(2*g.pause, minTrialPause), maxTrialPause)
+		g.nextTrial = now.Add(g.pause)
 	}
 }

@@ -80,6 +80,9 @@ func (l *Lane) Stalled() bool { return l.stalled }
 // Waiting reports whether the lane has chunks without receipts, and since when it has made no progress.
 func (l *Lane) Waiting() (since time.Time, waiting bool) { return l.headSince, l.flights() > 0 }
 
+// OldestWanted reports whether the chunk whose receipt is next has been neither settled nor recalled.
+func (l *Lane) OldestWanted() bool { return l.flying.Len() > 0 && !l.flying.At(0).parcel.done }
+
 // Retire stops new chunks from being assigned to the lane.
 func (l *Lane) Retire() { l.retired = true }
 

@@ -26,15 +26,16 @@ type Scheduler struct {
 	parcels map[Key]*parcel
 	spare   []*parcel
 
-	// Delivered counts the bytes that have receipts, and Resent the chunks that were assigned again.
-	Delivered, Resent int64
+	// Delivered counts the bytes that have receipts, Settled their chunks, and Resent the chunks that were assigned again.
+	Delivered, Settled, Resent int64
 }
 
 // Attempt is one copy of a chunk for a link to write.
 type Attempt struct {
 	Key
-	Number uint32
-	Data   []byte
+	Number  uint32
+	Data    []byte
+	Backing Backing
 }
 
 // Len returns the number of chunks that have been put and are neither settled nor recalled.
@@ -115,7 +116,7 @@ func (s *Scheduler) Next(now time.Time, l *Lane) (Attempt, bool) {
 		}
 		l.flying.Push(f)
 		l.writing = f.parcel
-		return Attempt{Key: f.parcel.Key, Number: f.attempt, Data: f.parcel.Data}, true
+		return Attempt{Key: f.parcel.Key, Number: f.attempt, Data: f.parcel.Data, Backing: f.parcel.Backing}, true
 	}
 	return Attempt{}, false
 }
@@ -130,6 +131,7 @@ func (s *Scheduler) Receipt(now time.Time, l *Lane, settled bool) (Key, bool, er
 	l.measure(now, f)
 	if first {
 		s.Delivered += f.size
+		s.Settled++
 		s.Recall(key)
 	}
 	s.drop(l, f)

@@ -15,6 +15,8 @@ import (
 	"testing"
 	"time"
 
+	"go.uber.org/goleak"
+
 	"p2pd/client"
 	"p2pd/internal/daemon"
 	"p2pd/internal/keyfile"
@@ -22,6 +24,12 @@ import (
 
 // patience is for a loaded machine under the race detector. No test depends on how much of it is used.
 const patience = 60 * time.Second
+
+// Main runs a package's tests, and fails if they leave a goroutine.
+func Main(m *testing.M) {
+	// memberlist's Shutdown does not wait for a probe, which ends by itself within a second.
+	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/hashicorp/memberlist.(*Memberlist).probeNode"))
+}
 
 // Cluster is daemons named n0, n1 and so on, which stop with the test.
 type Cluster struct {

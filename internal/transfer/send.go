@@ -108,8 +108,11 @@ func (op *send) filled(offset int64) {
 	}
 	s.lent = true
 	op.slots[offset] = s
-	behind := op.plan.Size - offset - int64(len(s.memory))
-	op.rank.engine.network.Put(op.node, stripe.Chunk{Key: op.key(offset), Data: s.memory, Flow: op.name.epoch, Behind: behind})
+	c := stripe.Chunk{Key: op.key(offset), Data: s.memory, Flow: op.name.epoch, Behind: op.plan.Size - offset - int64(len(s.memory))}
+	if op.staged {
+		c.Backing = stripe.Backing{File: op.pipe.side.staging.file, Offset: s.at}
+	}
+	op.rank.engine.network.Put(op.node, c)
 }
 
 // Sent says that the links are done with a chunk that was put.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"slices"
 	"time"
 
@@ -64,6 +65,9 @@ func (s *Session) Map(f proto.Map, memory []byte) error {
 	s.regions[f.Region] = &region{memory: memory, users: 1}
 	return nil
 }
+
+// Back names the file of the send staging that has been mapped, so that links can send from it. It must stay open until Detach.
+func (s *Session) Back(file *os.File) { s.out.staging.file = file }
 
 // Unmap returns a region's memory, which nothing will touch again.
 func (s *Session) Unmap(f proto.Unmap) ([]byte, error) {

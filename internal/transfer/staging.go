@@ -1,6 +1,9 @@
 package transfer
 
-import "math/bits"
+import (
+	"math/bits"
+	"os"
+)
 
 const (
 	// slotUnit is the granule of staging: small enough for thousands of small messages, and keeps the map short.
@@ -12,6 +15,7 @@ const (
 // staging hands out slots of a client's staging memory, lowest first, so that few pages are in use and they stay in cache.
 type staging struct {
 	memory []byte
+	file   *os.File // may be nil
 	taken  []uint64 // a bit per unit
 	units  int
 	free   int64
