@@ -1,7 +1,7 @@
 """Run p2pd and its peers side by side in the lab, and print each ratio beside its target. Needs root.
 
-    make bench                      every case
-    make bench CASES="cloud wan"    some of them
+make bench                      every case
+make bench CASES="cloud wan"    some of them
 """
 
 import argparse

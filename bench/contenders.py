@@ -47,7 +47,12 @@ class Job(Contender):
         self.seconds: list[float] = []
         port = str(next(_ports))
         # Gloo takes its address from the hostname unless it is told an interface. On rails it gets the fastest.
-        gloo = {"MASTER_ADDR": address(1), "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "eth1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        gloo = {
+            "MASTER_ADDR": address(1),
+            "MASTER_PORT": port,
+            "GLOO_SOCKET_IFNAME": "eth1",
+            "TORCH_CPP_LOG_LEVEL": "ERROR",
+        }
         self.ranks = [
             lab.spawn(
                 rank + 1,
@@ -64,6 +69,7 @@ class Job(Contender):
             print(rounds, file=rank.stdin, flush=True)
 
     def ended(self) -> bool:
+        assert self.ranks[0].stdout
         return bool(select.select([self.ranks[0].stdout], [], [], 0)[0])
 
     def end(self) -> list[float]:

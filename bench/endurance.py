@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import p2pd
 from contenders import TENSOR, Job
 from netlab import Cluster, Lab
 from report import Report
-
-import p2pd
 
 MIB = 1 << 20
 SMALL_TRANSFERS, IN_FLIGHT = 200_000, 256

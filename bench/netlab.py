@@ -75,7 +75,9 @@ class Lab:
     def sent_bytes(self, host: int, rail: int | None = None) -> int:
         """Return what the kernel has counted leaving a host, on one rail or on all."""
         rails = [rail] if rail else range(1, self.rails + 1)
-        return sum(map(int, self.run(host, "cat", *(f"/sys/class/net/eth{r}/statistics/tx_bytes" for r in rails)).split()))
+        return sum(
+            map(int, self.run(host, "cat", *(f"/sys/class/net/eth{r}/statistics/tx_bytes" for r in rails)).split())
+        )
 
 
 class Cluster:
@@ -87,7 +89,12 @@ class Cluster:
         self._number = lab.clusters
         lab.clusters += 1
         self.link_port, self.gossip_port, http_port = (7460 + 10 * self._number + i for i in range(3))
-        self._flags = [f"--link-port={self.link_port}", f"--gossip-port={self.gossip_port}", f"--http-port={http_port}", *flags]
+        self._flags = [
+            f"--link-port={self.link_port}",
+            f"--gossip-port={self.gossip_port}",
+            f"--http-port={http_port}",
+            *flags,
+        ]
 
     def start(self, seed: str = address(1)) -> "Cluster":
         for host in range(1, self.lab.hosts + 1):

@@ -18,7 +18,7 @@ import p2pd
 
 
 class Gloo:
-    def __init__(self, rank: int, _group: str) -> None:
+    def __init__(self, rank: int) -> None:
         dist.init_process_group("gloo", rank=rank, world_size=2)
         self.peer = 1 - rank
 
@@ -68,7 +68,9 @@ def make_step(args: argparse.Namespace, peer: Gloo | P2pd) -> tuple[Callable[[],
     outgoing: Any = source
     incoming: Any = target
     if args.pieces:
-        outgoing, incoming = ({f"layers.{i}.weight": p.clone() for i, p in enumerate(t.chunk(args.pieces))} for t in (source, target))
+        outgoing, incoming = (
+            {f"layers.{i}.weight": p.clone() for i, p in enumerate(t.chunk(args.pieces))} for t in (source, target)
+        )
 
     def step() -> None:
         if args.both_ways:
@@ -105,7 +107,7 @@ def main() -> None:
     parser.add_argument("--stream", action="store_true", help="check only the last round, so that the links never rest")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    peer = {"p2pd": P2pd, "gloo": Gloo}[args.backend](args.rank, args.group)
+    peer = P2pd(args.rank, args.group) if args.backend == "p2pd" else Gloo(args.rank)
     step, check = make_step(args, peer)
     ready = torch.zeros(1)
     for line in sys.stdin:

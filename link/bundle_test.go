@@ -254,7 +254,7 @@ func TestTheEndThatForgotABundleMakesTheOtherDropIt(t *testing.T) {
 	old := a.peers["b"].bundle
 	a.mu.Unlock()
 	old.fail(errors.New("given up"))
-	next(t, a.down)
+	_ = next(t, a.down)
 	a.Send("b", []byte("second"))
 	if cause := next(t, b.down); !errors.Is(cause, errBundleGone) || string(next(t, b.messages)) != "second" {
 		t.Fatalf("the cause is %v, or the message was lost", cause)

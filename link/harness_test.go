@@ -137,7 +137,7 @@ type proxy struct {
 	conns []net.Conn
 }
 
-func (p *proxy) between(from, to *node) *proxy {
+func (p *proxy) between(from, to *node) {
 	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: localhost.AsSlice()})
 	must(from.t, err)
 	p.address = netif.AddrOf(listener.Addr())
@@ -148,7 +148,6 @@ func (p *proxy) between(from, to *node) *proxy {
 		go p.carry(count-1, near, target)
 	})
 	from.t.Cleanup(func() { listener.Close() })
-	return p
 }
 
 func (p *proxy) carry(i int, near net.Conn, target *net.TCPAddr) {

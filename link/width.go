@@ -84,14 +84,14 @@ func (b *bundle) tendData(now time.Time) {
 func (b *bundle) prune(now time.Time) map[*path]int {
 	serving := map[*path]int{}
 	for _, tag := range slices.Sorted(maps.Keys(b.links)) {
-		switch l := b.links[tag]; {
-		case l.role == Control:
-		case l.role == Incoming:
+		switch l := b.links[tag]; l.role {
+		case Control:
+		case Incoming:
 			// Its dialler closes it when idle, unless the path is gone.
 			if now.Sub(l.heard) > 2*b.endpoint.config.Idle+b.endpoint.config.Grace {
 				b.detach(l, nil)
 			}
-		default:
+		case Outgoing:
 			since, waiting := l.lane.Waiting()
 			// A path that refuses new links keeps those that it has, for as long as they work.
 			if serving[l.path] >= l.path.share && (l.path.err == nil || !b.sending) {

@@ -152,7 +152,7 @@ func (c *Cluster) lostTargets() []string {
 
 // joinAny tries a few of the targets at once. It fails only if they all do, with the most telling error.
 func (c *Cluster) joinAny(targets []string) error {
-	rand.Shuffle(len(targets), func(i, j int) { targets[i], targets[j] = targets[j], targets[i] })
+	rand.Shuffle(len(targets), func(i, j int) { targets[i], targets[j] = targets[j], targets[i] }) //nolint:gosec // it only spreads the load
 	results := make([]error, min(len(targets), joinFanout))
 	var attempts sync.WaitGroup
 	for i := range results {

@@ -53,9 +53,10 @@ func (d *Daemon) listenHTTP() (net.Listener, error) {
 func boundConnections() func(net.Conn, http.ConnState) {
 	open, leaves := &gate.Gate{Limit: maxHTTPConns}, &sync.Map{}
 	return func(conn net.Conn, state http.ConnState) {
-		if state == http.StateNew {
+		switch state {
+		case http.StateNew:
 			leaves.Store(conn, open.Enter(conn))
-		} else if state == http.StateClosed {
+		case http.StateClosed:
 			stored, _ := leaves.LoadAndDelete(conn)
 			if leave, ok := stored.(func()); ok {
 				leave()

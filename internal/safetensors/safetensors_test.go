@@ -24,7 +24,7 @@ func TestTensorsComeInFileOrderAndEveryTruncationIsCalledThat(t *testing.T) {
 	if want := fmt.Sprintf("[{a bfloat16 [2 2] %d 8} {b F4 [6] %d 3}]", header, header+8); err != nil || fmt.Sprint(tensors) != want {
 		t.Fatal(tensors, err)
 	}
-	for cut := range len(whole) {
+	for cut := range whole {
 		if _, _, err := index(whole[:cut]); err == nil || !strings.Contains(err.Error(), "truncated") {
 			t.Fatalf("cut at %d: %v", cut, err)
 		}

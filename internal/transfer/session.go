@@ -121,7 +121,8 @@ func (s *Session) admit(op *operation, kind string) (bool, error) {
 	if s.sends[op.id] != nil || s.recvs[op.id] != nil {
 		return false, fmt.Errorf("operation %d is under way already", op.id)
 	}
-	r, code, reason := op.rank, proto.OK, ""
+	var code proto.Code
+	r, reason := op.rank, ""
 	anySource := kind == "recv" && op.peer == proto.AnySource
 	switch {
 	case !anySource && !r.has(op.peer):

@@ -10,7 +10,9 @@ from harness import ROOT, Site, form
 @pytest.fixture(scope="session")
 def binary(tmp_path_factory):
     path = tmp_path_factory.mktemp("bin") / "p2pd"
-    subprocess.run(["go", "build", "-o", path, "./cmd/p2pd"], cwd=ROOT, env={**os.environ, "CGO_ENABLED": "0"}, check=True)
+    subprocess.run(
+        ["go", "build", "-o", path, "./cmd/p2pd"], cwd=ROOT, env={**os.environ, "CGO_ENABLED": "0"}, check=True
+    )
     return path
 
 

@@ -42,7 +42,9 @@ class Node:
         return json.loads(self.cli("status", "--json").communicate()[0])
 
     def cli(self, *arguments, wrap=()):
-        return self.site.spawn([*wrap, self.site.binary, *arguments], self, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        return self.site.spawn(
+            [*wrap, self.site.binary, *arguments], self, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        )
 
     def trainer(self, script):
         command = [sys.executable, "-u", "-c", "import p2pd\n" + textwrap.dedent(script)]

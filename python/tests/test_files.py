@@ -36,7 +36,9 @@ def test_a_published_model_arrives_with_the_same_hash(site, model, tmp_path, tra
 def test_a_full_disk_is_named_at_both_ends_and_the_old_file_stays(nodes, tmp_path):
     (tmp_path / "big").write_bytes(bytes(2 << 20))
     (disk := tmp_path / "disk").mkdir()
-    script = f'mount -t tmpfs -o size=1m none {disk}; cd {disk}; echo old >big; "$@"; code=$?; ls -A; cat big; exit $code'
+    script = (
+        f'mount -t tmpfs -o size=1m none {disk}; cd {disk}; echo old >big; "$@"; code=$?; ls -A; cat big; exit $code'
+    )
     receiver = nodes[1].cli("recv", "big", "--from=a", wrap=["unshare", "--mount", "sh", "-c", script, "sh"])
     sender = nodes[0].cli("send", tmp_path / "big", "--to=b")
     outputs = [end.communicate() for end in (receiver, sender)]
@@ -51,10 +53,15 @@ def test_a_long_transfer_shows_a_bar_on_a_terminal_and_no_file_until_it_is_whole
         file.truncate(300 << 20)
     screen, terminal = pty.openpty()
     site = nodes[0].site
-    receiver = site.spawn([site.binary, "recv", tmp_path / "copy", "--from=a"], nodes[1], stdout=subprocess.DEVNULL, stderr=terminal)
+    receiver = site.spawn(
+        [site.binary, "recv", tmp_path / "copy", "--from=a"], nodes[1], stdout=subprocess.DEVNULL, stderr=terminal
+    )
     os.close(terminal)
     sender = nodes[0].cli("send", tmp_path / "big", "--to=b")
-    until(lambda: any("have arrived" in str(g) and ": 0 of" not in str(g) for g in nodes[1].status()["groups"]), "some bytes")
+    until(
+        lambda: any("have arrived" in str(g) and ": 0 of" not in str(g) for g in nodes[1].status()["groups"]),
+        "some bytes",
+    )
     sender.send_signal(signal.SIGSTOP)
     with pytest.raises(subprocess.TimeoutExpired):
         receiver.wait(0.5)

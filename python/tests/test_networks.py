@@ -1,4 +1,4 @@
-"""Real kernels' networks, in namespaces: odd topologies, cuts and partitions. Every flag is at its default unless shown."""
+"""Real kernels' networks, in namespaces: odd topologies, cuts and partitions. Flags are defaults unless shown."""
 
 import os
 import subprocess
@@ -6,9 +6,9 @@ import sys
 
 import pytest
 from harness import form_over, until
-from netlab import Cluster, Lab, address
 
 import p2pd
+from netlab import Cluster, Lab, address
 
 pytestmark = pytest.mark.usefixtures("namespaces")
 DATA = os.urandom(24 << 20)
@@ -29,7 +29,8 @@ def sh(lab, host, script):
 
 
 def drop(lab, host, rule):
-    sh(lab, host, f"nft 'add table inet cut; add chain inet cut in {{ type filter hook input priority 0; }}; add rule inet cut in {rule} drop'")
+    chain = "add table inet cut; add chain inet cut in { type filter hook input priority 0; }"
+    lab.run(host, "nft", f"{chain}; add rule inet cut in {rule} drop")
 
 
 class Job:

@@ -15,7 +15,9 @@ from p2pd import _wire
 
 
 def test_frames_match_the_vectors_that_go_is_held_to():
-    vectors = {name: bytes.fromhex(text) for name, text in json.loads((ROOT / "testdata/socket-v1.json").read_text()).items()}
+    vectors = {
+        name: bytes.fromhex(text) for name, text in json.loads((ROOT / "testdata/socket-v1.json").read_text()).items()
+    }
     written = {
         "hello": _wire.hello(),
         "map": _wire.map_region(3, 1 << 33, _wire.RECV_STAGING),
@@ -87,7 +89,9 @@ def test_futures_can_be_awaited_and_a_cancelled_task_cancels_its_operation(ranks
 
 
 def test_a_timeout_names_operation_peer_and_cause_and_consumes_nothing(ranks):
-    with pytest.raises(p2pd.TimeoutError, match=r'send to rank 1 .* tag 3: timed out after 0.05 s: .* "b" has posted no matching'):
+    with pytest.raises(
+        p2pd.TimeoutError, match=r'send to rank 1 .* tag 3: timed out after 0.05 s: .* "b" has posted no matching'
+    ):
         ranks[0].send(b"lost", 1, 3, timeout=0.05)
     sending = ranks[0].isend(b"kept", 1, 3)
     with pytest.raises(TimeoutError, match="still in flight"):
@@ -162,7 +166,9 @@ def test_a_missing_daemon_is_named_and_no_other_is_tried(monkeypatch, tmp_path):
 
 
 def test_python_reads_what_go_sends(nodes, tmp_path):
-    header = b'{"w":{"dtype":"BF16","shape":[2],"data_offsets":[0,4]},"b":{"dtype":"I8","shape":[],"data_offsets":[4,5]}}'
+    header = (
+        b'{"w":{"dtype":"BF16","shape":[2],"data_offsets":[0,4]},"b":{"dtype":"I8","shape":[],"data_offsets":[4,5]}}'
+    )
     (tmp_path / "m.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + b"\x80\x3f\x00\x40\x07")
     sender = nodes[0].cli("send", tmp_path / "m.safetensors", "--to=b")
     group = nodes[1].connect().group("files/a/b/", 1, 2)

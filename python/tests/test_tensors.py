@@ -14,7 +14,8 @@ from harness import form, until
 
 import p2pd
 
-TORCH_DTYPES = "bool uint8 int16 uint32 int64 float16 bfloat16 float32 float64 complex32 complex64 complex128 float8_e4m3fn float8_e5m2"
+TORCH_DTYPES = "bool uint8 int16 uint32 int64 float16 bfloat16 float32 float64 complex32 complex64 complex128"
+TORCH_DTYPES += " float8_e4m3fn float8_e5m2"
 NUMPY_DTYPES = [
     *["bool", "int8", "uint64", "float16", "float32", "longdouble", "complex128", ">f4", "datetime64[ns]", "S7", "U3"],
     ml_dtypes.bfloat16,
@@ -78,7 +79,9 @@ def test_any_strides_as_source_and_destination(ranks, seed):
     rng = random.Random(seed)
     shape = rng.choice([(70001,), (257, 311), (37, 41, 43), (3, 5, 7, 1009)])
     dtype = rng.choice(["int8", "float32", "complex128"])
-    source, target = (random_array((16 * math.prod(shape),), rng.choice([dtype, getattr(torch, dtype)])) for _ in range(2))
+    source, target = (
+        random_array((16 * math.prod(shape),), rng.choice([dtype, getattr(torch, dtype)])) for _ in range(2)
+    )
     x = random_view(rng, source[7:] if len(shape) < 4 else source, shape)
     expected = np.asarray(target).copy()
     state = rng.getstate()
@@ -93,7 +96,12 @@ def test_any_strides_as_source_and_destination(ranks, seed):
 
 def test_buffers_come_back_as_buffers(ranks):
     big = noise(1 << 20).tobytes()
-    assert [cross(ranks, x) for x in (b"", b"abc", bytearray(big), memoryview(big)[::3])] == [b"", b"abc", big, big[::3]]
+    assert [cross(ranks, x) for x in (b"", b"abc", bytearray(big), memoryview(big)[::3])] == [
+        b"",
+        b"abc",
+        big,
+        big[::3],
+    ]
     assert cross(ranks, array.array("f", [1.5, 2])).tolist() == [1.5, 2]
     out = array.array("d", [0, 0])
     cross(ranks, np.array([3.0, 4.0]), out=out)

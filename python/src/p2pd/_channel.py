@@ -73,7 +73,7 @@ class Channel:
             self.write(frame)
 
     def run(self, op: Operation, timeout: float) -> None:
-        """Start an operation and wait for it. If the wait is interrupted, the operation is over before that is raised."""
+        """Start an operation and wait for it. An interrupt is raised only once the operation is over."""
         try:
             self.start(op, timeout)
             self.serve(op)

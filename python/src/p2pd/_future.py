@@ -49,7 +49,7 @@ class Future(Generic[T]):
         return self.result(timeout)
 
     def cancel(self) -> bool:
-        """End the operation and wait until it has. Return False if it ended some other way first, such as by succeeding."""
+        """End the operation and wait until it has. Return False if it succeeded or failed first."""
         self._channel.cancel(self._op)
         self._channel.serve(self._op)
         return isinstance(self._op.error, CancelledError)
@@ -60,7 +60,7 @@ class Future(Generic[T]):
         return self._op.source
 
     def add_done_callback(self, callback: "Callable[[Future[T]], object]") -> None:
-        """Call back from the client's own thread when the operation ends, or now if it has. The callback must be quick."""
+        """Call back from the client's own thread when the operation ends, or now if it has. It must be quick."""
 
         def call() -> None:
             callback(self)

@@ -22,8 +22,7 @@ def library(name: str) -> Any:
     return importlib.import_module(f"{__package__}._{name}")
 
 
-@functools.lru_cache(maxsize=256)
-def _piece_maker(kind: type) -> Callable[[Any, bool], Piece]:
+def _find_piece_maker(kind: type) -> Callable[[Any, bool], Piece]:
     # A value can only be of a library that its maker has imported.
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     maker: Callable[[Any, bool], Piece] = _buffer.piece
@@ -32,6 +31,9 @@ def _piece_maker(kind: type) -> Callable[[Any, bool], Piece]:
     elif numpy and issubclass(kind, (numpy.ndarray, numpy.generic)):
         maker = library("numpy").piece
     return maker
+
+
+_piece_maker: Callable[[type], Callable[[Any, bool], Piece]] = functools.lru_cache(maxsize=256)(_find_piece_maker)
 
 
 @functools.lru_cache(maxsize=1024)

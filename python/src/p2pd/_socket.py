@@ -32,7 +32,7 @@ def _dial(path: str, own: bool, timeout: float) -> socket.socket | None:
             return None
         if isinstance(error, PermissionError):
             raise DaemonError(
-                f"permission denied at {path}: this user must be in the socket's group, usually \"p2pd\""
+                f'permission denied at {path}: this user must be in the socket\'s group, usually "p2pd"'
             ) from None
         raise DaemonError(f"cannot connect to {path}: {error}") from None
     if own and uid != os.getuid():  # anyone can make a folder in /tmp
