@@ -17,13 +17,13 @@ import (
 )
 
 func main() {
+	cobra.EnableCommandSorting = false
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // a second signal ends the process at once
 	os.Exit(run(ctx, os.Args[1:], os.Stdout, os.Stderr))
 }
 
 func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
-	cobra.EnableCommandSorting = false
 	root := &cobra.Command{
 		Use:               "p2pd",
 		Short:             "p2pd moves tensors between machines over striped TCP and QUIC links",

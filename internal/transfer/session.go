@@ -122,7 +122,8 @@ func (s *Session) admit(op *operation, kind string) (bool, error) {
 		return false, fmt.Errorf("operation %d is under way already", op.id)
 	}
 	var code proto.Code
-	r, reason := op.rank, ""
+	var reason string
+	r := op.rank
 	anySource := kind == "recv" && op.peer == proto.AnySource
 	switch {
 	case !anySource && !r.has(op.peer):
