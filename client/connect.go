@@ -37,7 +37,7 @@ func Connect(ctx context.Context, opts ...Option) (*Daemon, error) {
 	}
 	socket, err := find(ctx, cmp.Or(o.socket, os.Getenv("P2PD_SOCKET")))
 	if err != nil {
-		return nil, &failure{ErrDaemon, err.Error()}
+		return nil, &failure{errors.Join(ErrDaemon, ctx.Err()), err.Error()}
 	}
 	d := &Daemon{
 		socket: socket, frames: proto.Scanner{Read: socket.Read}, ended: make(chan struct{}),
@@ -45,7 +45,7 @@ func Connect(ctx context.Context, opts ...Option) (*Daemon, error) {
 	}
 	if err := d.greet(ctx); err != nil {
 		socket.Close()
-		return nil, &failure{ErrDaemon, fmt.Sprintf("the daemon at %v did not accept this client: %v", socket.RemoteAddr(), err)}
+		return nil, &failure{errors.Join(ErrDaemon, ctx.Err()), fmt.Sprintf("the daemon at %v did not accept this client: %v", socket.RemoteAddr(), err)}
 	}
 	go d.read()
 	return d, nil
@@ -111,6 +111,6 @@ func (d *Daemon) greet(ctx context.Context) error {
 	}
 	var welcome proto.Welcome
 	welcome.Parse(&r)
-	d.node = welcome.Node
+	d.node, d.maxRegions = welcome.Node, welcome.Regions
 	return r.Err()
 }

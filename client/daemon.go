@@ -20,7 +20,7 @@ import (
 	"p2pd/internal/wire"
 )
 
-// The results of Status and Bench. Their JSON is what `p2pd status --json` prints.
+// The results of Status and Bench. Their JSON is what `p2pd status --json` prints, and docs/commands.md lists the fields.
 type (
 	// Status is a daemon's view of the cluster.
 	Status = proto.StatusResult
@@ -38,10 +38,11 @@ type (
 //
 // One goroutine reads the socket. It alone copies payloads and ends operations, so no copy outlives its operation.
 type Daemon struct {
-	socket *net.UnixConn
-	node   string
-	frames proto.Scanner
-	ended  chan struct{}
+	socket     *net.UnixConn
+	node       string
+	frames     proto.Scanner
+	maxRegions int // further shared memory is staged like any other
+	ended      chan struct{}
 
 	// writing orders frames, and guards what must agree with that order. It is taken before mu.
 	writing sync.Mutex
@@ -91,10 +92,28 @@ func (d *Daemon) Close() error {
 		leaves = append(leaves, proto.Leave{Group: g.id})
 	}
 	d.mu.Unlock()
+	d.settle("the connection was closed", func(*operation) bool { return true })
 	d.write(leaves...)
 	_ = d.socket.CloseWrite() // it fails only if the connection has ended
 	<-d.ended
 	return nil
+}
+
+// settle cancels operations and waits for them. Leaving a group with them in flight would give their two ends different outcomes.
+func (d *Daemon) settle(reason string, which func(*operation) bool) {
+	var pending []*operation
+	var cancels []frame
+	d.mu.Lock()
+	for _, op := range d.ops {
+		if which(op) {
+			pending, cancels = append(pending, op), append(cancels, proto.Cancel{Op: op.id, Code: proto.Cancelled, Reason: reason})
+		}
+	}
+	d.mu.Unlock()
+	d.write(cancels...)
+	for _, op := range pending {
+		<-op.done
+	}
 }
 
 type frame interface{ Append([]byte) []byte }
@@ -152,7 +171,7 @@ func (d *Daemon) read() {
 	switch {
 	case errors.Is(err, errFatal):
 	case released:
-		err = errors.New("the daemon has died")
+		err = errors.New("the daemon has died, or has dropped this client and logged why")
 	default:
 		err = fmt.Errorf("the connection to the daemon failed: %w", err)
 	}

@@ -207,6 +207,9 @@ func (t *fileTransfer) converse(ctx context.Context, part func(context.Context) 
 	parting, cancel := context.WithTimeout(context.WithoutCancel(ctx), partingTimeout)
 	defer cancel()
 	if secondhand := errors.Is(err, ErrAborted) || errors.Is(err, ErrPeerLost) || errors.Is(err, context.Canceled); ctx.Err() != nil || !secondhand {
+		if errors.Is(context.Cause(ctx), context.Canceled) {
+			err = &failure{context.Canceled, "interrupted"}
+		}
 		_ = t.tell(parting, failureTag, err.Error()) // if it cannot be told, it finds that this end has left
 		return err
 	}

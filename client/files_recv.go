@@ -17,6 +17,9 @@ import (
 	"p2pd/internal/proto"
 )
 
+// draftPrefix marks what has not all arrived. A receiver that is killed leaves it behind, so a sender skips it.
+const draftPrefix = ".p2pd-partial-"
+
 // RecvPath receives what a [Daemon.SendPath] on another node sends. Nothing appears until all of it has arrived and is on disk.
 //
 // A file replaces path, or goes into it if path is a folder or ends in a slash. A folder becomes path;
@@ -98,7 +101,7 @@ type arrival struct {
 }
 
 func newArrival(path string, l listing) (*arrival, error) {
-	a := &arrival{listing: l, target: filepath.Clean(path), draft: ".p2pd-partial-" + rand.Text()}
+	a := &arrival{listing: l, target: filepath.Clean(path), draft: draftPrefix + rand.Text()}
 	info, err := os.Stat(a.target)
 	isFolder := err == nil && info.IsDir()
 	switch {
@@ -106,6 +109,9 @@ func newArrival(path string, l listing) (*arrival, error) {
 		return nil, fmt.Errorf("a folder is being sent, but %s is a file", path)
 	case !l.Folder && (isFolder || strings.HasSuffix(path, "/")):
 		a.target = filepath.Join(path, string(l.Name))
+	}
+	if resolved, err := filepath.EvalSymlinks(a.target); err == nil {
+		a.target = resolved
 	}
 	home := filepath.Dir(a.target)
 	if a.merge = l.Folder && isFolder; a.merge {
@@ -138,6 +144,8 @@ func (a *arrival) prepare() error {
 	for _, e := range a.listing.Entries {
 		old, err := a.root.Lstat(a.final(e))
 		switch {
+		case err == nil && e.Folder && old.Mode().Type() == fs.ModeSymlink:
+			err = fmt.Errorf("%s is a symbolic link, and none is followed inside the destination", filepath.Join(a.root.Name(), a.final(e)))
 		case err == nil && old.IsDir() != e.Folder:
 			err = fmt.Errorf("%s is in the way: one is a folder and the other is not", filepath.Join(a.root.Name(), a.final(e)))
 		case e.Folder:

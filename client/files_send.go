@@ -79,7 +79,7 @@ func (l *listing) add(root, relative string, parents []fs.FileInfo) error {
 	l.Entries = append(l.Entries, listed{Path: []byte(relative), Folder: true, Mode: info.Mode().Perm()})
 	children, err := os.ReadDir(path)
 	for _, child := range children {
-		if err == nil {
+		if err == nil && !strings.HasPrefix(child.Name(), draftPrefix) {
 			err = l.add(root, filepath.Join(relative, child.Name()), append(parents, info))
 		}
 	}
@@ -111,6 +111,9 @@ func openSource(path string) (*source, error) {
 }
 
 func (s *source) describe() error {
+	if n, _ := s.file.ReadAt(make([]byte, 1), s.info.Size()); n > 0 {
+		return fmt.Errorf("%s holds more than its stated size: it is growing, or is not an ordinary file", s.file.Name())
+	}
 	plain := func(name string, size int64) entry { return entry{name, "buffer", "uint8", []int64{size}, size} }
 	s.description = description{Entries: []entry{plain("", s.info.Size())}}
 	if !strings.EqualFold(filepath.Ext(s.file.Name()), ".safetensors") {

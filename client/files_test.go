@@ -132,7 +132,7 @@ func TestAFailureIsToldAtBothEndsAndLeavesNothing(t *testing.T) {
 		{"absent", "absent: no such file", nil},
 		{"loop", "is a link to a folder that holds it", nil},
 		{"big", "big changed while it was being sent", func(int64, int64) { _ = os.Truncate(from+"/big", 59<<20) }},
-		{"big", "cancelled", func(int64, int64) { interrupt() }},
+		{"big", "interrupted", func(int64, int64) { interrupt() }},
 	} {
 		to := before.write(t)
 		_, sendErr, recvErr := e.move(interruptible, from+"/"+c.path, to+"/kept", client.FileOptions{Progress: c.progress})

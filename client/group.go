@@ -89,19 +89,13 @@ func (g *Group) Close() error {
 	d := g.daemon
 	frozen := time.AfterFunc(confirmTimeout, d.giveUp)
 	defer frozen.Stop()
+	own := func(op *operation) bool { return op.group == g }
+	d.settle("the group was closed", own)
 	d.write(proto.Leave{Group: g.id})
+	d.settle("the group was closed", own) // those that were started meanwhile
 	d.mu.Lock()
+	defer d.mu.Unlock()
 	delete(d.groups, g)
-	var pending []*operation
-	for _, op := range d.ops {
-		if op.group == g {
-			pending = append(pending, op)
-		}
-	}
-	d.mu.Unlock()
-	for _, op := range pending {
-		<-op.done
-	}
 	return nil
 }
 
@@ -145,7 +139,7 @@ func (g *Group) Isend(ctx context.Context, dst int, tag int64, tensors ...Tensor
 }
 
 // Recv returns the next message from rank src with the tag. With out, it fills those tensors,
-// whose names, dtypes and sizes must be the sender's; without, it allocates.
+// whose dtypes and sizes, and in a batch names and shapes, must be the sender's; without, it allocates.
 func (g *Group) Recv(ctx context.Context, src int, tag int64, out ...Tensor) (Message, error) {
 	return g.Irecv(ctx, src, tag, out...).Wait()
 }

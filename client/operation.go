@@ -90,7 +90,7 @@ func (d *Daemon) submit(ctx context.Context, op *operation, request func() (fram
 }
 
 func codeFor(ctx context.Context) proto.Code {
-	if errors.Is(context.Cause(ctx), context.DeadlineExceeded) {
+	if errors.Is(errors.Join(ctx.Err(), context.Cause(ctx)), context.DeadlineExceeded) {
 		return proto.TimedOut
 	}
 	return proto.Cancelled

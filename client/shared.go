@@ -11,9 +11,6 @@ import (
 	"p2pd/internal/shm"
 )
 
-// maxRegions stays below the daemon's limit. Further memory is staged like any other.
-const maxRegions = 1000
-
 // Shared is memory that the daemon can read and write itself, so that a tensor in it crosses with no copy.
 type Shared struct {
 	id     uint64
@@ -94,7 +91,7 @@ func address(p []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(
 func (d *Daemon) share(data []byte) (*Shared, proto.Place) {
 	allShared.Lock()
 	i := slices.IndexFunc(allShared.open, func(s *Shared) bool { return !s.detached && address(data)-address(s.memory) < uintptr(len(s.memory)) })
-	if i < 0 || !d.regions[allShared.open[i]] && len(d.regions) >= maxRegions {
+	if i < 0 || !d.regions[allShared.open[i]] && len(d.regions) >= d.maxRegions {
 		allShared.Unlock()
 		return nil, proto.Place{}
 	}

@@ -57,6 +57,8 @@ func describe(tensors []Tensor) (description, error) {
 	for _, t := range tensors {
 		e := entryFor(t)
 		switch {
+		case !dtype.Named(e.dtype):
+			return d, &failure{ErrInvalid, fmt.Sprintf("%q is not a dtype: use PyTorch's or NumPy's name, such as \"bfloat16\"", e.dtype)}
 		case !dtype.Fits(e.dtype, e.shape, e.size):
 			return d, &failure{ErrInvalid, fmt.Sprintf("%d bytes are not %s of shape %v", e.size, e.dtype, e.shape)}
 		case names[t.Name]:
@@ -110,7 +112,7 @@ func (d description) fit(out []Tensor, own description) ([]Tensor, error) {
 		if !found {
 			return nil, mismatch("the send has %q, but the receive does not", sent.name)
 		}
-		if expected := entryFor(t); expected.dtype != sent.dtype || expected.size != sent.size {
+		if expected := entryFor(t); expected.dtype != sent.dtype || expected.size != sent.size || d.Batch && !slices.Equal(expected.shape, sent.shape) {
 			named := map[bool]string{true: fmt.Sprintf(" for %q", sent.name)}[d.Batch]
 			return nil, mismatch("the send has %v%s, but the receive expects %v", sent, named, expected)
 		}

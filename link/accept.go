@@ -53,6 +53,9 @@ func (e *Endpoint) welcome(c conn, from net.Addr, establish func(context.Context
 		if !disarm() {
 			err = fmt.Errorf("no handshake within %v", handshakeTimeout)
 		}
+		if errors.Is(err, net.ErrClosed) {
+			err = fmt.Errorf("it was the oldest of %d unfinished handshakes", maxHandshakes)
+		}
 		if err != nil && e.ctx.Err() == nil {
 			e.warnings.Warn("refused a link", "from", from.String(), "cause", explainTLS(err))
 		}
@@ -129,9 +132,11 @@ func (e *Endpoint) judge(h hello) (verdict, string) {
 		return unknown, ""
 	case b == nil:
 		return welcome, ""
-	// An earlier incarnation is believed once the later one is silent: the node's clock may have been set back.
-	case h.bundle < b.theirs && (h.incarnation == b.theirIncarnation || b.controlLink != nil && time.Since(b.controlLink.heard) < silenceLimit):
-		return refused, fmt.Sprintf("a later bundle with a node named %q is open", h.node)
+	case h.incarnation == b.theirIncarnation && h.bundle < b.theirs:
+		return refused, fmt.Sprintf("a later bundle with node %q is open", h.node)
+	// Another incarnation is believed only once this one is silent: it may be a second node with the same name.
+	case h.incarnation != b.theirIncarnation && b.controlLink != nil && time.Since(b.controlLink.heard) < silenceLimit:
+		return refused, fmt.Sprintf("another live node is named %q", h.node)
 	case h.tag != controlTag && b.incoming > 0 && e.incoming >= maxIncoming:
 		return refused, "the node has reached its limit of incoming links"
 	}

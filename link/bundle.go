@@ -122,7 +122,8 @@ func (b *bundle) survey() {
 	e := b.endpoint
 	e.mu.Lock()
 	_, waiting := b.control.Waiting()
-	due := (waiting || b.scheduler.Len() > 0) && time.Since(b.paths.surveyed) > surveyInterval
+	age := time.Since(b.paths.surveyed)
+	due := waiting && age > quietSurvey || (b.scheduler.Len() > 0 || len(b.paths.all) == 0 && waiting) && age > busySurvey
 	if due {
 		b.paths.surveyed = time.Now()
 	}

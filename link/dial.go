@@ -5,7 +5,10 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"net/netip"
 	"time"
+
+	"p2pd/internal/netif"
 )
 
 const (
@@ -136,6 +139,19 @@ func (b *bundle) accepted(reply hello) error {
 	}
 	b.theirs, b.theirIncarnation = reply.bundle, reply.incarnation
 	return nil
+}
+
+// Identify asks which node of this cluster listens at an address. It opens no bundle.
+func (e *Endpoint) Identify(ctx context.Context, at netip.AddrPort) (node string, incarnation uint64, err error) {
+	e.mu.Lock()
+	h := e.introduce() // it names no peer, so it is refused, in a hello that says by whom
+	e.mu.Unlock()
+	local, _ := netif.Source(at) // with no route, dialling says so
+	c, reply, err := e.greet(ctx, route{transport: e.config.Transports[0], local: local, remote: at}, h)
+	if err != nil {
+		return "", 0, err
+	}
+	return reply.node, reply.incarnation, c.Close()
 }
 
 // greet connects and exchanges hellos.

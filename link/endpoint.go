@@ -232,6 +232,12 @@ func (e *Endpoint) Appetite(peer string, chunkSize int64) (bytes int64) {
 	return bytes
 }
 
+// Backlog returns how many bytes of messages the peer has not acknowledged. At 64 MiB the bundle fails.
+func (e *Endpoint) Backlog(peer string) (bytes int) {
+	e.ifOpen(peer, func(b *bundle) { bytes = b.control.Backlog() })
+	return bytes
+}
+
 // use runs f on the peer's bundle, which it opens if need be.
 func (e *Endpoint) use(name string, f func(*bundle, time.Time)) {
 	e.mu.Lock()

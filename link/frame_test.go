@@ -58,7 +58,7 @@ func FuzzFrames(f *testing.F) {
 		if h, err := parseChunkHeader(p); err == nil && (h.length <= 0 || h.length > 8<<20) {
 			t.Fatalf("a chunk of %d bytes passed", h.length)
 		}
-		if kind, err := parseReceipt(p); err == nil && kind > pulse {
+		if kind, err := parseReceipt(p); err == nil && kind > garbled {
 			t.Fatalf("receipt %d passed", kind)
 		}
 		_, _ = parseChunkTrailer(p)

@@ -11,13 +11,15 @@ import (
 )
 
 const (
-	// A path that has worked is tried again soon, so that it is back in use within seconds of healing.
-	// One that never has is probably not a path at all, and the pause doubles up to the second bound.
-	retryPause    = 500 * time.Millisecond
-	maxRetryPause = 30 * time.Second
+	// A path that has worked is tried again soon, so that it is back in use within seconds of healing. For one that
+	// never has, the pause doubles: to the second bound within a subnet, and otherwise, as it is probably no path, to the third.
+	retryPause       = 500 * time.Millisecond
+	maxNeighborPause = 2 * time.Second
+	maxRetryPause    = 30 * time.Second
 
-	// surveyInterval is how often a bundle in use looks for new interfaces and routes.
-	surveyInterval = 10 * time.Second
+	// A bundle looks for new interfaces and routes this often while it has chunks to send, and while it has only messages.
+	busySurvey  = 2 * time.Second
+	quietSurvey = 10 * time.Second
 )
 
 // path is a route and what became of trying it. Endpoint.mu guards it, but for the route, which is constant.
@@ -46,6 +48,9 @@ func (p *path) worked(info connInfo) {
 func (p *path) failed(now time.Time, err error) {
 	if p.pause = min(2*p.pause, maxRetryPause); p.proven || p.pause == 0 {
 		p.pause = retryPause
+	}
+	if p.neighbor {
+		p.pause = min(p.pause, maxNeighborPause)
 	}
 	p.err, p.retry = err, now.Add(p.pause)
 }

@@ -22,6 +22,7 @@ type route struct {
 	local     netip.Addr
 	remote    netip.AddrPort
 	forced    bool // the kernel would choose another interface
+	neighbor  bool // the peer is in the subnet of one of this node's interfaces
 	public    bool // used only while no private route works
 }
 
@@ -84,7 +85,7 @@ func (s survey) routesTo(remote netip.AddrPort, all []netip.AddrPort) []route {
 
 	var routes []route
 	if routed && s.filter.Allows(usual) {
-		routes = append(routes, route{nic: usual, local: source, remote: remote, public: public})
+		routes = append(routes, route{nic: usual, local: source, remote: remote, neighbor: onLink, public: public})
 	}
 	for _, a := range s.addresses {
 		local := a.Prefix.Addr()
@@ -95,7 +96,7 @@ func (s survey) routesTo(remote netip.AddrPort, all []netip.AddrPort) []route {
 		// An interface that shares a subnet with the peer is used for that subnet alone.
 		sharesSubnet := slices.ContainsFunc(all, func(r netip.AddrPort) bool { return a.Prefix.Contains(r.Addr()) })
 		if a.Prefix.Contains(ip) || !onLink && !sharesSubnet {
-			routes = append(routes, route{nic: a.Interface, local: local, remote: remote, forced: true, public: public})
+			routes = append(routes, route{nic: a.Interface, local: local, remote: remote, forced: true, neighbor: onLink, public: public})
 		}
 	}
 	return routes

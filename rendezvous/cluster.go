@@ -51,7 +51,10 @@ type Config struct {
 	Seeds []string
 	// Addresses says where this node can be reached, given the gossip port. It is asked again every few seconds.
 	Addresses func(gossipPort uint16) ([]Address, error)
-	Log       *slog.Logger
+	// Identify asks who is at an address, by some means that proves the cluster key. Without it, a second node
+	// with this one's name goes unnoticed, and whoever has taken a lost node's address is joined.
+	Identify func(ctx context.Context, at Address) (node string, incarnation uint64, err error)
+	Log      *slog.Logger
 }
 
 // Cluster is this node's view of the members. It is safe for concurrent use.
@@ -62,7 +65,6 @@ type Cluster struct {
 	transport *transport
 	keyring   *memberlist.Keyring
 	list      *memberlist.Memberlist
-	started   chan struct{} // closed once list is set
 	changed   chan struct{}
 	failed    chan error
 
@@ -78,6 +80,7 @@ type Cluster struct {
 	lost         map[string]lostMember
 	seedProblems map[string]error
 	checkingName bool
+	duplicate    bool // another node had the name first
 }
 
 type lostMember struct {
@@ -90,7 +93,7 @@ func Join(config Config) (*Cluster, error) {
 	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
 	c := &Cluster{
 		config: config, warnings: quiet.New(config.Log), self: Member{Name: config.Node, Incarnation: config.Incarnation},
-		started: make(chan struct{}), changed: make(chan struct{}, 1), failed: make(chan error, 1), keyring: &memberlist.Keyring{},
+		changed: make(chan struct{}, 1), failed: make(chan error, 1), keyring: &memberlist.Keyring{},
 		live: map[string]Member{}, lost: map[string]lostMember{}, seedProblems: map[string]error{},
 	}
 	var err error
@@ -114,7 +117,6 @@ func Join(config Config) (*Cluster, error) {
 		c.cancel()
 		return nil, errors.Join(err, c.transport.Shutdown())
 	}
-	close(c.started)
 	c.workers.Go(c.keepJoining)
 	return c, nil
 }
@@ -123,7 +125,7 @@ func (c *Cluster) memberlistConfig() *memberlist.Config {
 	config := memberlist.DefaultLANConfig()
 	config.Name, config.Label = c.config.Node, "p2pd:"+c.config.Cluster
 	config.Transport, config.Keyring = c.transport, c.keyring
-	config.Delegate, config.Events, config.Conflict = delegate{c}, delegate{c}, delegate{c}
+	config.Delegate, config.Events, config.Alive = delegate{c}, delegate{c}, delegate{c}
 	config.Logger = log.New(delegate{c}, "", 0)
 	config.UDPBufferSize, config.TCPTimeout, config.PushPullInterval = gossipPacket, gossipTimeout, syncInterval
 	config.DeadNodeReclaimTime = time.Nanosecond // a lost node may return at any address
@@ -183,8 +185,11 @@ func (c *Cluster) Close() (err error) {
 	c.closing.Do(func() {
 		c.mu.Lock()
 		c.cancel()
+		duplicate := c.duplicate
 		c.mu.Unlock()
-		_ = c.list.Leave(leaveTimeout) // those that miss it find out by probing
+		if !duplicate { // its farewell would be taken for the other node's
+			_ = c.list.Leave(leaveTimeout) // those that miss it find out by probing
+		}
 		err = c.list.Shutdown()
 		c.workers.Wait()
 	})

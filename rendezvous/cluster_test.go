@@ -2,12 +2,14 @@ package rendezvous
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"log"
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -29,10 +31,19 @@ func keys(fills ...byte) (keys [][]byte) {
 	return keys
 }
 
+var byPort sync.Map
+
 func onLoopback(name string, seeds ...*Cluster) Config {
 	config := Config{Node: name, Incarnation: uint64(time.Now().UnixNano()), Keys: keys(1), Bind: loopback}
 	config.Addresses = func(port uint16) ([]Address, error) {
 		return []Address{{IP: loopback, LinkPort: 7460, GossipPort: port}}, nil
+	}
+	config.Identify = func(_ context.Context, at Address) (string, uint64, error) {
+		stored, _ := byPort.Load(at.GossipPort)
+		if c, ok := stored.(*Cluster); ok && c.ctx.Err() == nil {
+			return c.config.Node, c.config.Incarnation, nil
+		}
+		return "", 0, errors.New("nobody is there")
 	}
 	for _, seed := range seeds {
 		config.Seeds = append(config.Seeds, fmt.Sprint("localhost:", seed.Port()))
@@ -45,6 +56,7 @@ func start(t *testing.T, config Config) *Cluster {
 	if err != nil {
 		t.Fatal(err)
 	}
+	byPort.Store(c.Port(), c)
 	t.Cleanup(func() { c.Close() })
 	return c
 }
@@ -120,6 +132,24 @@ func TestAnotherKeyOrClusterStaysSeparate(t *testing.T) {
 	})
 	if a.sees(b) || a.sees(c) || b.sees(a) || c.sees(a) {
 		t.Fatal("they met")
+	}
+}
+
+func TestAnotherClusterWithTheSameKeyIsNotJoinedAtALostNodesAddress(t *testing.T) {
+	t.Parallel()
+	a := start(t, onLoopback("a"))
+	b := start(t, onLoopback("b", a))
+	await(t, "the two to meet", func() bool { return a.sees(b) })
+	b.Close()
+	await(t, "b to be lost", func() bool { return len(a.lostMembers()) == 1 })
+	for _, name := range []string{"stranger", "b"} {
+		config := onLoopback(name)
+		config.Port = b.Port()
+		heir := start(t, config)
+		if a.rejoinSome(); heir.sees(a) != (name == "b") {
+			t.Fatalf("joining %s: %v", name, heir.sees(a))
+		}
+		heir.Close()
 	}
 }
 

@@ -1,8 +1,6 @@
 package rendezvous
 
 import (
-	"fmt"
-	"net"
 	"strings"
 	"time"
 
@@ -52,31 +50,21 @@ func (d delegate) NotifyLeave(node *memberlist.Node) {
 	}
 }
 
-// NotifyConflict also fires for this node's own earlier run at another address, so the other is asked whether it is alive.
-func (d delegate) NotifyConflict(_, other *memberlist.Node) {
+// NotifyAlive sees a second node with this one's name even if memberlist knows both by one address, such as a
+// container bridge's. It also sees this node's own earlier run, so the other is asked whether it is alive.
+func (d delegate) NotifyAlive(node *memberlist.Node) error {
 	c := d.c
-	rival, err := parseMember(other.Name, other.Meta)
+	if node.Name != c.config.Node || c.config.Identify == nil {
+		return nil
+	}
+	rival, err := parseMember(node.Name, node.Meta)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err != nil || rival.Name != c.config.Node || c.checkingName || c.ctx.Err() != nil {
-		return
+	if err == nil && rival.Incarnation != c.config.Incarnation && !c.checkingName && c.ctx.Err() == nil {
+		c.checkingName = true
+		c.workers.Go(func() { c.checkName(rival) })
 	}
-	c.checkingName = true
-	address := &net.UDPAddr{IP: other.Addr, Port: int(other.Port)}
-	c.workers.Go(func() {
-		<-c.started
-		_, silent := c.list.Ping(rival.Name, address)
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.checkingName = false
-		switch {
-		case silent != nil:
-		case rival.Incarnation > c.config.Incarnation:
-			c.warnings.Warn("a node that started later has this node's name, and will stop", "address", address.String())
-		case len(c.failed) == 0:
-			c.failed <- fmt.Errorf("a live node at %v is named %q already: give this one another --name", address, rival.Name)
-		}
-	})
+	return nil
 }
 
 // Write takes memberlist's log, which is the only place where it reports a stranger.

@@ -69,7 +69,7 @@ func (c *Cluster) keepJoining() {
 	for _, s := range c.seeds {
 		c.workers.Go(func() { c.repeat(minJoinInterval, func() { c.recordSeed(s, c.joinSeed(s)) }) })
 	}
-	c.workers.Go(func() { c.repeat(maxJoinInterval, func() { _ = c.joinAny(c.lostTargets()) }) })
+	c.workers.Go(func() { c.repeat(maxJoinInterval, c.rejoinSome) })
 	c.repeat(maxJoinInterval, func() {
 		if changed, _ := c.refreshAddresses(); changed { // with no address for now, the old ones are the best guess
 			_ = c.list.UpdateNode(leaveTimeout) // the next sync carries it otherwise
@@ -133,11 +133,24 @@ func (c *Cluster) liveAddresses() map[netip.AddrPort]bool {
 	return known
 }
 
-// lostTargets also forgets nodes that have been lost for too long.
-func (c *Cluster) lostTargets() []string {
+func (c *Cluster) rejoinSome() {
+	var attempts sync.WaitGroup
+	for _, m := range few(c.lostMembers()) {
+		attempts.Go(func() { c.rejoin(m) })
+	}
+	attempts.Wait()
+}
+
+func few[T any](items []T) []T {
+	rand.Shuffle(len(items), func(i, j int) { items[i], items[j] = items[j], items[i] }) //nolint:gosec // it only spreads the load
+	return items[:min(len(items), joinFanout)]
+}
+
+// lostMembers also forgets those that have been lost for too long.
+func (c *Cluster) lostMembers() []Member {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	var targets []string
+	var members []Member
 	for name, m := range c.lost {
 		if time.Since(m.since) > lostRetention || len(c.lost) > maxLost || len(m.Addresses) == 0 {
 			delete(c.lost, name)
@@ -145,15 +158,15 @@ func (c *Cluster) lostTargets() []string {
 			c.notify()
 			continue
 		}
-		targets = append(targets, name+"/"+m.Addresses[0].gossip().String())
+		members = append(members, m.Member)
 	}
-	return targets
+	return members
 }
 
 // joinAny tries a few of the targets at once. It fails only if they all do, with the most telling error.
 func (c *Cluster) joinAny(targets []string) error {
-	rand.Shuffle(len(targets), func(i, j int) { targets[i], targets[j] = targets[j], targets[i] }) //nolint:gosec // it only spreads the load
-	results := make([]error, min(len(targets), joinFanout))
+	targets = few(targets)
+	results := make([]error, len(targets))
 	var attempts sync.WaitGroup
 	for i := range results {
 		attempts.Go(func() { results[i] = c.join(targets[i]) })

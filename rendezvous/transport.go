@@ -123,17 +123,19 @@ func (t *transport) candidates(to memberlist.Address) ([]netip.AddrPort, error) 
 	if !live {
 		m = c.lost[to.Name].Member
 	}
+	// An address that this node has too, such as a container bridge's, leads back here.
+	own := func(address netip.AddrPort) bool {
+		return slices.ContainsFunc(c.self.Addresses, func(a Address) bool { return a.gossip() == address })
+	}
 	var all []netip.AddrPort
-	known := false
 	for _, a := range m.Addresses {
-		known = known || a.gossip() == asked
-		// An address that this node has too, such as a container bridge's, leads back here.
-		if !slices.ContainsFunc(c.self.Addresses, func(own Address) bool { return own.gossip() == a.gossip() }) {
+		if !own(a.gossip()) {
 			all = append(all, a.gossip())
 		}
 	}
-	if !known || len(all) == 0 {
-		return []netip.AddrPort{asked}, nil
+	// memberlist keeps the address that a node had when it started, which it may have lost since.
+	if len(all) == 0 || !slices.Contains(all, asked) && !own(asked) && !asked.Addr().IsLoopback() {
+		all = append(all, asked)
 	}
 	if i := slices.Index(all, t.working[to.Name]); i > 0 {
 		all[0], all[i] = all[i], all[0]

@@ -3,10 +3,12 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
 	"os/signal"
+	"slices"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -25,12 +27,13 @@ func main() {
 
 func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	root := &cobra.Command{
-		Use:               "p2pd",
-		Short:             "p2pd moves tensors between machines over striped TCP and QUIC links",
-		Long:              "p2pd moves tensors between machines over striped TCP and QUIC links.\n\nEvery flag has a variable: --key-file is P2PD_KEY_FILE.",
-		SilenceUsage:      true,
-		SilenceErrors:     true,
-		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error { return applyEnvironment(cmd.Flags()) },
+		Use:                "p2pd",
+		Short:              "p2pd moves tensors between machines over striped TCP and QUIC links",
+		Long:               "p2pd moves tensors between machines over striped TCP and QUIC links.\n\nEvery flag has a variable: --key-file is P2PD_KEY_FILE.",
+		SilenceUsage:       true,
+		DisableSuggestions: true, // they come as several lines inside the error
+		SilenceErrors:      true,
+		PersistentPreRunE:  func(cmd *cobra.Command, _ []string) error { return applyEnvironment(cmd.Flags()) },
 	}
 	root.AddCommand(demoCommand(), keygenCommand(), serveCommand(), sendCommand(), recvCommand(), statusCommand(), benchCommand(), versionCommand())
 	root.SetArgs(args)
@@ -46,6 +49,9 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 // takes is cobra.ExactArgs with an error that shows what is expected.
 func takes(least, most int) cobra.PositionalArgs {
 	return func(cmd *cobra.Command, args []string) error {
+		if len(args) > most && slices.Contains(args, "false") {
+			return errors.New("write a switch with an equals sign, as in --encrypt=false")
+		}
 		if len(args) < least || len(args) > most {
 			return fmt.Errorf("usage: %s", cmd.UseLine())
 		}
@@ -57,6 +63,11 @@ func takes(least, most int) cobra.PositionalArgs {
 func attached(cmd *cobra.Command, run func(cmd *cobra.Command, d *client.Daemon, args []string) error) *cobra.Command {
 	socket := cmd.Flags().String("socket", "", "`path` of the daemon's socket (default: your own daemon's, then the system's)")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if !signal.Ignored(syscall.SIGHUP) { // a terminal that goes must not leave half a file behind; under nohup, go on
+			ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGHUP)
+			defer stop()
+			cmd.SetContext(ctx)
+		}
 		d, err := client.Connect(cmd.Context(), client.WithSocket(*socket))
 		if err != nil {
 			return err

@@ -47,7 +47,7 @@ func applyFile(flags *pflag.FlagSet, path string) error {
 	if err := toml.Unmarshal([]byte(text), &settings); err != nil {
 		if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
 			line, _ := syntax.Position()
-			return fmt.Errorf("%s line %d: %w (text needs quotes, as in min-chunk = \"1MiB\")", path, line, err)
+			return fmt.Errorf("%s line %d: %w; each line is key = value, once, with text in quotes, as in min-chunk = \"1MiB\"", path, line, err)
 		}
 		return fmt.Errorf("%s: %w", path, err)
 	}

@@ -52,6 +52,7 @@ type Daemon struct {
 	askable  []string                     // those of them that might hold a rank
 	sessions map[*session]bool
 	clients  int  // the sessions that have been welcomed
+	regions  int  // what all sessions together may map
 	told     bool // messages are queued for peers
 	unsent   []*outbox
 	bench    *bench // the one that is running, if any
@@ -103,6 +104,9 @@ func Start(config Config) (_ *Daemon, err error) {
 		Node: config.Name, Incarnation: incarnation, Keys: config.Keys, Cluster: config.Cluster,
 		Bind: config.Bind, Port: config.GossipPort, Seeds: config.Seeds, Log: config.Log,
 		Addresses: func(gossipPort uint16) ([]rendezvous.Address, error) { return d.addresses(advertised, gossipPort) },
+		Identify: func(ctx context.Context, at rendezvous.Address) (string, uint64, error) {
+			return d.links.Identify(ctx, at.Link())
+		},
 	})
 	if err != nil {
 		return nil, errors.Join(err, web.Close())

@@ -45,6 +45,7 @@ func (n network) Expect(node string, key link.Key, m []byte) { n.via(node).Expec
 func (n network) Revoke(node string, key link.Key)           { n.via(node).Revoke(node, key) }
 func (n network) Width(node string) int                      { return n.via(node).Width(node) }
 func (n network) Appetite(node string, size int64) int64     { return n.via(node).Appetite(node, size) }
+func (n network) Backlog(node string) int                    { return n.via(node).Backlog(node) }
 func (n network) Unreachable(node string) error              { return n.via(node).Unreachable(node) }
 
 // groupNetwork is the groups' way out.

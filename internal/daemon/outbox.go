@@ -48,6 +48,12 @@ func queue[F interface{ Append([]byte) []byte }](s *session, frame F) {
 	}
 }
 
+func (o *outbox) deep() bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return len(o.queued) > maxUnread/8
+}
+
 func (o *outbox) flush() {
 	o.mu.Lock()
 	defer o.mu.Unlock()

@@ -27,6 +27,10 @@ const (
 	partingTimeout = 200 * time.Millisecond
 	// maxPassedFiles bounds descriptors that have arrived ahead of their frames.
 	maxPassedFiles = 8
+
+	// Linux allows a process 65,530 mappings, and Go cannot survive running out. So clients may each map
+	// manyRegions of tensors until regionBudget is spoken for, and fewRegions after that. They stage the rest.
+	manyRegions, fewRegions, regionBudget = 1000, 8, 24_000
 )
 
 var (
@@ -47,6 +51,7 @@ type session struct {
 
 	transfers *transfer.Session
 	members   map[uint64]*member
+	regions   int // how many it may map
 	welcomed  bool
 }
 
@@ -54,6 +59,8 @@ func (s *session) Matched(f proto.Matched) { queue(s, f) }
 func (s *session) Copy(f proto.Copy)       { queue(s, f) }
 func (s *session) Arrived(f proto.Arrived) { queue(s, f) }
 func (s *session) Done(f proto.Done)       { queue(s, f) }
+
+func (s *session) Behind() bool { return s.outbox.deep() }
 
 func (d *Daemon) attach(accepted net.Conn) {
 	socket, _ := accepted.(*net.UnixConn)
@@ -66,7 +73,11 @@ func (d *Daemon) attach(accepted net.Conn) {
 	}
 	s := &session{daemon: d, socket: socket, conn: conn, members: map[uint64]*member{}}
 	s.outbox.conn, s.outbox.broken = conn, s.interrupt
-	s.transfers = d.engine.Attach(s)
+	if s.regions = fewRegions; d.regions+manyRegions <= regionBudget {
+		s.regions = manyRegions
+	}
+	d.regions += s.regions
+	s.transfers = d.engine.Attach(s, s.regions)
 	d.sessions[s] = true
 	greeted := d.greeting.Enter(socket)
 	d.workers.Go(func() {
@@ -134,7 +145,7 @@ func (s *session) hello(kind proto.Kind, body []byte) error {
 	}
 	d.clients++
 	s.welcomed = true
-	queue(s, proto.Welcome{Version: min(f.MaxVersion, proto.MaxVersion), Node: d.config.Name})
+	queue(s, proto.Welcome{Version: min(f.MaxVersion, proto.MaxVersion), Node: d.config.Name, Regions: s.regions})
 	return nil
 }
 
@@ -198,6 +209,7 @@ func (s *session) end(cause error) {
 	}
 	regions := s.transfers.Detach()
 	delete(d.sessions, s)
+	d.regions -= s.regions
 	if s.welcomed {
 		d.clients--
 	}

@@ -15,6 +15,7 @@ import (
 	"p2pd/internal/proto"
 	"p2pd/internal/shm"
 	. "p2pd/internal/testbed"
+	"p2pd/internal/wire"
 )
 
 func TestMain(m *testing.M) { Main(m) }
@@ -118,6 +119,28 @@ func TestAClientThatMisbehavesIsToldWhyAndHarmsNoOther(t *testing.T) {
 	Must(t, err)
 	if _, err := sending.Wait(); err != nil || !bytes.Equal(got.Tensors[0].Data, data) {
 		t.Fatalf("the bystander's transfer was harmed: %v", err)
+	}
+}
+
+func TestClientsTogetherCannotUseUpTheDaemonsMappings(t *testing.T) {
+	cluster := Start(t, 1, daemon.Config{})
+	var c *rawClient
+	var welcome proto.Welcome
+	allowed := 0
+	for range 100 {
+		c = dialRaw(t, cluster.Daemons[0]).hello()
+		r := wire.NewReader([]byte(c.await(proto.KindWelcome)))
+		welcome.Parse(&r)
+		allowed += welcome.Regions
+	}
+	file, err := shm.Create(4096)
+	Must(t, err)
+	defer file.Close()
+	for region := range uint64(welcome.Regions + 1) {
+		c.write(proto.Map{Region: region, Size: 4096}, file)
+	}
+	if reason := c.await(proto.KindFatal); allowed > 30_000 || !strings.Contains(reason, "more regions than it was allowed") {
+		t.Fatalf("%d regions were allowed; one more: %s", allowed, reason)
 	}
 }
 

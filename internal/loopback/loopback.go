@@ -76,6 +76,7 @@ func (b *Bundle) Revoke(_ string, key stripe.Key) { b.takeBack(b.targets, key) }
 
 func (*Bundle) Width(string) int                         { return appetite }
 func (*Bundle) Appetite(_ string, chunkSize int64) int64 { return appetite * chunkSize }
+func (*Bundle) Backlog(string) int                       { return 0 }
 func (*Bundle) Unreachable(string) error                 { return nil }
 
 func (b *Bundle) takeBack(from map[stripe.Key][]byte, key stripe.Key) {

@@ -35,7 +35,7 @@ var examples = map[string]frame{
 	"cancel":      &Cancel{6, Mismatch, "why"},
 	"status":      &Status{8, "jöb"},
 	"bench":       &Bench{9, 3000, "b"},
-	"welcome":     &Welcome{1, "a"},
+	"welcome":     &Welcome{1, "a", 1000},
 	"fatal":       &Fatal{"why"},
 	"done":        &Done{5, PeerLost, "why"},
 	"matched":     &Matched{6, 2, 9, 4, true, []byte("meta"), []byte("data")},

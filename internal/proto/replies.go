@@ -2,10 +2,11 @@ package proto
 
 import "p2pd/internal/wire"
 
-// Welcome answers Hello.
+// Welcome answers Hello. Regions is how many the client may have mapped for tensors at once.
 type Welcome struct {
 	Version int
 	Node    string
+	Regions int
 }
 
 // Fatal says why the daemon is closing the connection.
@@ -40,10 +41,10 @@ type Copy struct {
 type Arrived struct{ Op uint64 }
 
 func (f Welcome) Append(to []byte) []byte {
-	return finish(to, begin(to, KindWelcome).Int(f.Version).Text(f.Node))
+	return finish(to, begin(to, KindWelcome).Int(f.Version).Text(f.Node).Int(f.Regions))
 }
 
-func (f *Welcome) Parse(r *wire.Reader) { *f = Welcome{r.Int(), r.Text()} }
+func (f *Welcome) Parse(r *wire.Reader) { *f = Welcome{r.Int(), r.Text(), r.Int()} }
 
 func (f Fatal) Append(to []byte) []byte { return finish(to, begin(to, KindFatal).Text(f.Reason)) }
 

@@ -3,6 +3,7 @@ package simulation
 import (
 	"bytes"
 	"fmt"
+	"math"
 	"time"
 	"unsafe"
 
@@ -59,7 +60,7 @@ func (w *world) addClient(rank, size int) {
 	jitter := 10 * time.Microsecond << w.IntN(10)
 	c := &client{world: w, node: w.nodes[w.IntN(len(w.nodes))], rank: rank, sent: map[int]uint64{}}
 	c.up, c.down = pipe{world: w, jitter: jitter}, pipe{world: w, jitter: jitter}
-	c.session = c.node.engine.Attach(c)
+	c.session = c.node.engine.Attach(c, math.MaxInt)
 	for i, use := range []proto.Use{proto.UseSendStaging, proto.UseRecvStaging} {
 		c.staging[i] = stagings[rank][i][:]
 		w.must(c.session.Map(proto.Map{Region: 1<<32 + uint64(use), Use: use}, c.staging[i]))
@@ -175,6 +176,8 @@ func (c *client) Copy(f proto.Copy) {
 		c.ask(func() error { c.session.Copied(proto.Copied{Op: f.Op, Offset: f.Offset}); return nil })
 	})
 }
+
+func (*client) Behind() bool { return false }
 
 func (c *client) Arrived(f proto.Arrived) { c.hear(f.Op, c.deliver) }
 

@@ -220,6 +220,7 @@ func (n engineNetwork) Recall(to string, key stripe.Key)         { n.bundles[to]
 func (n engineNetwork) Expect(to string, k stripe.Key, m []byte) { n.bundles[to].landing.Expect(k, m) }
 func (n engineNetwork) Revoke(to string, key stripe.Key)         { n.bundles[to].landing.Revoke(key) }
 func (n engineNetwork) Width(to string) int                      { return len(n.bundles[to].links) }
+func (engineNetwork) Backlog(string) int                         { return 0 }
 func (engineNetwork) Unreachable(string) error                   { return nil }
 
 func (n engineNetwork) Appetite(to string, size int64) int64 {

@@ -113,6 +113,9 @@ func (c *Control) Receive(now time.Time, s Segment) ([]byte, error) {
 	return msg, nil
 }
 
+// Backlog returns what is charged against the limit on unacknowledged bytes.
+func (c *Control) Backlog() int { return c.backlog }
+
 // AckOwed reports whether the peer is waiting for an acknowledgement.
 func (c *Control) AckOwed() bool { return c.ackOwed }
 

@@ -106,6 +106,21 @@ func (l *Lane) rateOr(typical float64) float64 {
 	return typical
 }
 
+// take assigns a copy of p to the lane. Nothing counts on one that is spare.
+func (l *Lane) take(now time.Time, p *parcel, spare bool) {
+	if l.flights() == 0 {
+		l.headSince = now
+	}
+	p.attempts, p.copies = p.attempts+1, p.copies+1
+	if !spare {
+		p.hopes++
+	}
+	size := int64(len(p.Data))
+	l.assigned.Push(flight{parcel: p, size: size, attempt: p.attempts, at: now, delivered: l.delivered, abandoned: spare})
+	l.load += size
+	l.carrier.Wake()
+}
+
 // finish estimates the seconds until size more bytes would have crossed at the given rate.
 func (l *Lane) finish(size int64, rate float64) float64 {
 	return float64(l.load+size)/rate + l.rtt.Seconds()/2

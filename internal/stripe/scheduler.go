@@ -143,9 +143,11 @@ func (s *Scheduler) Receipt(now time.Time, l *Lane, settled bool) (Key, bool, er
 // A stalled lane is used again as soon as it produces a receipt.
 func (s *Scheduler) Tick(now time.Time) {
 	typical, _ := s.rates()
+	// Until some lane has been measured, a slow path cannot be told from a stalled link, and copies would only add to its load.
+	measured := slices.ContainsFunc(s.lanes, func(l *Lane) bool { return l.Rate() > 0 })
 	for _, l := range s.lanes {
 		// A link that has not begun its chunk is waiting for a processor, and would have no receipt to recover by.
-		if l.stalled || l.flying.Len() == 0 || !l.overdue(now, typical) {
+		if !measured || l.stalled || l.flying.Len() == 0 || !l.overdue(now, typical) {
 			continue
 		}
 		l.stalled = true
@@ -164,7 +166,7 @@ func (s *Scheduler) assign(now time.Time) {
 			s.recycle(p)
 			continue
 		}
-		l := s.choose(now, p)
+		l := s.choose(p)
 		if l == nil {
 			return
 		}
@@ -172,19 +174,27 @@ func (s *Scheduler) assign(now time.Time) {
 		if p.attempts > 0 {
 			s.Resent++
 		}
-		if l.flights() == 0 {
-			l.headSince = now
+		// The trial comes first, so that the copy that counts is the later attempt, and evicts it.
+		if slow := s.dueForTrial(now, l); slow != nil {
+			slow.take(now, p, true)
 		}
-		p.attempts, p.copies, p.hopes = p.attempts+1, p.copies+1, p.hopes+1
-		size := int64(len(p.Data))
-		l.assigned.Push(flight{parcel: p, size: size, attempt: p.attempts, at: now, delivered: l.delivered})
-		l.load += size
-		l.carrier.Wake()
+		l.take(now, p, false)
 	}
 }
 
+// dueForTrial returns an idle lane that was far slower than the chosen one when it was last measured, a while ago.
+// It is measured again with a spare copy, which delays nothing if it is still slow.
+func (s *Scheduler) dueForTrial(now time.Time, chosen *Lane) *Lane {
+	for _, l := range s.lanes {
+		if l.usable() && l.flights() == 0 && now.Sub(l.measured) > staleAfter && l.Rate() > 0 && l.Rate() < chosen.Rate()/2 {
+			return l
+		}
+	}
+	return nil
+}
+
 // choose returns the lane with room that would finish p first, or nil if p is better off waiting for a busy one.
-func (s *Scheduler) choose(now time.Time, p *parcel) *Lane {
+func (s *Scheduler) choose(p *parcel) *Lane {
 	typical, total := s.rates()
 	size := int64(len(p.Data))
 	// The time that the rest of the transfer needs anyway. A lane that finishes within it delays nothing.
@@ -197,9 +207,6 @@ func (s *Scheduler) choose(now time.Time, p *parcel) *Lane {
 		}
 		finish := l.finish(size, l.rateOr(typical))
 		soonest = min(soonest, finish)
-		if l.flights() == 0 && now.Sub(l.measured) > staleAfter && horizon > 2*overdueSlack.Seconds() {
-			return l // a trial, with time left to send the chunk again if the lane is still slow
-		}
 		if l.hasRoom() && finish < chosenFinish {
 			chosen, chosenFinish = l, finish
 		}

@@ -119,6 +119,31 @@ func TestChunksOfASilentLinkGoElsewhereAndItIsUsedAgainWhenItHeals(t *testing.T)
 	}
 }
 
+func TestALinkThatWasSlowIsFoundToBeFastAgainEvenBySmallTransfers(t *testing.T) {
+	r := newRig(2e6, 125e6)
+	send := func(transfers int) (carried int) {
+		before := r.wires[0].carried
+		for range transfers {
+			r.put(0, 4)
+			r.drain(t, nil)
+		}
+		return r.wires[0].carried - before
+	}
+	slow := send(100)
+	r.wires[0].rate = 250e6
+	if fast := send(100); slow > 8 || fast < 150 {
+		t.Fatalf("of 400 chunks it carried %d while slow, and %d afterwards", slow, fast)
+	}
+}
+
+func TestLinksThatAreAllSlowCarryNothingTwice(t *testing.T) {
+	r := newRig(2e5, 2.1e5, 2.2e5, 2.3e5)
+	r.put(0, 8)
+	if r.drain(t, nil); r.Resent > 0 {
+		t.Fatalf("%d chunks were resent", r.Resent)
+	}
+}
+
 func TestFlowsShareTheLinksEqually(t *testing.T) {
 	r := newRig(100e6, 100e6)
 	r.put(7, 200)

@@ -18,12 +18,19 @@ const (
 	// maxOperations bounds one client's unfinished operations.
 	maxOperations = 1 << 16
 
-	// Operations and unmatched offers are charged their bytes plus entryCost. Past eagerBudget, offers are
-	// kept without their inline data, which is then fetched like bulk. Past the other two, they are refused.
+	// Operations and unmatched offers are charged their bytes plus entryCost. Past eagerBudget, offers are kept without
+	// their inline data, which is then fetched like bulk. Past the other bounds they are refused, and before operations
+	// are, since it takes receives to drain them. A rank or a client that holds less than reserve is not locked out by others.
 	entryCost    = 512
 	eagerBudget  = 32 << 20
 	maxRankStore = 48 << 20
+	maxOffers    = 96 << 20
 	maxStore     = 128 << 20
+	reserve      = 64 << 10
+
+	// When this much is waiting on the control stream to a node, offers go without their inline data. Then those with long
+	// descriptions are refused, and then all. The stream's own limit, which would end every job there, is never reached.
+	busyBacklog, longBacklog, fullBacklog = 8 << 20, 32 << 20, 48 << 20
 )
 
 // Network reaches the engines of other nodes, and this one's own. The methods are those of link.Endpoint.
@@ -35,6 +42,7 @@ type Network interface {
 	Revoke(node string, key stripe.Key)
 	Width(node string) int
 	Appetite(node string, chunkSize int64) int64
+	Backlog(node string) int
 	Unreachable(node string) error
 }
 
@@ -44,6 +52,8 @@ type Client interface {
 	Copy(proto.Copy)
 	Arrived(proto.Arrived)
 	Done(proto.Done)
+	// Behind reports whether the client has left so much unread that payloads should wait until it asks for them.
+	Behind() bool
 }
 
 // Engine holds every transfer of one node.
@@ -114,6 +124,11 @@ func (e *Engine) Message(node string, encoded []byte) error {
 		r.decided(m)
 	}
 	return nil
+}
+
+func (e *Engine) hasRoomFor(node string, description int) bool {
+	backlog := e.network.Backlog(node)
+	return backlog < longBacklog || backlog < fullBacklog && description < entryCost
 }
 
 func (e *Engine) tell(node string, m message) {

@@ -1,6 +1,7 @@
 package transfer
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -15,6 +16,8 @@ type recorder struct {
 	matched []proto.Matched
 	done    []proto.Done
 	lent    map[stripe.Key]int
+	backlog int
+	behind  bool
 }
 
 func (r *recorder) Send(_ string, msg []byte) {
@@ -25,6 +28,8 @@ func (r *recorder) Expect(_ string, key stripe.Key, m []byte) { r.lent[key] = le
 func (r *recorder) Revoke(_ string, key stripe.Key)           { delete(r.lent, key) }
 func (r *recorder) Matched(f proto.Matched)                   { r.matched = append(r.matched, f) }
 func (r *recorder) Done(f proto.Done)                         { r.done = append(r.done, f) }
+func (r *recorder) Backlog(string) int                        { return r.backlog }
+func (r *recorder) Behind() bool                              { return r.behind }
 func (*recorder) Put(string, stripe.Chunk)                    {}
 func (*recorder) Recall(string, stripe.Key)                   {}
 func (*recorder) Width(string) int                            { return 4 }
@@ -40,10 +45,10 @@ var (
 
 func rankZero(t testing.TB) (*Rank, *recorder) {
 	r := &recorder{lent: map[stripe.Key]int{}}
-	s := New(r, testLimits, func(string, proto.Code, int64) {}).Attach(r)
+	s := New(r, testLimits, func(string, proto.Code, int64) {}).Attach(r, 0)
 	must(t, s.Map(proto.Map{Region: 1, Use: proto.UseSendStaging}, testStaging))
 	must(t, s.Map(proto.Map{Region: 2, Use: proto.UseRecvStaging}, testStaging))
-	return s.Open("job", 9, 0, []string{"here", "there", "there", "there"}), r
+	return s.Open("job", 9, 0, append([]string{"here"}, slices.Repeat([]string{"there"}, 12)...)), r
 }
 
 func must(t testing.TB, err error) {
@@ -59,7 +64,7 @@ func offerOf(src int, seq uint64, tag, size int64) message {
 
 func TestSendersThatStallLeaveStagingForTheNext(t *testing.T) {
 	rank, r := rankZero(t)
-	for src := 1; src <= 3; src++ {
+	for src := 1; src <= 12; src++ {
 		lent := len(r.lent)
 		must(t, rank.Recv(time.Time{}, proto.Recv{Op: uint64(src), Src: src}))
 		must(t, rank.engine.Message("there", offerOf(src, 1, 0, 1<<30).append(nil)))
@@ -95,6 +100,64 @@ func TestUnreceivedMessagesAreBounded(t *testing.T) {
 	}
 }
 
+func TestAFullStoreLocksOutNeitherReceivesNorOtherRanks(t *testing.T) {
+	rank, r := rankZero(t)
+	offer := func(epoch, seq uint64) (taken bool) {
+		m, told := offerOf(1, seq, 0, 10), len(r.told)
+		m.epoch = epoch
+		must(t, rank.engine.Message("there", m.append(nil)))
+		return len(r.told) == told
+	}
+	for epoch := range uint64(4) {
+		rank.engine.Attach(r, 0).Open("hog", epoch, 0, rank.nodes)
+		for seq := uint64(1); offer(epoch, seq); {
+			seq++
+		}
+	}
+	hog := rank.engine.ranks[rankID{0, 0}]
+	if must(t, hog.Recv(time.Time{}, proto.Recv{Op: 1, Src: 1})); !offer(9, 1) || len(r.matched) != 1 || rank.engine.Stored() > maxStore {
+		t.Fatalf("%d receives matched, with %d bytes stored: %+v", len(r.matched), rank.engine.Stored(), r.told[len(r.told)-1])
+	}
+}
+
+func TestABurstDuringAnOutageCostsOnlyItsOwnSends(t *testing.T) {
+	rank, r := rankZero(t)
+	send := func(op uint64, backlog, meta int) {
+		r.backlog = backlog
+		must(t, rank.Send(time.Time{}, proto.Send{Op: op, Dst: 1, Seq: op, Size: 4, Data: testStaging[:4], Meta: testStaging[:meta]}))
+	}
+	send(1, 0, 10)
+	send(2, longBacklog, 10)
+	send(3, longBacklog, 1<<20)
+	if len(r.told) != 2 || !r.told[0].inline || r.told[1].inline || len(r.done) != 1 || r.done[0].Code != proto.Limit {
+		t.Fatalf("it offered %+v, and the client was told %+v", r.told, r.done)
+	}
+}
+
+func TestPayloadsWaitForAClientThatIsBehind(t *testing.T) {
+	rank, r := rankZero(t)
+	m := offerOf(1, 1, 0, 4)
+	m.inline, m.data, r.behind = true, testStaging[:4], true
+	must(t, rank.Recv(time.Time{}, proto.Recv{Op: 1, Src: 1}))
+	if must(t, rank.engine.Message("there", m.append(nil))); r.matched[0].Inline {
+		t.Fatal("the payload was added to what it has not read")
+	}
+}
+
+func TestClosingKeepsTheSlotsThatTheClientHasYetToDrain(t *testing.T) {
+	rank, r := rankZero(t)
+	must(t, rank.Recv(time.Time{}, proto.Recv{Op: 1, Src: 1}))
+	must(t, rank.engine.Message("there", offerOf(1, 1, 0, 100_000).append(nil)))
+	must(t, rank.session.Accept(proto.Accept{Op: 1, Place: proto.Place{Where: proto.Staged}}))
+	rank.engine.Landed(stripe.Key{Transfer: 1})
+	if rank.Close(""); len(r.done) > 0 || rank.session.in.staging.free == proto.StagingSize {
+		t.Fatal("the slot could be given to another group")
+	}
+	if must(t, rank.session.Delivered(proto.Delivered{Op: 1})); rank.session.in.staging.free != proto.StagingSize {
+		t.Fatal("the slot was never freed")
+	}
+}
+
 func TestOperationsInFlightAreBounded(t *testing.T) {
 	rank, r := rankZero(t)
 	for op := range uint64(maxOperations + 1) {
@@ -125,7 +188,8 @@ func FuzzMessages(f *testing.F) {
 			_ = rank.engine.Message("there", msg)
 			_ = rank.session.Accept(proto.Accept{Op: 1, Place: proto.Place{Where: proto.Staged}})
 		}
-		if rank.Close(""); len(r.lent) > 0 || len(r.done) != 2 || rank.engine.Stored() != 0 {
+		rank.Close("")
+		if rank.session.Detach(); len(r.lent) > 0 || len(r.done) != 2 || rank.engine.Stored() != 0 {
 			t.Fatalf("%d chunks are lent, %d operations ended and %d bytes are stored", len(r.lent), len(r.done), rank.engine.Stored())
 		}
 	})

@@ -14,9 +14,9 @@ const (
 	minWindow = 4 << 20
 	maxWindow = 1 << 30
 
-	// stagingShare lets a pipe hold up to this many times the staging that is still free.
-	// However many peers stall, some is left for the next.
-	stagingShare = 3
+	// A quarter of staging is kept for pipes that hold none, a chunk each. Of the rest, a pipe may hold up to
+	// stagingShare times what is still free. So it takes over a dozen stalled peers to hold up the next.
+	stagingShare = 8
 )
 
 // buffer is where a client keeps a payload: behind staging, or in memory that the daemon can reach.
@@ -148,7 +148,7 @@ func (p *pipe) step() *flow {
 	}
 	var s slot
 	if pool := p.side.staging; f.staged {
-		ok := p.staging <= stagingShare*pool.free
+		ok := p.staging == 0 || p.staging <= stagingShare*(pool.free-int64(len(pool.memory))/4)
 		if ok {
 			s.at, ok = pool.take(length)
 		}

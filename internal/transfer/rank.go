@@ -47,7 +47,8 @@ func (r *Rank) Close(reason string) {
 		}
 	}
 	for _, op := range inOrder(r.session.recvs) {
-		if op.rank == r {
+		// The client may yet drain the slots of one that was handed over, and take it for a success.
+		if op.rank == r && !op.handedOver {
 			op.finish(proto.Cancelled, reason)
 		}
 	}

@@ -10,6 +10,7 @@ package transfer
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"time"
 
@@ -45,7 +46,7 @@ type recv struct {
 // Recv posts a receive.
 func (r *Rank) Recv(now time.Time, f proto.Recv) error {
 	op := &recv{operation: operation{id: f.Op, rank: r, peer: f.Src, tag: f.Tag, posted: now, cost: entryCost}}
-	if ok, err := r.session.admit(&op.operation, "recv"); !ok {
+	if ok, err := r.session.admit(&op.operation, "recv", 0); !ok {
 		return err
 	}
 	r.session.recvs[f.Op] = op
@@ -76,8 +77,14 @@ func (r *Rank) offered(m message) error {
 		o.inline, o.data = false, nil
 	}
 	cost := entryCost + len(o.meta) + len(o.data)
-	if r.stored+cost > maxRankStore || e.stored+cost > maxStore {
-		reason := r.who(r.rank) + " has too many unreceived messages waiting for it"
+	reason := ""
+	switch total := e.stored + cost; {
+	case r.stored+cost > maxRankStore:
+		reason = r.who(r.rank) + " has too many unreceived messages waiting for it"
+	case total > maxStore || total > maxOffers && r.stored+cost > reserve:
+		reason = fmt.Sprintf("the daemon of node %q holds too many unreceived messages, for all of its ranks together", r.nodes[r.rank])
+	}
+	if reason != "" {
 		e.tell(r.nodes[m.src], message{kind: kindOutcome, name: m.name, code: proto.Limit, reason: reason})
 		return nil
 	}
@@ -106,6 +113,9 @@ func (op *recv) pair(o *offer) {
 	r.match.removeOffer(o)
 	r.charge(o, 0)
 	op.offer, o.recv = o, op
+	if len(o.data) > 0 && r.session.client.Behind() {
+		o.inline, o.data = false, nil
+	}
 	op.peer, op.node, op.plan, op.handedOver = o.src, r.nodes[o.src], o.plan, o.inline
 	r.session.client.Matched(proto.Matched{Op: op.id, Src: o.src, Seq: o.seq, Size: o.plan.Size, Inline: o.inline, Meta: o.meta, Data: o.data})
 	o.meta, o.data = nil, nil
@@ -212,11 +222,11 @@ func (op *recv) cancel(code proto.Code, reason string) {
 	impatient := code == proto.Cancelled || code == proto.TimedOut
 	switch {
 	case op.offer == nil:
-		op.finish(code, op.describe())
+		op.finish(code, cmp.Or(reason, op.describe()))
 	case impatient && op.handedOver: // too late: Delivered is on its way
 	case impatient:
 		op.conclude(proto.Aborted, fmt.Sprintf("%s gave its receive up (%v) after %s", r.who(r.rank), code, op.progress()))
-		op.finish(code, op.describe())
+		op.finish(code, cmp.Or(reason, op.describe()))
 	case code == proto.Mismatch:
 		op.conclude(code, reason)
 		op.finish(code, reason)
@@ -263,7 +273,7 @@ func (op *recv) finish(code proto.Code, reason string) {
 	}
 	delete(r.engine.incoming, op.transfer)
 	delete(r.session.recvs, op.id)
-	r.engine.stored -= op.cost
+	r.session.charge(-op.cost)
 	r.engine.ended("recv", code, op.plan.Size)
 	if code != proto.OK { // a client that has said Delivered needs no answer
 		r.session.client.Done(proto.Done{Op: op.id, Code: code, Text: reason})

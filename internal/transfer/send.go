@@ -50,16 +50,19 @@ func (r *Rank) Send(now time.Time, f proto.Send) error {
 	if inline {
 		op.cost += len(f.Data)
 	}
-	if ok, err := s.admit(&op.operation, "send"); !ok {
+	if ok, err := s.admit(&op.operation, "send", len(f.Meta)); !ok {
 		return err
 	}
 	p := r.peer(f.Dst)
 	s.sends[f.Op], p.sends[f.Seq] = op, op
 	op.open(op, &p.out, b)
 	op.node = r.nodes[f.Dst]
-	offer := message{kind: kindOffer, name: op.name, tag: f.Tag, inline: inline, meta: f.Meta}
+	offer := message{kind: kindOffer, name: op.name, tag: f.Tag, meta: f.Meta}
 	if inline {
-		op.plan, offer.data = chunk.Split(f.Size, 1, e.limits), f.Data
+		op.plan = chunk.Split(f.Size, 1, e.limits)
+		if offer.inline = f.Size == 0 || e.network.Backlog(op.node) < busyBacklog; offer.inline {
+			offer.data = f.Data
+		}
 	} else {
 		op.plan = chunk.Split(f.Size, e.network.Width(op.node), e.limits)
 		op.told = op.appetite()
@@ -174,7 +177,7 @@ func (op *send) finish(code proto.Code, reason string) {
 	delete(r.engine.outgoing, remoteTransfer{op.node, op.transfer})
 	delete(r.peer(op.peer).sends, op.name.seq)
 	delete(r.session.sends, op.id)
-	r.engine.stored -= op.cost
+	r.session.charge(-op.cost)
 	r.engine.ended("send", code, op.plan.Size)
 	r.session.client.Done(proto.Done{Op: op.id, Code: code, Text: reason})
 }

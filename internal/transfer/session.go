@@ -12,18 +12,17 @@ import (
 	"p2pd/internal/proto"
 )
 
-// maxRegions bounds one client's mappings. Clients stage what does not fit.
-const maxRegions = 1 << 10
-
 // Session is one attached client. An error from its methods means that the client broke the protocol.
 type Session struct {
-	engine     *Engine
-	client     Client
-	sends      map[uint64]*send
-	recvs      map[uint64]*recv
-	regions    map[uint64]*region
-	out, in    side
-	operations uint64 // how many have been posted
+	engine       *Engine
+	client       Client
+	sends        map[uint64]*send
+	recvs        map[uint64]*recv
+	regions      map[uint64]*region
+	out, in      side
+	stored       int
+	spareRegions int
+	operations   uint64 // how many have been posted
 }
 
 type region struct {
@@ -42,9 +41,9 @@ type operation struct {
 	cost   int
 }
 
-// Attach starts a session.
-func (e *Engine) Attach(client Client) *Session {
-	return &Session{engine: e, client: client, sends: map[uint64]*send{}, recvs: map[uint64]*recv{}, regions: map[uint64]*region{}}
+// Attach starts a session that may have so many regions of tensors mapped at once.
+func (e *Engine) Attach(client Client, regions int) *Session {
+	return &Session{engine: e, client: client, spareRegions: regions, sends: map[uint64]*send{}, recvs: map[uint64]*recv{}, regions: map[uint64]*region{}}
 }
 
 // Map lends the session some of its client's memory.
@@ -53,9 +52,10 @@ func (s *Session) Map(f proto.Map, memory []byte) error {
 	switch {
 	case s.regions[f.Region] != nil:
 		return fmt.Errorf("region %d is mapped already", f.Region)
-	case len(s.regions) >= maxRegions:
-		return fmt.Errorf("more than %d regions are mapped", maxRegions)
+	case f.Use == proto.UseTensors && s.spareRegions == 0:
+		return errors.New("it has mapped more regions than it was allowed")
 	case f.Use == proto.UseTensors:
+		s.spareRegions--
 		s.regions[f.Region] = &region{memory: memory}
 		return nil
 	case side == nil || side.staging != nil || len(memory) < chunk.MaxSize || len(memory) > maxStaging:
@@ -76,11 +76,15 @@ func (s *Session) Unmap(f proto.Unmap) ([]byte, error) {
 		return nil, fmt.Errorf("region %d is unknown or in use", f.Region)
 	}
 	delete(s.regions, f.Region)
+	s.spareRegions++
 	return r.memory, nil
 }
 
 // Detach returns the memory of all regions. The session's ranks must have been closed.
 func (s *Session) Detach() [][]byte {
+	for _, op := range inOrder(s.recvs) {
+		op.finish(proto.Cancelled, "the client has gone")
+	}
 	var memories [][]byte
 	for _, r := range s.regions {
 		memories = append(memories, r.memory)
@@ -117,7 +121,7 @@ func (s *Session) Cancel(f proto.Cancel) (waiting bool, err error) {
 }
 
 // admit checks and charges a new operation. If it reports false, the client has been told why.
-func (s *Session) admit(op *operation, kind string) (bool, error) {
+func (s *Session) admit(op *operation, kind string, offerSize int) (bool, error) {
 	if s.sends[op.id] != nil || s.recvs[op.id] != nil {
 		return false, fmt.Errorf("operation %d is under way already", op.id)
 	}
@@ -132,18 +136,22 @@ func (s *Session) admit(op *operation, kind string) (bool, error) {
 		code, reason = proto.PeerLost, r.gone[op.peer]
 	case len(s.sends)+len(s.recvs) >= maxOperations:
 		code, reason = proto.Limit, fmt.Sprintf("this client has %d operations in flight, which is the limit", maxOperations)
-	case s.engine.stored+op.cost > maxStore:
+	case kind == "send" && !s.engine.hasRoomFor(r.nodes[op.peer], offerSize):
+		code, reason = proto.Limit, fmt.Sprintf("too many messages are on their way to node %q%s", r.nodes[op.peer], r.reach(op.peer))
+	case s.engine.stored+op.cost > maxStore && s.stored+op.cost > reserve:
 		code, reason = proto.Limit, "the daemon's memory for operations in flight is full"
 	default:
 		s.operations++
 		op.order = s.operations
-		s.engine.stored += op.cost
+		s.charge(op.cost)
 		return true, nil
 	}
 	s.engine.ended(kind, code, 0)
 	s.client.Done(proto.Done{Op: op.id, Code: code, Text: reason})
 	return false, nil
 }
+
+func (s *Session) charge(cost int) { s.stored, s.engine.stored = s.stored+cost, s.engine.stored+cost }
 
 // locate finds the bytes that a client placed in shared or staged memory.
 func (s *Session) locate(place proto.Place, size int64, side *side) (buffer, error) {

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 from harness import form_over, until
@@ -92,6 +93,44 @@ def test_losing_the_path_that_gossip_uses_ends_nothing(lab):
 
 
 @rails
+def test_a_rail_that_was_down_from_the_start_is_used_once_it_is_up(lab):
+    lab.netlab("cut", 1, 2)
+    sh(lab, 1, "ip link set eth3 down")
+    job = Job(Cluster(lab).start())
+    job.both_ways()
+    lab.netlab("heal", 1, 2)
+    sh(lab, 1, "ip link set eth3 up")
+    until(lambda: carried(lab, 2, job) and carried(lab, 3, job), "both rails to be used")
+
+
+@rails
+@pytest.mark.parametrize("transport", ["tcp", "quic"])
+def test_links_that_are_reset_or_rejected_mid_transfer_lose_nothing(lab, transport):
+    job = Job(Cluster(lab, f"--transport={transport}").start())
+    job.both_ways()
+    before, finish = lab.sent_bytes(1), job.begin(DATA * 4)
+    until(lambda: lab.sent_bytes(1) - before > 10 << 20, "the transfer to be under way")
+    drop(lab, 2, "iifname eth1 tcp dport 7460 reject with tcp reset; add rule inet cut in iifname eth1")
+    finish()
+    job.both_ways()
+
+
+def test_a_daemon_that_starts_before_its_interface_is_up_stays_a_member(lab):
+    sh(lab, 2, "ip link set eth1 down")
+    cluster = Cluster(lab)
+    for host in (1, 2):
+        cluster.serve(host, f"--join={address(1)}")
+    until(lambda: "cannot join" in cluster.log(2), "the first attempt")
+    sh(lab, 2, "ip link set eth1 up")
+    cluster.await_members()
+    until(lambda: address(2) in str(cluster.status(1)["members"]), "its new address")
+    Job(cluster).both_ways()
+    settled = len(cluster.log(1))
+    time.sleep(10)  # long enough for a probe to fail and a suspicion to run out
+    assert "was lost" not in cluster.log(1)[settled:]
+
+
+@rails
 def test_interface_patterns_include_and_exclude(lab):
     cluster = Cluster(lab, "--interface=eth*", "--interface=^eth2").start()
     before = lab.sent_bytes(1, 2)
@@ -141,6 +180,18 @@ def test_a_trainer_killed_mid_transfer_is_named(lab):
     trainer.kill()
     with pytest.raises(p2pd.PeerLostError, match='rank 0 on node "h1" died'):
         receiving.result(timeout=5)
+
+
+def test_another_job_and_a_small_message_overtake_a_bulk_transfer(lab):
+    cluster = Cluster(lab).start()
+    bulk, other = Job(cluster, "bulk"), Job(cluster, "other")
+    lab.netlab("rate", 1, 1, "300mbit")
+    before, finish = lab.sent_bytes(1), bulk.begin(DATA * 6)
+    until(lambda: lab.sent_bytes(1) - before > 3 << 20, "the transfer to be under way")
+    other.begin(b"ping")()
+    other.begin()()
+    assert lab.sent_bytes(1) - before < 4 * len(DATA)
+    finish()
 
 
 def test_a_bridge_with_the_same_address_on_every_host_misleads_nobody(lab):
@@ -219,12 +270,22 @@ def test_a_seed_given_by_name_is_resolved_again(lab):
     cluster.await_members()
 
 
-def test_a_second_node_with_a_name_in_use_stops_and_says_why(lab):
-    cluster = Cluster(lab)
-    cluster.serve(1)
+@pytest.mark.parametrize("lab", [("open", 3)], indirect=True, ids=["three hosts"])
+def test_a_second_node_with_a_name_in_use_stops_and_harms_no_job(lab):
+    for host in (1, 2, 3):  # the worst case: gossip knows all by one address
+        sh(lab, host, "ip link add docker0 up type bridge; ip addr add 198.19.0.1/16 dev docker0")
+    cluster = Cluster(lab, "--advertise=198.19.0.1", f"--join={address(1)}")
+    for host in (1, 2):
+        cluster.serve(host)
     cluster.await_members()
-    cluster.serve(2, "--name=h1", f"--join={address(1)}")
-    assert cluster.daemons[2].wait(60) == 1
-    assert f'a live node at {address(1)}:7461 is named "h1" already' in cluster.log(2)
-    with pytest.raises(subprocess.TimeoutExpired):
-        cluster.daemons[1].wait(0.5)
+    job = Job(cluster)
+    lab.netlab("cut", 3, 1)
+    cluster.serve(3, "--name=h2")
+    until(lambda: "msg=ready" in cluster.log(3), "the second h2")
+    script = "import p2pd; p2pd.connect().group('other', 0, 2)"
+    lab.spawn(3, sys.executable, "-c", script, env={"P2PD_SOCKET": str(cluster.socket(3))}, stderr=subprocess.DEVNULL)
+    until(lambda: cluster.status(3)["groups"], "its trainer")
+    lab.netlab("heal", 3, 1)
+    assert cluster.daemons[3].wait(60) == 1
+    assert f'a live node at {address(2)}:7461 is named "h2" already' in cluster.log(3)
+    job.both_ways()

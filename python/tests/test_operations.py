@@ -1,17 +1,19 @@
 """Futures, timeouts, cancellation and threads."""
 
 import asyncio
+import contextlib
 import json
 import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import PATIENCE, ROOT, form, until
+from harness import PATIENCE, ROOT, form, form_over, until
 
 import p2pd
-from p2pd import _wire
+from p2pd import _channel, _wire
 
 
 def test_frames_match_the_vectors_that_go_is_held_to():
@@ -35,7 +37,7 @@ def test_frames_match_the_vectors_that_go_is_held_to():
     }
     assert written == {name: vectors[name] for name in written}
     for name, parse, expected in [
-        ("welcome", _wire.parse_welcome, (1, "a")),
+        ("welcome", _wire.parse_welcome, (1, "a", 1000)),
         ("fatal", _wire.parse_text, "why"),
         ("done", _wire.parse_done, (_wire.PEER_LOST, "why")),
         ("matched", _wire.parse_matched, (2, 4, b"meta", b"data")),
@@ -111,6 +113,7 @@ def test_a_mismatch_is_the_same_error_at_both_ends_and_touches_nothing(ranks, co
         (x, np.zeros(count, "int32"), "has float32 .* expects int32"),
         (x, np.zeros(count + 1, "float32"), rf"\[{count}\] .* expects float32 \[{count + 1}\]"),
         ({"a": x, "b": x}, {"a": x * 0, "c": x * 0}, "the send has 'b', but the receive does not"),
+        ({"a": x.reshape(1, -1)}, {"a": x.reshape(-1, 1) * 0}, rf"expects float32 \[{count}, 1\]"),
         ({"a": x}, x * 0, "has a dict, but the receive expects one tensor"),
     ]:
         for future in (ranks[0].isend(sent, 1), ranks[1].irecv(0, out=out)):
@@ -129,6 +132,37 @@ def test_closing_cancels_here_and_is_named_there(ranks):
         there.result()
     with pytest.raises(p2pd.Error, match="group is closed"):
         ranks[0].send(b"", 1)
+
+
+@pytest.mark.parametrize("closer", [0, 1])
+def test_closing_gives_both_ends_one_outcome(nodes, closer):
+    daemons = [node.connect() for node in nodes]
+    for attempt in range(40):
+        groups, data = form_over(f"closing {closer} {attempt}", daemons), bytes([attempt]) * (1 << attempt % 22)
+        futures = [groups[1].irecv(0), groups[0].isend(data, 1)]
+        time.sleep(attempt % 4 / 2000)
+        groups[closer].close()
+        outcomes = []
+        for future in futures:
+            with contextlib.suppress(p2pd.Error):
+                outcomes.append(future.result())
+        assert outcomes in ([], [data, None])
+
+
+def test_a_frame_that_is_acted_on_twice_does_no_harm(ranks, monkeypatch):
+    """That is what an interrupt causes, if it comes just after the frame has been answered."""
+    act = _channel.Channel._act
+
+    def twice(*frame):
+        act(*frame)
+        time.sleep(0.003)
+        act(*frame)
+
+    monkeypatch.setattr(_channel.Channel, "_act", twice)
+    x = np.arange(10 << 20)
+    sending = ranks[0].isend(x, 1)
+    assert np.array_equal(ranks[1].recv(0), x)
+    sending.result()
 
 
 def test_a_group_refuses_a_taken_rank_and_a_wrong_token(nodes):

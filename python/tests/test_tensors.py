@@ -119,6 +119,14 @@ def test_tensors_with_history_and_lazy_views_move_their_values(ranks):
         assert torch.equal(out, weight)
 
 
+def test_autograd_notices_that_a_saved_tensor_was_received_into(ranks):
+    saved = torch.ones(3)
+    loss = (torch.ones(3, requires_grad=True) * saved).sum()
+    cross(ranks, torch.zeros(3), out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_state_dict_travels_as_one_message_and_fills_a_model_by_name(ranks):
     def model():
         return torch.nn.Sequential(torch.nn.Linear(300, 400), torch.nn.BatchNorm1d(400))
@@ -184,6 +192,7 @@ def test_a_destination_that_cannot_hold_the_data_is_refused_before_anything_is_c
         {"out": b"xx"},
         {"out": np.broadcast_to(np.uint8(0), 2)},
         {"out": torch.zeros(1, dtype=torch.uint8).expand(2)},
+        {"out": torch.zeros(4, dtype=torch.uint8).unfold(0, 2, 1)},
         {"device": "nonsense"},
     ):
         with pytest.raises(p2pd.InvalidError):

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from . import _wire
-from ._errors import DaemonError, Error
+from ._errors import DaemonError, Error, InvalidError
 from ._memory import Memory
 from ._operation import Operation
 from ._stream import Stream
@@ -27,15 +27,16 @@ _TICK = 0.02
 _SPIN = 400e-6
 # How long the daemon gets to confirm a cancellation. It spends up to 2 seconds asking the peer.
 _CONFIRM_TIMEOUT = 5.0
+_REENTERED = "a signal handler cannot use the connection whose call it interrupted: connect again, or set a flag"
 _FROZEN = f"the daemon has not answered for {_CONFIRM_TIMEOUT:g} s: it is frozen or overloaded"
 
 
 class Channel:
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, regions: int) -> None:
         self._stream = Stream(connection)
         # This guards writing, the memory and the table of operations. It is never held across a wait.
         self.lock = threading.RLock()
-        self.memory = Memory(self.write, self.later)
+        self.memory = Memory(self.write, self.later, regions)
         self.operations: dict[int, Operation] = {}
         self.groups: set[int] = set()
         self.inline_bytes = 0
@@ -49,6 +50,7 @@ class Channel:
         # Each waits on a queue of its own, because an interrupt can leave a Condition broken.
         self._followers: dict[int, queue.SimpleQueue[None]] = {}
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._serving: set[int] = set()
         self._in_background = False
         threading.Thread(target=self._work, name="p2pd", daemon=True).start()
 
@@ -59,7 +61,13 @@ class Channel:
                 if self._stream.backlog:
                     self.serve_in_background()
 
+    def interrupted(self) -> bool:
+        """Tell whether the caller is a signal handler that runs in the middle of this thread's own call."""
+        return threading.get_ident() in self._serving or self.lock._is_owned()  # type: ignore[attr-defined]
+
     def start(self, op: Operation, timeout: float) -> None:
+        if self.interrupted():
+            raise op.failure(InvalidError, _REENTERED)
         op.timeout, op.due = timeout, monotonic() + timeout
         with self.lock:
             if self._cause:
@@ -85,10 +93,10 @@ class Channel:
         if op.error:
             raise op.error
 
-    def cancel(self, op: Operation, code: int = _wire.CANCELLED) -> None:
+    def cancel(self, op: Operation, code: int = _wire.CANCELLED, reason: str = "") -> None:
         with self.lock:
             if not op.done and not op.given_up:
-                self.write(_wire.cancel(op.number, code, ""))
+                self.write(_wire.cancel(op.number, code, reason))
                 self.expect_end(op)
 
     def expect_end(self, op: Operation) -> None:
@@ -110,11 +118,14 @@ class Channel:
 
     def serve(self, op: Operation, until: float = math.inf) -> None:
         """Lead or follow until the operation has ended, or the time has come."""
+        if self.interrupted():
+            raise op.failure(InvalidError, _REENTERED)
         self._serve(lambda: op.done, until, monotonic() + _SPIN)
 
     def _serve(self, finished: Callable[[], bool], until: float = math.inf, spin_until: float = 0.0) -> None:
         me = threading.get_ident()
         try:
+            self._serving.add(me)
             while not finished() and not self.ended:
                 wait = _TICK if until == math.inf else min(_TICK, max(0.0, until - monotonic()))
                 if self._leader.setdefault(None, me) != me:
@@ -124,6 +135,7 @@ class Channel:
                 if not wait:
                     return
         finally:
+            self._serving.discard(me)
             if self._leader.get(None) == me:
                 del self._leader[None]
                 if self._followers:
@@ -151,7 +163,7 @@ class Channel:
             heard = self._stream.read(wait * 1000, spin_until, self._act)
         except (EOFError, ConnectionResetError):
             # The daemon closes its end only after it has let go of this client's memory.
-            self._end("the daemon has died", released=True)
+            self._end("the daemon has died, or has dropped this client and logged why", released=True)
             return
         if monotonic() >= self._next_due:
             self._expire(heard)
@@ -194,6 +206,15 @@ class Channel:
             self.memory.close()
         self._jobs.put(None)
 
+    def settle(self, reason: str, group: int | None = None) -> None:
+        """Cancel operations and wait for them. Just leaving would give their two ends different outcomes."""
+        with self.lock:
+            pending = [op for op in self.operations.values() if op.number and group in (None, op.group)]
+            for op in pending:
+                self.cancel(op, reason=reason)
+        for op in pending:
+            self.serve(op)
+
     def leave(self, group: int) -> None:
         self.groups.discard(group)
         self.write(_wire.leave(group))
@@ -208,11 +229,15 @@ class Channel:
 
     def close(self) -> None:
         """Leave every group, and wait for the daemon to close its end."""
+        if self.interrupted():
+            self.later(self.close)
+            return
         closing = Closing()
+        self._cause = self._cause or "the connection was closed"
+        self.settle(self._cause)
         with self.lock:
             if self.ended:
                 return
-            self._cause = self._cause or "the connection was closed"
             for group in list(self.groups):
                 self.leave(group)
             self.operations[closing.number] = closing
@@ -224,7 +249,7 @@ class Channel:
 
     def abandon(self) -> None:
         """Leave the connection to the parent of this forked process. No other thread exists, and no lock is sound."""
-        self.lock, self._followers = threading.RLock(), {}
+        self.lock, self._followers, self._serving = threading.RLock(), {}, set()
         if not self.ended:
             self._cause = "the connection belongs to the process that forked this one: connect again"
             for op in self.operations.values():

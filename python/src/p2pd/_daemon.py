@@ -84,10 +84,8 @@ def _text(name: str, value: Any) -> str:
 
 def connect(socket: str | os.PathLike[str] | None = None, *, timeout: float | None = _WELCOME_TIMEOUT) -> Daemon:
     """Attach to the daemon: at `socket`, or else P2PD_SOCKET, or else the user's own socket and then the system's."""
-    connection, node = _socket.attach(
-        None if socket is None else os.fspath(socket), min(seconds(timeout), DEFAULT_TIMEOUT)
-    )
-    channel = Channel(connection)
+    connection, node, regions = _socket.attach(None if socket is None else os.fspath(socket), seconds(timeout))
+    channel = Channel(connection, regions)
     _channels.add(channel)
     return Daemon(channel, node)
 

@@ -67,8 +67,8 @@ class Group:
     ) -> Any:
         """Return the next message from rank `src`, or from any rank if that is None.
 
-        It comes as the sender's kind of array, on the CPU unless `device` is given. With `out`,
-        whose dtype and number of elements must be the sender's, that is filled and returned.
+        It comes as the sender's kind of array, on the CPU unless `device` is given. With `out`, that is filled
+        and returned: its dtype and number of elements must be the sender's, and in a dict its shapes too.
         """
         op = self._recv(src, tag, out, device)
         self._channel.run(op, seconds(timeout))
@@ -89,13 +89,12 @@ class Group:
     def close(self) -> None:
         """Give the rank up, and cancel its operations. It may be repeated."""
         channel = self._channel
-        with channel.lock:
-            channel.leave(self._number)
-            pending = [op for op in channel.operations.values() if op.group == self._number]
-            for op in pending:
-                channel.expect_end(op)
-        for op in pending:
-            channel.serve(op)
+        if channel.interrupted():
+            channel.later(self.close)
+            return
+        channel.settle("the group was closed", self._number)
+        channel.leave(self._number)
+        channel.settle("the group was closed", self._number)  # those that other threads started meanwhile
 
     def __enter__(self) -> "Group":  # noqa: PYI034
         return self

@@ -7,14 +7,14 @@ from ._operation import Operation
 from ._payload import Payload
 from ._shm import Region, region_holding
 
-# This stays below the daemon's limit. Further tensors are staged like any other.
-_MAX_REGIONS = 1000
-
 
 class Memory:
     """The channel's lock guards it."""
 
-    def __init__(self, write: Callable[[bytes, int], None], later: Callable[[Callable[[], None]], None]) -> None:
+    def __init__(
+        self, write: Callable[[bytes, int], None], later: Callable[[Callable[[], None]], None], regions: int
+    ) -> None:
+        self._max_regions = regions  # further tensors are staged like any other
         self._write = write
         self._later = later
         self._staging: dict[int, Region] = {}
@@ -24,7 +24,7 @@ class Memory:
         """Say where the daemon finds a payload, and first share that memory if it has not been."""
         address = payload.address()
         region = region_holding(address, payload.size)
-        if region and (region.number in self._mapped or len(self._mapped) < _MAX_REGIONS):
+        if region and (region.number in self._mapped or len(self._mapped) < self._max_regions):
             if region.number not in self._mapped:
                 self._map(region)
                 self._mapped.add(region.number)

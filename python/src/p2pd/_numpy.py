@@ -67,7 +67,7 @@ def piece(array: Any, writable: bool, kind: str = "numpy") -> Piece:
         raise InvalidError("the array is read-only")
     if flags.c_contiguous or not array.nbytes:
         return Piece(entry, array, array.ctypes.data)
-    if writable and overlaps_itself(array.shape, array.strides):
+    if writable and overlaps_itself(array.shape, array.strides, array.itemsize):
         raise InvalidError("the array's elements share memory")
     size = array.itemsize
     return _Strided(entry, array.view(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"))

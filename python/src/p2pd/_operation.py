@@ -40,6 +40,7 @@ class Operation:
     inline_size = 0
     payload: Payload | None = None
     source: int | None = None
+    copied = -1
     callbacks: tuple[Callable[[], None], ...] = ()
 
     def describe(self) -> str:
@@ -55,7 +56,9 @@ class Operation:
     def on_done(self, channel: "Channel", code: int, text: str) -> None:
         error = None
         if own := self.own_error:
-            error = self.failure(type(own) if isinstance(own, _errors.Error) else _errors.Error, _explain(own))
+            # InvalidError would promise that nothing was consumed.
+            kept = isinstance(own, _errors.Error) and not isinstance(own, _errors.InvalidError)
+            error = self.failure(type(own) if kept else _errors.Error, _explain(own))  # type: ignore[arg-type]
             error.__cause__ = None if isinstance(own, _errors.Error) else own
         elif code != _wire.OK:
             lead = {_wire.CANCELLED: "cancelled", _wire.TIMED_OUT: f"timed out after {self.timeout:g} s"}.get(code)
@@ -66,6 +69,13 @@ class Operation:
 
     def on_frame(self, channel: "Channel", kind: int, buffer: bytes, at: int) -> None:
         raise NotImplementedError
+
+    def copy(self, channel: "Channel", key: int, move: Callable[[int, int, int], None], *span: int) -> None:
+        """Answer a request to copy. If it is acted on twice, the slot may be another chunk's by the second time."""
+        if self.copied != key:
+            move(*span)
+            self.copied = key
+        channel.write(_wire.copied(self.number, key))
 
     def reject(self, channel: "Channel", error: Exception) -> None:
         """Give up for a reason of this client's own, which the other end is told."""
@@ -115,8 +125,7 @@ class Send(Operation):
     def on_frame(self, channel: "Channel", kind: int, buffer: bytes, at: int) -> None:
         assert self.payload
         offset, length, slot = _wire.parse_copy(buffer, at)
-        self.payload.read(offset, length, channel.memory.slot(_wire.SEND_STAGING, slot))
-        channel.write(_wire.copied(self.number, offset))
+        self.copy(channel, offset, self.payload.read, offset, length, channel.memory.slot(_wire.SEND_STAGING, slot))
 
 
 class Recv(Operation):
@@ -141,8 +150,8 @@ class Recv(Operation):
         assert self.payload
         if kind == _wire.COPY:
             offset, length, slot = _wire.parse_copy(buffer, at)
-            self.payload.write(offset, length, channel.memory.slot(_wire.RECV_STAGING, slot))
-            channel.write(_wire.copied(self.number, offset))
+            address = channel.memory.slot(_wire.RECV_STAGING, slot)
+            self.copy(channel, offset, self.payload.write, offset, length, address)
         else:
             self._deliver(channel, self.payload)
 

@@ -116,7 +116,7 @@ class Payload:
             piece = unused.pop(name, None)
             if piece is None:
                 raise MismatchError(f"the send has {name!r}, but the receive does not")
-            if (entry[1], entry[3]) != (piece.entry[1], piece.entry[3]):
+            if (entry[1], entry[3]) != (piece.entry[1], piece.entry[3]) or (batch and entry[2] != piece.entry[2]):
                 named = f" for {name!r}" if batch else ""
                 raise MismatchError(f"the send has {_show(entry)}{named}, but the receive expects {_show(piece.entry)}")
             pieces.append(piece)

@@ -88,6 +88,11 @@ def _slices(array: Any, start: int, stop: int) -> Iterator[Any]:
         yield from _slices(array[last], 0, tail)
 
 
-def overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    """Tell a broadcast view, whose elements share memory."""
-    return any(length > 1 and stride == 0 for length, stride in zip(shape, strides, strict=True))
+def overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...], element: int) -> bool:
+    """Tell a broadcast view or sliding windows: some step is shorter than what the shorter steps span."""
+    span = element
+    for stride, length in sorted((abs(s), n) for s, n in zip(strides, shape, strict=True) if n > 1):
+        if stride < span:
+            return True
+        span += stride * (length - 1)
+    return False

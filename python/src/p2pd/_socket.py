@@ -6,11 +6,13 @@ import socket
 import struct
 
 from . import _wire
+from ._arguments import DEFAULT_TIMEOUT
 from ._errors import DaemonError
 
 _SYSTEM_SOCKET = "/run/p2pd/p2pd.sock"
 _CREDENTIALS = struct.Struct("iII")
 _MAX_WELCOME = 4096
+_LEAST_TIMEOUT = 0.001  # to a socket, 0 means non-blocking
 
 
 def _user_sockets() -> list[str]:
@@ -41,7 +43,7 @@ def _dial(path: str, own: bool, timeout: float) -> socket.socket | None:
     return connection
 
 
-def _greet(connection: socket.socket) -> str:
+def _greet(connection: socket.socket) -> tuple[str, int]:
     with contextlib.ExitStack() as cleanup:
         pidfds = []
         with contextlib.suppress(OSError, AttributeError):  # old kernels have none, and the socket alone must do
@@ -55,17 +57,18 @@ def _greet(connection: socket.socket) -> str:
         raise ConnectionError(_wire.parse_text(frame, 1))
     if frame[:1] != bytes([_wire.WELCOME]):
         raise ConnectionError("it does not speak p2pd's protocol")
-    return _wire.parse_welcome(frame, 1)[1]
+    return _wire.parse_welcome(frame, 1)[1:]
 
 
-def attach(named: str | None, timeout: float) -> tuple[socket.socket, str]:
-    """Return a connection that the daemon has welcomed, and its node's name."""
+def attach(named: str | None, timeout: float) -> tuple[socket.socket, str, int]:
+    """Return a connection that the daemon has welcomed, its node's name, and how many regions it may map."""
+    timeout = min(max(timeout, _LEAST_TIMEOUT), DEFAULT_TIMEOUT)
     named = named or os.environ.get("P2PD_SOCKET")
     paths = [named] if named else [*_user_sockets(), _SYSTEM_SOCKET]
     for path in paths:
         if connection := _dial(path, not named and path != _SYSTEM_SOCKET, timeout):
             try:
-                return connection, _greet(connection)
+                return connection, *_greet(connection)
             except (OSError, struct.error) as error:
                 connection.close()
                 cause = "it does not answer" if isinstance(error, TimeoutError) else error

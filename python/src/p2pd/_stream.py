@@ -23,6 +23,7 @@ class Stream:
         connection.setblocking(False)
         self.socket = connection
         self.backlog: deque[tuple[memoryview, int]] = deque()
+        self._sent: list[int] = []  # how much of the oldest frame has gone and is not yet accounted for
         # What has been read, behind the position of the first frame in it that has not been acted on.
         self._unread = (b"", 0)
         self._arrivals: list[bytes] = []
@@ -43,25 +44,22 @@ class Stream:
     def flush(self) -> None:
         while self.backlog:
             frame, fd = self.backlog[0]
-            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))] if fd >= 0 else []
-            try:
-                sent = self.socket.sendmsg([frame], rights, _QUIETLY)
-                if sent < len(frame):
-                    self.backlog[0] = (frame[sent:], -1)
-                else:
-                    self.backlog.popleft()
-            except BlockingIOError:
-                return
-            except OSError:
-                self._drop_backlog()  # reading finds out why, with the daemon's last words
-                return
-            except BaseException:
-                # How much went is not known. Ending the connection is the one safe way on.
-                self._drop_backlog()
-                self.socket.shutdown(socket.SHUT_WR)
-                raise
+            if not self._sent:
+                rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))] if fd >= 0 else []
+                try:
+                    # As in read, an interrupt cannot come between the call and the keeping of its result.
+                    self._sent.extend(map(self.socket.sendmsg, [[frame]], [rights], [_QUIETLY]))
+                except BlockingIOError:
+                    return
+                except OSError:
+                    self._drop_backlog()  # reading finds out why, with the daemon's last words
+                    return
+            rest = frame[self._sent[0] :]
+            self.backlog[0], self._sent = (rest, -1), []
             if fd >= 0:
                 os.close(fd)
+            if not rest:
+                self.backlog.popleft()
 
     def _drop_backlog(self) -> None:
         while self.backlog:

@@ -39,9 +39,11 @@ def piece(tensor: torch.Tensor, writable: bool) -> Piece:
     address = tensor.data_ptr() if _holds_its_data(tensor) else 0
     if not address:
         raise InvalidError(f"this {type(tensor).__name__} has no memory of its own: send its local tensor")
+    if writable and not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)  # so that autograd refuses a value that it had saved
     if tensor.is_cpu and tensor.is_contiguous():
         return Piece(entry, tensor, address)
-    if writable and overlaps_itself(entry[2], tensor.stride()):
+    if writable and overlaps_itself(entry[2], tensor.stride(), 1):
         raise InvalidError("the tensor's elements share memory")
     if tensor.is_cuda:
         torch.cuda.current_stream(tensor.device).synchronize()  # the copies may run on another thread's stream

@@ -118,9 +118,10 @@ def parse_text(buffer: bytes, at: int) -> str:
     return buffer[at + LENGTH.size : at + LENGTH.size + length].decode(errors="replace")
 
 
-def parse_welcome(buffer: bytes, at: int) -> tuple[int, str]:
-    """Return the version and the node."""
-    return LENGTH.unpack_from(buffer, at)[0], parse_text(buffer, at + LENGTH.size)
+def parse_welcome(buffer: bytes, at: int) -> tuple[int, str, int]:
+    """Return the version, the node, and how many regions of tensors the client may map."""
+    version, length = _INTS.unpack_from(buffer, at)
+    return version, parse_text(buffer, at + LENGTH.size), LENGTH.unpack_from(buffer, at + _INTS.size + length)[0]
 
 
 def parse_done(buffer: bytes, at: int) -> tuple[int, str]:

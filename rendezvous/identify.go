@@ -1,0 +1,55 @@
+package rendezvous
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+)
+
+// find returns an address of m at which a node of that name answers, other than this one.
+func (c *Cluster) find(m Member) (Address, bool) {
+	ctx, cancel := context.WithTimeout(c.ctx, gossipTimeout)
+	defer cancel()
+	found := make([]bool, len(m.Addresses))
+	var questions sync.WaitGroup
+	for i, address := range m.Addresses {
+		questions.Go(func() {
+			node, incarnation, err := c.config.Identify(ctx, address)
+			if found[i] = err == nil && node == m.Name && (node != c.config.Node || incarnation != c.config.Incarnation); found[i] {
+				cancel()
+			}
+		})
+	}
+	questions.Wait()
+	if i := slices.Index(found, true); i >= 0 {
+		return m.Addresses[i], true
+	}
+	return Address{}, false
+}
+
+func (c *Cluster) checkName(rival Member) {
+	address, alive := c.find(rival)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.checkingName = false
+	switch {
+	case !alive:
+	case rival.Incarnation > c.config.Incarnation:
+		c.warnings.Warn("a node that started later has this node's name, and will stop", "address", address.gossip().String())
+	case !c.duplicate:
+		c.duplicate = true
+		c.failed <- fmt.Errorf("a live node at %v is named %q already: give this one another --name", address.gossip(), rival.Name)
+	}
+}
+
+// rejoin joins a lost node, but not another cluster that has the same key and has been given its address.
+func (c *Cluster) rejoin(m Member) {
+	address, there := m.Addresses[0], true
+	if c.config.Identify != nil {
+		address, there = c.find(m)
+	}
+	if there {
+		_ = c.join(m.Name + "/" + address.gossip().String()) // it is tried again in the next round
+	}
+}
