@@ -45,9 +45,10 @@ type Daemon struct {
 	ended      chan struct{}
 
 	// writing orders frames, and guards what must agree with that order. It is taken before mu.
-	writing sync.Mutex
-	frame   []byte
-	regions map[*Shared]bool // those that the daemon has mapped
+	writing   sync.Mutex
+	frame     []byte
+	regions   map[*Shared]bool // those that the daemon has mapped
+	workAreas []*workArea
 
 	mu      sync.Mutex
 	ops     map[uint64]*operation
@@ -185,13 +186,18 @@ func (d *Daemon) read() {
 	d.mu.Unlock()
 	for _, op := range ops {
 		cause := d.cause
-		if op.shared != nil && !released {
-			cause = errors.Join(cause, op.shared.detach())
+		for _, s := range op.shared {
+			if !released {
+				cause = errors.Join(cause, s.detach())
+			}
 		}
 		d.finish(op, cause)
 	}
 	for _, memory := range d.staging {
 		shm.Unmap(memory)
+	}
+	for _, w := range d.workAreas {
+		shm.Unmap(w.memory)
 	}
 	for s := range d.regions {
 		s.forget(d)
@@ -228,6 +234,15 @@ func (d *Daemon) dispatch(kind proto.Kind, body []byte) error {
 		d.copy(op, f)
 	case proto.KindArrived:
 		d.deliver(op)
+	case proto.KindStage:
+		var f proto.Stage
+		f.Parse(&r)
+		d.stage(op, f)
+	case proto.KindResult:
+		var f proto.Result
+		f.Parse(&r)
+		copy(op.collective.out.Data, f.Data)
+		d.finish(op, nil)
 	default:
 		return fmt.Errorf("unknown frame %d", kind)
 	}

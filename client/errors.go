@@ -11,7 +11,7 @@ import (
 var (
 	// ErrDaemon means that the daemon cannot be found or reached, or that the connection has ended.
 	ErrDaemon = errors.New("daemon unavailable")
-	// ErrMismatch means that a receive's tensors do not fit those that were sent. Both ends get it.
+	// ErrMismatch means that a receive's tensors do not fit those that were sent, or that ranks disagree on a collective. All get it.
 	ErrMismatch = errors.New("mismatch")
 	// ErrPeerLost means that the other rank has left or died, or that its node is out of reach.
 	ErrPeerLost = errors.New("peer lost")

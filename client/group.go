@@ -22,12 +22,13 @@ const nonceSize = 16
 
 // Group is one rank's place in a group.
 type Group struct {
-	daemon *Daemon
-	id     uint64
-	name   string
-	rank   int
-	nodes  []string
-	sent   map[int]uint64 // the last sequence number, by destination; guarded by Daemon.writing
+	daemon      *Daemon
+	id          uint64
+	name        string
+	rank        int
+	nodes       []string
+	sent        map[int]uint64 // the last sequence number, by destination; guarded by Daemon.writing
+	collectives uint64         // how many have been started; likewise
 }
 
 // GroupOption changes how [Daemon.Group] works.
@@ -115,7 +116,7 @@ type Future struct {
 // Done is closed when the operation has ended.
 func (f *Future) Done() <-chan struct{} { return f.op.done }
 
-// Wait returns when the operation has ended. The message of a send is empty.
+// Wait returns when the operation has ended. The message of a send or a collective is empty.
 func (f *Future) Wait() (Message, error) {
 	if <-f.op.done; f.op.err != nil {
 		return Message{}, f.op.err

@@ -31,9 +31,10 @@ type operation struct {
 	what  func() string
 	group *Group
 
-	payload payload
-	shared  *Shared
-	inline  int64
+	payload    payload
+	shared     []*Shared
+	collective *collective
+	inline     int64
 	// choose, for a receive, finds the memory for the message that has matched.
 	choose func(meta []byte, size int64) (payload, error)
 	source int
@@ -117,7 +118,7 @@ func (d *Daemon) reject(op *operation, err error) {
 		code = proto.Mismatch
 	}
 	op.own = err
-	d.write(proto.Cancel{Op: op.id, Code: code, Reason: reason[:min(len(reason), proto.MaxReason)]})
+	d.write(proto.Cancel{Op: op.id, Code: code, Reason: proto.Clip(reason)})
 }
 
 func (d *Daemon) done(op *operation, f proto.Done) {
@@ -137,11 +138,18 @@ func (d *Daemon) finish(op *operation, err error) {
 		op.err = fmt.Errorf("%s: %w", op.what(), err)
 	}
 	op.disarm()
-	if op.shared != nil {
-		op.shared.release()
+	c := op.collective
+	if c != nil && err == nil {
+		copy(c.final, c.out.Data)
+	}
+	for _, s := range op.shared {
+		s.release()
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	if c != nil && c.work != nil {
+		c.work.users--
+	}
 	delete(d.ops, op.id)
 	d.inline -= op.inline
 	if op.frozen != nil {
@@ -199,11 +207,9 @@ func (d *Daemon) deliver(op *operation) {
 
 // place says where the daemon finds a payload, and first shares that memory if it has not been. It needs d.writing.
 func (d *Daemon) place(op *operation, staging proto.Use) (proto.Place, error) {
-	if whole, ok := op.payload.(*spans); ok && len(whole.parts) == 1 {
-		if shared, place := d.share(whole.parts[0]); shared != nil {
-			op.shared = shared
-			return place, nil
-		}
+	var place proto.Place
+	if whole, ok := op.payload.(*spans); ok && len(whole.parts) == 1 && d.shareIfShared(op, whole.parts[0], &place) {
+		return place, nil
 	}
 	if d.staging[staging] == nil {
 		file, memory, err := allocate(proto.StagingSize)

@@ -5,6 +5,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"p2pd/internal/proto"
@@ -26,8 +27,12 @@ type Shared struct {
 var allShared struct {
 	sync.Mutex
 	open []*Shared
-	last uint64
 }
+
+var regionCount atomic.Uint64
+
+// newRegion leaves the first numbers to staging.
+func newRegion() uint64 { return uint64(proto.UseRecvStaging) + regionCount.Add(1) }
 
 // Alloc returns size bytes of zeroed shared memory. It is the Go side of Python's p2pd.empty.
 func Alloc(size int) (*Shared, error) {
@@ -38,10 +43,9 @@ func Alloc(size int) (*Shared, error) {
 	if err != nil {
 		return nil, err
 	}
+	s := &Shared{id: newRegion(), file: file, memory: memory, daemons: map[*Daemon]bool{}}
 	allShared.Lock()
 	defer allShared.Unlock()
-	allShared.last = max(allShared.last, uint64(proto.UseRecvStaging)) + 1 // staging takes the first numbers
-	s := &Shared{id: allShared.last, file: file, memory: memory, daemons: map[*Daemon]bool{}}
 	allShared.open = append(allShared.open, s)
 	return s, nil
 }
@@ -87,13 +91,13 @@ func (s *Shared) Close() error {
 
 func address(p []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(p))) }
 
-// share finds the shared memory that holds data, if any does, and marks it as in use. It needs d.writing.
-func (d *Daemon) share(data []byte) (*Shared, proto.Place) {
+// shareIfShared finds the shared memory that holds data, if any does, marks it as used by op and sets place. It needs d.writing.
+func (d *Daemon) shareIfShared(op *operation, data []byte, place *proto.Place) bool {
 	allShared.Lock()
 	i := slices.IndexFunc(allShared.open, func(s *Shared) bool { return !s.detached && address(data)-address(s.memory) < uintptr(len(s.memory)) })
 	if i < 0 || !d.regions[allShared.open[i]] && len(d.regions) >= d.maxRegions {
 		allShared.Unlock()
-		return nil, proto.Place{}
+		return false
 	}
 	s := allShared.open[i]
 	s.users++
@@ -103,7 +107,8 @@ func (d *Daemon) share(data []byte) (*Shared, proto.Place) {
 		d.regions[s] = true
 		d.writeLocked(s.file, proto.Map{Region: s.id, Size: int64(len(s.memory))})
 	}
-	return s, proto.Place{Where: proto.Shared, Region: s.id, Offset: int64(address(data) - address(s.memory))}
+	op.shared, *place = append(op.shared, s), proto.Place{Where: proto.Shared, Region: s.id, Offset: int64(address(data) - address(s.memory))}
+	return true
 }
 
 func (s *Shared) release() {

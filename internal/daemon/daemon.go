@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"p2pd/internal/collective"
 	"p2pd/internal/gate"
 	"p2pd/internal/loopback"
 	"p2pd/internal/proto"
@@ -45,19 +46,21 @@ type Daemon struct {
 
 	// mu guards what follows, and the state of every session. Payload bytes never move under it,
 	// and it is never held across a wait. Release it with unlock, which sends what has been queued.
-	mu       sync.Mutex
-	engine   *transfer.Engine
-	groups   *rendezvous.Groups
-	known    map[string]rendezvous.Member // the members that the links have been told of, live or lost
-	askable  []string                     // those of them that might hold a rank
-	sessions map[*session]bool
-	clients  int  // the sessions that have been welcomed
-	regions  int  // what all sessions together may map
-	told     bool // messages are queued for peers
-	unsent   []*outbox
-	bench    *bench // the one that is running, if any
-	benched  uint64
-	scratch  []byte
+	mu          sync.Mutex
+	engine      *transfer.Engine
+	collectives *collective.Engine
+	rollCallDue bool
+	groups      *rendezvous.Groups
+	known       map[string]rendezvous.Member // the members that the links have been told of, live or lost
+	askable     []string                     // those of them that might hold a rank
+	sessions    map[*session]bool
+	clients     int  // the sessions that have been welcomed
+	regions     int  // what all sessions together may map
+	told        bool // messages are queued for peers
+	unsent      []*outbox
+	bench       *bench // the one that is running, if any
+	benched     uint64
+	scratch     []byte
 }
 
 // Start returns a daemon that is ready for clients.
@@ -75,6 +78,7 @@ func Start(config Config) (_ *Daemon, err error) {
 	}
 	d.metrics = metrics.New(version.String(), d.snapshot)
 	d.engine = transfer.New(network{d}, config.Chunks, d.count)
+	d.collectives = collective.New(collectiveNetwork{network{d}}, d.offload, d.count)
 	d.groups = rendezvous.NewGroups(config.Name, groupNetwork{d})
 	d.self = loopback.Start(config.Name, handler{d})
 	defer func() {
@@ -194,6 +198,16 @@ func (d *Daemon) unlock() {
 	for _, o := range unsent {
 		o.flush()
 	}
+}
+
+// offload runs work outside the lock, and then done under it.
+func (d *Daemon) offload(work, done func()) {
+	d.workers.Go(func() {
+		work()
+		d.mu.Lock()
+		defer d.unlock()
+		done()
+	})
 }
 
 func (d *Daemon) count(operation string, code proto.Code, bytes int64) {

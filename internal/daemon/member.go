@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"p2pd/internal/collective"
 	"p2pd/internal/proto"
 	"p2pd/internal/transfer"
 	"p2pd/rendezvous"
@@ -16,6 +17,8 @@ const (
 	maxGroups = 4096
 	// maxNamed is how many ranks or nodes an error lists.
 	maxNamed = 16
+	// rollCallDelay is short beside any timeout, and long beside a small collective.
+	rollCallDelay = 50 * time.Millisecond
 )
 
 // member joins a client's claim of a rank to its transfers. It is the claim's rendezvous.Holder.
@@ -24,7 +27,8 @@ type member struct {
 	op      uint64
 	claim   rendezvous.Claim
 	seat    *rendezvous.Seat
-	rank    *transfer.Rank // once placed
+	rank    *transfer.Rank   // once placed
+	part    *collective.Rank // likewise
 	result  proto.JoinResult
 	formed  bool
 }
@@ -59,12 +63,14 @@ func (s *session) leave(f proto.Leave) {
 
 func (m *member) Placed(epoch uint64, nodes []string) {
 	m.rank = m.session.transfers.Open(m.claim.Group, epoch, m.claim.Rank, nodes)
+	m.part = m.session.collectives.Open(epoch, m.claim.Rank, nodes)
 	m.result = proto.JoinResult{Epoch: epoch, Nodes: nodes}
 }
 
 func (m *member) Unplaced() {
 	m.rank.Close("")
-	m.rank = nil
+	m.part.Close("", "")
+	m.rank, m.part = nil, nil
 }
 
 func (m *member) Formed() {
@@ -75,7 +81,25 @@ func (m *member) Formed() {
 
 func (m *member) Refused(reason string) { m.fail(proto.Refused, reason) }
 
-func (m *member) Gone(rank int, cause string, orderly bool) { m.rank.Gone(rank, cause, orderly) }
+func (m *member) Gone(rank int, cause string, orderly bool) {
+	m.rank.Gone(rank, cause, orderly)
+	m.part.Gone(rank, cause)
+}
+
+// submit has other nodes told which ranks are here, if the rest of this node's have not come within rollCallDelay.
+func (m *member) submit(f proto.Collective) error {
+	d, err := m.session.daemon, m.part.Submit(time.Now(), f)
+	if d.collectives.Lagging() && !d.rollCallDue {
+		d.rollCallDue = true
+		time.AfterFunc(rollCallDelay, func() {
+			d.mu.Lock()
+			defer d.unlock()
+			d.rollCallDue = false
+			d.collectives.RollCall()
+		})
+	}
+	return err
+}
 
 func (m *member) fail(code proto.Code, reason string) {
 	delete(m.session.members, m.op)
@@ -87,6 +111,7 @@ func (m *member) fail(code proto.Code, reason string) {
 func (m *member) leave(farewell string, orderly bool, reason string) {
 	if m.rank != nil {
 		m.rank.Close(reason)
+		m.part.Close(reason, farewell)
 	}
 	m.seat.Leave(farewell, orderly)
 	delete(m.session.members, m.op)

@@ -12,6 +12,7 @@ import (
 const (
 	forTransfers byte = iota + 1
 	forGroups
+	forCollectives
 )
 
 // maxScratch is the most that is kept of the buffer in which that byte is put in front.
@@ -48,6 +49,11 @@ func (n network) Appetite(node string, size int64) int64     { return n.via(node
 func (n network) Backlog(node string) int                    { return n.via(node).Backlog(node) }
 func (n network) Unreachable(node string) error              { return n.via(node).Unreachable(node) }
 
+// collectiveNetwork is the collectives' way out.
+type collectiveNetwork struct{ network }
+
+func (n collectiveNetwork) Send(node string, msg []byte) { n.tell(node, forCollectives, msg) }
+
 // groupNetwork is the groups' way out.
 type groupNetwork struct{ *Daemon }
 
@@ -67,6 +73,8 @@ func (h handler) Message(node string, msg []byte) {
 		err = h.engine.Message(node, msg[1:])
 	case forGroups:
 		err = h.groups.Message(node, msg[1:])
+	case forCollectives:
+		err = h.collectives.Message(node, msg[1:])
 	default:
 		err = fmt.Errorf("unknown service %d", msg[0])
 	}
@@ -82,6 +90,7 @@ func (h handler) Sent(node string, key link.Key) {
 		h.bench.sent(key)
 	} else {
 		h.engine.Sent(node, key)
+		h.collectives.Sent(node, key)
 	}
 }
 
@@ -89,6 +98,7 @@ func (h handler) Landed(_ string, key link.Key) {
 	h.mu.Lock()
 	defer h.unlock()
 	h.engine.Landed(key)
+	h.collectives.Landed(key)
 }
 
 func (h handler) Down(node string, cause error) {
@@ -98,6 +108,7 @@ func (h handler) Down(node string, cause error) {
 		h.warnings.Warn("lost a node that held ranks", "peer", node, "cause", cause)
 	}
 	h.groups.Down(node, cause)
+	h.collectives.Down(node, cause)
 	if h.bench != nil && h.bench.node == node {
 		h.bench.finish(proto.PeerLost, cause.Error())
 	}

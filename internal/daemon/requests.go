@@ -4,11 +4,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"p2pd/internal/proto"
 	"p2pd/internal/shm"
-	"p2pd/internal/transfer"
 	"p2pd/internal/wire"
 )
 
@@ -22,11 +22,15 @@ func (s *session) handle(kind proto.Kind, body []byte) error {
 	case proto.KindSend:
 		var f proto.Send
 		f.Parse(&r)
-		return s.inGroup(&r, f.Op, f.Group, func(rank *transfer.Rank) error { return rank.Send(time.Now(), f) })
+		return s.inGroup(&r, f.Op, f.Group, func(m *member) error { return m.rank.Send(time.Now(), f) })
 	case proto.KindRecv:
 		var f proto.Recv
 		f.Parse(&r)
-		return s.inGroup(&r, f.Op, f.Group, func(rank *transfer.Rank) error { return rank.Recv(time.Now(), f) })
+		return s.inGroup(&r, f.Op, f.Group, func(m *member) error { return m.rank.Recv(time.Now(), f) })
+	case proto.KindCollective:
+		var f proto.Collective
+		f.Parse(&r)
+		return s.inGroup(&r, f.Op, f.Group, func(m *member) error { return m.submit(f) })
 	case proto.KindAccept:
 		var f proto.Accept
 		f.Parse(&r)
@@ -34,7 +38,7 @@ func (s *session) handle(kind proto.Kind, body []byte) error {
 	case proto.KindCopied:
 		var f proto.Copied
 		f.Parse(&r)
-		return s.locked(&r, func() error { s.transfers.Copied(f); return nil })
+		return s.locked(&r, func() error { s.transfers.Copied(f); s.collectives.Copied(f); return nil })
 	case proto.KindDelivered:
 		var f proto.Delivered
 		f.Parse(&r)
@@ -80,10 +84,10 @@ func (s *session) locked(r *wire.Reader, act func() error) error {
 	return act()
 }
 
-func (s *session) inGroup(r *wire.Reader, op, group uint64, act func(*transfer.Rank) error) error {
+func (s *session) inGroup(r *wire.Reader, op, group uint64, act func(*member) error) error {
 	return s.locked(r, func() error {
 		if m := s.members[group]; m != nil && m.formed {
-			return act(m.rank)
+			return act(m)
 		}
 		s.Done(proto.Done{Op: op, Code: proto.Invalid, Text: "the group is closed"})
 		return nil
@@ -103,6 +107,13 @@ func (s *session) reply(op uint64, result any) {
 }
 
 func (s *session) cancel(f proto.Cancel) error {
+	if !slices.Contains([]proto.Code{proto.Cancelled, proto.TimedOut, proto.Mismatch, proto.Failed}, f.Code) {
+		return fmt.Errorf("%d is not a reason to cancel", f.Code)
+	}
+	f.Reason = proto.Clip(f.Reason)
+	if s.collectives.Cancel(f) {
+		return nil
+	}
 	if m := s.members[f.Op]; m != nil {
 		m.cancelJoin(f.Code)
 		return nil
@@ -111,15 +122,14 @@ func (s *session) cancel(f proto.Cancel) error {
 		b.finish(f.Code, "")
 		return nil
 	}
-	waiting, err := s.transfers.Cancel(f)
-	if waiting {
+	if s.transfers.Cancel(f) {
 		time.AfterFunc(verdictTimeout, func() {
 			s.daemon.mu.Lock()
 			defer s.daemon.unlock()
 			s.transfers.Abandon(f.Op)
 		})
 	}
-	return err
+	return nil
 }
 
 // mapRegion and unmapRegion keep the page tables' work outside the lock.
@@ -130,24 +140,17 @@ func (s *session) mapRegion(r *wire.Reader) error {
 	if file == nil {
 		return errors.New("a region came without its descriptor")
 	}
-	defer func() {
-		if file != s.staging {
-			file.Close()
-		}
-	}()
 	memory, err := shm.Map(file, f.Size)
+	if err != nil || f.Use != proto.UseSendStaging && f.Use != proto.UseWork { // links send from the files of those two
+		file.Close()
+		file = nil
+	} else {
+		s.backings = append(s.backings, file)
+	}
 	if err != nil {
 		return err
 	}
-	err = s.locked(r, func() error {
-		err := s.transfers.Map(f, memory)
-		if err == nil && f.Use == proto.UseSendStaging {
-			s.staging = file
-			s.transfers.Back(file)
-		}
-		return err
-	})
-	if err != nil {
+	if err = s.locked(r, func() error { return s.regions.Map(f, memory, file) }); err != nil {
 		shm.Unmap(memory)
 	}
 	return err
@@ -158,7 +161,7 @@ func (s *session) unmapRegion(r *wire.Reader) error {
 	f.Parse(r)
 	var memory []byte
 	err := s.locked(r, func() (err error) {
-		memory, err = s.transfers.Unmap(f)
+		memory, err = s.regions.Unmap(f)
 		return err
 	})
 	if err == nil {

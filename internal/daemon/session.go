@@ -12,8 +12,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"p2pd/internal/collective"
 	"p2pd/internal/fdio"
 	"p2pd/internal/proto"
+	"p2pd/internal/region"
 	"p2pd/internal/shm"
 	"p2pd/internal/transfer"
 	"p2pd/internal/wire"
@@ -40,24 +42,28 @@ var (
 
 // session is one client's connection. Its goroutine owns the reading, and Daemon.mu guards the rest.
 type session struct {
-	daemon  *Daemon
-	socket  *net.UnixConn
-	conn    *fdio.Conn
-	outbox  outbox
-	files   []*os.File
-	process *os.File // the client's pidfd
-	staging *os.File // the memfd of its send staging
-	cause   atomic.Pointer[error]
+	daemon   *Daemon
+	socket   *net.UnixConn
+	conn     *fdio.Conn
+	outbox   outbox
+	files    []*os.File
+	process  *os.File   // the client's pidfd
+	backings []*os.File // memfds from which links send
+	cause    atomic.Pointer[error]
 
-	transfers *transfer.Session
-	members   map[uint64]*member
-	regions   int // how many it may map
-	welcomed  bool
+	transfers   *transfer.Session
+	members     map[uint64]*member
+	collectives *collective.Session
+	regions     *region.Table
+	allowance   int // how many regions of tensors it may map
+	welcomed    bool
 }
 
 func (s *session) Matched(f proto.Matched) { queue(s, f) }
 func (s *session) Copy(f proto.Copy)       { queue(s, f) }
 func (s *session) Arrived(f proto.Arrived) { queue(s, f) }
+func (s *session) Stage(f proto.Stage)     { queue(s, f) }
+func (s *session) Result(f proto.Result)   { queue(s, f) }
 func (s *session) Done(f proto.Done)       { queue(s, f) }
 
 func (s *session) Behind() bool { return s.outbox.deep() }
@@ -73,11 +79,12 @@ func (d *Daemon) attach(accepted net.Conn) {
 	}
 	s := &session{daemon: d, socket: socket, conn: conn, members: map[uint64]*member{}}
 	s.outbox.conn, s.outbox.broken = conn, s.interrupt
-	if s.regions = fewRegions; d.regions+manyRegions <= regionBudget {
-		s.regions = manyRegions
+	if s.allowance = fewRegions; d.regions+manyRegions <= regionBudget {
+		s.allowance = manyRegions
 	}
-	d.regions += s.regions
-	s.transfers = d.engine.Attach(s, s.regions)
+	d.regions += s.allowance
+	s.regions = region.NewTable(s.allowance)
+	s.transfers, s.collectives = d.engine.Attach(s, s.regions), d.collectives.Attach(s, s.regions)
 	d.sessions[s] = true
 	greeted := d.greeting.Enter(socket)
 	d.workers.Go(func() {
@@ -145,7 +152,7 @@ func (s *session) hello(kind proto.Kind, body []byte) error {
 	}
 	d.clients++
 	s.welcomed = true
-	queue(s, proto.Welcome{Version: min(f.MaxVersion, proto.MaxVersion), Node: d.config.Name, Regions: s.regions})
+	queue(s, proto.Welcome{Version: min(f.MaxVersion, proto.MaxVersion), Node: d.config.Name, Regions: s.allowance})
 	return nil
 }
 
@@ -207,9 +214,10 @@ func (s *session) end(cause error) {
 	if d.bench != nil && d.bench.session == s {
 		d.bench.finish(proto.Cancelled, cause.Error())
 	}
-	regions := s.transfers.Detach()
+	s.transfers.Detach()
+	regions := s.regions.Clear()
 	delete(d.sessions, s)
-	d.regions -= s.regions
+	d.regions -= s.allowance
 	if s.welcomed {
 		d.clients--
 	}
@@ -222,7 +230,7 @@ func (s *session) end(cause error) {
 	for _, memory := range regions {
 		shm.Unmap(memory)
 	}
-	for _, file := range append(s.files, s.process, s.staging) {
+	for _, file := range append(append(s.files, s.backings...), s.process) {
 		file.Close()
 	}
 	s.socket.Close()

@@ -57,7 +57,8 @@ func (m *member) describe() proto.GroupStatus {
 		return status
 	}
 	pending, lines := m.rank.Waiting(time.Now())
-	status.Nodes, status.Pending, status.Waiting = m.result.Nodes, pending, append(status.Waiting, lines...)
+	collectives, theirs := m.part.Waiting(time.Now())
+	status.Nodes, status.Pending, status.Waiting = m.result.Nodes, pending+collectives, append(append(status.Waiting, theirs...), lines...)
 	return status
 }
 

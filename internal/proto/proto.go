@@ -30,7 +30,16 @@ const (
 	MaxReason = 2 << 10
 	// StagingSize is the size of each direction's staging memory.
 	StagingSize = 48 << 20
+	// WorkSize is the size of a work area: the staging and scratch memory of one group's collectives.
+	WorkSize = 30 << 20
+	// MaxWorkAreas bounds a client's groups that have collectives in flight at once, but for small ones.
+	MaxWorkAreas = 16
+	// MaxBlock keeps the sum of a collective's sizes over all ranks from overflowing.
+	MaxBlock = 1 << 48
 )
+
+// Clip cuts a reason to MaxReason.
+func Clip(reason string) string { return reason[:min(len(reason), MaxReason)] }
 
 // AnySource, as a receive's source, matches every rank.
 const AnySource = -1
@@ -79,6 +88,7 @@ const (
 	KindCancel
 	KindStatus
 	KindBench
+	KindCollective
 )
 
 // Frames from the daemon.
@@ -89,6 +99,8 @@ const (
 	KindMatched
 	KindCopy
 	KindArrived
+	KindStage
+	KindResult
 )
 
 const lengthSize = 4

@@ -16,6 +16,7 @@ const (
 	UseTensors Use = iota
 	UseSendStaging
 	UseRecvStaging
+	UseWork
 )
 
 // Map shares the memfd that comes with it.
@@ -80,7 +81,7 @@ type Accept struct {
 	Place Place
 }
 
-// Copied answers Copy.
+// Copied answers Copy, and with its Ticket as the Offset, Stage.
 type Copied struct {
 	Op     uint64
 	Offset int64

@@ -9,6 +9,7 @@ import (
 
 	"p2pd/chunk"
 	"p2pd/internal/proto"
+	"p2pd/internal/region"
 	"p2pd/internal/transfer"
 	"p2pd/rendezvous"
 )
@@ -26,6 +27,7 @@ type client struct {
 	detached bool // the daemon has noticed
 
 	session *transfer.Session
+	regions *region.Table
 	seat    *rendezvous.Seat
 	place   *transfer.Rank
 	formed  bool
@@ -60,10 +62,11 @@ func (w *world) addClient(rank, size int) {
 	jitter := 10 * time.Microsecond << w.IntN(10)
 	c := &client{world: w, node: w.nodes[w.IntN(len(w.nodes))], rank: rank, sent: map[int]uint64{}}
 	c.up, c.down = pipe{world: w, jitter: jitter}, pipe{world: w, jitter: jitter}
-	c.session = c.node.engine.Attach(c, math.MaxInt)
+	c.regions = region.NewTable(math.MaxInt)
+	c.session = c.node.engine.Attach(c, c.regions)
 	for i, use := range []proto.Use{proto.UseSendStaging, proto.UseRecvStaging} {
 		c.staging[i] = stagings[rank][i][:]
-		w.must(c.session.Map(proto.Map{Region: 1<<32 + uint64(use), Use: use}, c.staging[i]))
+		w.must(c.regions.Map(proto.Map{Region: 1<<32 + uint64(use), Use: use}, c.staging[i], nil))
 	}
 	w.clients = append(w.clients, c)
 	w.after(w.within(5*time.Millisecond), func() {
@@ -114,7 +117,7 @@ func (c *client) post(o *op) {
 
 func (c *client) placeOf(o *op) proto.Place {
 	if o.where == proto.Shared {
-		c.ask(func() error { return c.session.Map(proto.Map{Region: o.id}, o.buffer) })
+		c.ask(func() error { return c.regions.Map(proto.Map{Region: o.id}, o.buffer, nil) })
 	}
 	return proto.Place{Where: o.where, Region: o.id}
 }
@@ -125,12 +128,12 @@ func (c *client) cancel(o *op) {
 	}
 	o.cancelled = true
 	c.ask(func() error {
-		waiting, err := c.session.Cancel(proto.Cancel{Op: o.id, Code: proto.Cancelled})
+		waiting := c.session.Cancel(proto.Cancel{Op: o.id, Code: proto.Cancelled})
 		if waiting && c.world.oneIn(8) { // as if the receiver were out of reach
 			o.abandoned = true
 			c.world.after(c.world.within(time.Millisecond), func() { c.session.Abandon(o.id) })
 		}
-		return err
+		return nil
 	})
 }
 

@@ -56,7 +56,7 @@ func (op *send) describe() string {
 func (op *recv) describe() string {
 	r := op.rank
 	switch {
-	case op.staged && op.begun < op.plan.Count && op.pipe.held == 0:
+	case op.Staged && op.begun < op.plan.Count && op.pipe.held == 0:
 		return op.progress() + " have arrived; this client's staging is all held by other receives, whose senders have stalled"
 	case op.offer != nil:
 		return op.progress() + " have arrived from " + r.who(op.peer) + r.reach(op.peer)

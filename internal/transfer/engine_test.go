@@ -7,6 +7,7 @@ import (
 
 	"p2pd/chunk"
 	"p2pd/internal/proto"
+	"p2pd/internal/region"
 	"p2pd/internal/stripe"
 )
 
@@ -45,9 +46,9 @@ var (
 
 func rankZero(t testing.TB) (*Rank, *recorder) {
 	r := &recorder{lent: map[stripe.Key]int{}}
-	s := New(r, testLimits, func(string, proto.Code, int64) {}).Attach(r, 0)
-	must(t, s.Map(proto.Map{Region: 1, Use: proto.UseSendStaging}, testStaging))
-	must(t, s.Map(proto.Map{Region: 2, Use: proto.UseRecvStaging}, testStaging))
+	s := New(r, testLimits, func(string, proto.Code, int64) {}).Attach(r, region.NewTable(0))
+	must(t, s.regions.Map(proto.Map{Region: 1, Use: proto.UseSendStaging}, testStaging, nil))
+	must(t, s.regions.Map(proto.Map{Region: 2, Use: proto.UseRecvStaging}, testStaging, nil))
 	return s.Open("job", 9, 0, append([]string{"here"}, slices.Repeat([]string{"there"}, 12)...)), r
 }
 
@@ -109,7 +110,7 @@ func TestAFullStoreLocksOutNeitherReceivesNorOtherRanks(t *testing.T) {
 		return len(r.told) == told
 	}
 	for epoch := range uint64(4) {
-		rank.engine.Attach(r, 0).Open("hog", epoch, 0, rank.nodes)
+		rank.engine.Attach(r, region.NewTable(0)).Open("hog", epoch, 0, rank.nodes)
 		for seq := uint64(1); offer(epoch, seq); {
 			seq++
 		}
@@ -150,10 +151,10 @@ func TestClosingKeepsTheSlotsThatTheClientHasYetToDrain(t *testing.T) {
 	must(t, rank.engine.Message("there", offerOf(1, 1, 0, 100_000).append(nil)))
 	must(t, rank.session.Accept(proto.Accept{Op: 1, Place: proto.Place{Where: proto.Staged}}))
 	rank.engine.Landed(stripe.Key{Transfer: 1})
-	if rank.Close(""); len(r.done) > 0 || rank.session.in.staging.free == proto.StagingSize {
+	if rank.Close(""); len(r.done) > 0 || rank.session.in.staging.Free() == proto.StagingSize {
 		t.Fatal("the slot could be given to another group")
 	}
-	if must(t, rank.session.Delivered(proto.Delivered{Op: 1})); rank.session.in.staging.free != proto.StagingSize {
+	if must(t, rank.session.Delivered(proto.Delivered{Op: 1})); rank.session.in.staging.Free() != proto.StagingSize {
 		t.Fatal("the slot was never freed")
 	}
 }

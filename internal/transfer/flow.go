@@ -6,6 +6,7 @@ import (
 
 	"p2pd/chunk"
 	"p2pd/internal/fifo"
+	"p2pd/internal/region"
 	"p2pd/internal/stripe"
 )
 
@@ -19,18 +20,11 @@ const (
 	stagingShare = 8
 )
 
-// buffer is where a client keeps a payload: behind staging, or in memory that the daemon can reach.
-type buffer struct {
-	staged bool
-	memory []byte
-	region *region
-}
-
 // flow is the bulk half of a send or a receive: its chunks begin in order and end in any.
 type flow struct {
 	owner flowOwner
 	pipe  *pipe
-	buffer
+	region.Buffer
 	plan     chunk.Plan
 	node     string
 	transfer uint64
@@ -68,16 +62,14 @@ type pipe struct {
 
 // side is one direction of a session: its staging, and the pipes that take turns at it.
 type side struct {
-	staging *staging
+	staging *region.Pool
 	ready   fifo.Queue[*pipe]
 	touched []*flow
 }
 
-func (f *flow) open(owner flowOwner, p *pipe, b buffer) {
-	f.owner, f.pipe, f.buffer = owner, p, b
-	if f.region != nil {
-		f.region.users++
-	}
+func (f *flow) open(owner flowOwner, p *pipe, b region.Buffer) {
+	f.owner, f.pipe, f.Buffer = owner, p, b
+	f.Hold()
 }
 
 func (f *flow) key(offset int64) stripe.Key { return stripe.Key{Transfer: f.transfer, Offset: offset} }
@@ -99,14 +91,14 @@ func (f *flow) allow(chunks int64) {
 	f.pipe.side.pump()
 }
 
-func (f *flow) release(offset int64) {
+func (f *flow) free(offset int64) {
 	s := f.slots[offset]
 	delete(f.slots, offset)
 	length := int64(len(s.memory))
 	f.pipe.held -= length
-	if f.staged {
+	if f.Staged {
 		f.pipe.staging -= length
-		f.pipe.side.staging.give(s.at, length)
+		f.pipe.side.staging.Give(s.at, length)
 	}
 }
 
@@ -116,9 +108,7 @@ func (f *flow) close(takeBack func(node string, key stripe.Key)) {
 		return
 	}
 	f.closed = true
-	if f.region != nil {
-		f.region.users--
-	}
+	f.Release()
 	if f.slots == nil {
 		return
 	}
@@ -126,7 +116,7 @@ func (f *flow) close(takeBack func(node string, key stripe.Key)) {
 		if f.slots[offset].lent {
 			takeBack(f.node, f.key(offset))
 		}
-		f.release(offset)
+		f.free(offset)
 	}
 	f.pipe.side.pump()
 }
@@ -147,18 +137,18 @@ func (p *pipe) step() *flow {
 		return nil
 	}
 	var s slot
-	if pool := p.side.staging; f.staged {
-		ok := p.staging == 0 || p.staging <= stagingShare*(pool.free-int64(len(pool.memory))/4)
+	if pool := p.side.staging; f.Staged {
+		ok := p.staging == 0 || p.staging <= stagingShare*(pool.Free()-int64(len(pool.Memory))/4)
 		if ok {
-			s.at, ok = pool.take(length)
+			s.at, ok = pool.Take(length)
 		}
 		if !ok {
 			return nil
 		}
-		s.memory = pool.memory[s.at:][:length]
+		s.memory = pool.Memory[s.at:][:length]
 		p.staging += length
 	} else {
-		s.memory = f.memory[offset:][:length]
+		s.memory = f.Memory[offset:][:length]
 	}
 	p.held += length
 	f.begun++

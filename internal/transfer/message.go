@@ -71,11 +71,9 @@ func parseMessage(encoded []byte) (message, error) {
 	case kindCredit:
 		m.transfer, m.chunks = r.U64(), r.I64()
 	case kindWithdraw, kindOutcome:
-		m.code, m.reason = proto.Code(r.U8()), clip(r.Text())
+		m.code, m.reason = proto.Code(r.U8()), proto.Clip(r.Text())
 	default:
 		return m, fmt.Errorf("unknown transfer message %d", m.kind)
 	}
 	return m, r.Err()
 }
-
-func clip(reason string) string { return reason[:min(len(reason), proto.MaxReason)] }

@@ -130,7 +130,8 @@ func (s *Session) Accept(f proto.Accept) error {
 	if op.offer == nil || op.handedOver {
 		return fmt.Errorf("receive %d has nothing to accept", f.Op)
 	}
-	b, err := s.locate(f.Place, op.plan.Size, &s.in)
+	s.in.staging = s.regions.Staging(proto.UseRecvStaging)
+	b, err := s.regions.Locate(f.Place, op.plan.Size, s.in.staging)
 	if err != nil {
 		return err
 	}
@@ -181,7 +182,7 @@ func (op *recv) crossed(offset int64) {
 	s.lent = false
 	op.slots[offset] = s
 	op.moved += int64(len(s.memory))
-	if op.staged {
+	if op.Staged {
 		client.Copy(proto.Copy{Op: op.id, Offset: offset, Length: int64(len(s.memory)), Slot: s.at})
 	} else {
 		op.drained(offset)
@@ -196,7 +197,7 @@ func (op *recv) drained(offset int64) {
 	if s, begun := op.slots[offset]; !begun || s.lent {
 		return
 	}
-	op.release(offset)
+	op.free(offset)
 	// Waiting until a quarter of the window is free lets one credit cover several chunks.
 	if p := op.pipe; p.held <= p.window-p.window/4 {
 		p.side.pump()

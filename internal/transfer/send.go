@@ -16,6 +16,7 @@ import (
 
 	"p2pd/chunk"
 	"p2pd/internal/proto"
+	"p2pd/internal/region"
 	"p2pd/internal/stripe"
 )
 
@@ -35,11 +36,12 @@ func (r *Rank) Send(now time.Time, f proto.Send) error {
 	if f.Size < 0 || len(f.Meta) > proto.MaxMeta || inline && (f.Size != int64(len(f.Data)) || f.Size > proto.MaxInline) || !inline && f.Size == 0 {
 		return fmt.Errorf("a send of %d bytes, %d of them inline, with %d of description is malformed", f.Size, len(f.Data), len(f.Meta))
 	}
-	var b buffer
+	s.out.staging = s.regions.Staging(proto.UseSendStaging)
+	var b region.Buffer
 	var err error
 	if inline {
-		b.memory = bytes.Clone(f.Data) // in case the receiver has no room to keep it, and asks again
-	} else if b, err = s.locate(f.Place, f.Size, &s.out); err != nil {
+		b.Memory = bytes.Clone(f.Data) // in case the receiver has no room to keep it, and asks again
+	} else if b, err = s.regions.Locate(f.Place, f.Size, s.out.staging); err != nil {
 		return err
 	}
 	if p := r.peers[f.Dst]; p != nil && p.sends[f.Seq] != nil {
@@ -95,7 +97,7 @@ func (r *Rank) credited(m message) error {
 
 func (op *send) begin(offset int64, s slot) {
 	op.slots[offset] = s
-	if op.staged {
+	if op.Staged {
 		op.rank.session.client.Copy(proto.Copy{Op: op.id, Offset: offset, Length: int64(len(s.memory)), Slot: s.at})
 	} else {
 		op.filled(offset)
@@ -112,8 +114,8 @@ func (op *send) filled(offset int64) {
 	s.lent = true
 	op.slots[offset] = s
 	c := stripe.Chunk{Key: op.key(offset), Data: s.memory, Flow: op.name.epoch, Behind: op.plan.Size - offset - int64(len(s.memory))}
-	if op.staged {
-		c.Backing = stripe.Backing{File: op.pipe.side.staging.file, Offset: s.at}
+	if op.Staged {
+		c.Backing = stripe.Backing{File: op.pipe.side.staging.File, Offset: s.at}
 	}
 	op.rank.engine.network.Put(op.node, c)
 }
@@ -127,7 +129,7 @@ func (e *Engine) Sent(node string, key stripe.Key) {
 
 func (op *send) crossed(offset int64) {
 	op.moved += int64(len(op.slots[offset].memory))
-	op.release(offset)
+	op.free(offset)
 	window := op.appetite()
 	op.pipe.setWindow(window)
 	if op.allowed < op.plan.Count && window > max(minWindow, op.told+op.told/4) {

@@ -42,6 +42,15 @@ func (w Writer) Bytes(v []byte) Writer { return append(w.Int(len(v)), v...) }
 // Text appends a length and then v.
 func (w Writer) Text(v string) Writer { return append(w.Int(len(v)), v...) }
 
+// Sizes appends a count and then each of v.
+func (w Writer) Sizes(v []int64) Writer {
+	w = w.Int(len(v))
+	for _, size := range v {
+		w = w.I64(size)
+	}
+	return w
+}
+
 // Reader takes fields off a message. Past the end it yields zeros, and Err says so.
 // Bytes after the last field are ignored, which leaves room for later versions.
 type Reader struct {
@@ -100,6 +109,14 @@ func (r *Reader) Bytes() []byte {
 
 // Text reads a length and that many bytes.
 func (r *Reader) Text() string { return string(r.Bytes()) }
+
+// Sizes reads a count and that many of eight signed bytes. An empty list is nil.
+func (r *Reader) Sizes() (sizes []int64) {
+	for range r.Count(8) {
+		sizes = append(sizes, r.I64())
+	}
+	return sizes
+}
 
 // Count reads the length of a list whose items take at least itemSize bytes each.
 // A length that the message cannot hold counts as truncation, so it is safe to allocate by.

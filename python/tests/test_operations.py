@@ -33,6 +33,9 @@ def test_frames_match_the_vectors_that_go_is_held_to():
         "copied": _wire.copied(6, 1 << 32),
         "delivered": _wire.delivered(6),
         "cancel": _wire.cancel(6, _wire.MISMATCH, "why"),
+        "collective": _wire.collective(
+            7, 1, 2, (4, 1, 3, 1, 0), "int8", ((1, 2), (3,), (4,)), (1, 0, 0), (2, 3, 4096), 9, b"data"
+        ),
         "status": _wire.status(8, "jöb"),
     }
     assert written == {name: vectors[name] for name in written}
@@ -42,6 +45,8 @@ def test_frames_match_the_vectors_that_go_is_held_to():
         ("done", _wire.parse_done, (_wire.PEER_LOST, "why")),
         ("matched", _wire.parse_matched, (2, 4, b"meta", b"data")),
         ("copy", _wire.parse_copy, (1 << 32, 1 << 20, 16384)),
+        ("stage", _wire.parse_stage, (2, 1 << 32, 1 << 19, 4096, True)),
+        ("result", _wire.parse_result, b"data"),
         ("arrived", _wire.OP.unpack_from, (6,)),
     ]:
         assert (vectors[name][4], parse(vectors[name], 5)) == (getattr(_wire, name.upper()), expected)

@@ -4,6 +4,7 @@
         group = daemon.group("job-7", rank=0, size=2)
         group.send(x, dst=1, tag=3)
         y = group.recv(src=1, tag=3)
+        group.all_reduce(x)
 
 NumPy and PyTorch are imported only when one of their arrays has to be made.
 """

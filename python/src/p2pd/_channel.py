@@ -108,9 +108,10 @@ class Channel:
 
     def finish(self, op: Operation, error: Error | None) -> None:
         with self.lock:
-            op.error, op.payload, op.region, op.done = error, None, None, True
+            op.error, op.done = error, True
             if self.operations.pop(op.number, None):
                 self.inline_bytes -= op.inline_size
+            op.release(self)
         for callback in op.callbacks:
             self.later(callback)
         if self._followers:
@@ -198,8 +199,8 @@ class Channel:
         with self.lock:
             self._cause = self._cause or cause
             for op in list(self.operations.values()):
-                if op.region and not released:
-                    op.region.detach()
+                for region in () if released else op.regions:
+                    region.detach()
                 self.finish(op, op.failure(DaemonError, self._cause))
             self.ended = True
             self._stream.close()

@@ -23,7 +23,7 @@ class CancelledError(Error):
 
 
 class MismatchError(Error, ValueError):
-    """A receive's `out` does not fit what was sent. Both ends get it, and `out` is untouched."""
+    """A receive's `out` does not fit the send, or ranks disagree on a collective. All get it; nothing is written."""
 
 
 class PeerLostError(Error):

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Future(Generic[T]):
-    """What `isend` and `irecv` return. It makes progress whether or not anyone waits, and can be awaited.
+    """What `isend`, `irecv` and the like return. It makes progress whether or not anyone waits, and can be awaited.
 
     The operation uses its tensor until `done()` is true.
     """

@@ -4,7 +4,10 @@ from typing import Any
 
 from . import _wire
 from ._arguments import DEFAULT_TIMEOUT, integer, seconds
+from ._call import Call
 from ._channel import Channel
+from ._collective import Collective
+from ._collectives import Collectives
 from ._errors import InvalidError
 from ._future import Future
 from ._operation import Operation, Recv, Send
@@ -13,7 +16,7 @@ from ._payload import library
 _MIN_TAG, _MAX_TAG = -(2**63), 2**63 - 1
 
 
-class Group:
+class Group(Collectives):
     """What `Daemon.group` returns. Messages with one source and tag arrive in the order in which they were sent.
 
     A tensor is a NumPy array, a PyTorch tensor or any buffer, with any strides. A dict of them travels as one message.
@@ -116,6 +119,17 @@ class Group:
                 raise InvalidError("give out or device, not both")
             device = None if device == "cpu" else library("torch").check_device(device)
         return Recv(self._number, self._name, src, integer("tag", tag, _MIN_TAG, _MAX_TAG), out, device)
+
+    def _call(self, kind: int, out: Any, tensor: Any, root: int = 0) -> Call:
+        return Call(kind, self._rank, len(self._nodes), out, tensor, root)
+
+    def _run_collective(self, call: Call, timeout: float | None) -> Any:
+        op = Collective(self._number, self._name, self._sent, call)
+        self._channel.run(op, seconds(timeout))
+        return op.result
+
+    def _start_collective(self, call: Call, timeout: float | None) -> Future[Any]:
+        return self._start(Collective(self._number, self._name, self._sent, call), timeout)
 
     def _start(self, op: Operation, timeout: float | None) -> Future[Any]:
         self._channel.start(op, seconds(timeout))

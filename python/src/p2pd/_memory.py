@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from . import _wire
+from ._errors import LimitError
 from ._operation import Operation
 from ._payload import Payload
 from ._shm import Region, region_holding
@@ -19,23 +20,51 @@ class Memory:
         self._later = later
         self._staging: dict[int, Region] = {}
         self._mapped: set[int] = set()
+        self._lent: dict[int, tuple[Region, set[int]]] = {}  # work areas and their operations, by group
+        self._spare: list[Region] = []
 
     def place(self, op: Operation, payload: Payload, staging: int) -> _wire.Place:
         """Say where the daemon finds a payload, and first share that memory if it has not been."""
-        address = payload.address()
-        region = region_holding(address, payload.size)
-        if region and (region.number in self._mapped or len(self._mapped) < self._max_regions):
-            if region.number not in self._mapped:
-                self._map(region)
-                self._mapped.add(region.number)
-                region.on_free.append(lambda number: self._later(lambda: self._unmap(number)))
-            op.region = region
-            return _wire.SHARED, region.number, address - region.address
+        if place := self.shared(op, payload.address(), payload.size):
+            return place
         if staging not in self._staging:
             region = Region(_wire.STAGING_SIZE, staging)
             self._map(region)
             self._staging[staging] = region
         return _wire.STAGED, 0, 0
+
+    def shared(self, op: Operation, address: int, size: int) -> _wire.Place | None:
+        """Return the place of bytes that lie in an array from `empty`."""
+        region = region_holding(address, size)
+        if not region or (region.number not in self._mapped and len(self._mapped) >= self._max_regions):
+            return None
+        if region.number not in self._mapped:
+            self._map(region)
+            self._mapped.add(region.number)
+            region.on_free.append(lambda number: self._later(lambda: self._unmap(number)))
+        op.regions += (region,)
+        return _wire.SHARED, region.number, address - region.address
+
+    def lend_work_area(self, op: Operation) -> Region:
+        """Return the one that serves the operation's group for as long as that has collectives in flight."""
+        if op.group not in self._lent:
+            if not self._spare:
+                if len(self._lent) == _wire.MAX_WORK_AREAS:
+                    cause = f"this client has collectives in flight in {len(self._lent)} groups, which is the limit"
+                    raise op.failure(LimitError, cause)
+                region = Region(_wire.WORK_SIZE, _wire.WORK)
+                self._map(region)
+                self._spare.append(region)
+            self._lent[op.group] = self._spare.pop(), set()
+        region, users = self._lent[op.group]
+        users.add(op.number)
+        return region
+
+    def return_work_area(self, op: Operation) -> None:
+        users = self._lent[op.group][1]
+        users.discard(op.number)
+        if not users:
+            self._spare.append(self._lent.pop(op.group)[0])
 
     def slot(self, staging: int, offset: int) -> int:
         return self._staging[staging].address + offset
@@ -50,3 +79,7 @@ class Memory:
     def close(self) -> None:
         while self._staging:
             self._staging.popitem()[1].free()
+        while self._lent:
+            self._lent.popitem()[1][0].free()
+        while self._spare:
+            self._spare.pop().free()

@@ -23,6 +23,9 @@ class _Strided(StridedPiece):
         flat = np.empty(count, self.owner.dtype)
         return flat, flat.ctypes.data
 
+    def layout(self) -> tuple[int, tuple[int, ...]]:
+        return self.owner.ctypes.data, self.owner.strides
+
 
 @functools.lru_cache(maxsize=256)
 def _name(dtype: Any) -> str:

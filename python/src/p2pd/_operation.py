@@ -36,7 +36,7 @@ class Operation:
     result: Any = None
     error: _errors.Error | None = None
     own_error: Exception | None = None
-    region: Region | None = None
+    regions: tuple[Region, ...] = ()
     inline_size = 0
     payload: Payload | None = None
     source: int | None = None
@@ -61,7 +61,8 @@ class Operation:
             error = self.failure(type(own) if kept else _errors.Error, _explain(own))  # type: ignore[arg-type]
             error.__cause__ = None if isinstance(own, _errors.Error) else own
         elif code != _wire.OK:
-            lead = {_wire.CANCELLED: "cancelled", _wire.TIMED_OUT: f"timed out after {self.timeout:g} s"}.get(code)
+            late = f"timed out after {self.timeout:g} s" if self.given_up else None  # or else another rank has
+            lead = {_wire.CANCELLED: "cancelled", _wire.TIMED_OUT: late}.get(code)
             error = self.failure(_ERRORS.get(code, _errors.Error), ": ".join(filter(None, (lead, text))))
         elif text:
             self.result = json.loads(text)
@@ -69,6 +70,10 @@ class Operation:
 
     def on_frame(self, channel: "Channel", kind: int, buffer: bytes, at: int) -> None:
         raise NotImplementedError
+
+    def release(self, channel: "Channel") -> None:
+        """Let go of tensors, now that it has ended. The channel's lock is held."""
+        self.payload, self.regions = None, ()
 
     def copy(self, channel: "Channel", key: int, move: Callable[[int, int, int], None], *span: int) -> None:
         """Answer a request to copy. If it is acted on twice, the slot may be another chunk's by the second time."""

@@ -36,6 +36,10 @@ def _find_piece_maker(kind: type) -> Callable[[Any, bool], Piece]:
 _piece_maker: Callable[[type], Callable[[Any, bool], Piece]] = functools.lru_cache(maxsize=256)(_find_piece_maker)
 
 
+def piece_of(value: Any, writable: bool) -> Piece:
+    return _piece_maker(type(value))(value, writable)
+
+
 @functools.lru_cache(maxsize=1024)
 def _describe_one(entry: Entry) -> bytes:
     return _encode({"batch": False, "tensors": [("", *entry)]}).encode()
@@ -54,7 +58,7 @@ class Payload:
             self.pieces = [_named_piece(name, item, writable) for name, item in value.items()]
             self._measure()
         else:
-            piece = _piece_maker(type(value))(value, writable)
+            piece = piece_of(value, writable)
             self.names, self.pieces, self.size = [""], [piece], piece.entry[3]
             self._ends = [self.size]
 
@@ -130,7 +134,7 @@ def _named_piece(name: Any, value: Any, writable: bool) -> Piece:
     if not isinstance(name, str):
         raise InvalidError(f"a dict's keys must be strings, not {name!r}")
     try:
-        return _piece_maker(type(value))(value, writable)
+        return piece_of(value, writable)
     except InvalidError as error:
         raise InvalidError(f"{name!r}: {error}") from None
 

@@ -19,6 +19,10 @@ class Piece:
         self.owner = owner
         self.address = address
 
+    def bounds(self) -> tuple[int, int]:
+        """Return the address of the lowest byte, and of the one after the highest."""
+        return self.address, self.address + self.entry[3]
+
     def read(self, offset: int, length: int, target: int) -> None:
         memmove(target, self.address + offset, length)
 
@@ -40,6 +44,15 @@ class StridedPiece(Piece):
     def scratch(self, count: int) -> tuple[Any, int]:
         """Return a flat array in host memory with the owner's dtype, and its address."""
         raise NotImplementedError
+
+    def layout(self) -> tuple[int, tuple[int, ...]]:
+        """Return the address of the owner's first element, and its strides in bytes."""
+        raise NotImplementedError
+
+    def bounds(self) -> tuple[int, int]:
+        first, strides = self.layout()
+        reaches = [stride * (length - 1) for stride, length in zip(strides, self.owner.shape, strict=True)]
+        return first + sum(min(r, 0) for r in reaches), first + sum(max(r, 0) for r in reaches) + self.owner.itemsize
 
     def read(self, offset: int, length: int, target: int) -> None:
         first, count, skew = self._cover(offset, length)

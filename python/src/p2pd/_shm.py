@@ -45,7 +45,7 @@ class Region:
     def __init__(self, size: int, use: int) -> None:
         self.size = size
         self.use = use
-        self.number = use or next(_numbers)
+        self.number = use if use in (_wire.SEND_STAGING, _wire.RECV_STAGING) else next(_numbers)
         self.on_free: list[Callable[[int], None]] = []
         self.fd = -1
         try:

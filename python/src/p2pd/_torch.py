@@ -20,6 +20,9 @@ class _Strided(StridedPiece):
         flat = torch.empty(count, dtype=self.owner.dtype, device="cpu")
         return flat, flat.data_ptr()
 
+    def layout(self) -> tuple[int, tuple[int, ...]]:
+        return self.owner.data_ptr(), tuple(stride * self.owner.itemsize for stride in self.owner.stride())
+
     def write(self, offset: int, length: int, source: int) -> None:
         with torch.inference_mode():  # any thread may get here, and the tensor may have been made in that mode
             super().write(offset, length, source)

@@ -1,6 +1,6 @@
 """Frames of the socket protocol. internal/proto is the twin of this file."""
 
-from struct import Struct
+from struct import Struct, pack
 
 VERSION = 1
 MAX_INLINE = 32 << 10
@@ -8,12 +8,15 @@ INLINE_BUDGET = 1 << 20
 MAX_META = 4 << 20
 MAX_REASON = 2 << 10
 STAGING_SIZE = 48 << 20
+WORK_SIZE = 30 << 20
+MAX_WORK_AREAS = 16
+MAX_BLOCK = 1 << 48
 ANY_SOURCE = -1
 
 OK, CANCELLED, TIMED_OUT, MISMATCH, PEER_LOST, ABORTED, REFUSED, LIMIT, INVALID, FAILED = range(10)
-TENSORS, SEND_STAGING, RECV_STAGING = range(3)
+TENSORS, SEND_STAGING, RECV_STAGING, WORK = range(4)
 INLINE, STAGED, SHARED = range(3)
-WELCOME, FATAL, DONE, MATCHED, COPY, ARRIVED = range(64, 70)
+WELCOME, FATAL, DONE, MATCHED, COPY, ARRIVED, STAGE, RESULT = range(64, 72)
 (
     _HELLO,
     _MAP,
@@ -27,7 +30,9 @@ WELCOME, FATAL, DONE, MATCHED, COPY, ARRIVED = range(64, 70)
     _DELIVERED,
     _CANCEL,
     _STATUS,
-) = range(1, 13)
+    _BENCH,
+    _COLLECTIVE,
+) = range(1, 15)
 
 Place = tuple[int, int, int]
 """How a payload passes, and for SHARED its region and offset."""
@@ -45,6 +50,10 @@ _ACCEPT_BODY = Struct("<QBQq")
 _DONE_BODY = Struct("<QBI")
 _MATCHED_BODY = Struct("<QiQq?I")
 _COPY_BODY = Struct("<Qqqq")
+_COLLECTIVE_HEAD = Struct("<QQQBBiqq")
+_COLLECTIVE_TAIL = Struct("<BQqBQqQI")
+_STAGE_BODY = Struct("<qqqq?")
+_NO_SIZES = bytes(3 * LENGTH.size)
 
 
 def _frame(kind: int, *fields: bytes) -> bytes:
@@ -110,6 +119,27 @@ def status(op: int, group: str) -> bytes:
     return _frame(_STATUS, OP.pack(op), _text(group))
 
 
+def collective(
+    op: int,
+    group: int,
+    seq: int,
+    agreed: tuple[int, ...],
+    dtype: str,
+    sizes: tuple[tuple[int, ...], ...],
+    source: Place,
+    target: Place,
+    work: int,
+    data: bytes,
+) -> bytes:
+    """`agreed` is the kind, reduction, root, element and size. `sizes` is the blocks, the sends and the receives."""
+    lists = b"".join(pack(f"<I{len(each)}q", len(each), *each) for each in sizes) if any(sizes) else _NO_SIZES
+    head, tail = (
+        _COLLECTIVE_HEAD.pack(op, group, seq, *agreed),
+        _COLLECTIVE_TAIL.pack(*source, *target, work, len(data)),
+    )
+    return _frame(_COLLECTIVE, head, _text(dtype), lists, tail, data)
+
+
 # The parsers take a buffer and the position of a frame's body in it.
 
 
@@ -142,3 +172,13 @@ def parse_copy(buffer: bytes, at: int) -> tuple[int, int, int]:
     """Return the offset, the length and the slot."""
     _, offset, length, slot = _COPY_BODY.unpack_from(buffer, at)
     return offset, length, slot
+
+
+def parse_stage(buffer: bytes, at: int) -> tuple[int, int, int, int, bool]:
+    """Return the ticket, the offset, the length, the slot, and whether to drain it."""
+    return _STAGE_BODY.unpack_from(buffer, at + OP.size)
+
+
+def parse_result(buffer: bytes, at: int) -> bytes:
+    start = at + OP.size + LENGTH.size
+    return buffer[start : start + LENGTH.unpack_from(buffer, at + OP.size)[0]]

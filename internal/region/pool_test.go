@@ -1,4 +1,4 @@
-package transfer
+package region
 
 import (
 	"slices"
@@ -7,16 +7,16 @@ import (
 	"pgregory.net/rapid"
 )
 
-func TestStagingGivesTheLowestFreeSlotThatFits(t *testing.T) {
+func TestAPoolGivesTheLowestFreeSlotThatFits(t *testing.T) {
 	memory := make([]byte, 200*slotUnit)
 	rapid.Check(t, func(t *rapid.T) {
-		s, taken := newStaging(memory), make([]bool, 200)
+		s, taken := newPool(memory), make([]bool, 200)
 		var slots [][2]int64
 		mark := func(at, length int64, v bool) { copy(taken[at/slotUnit:], slices.Repeat([]bool{v}, unitsFor(length))) }
 		for range 100 {
 			if len(slots) > 0 && rapid.Bool().Draw(t, "give") {
 				i := rapid.IntRange(0, len(slots)-1).Draw(t, "slot")
-				s.give(slots[i][0], slots[i][1])
+				s.Give(slots[i][0], slots[i][1])
 				mark(slots[i][0], slots[i][1], false)
 				slots = slices.Delete(slots, i, i+1)
 			}
@@ -26,7 +26,7 @@ func TestStagingGivesTheLowestFreeSlotThatFits(t *testing.T) {
 					want = int64(start) * slotUnit
 				}
 			}
-			at, ok := s.take(length)
+			at, ok := s.Take(length)
 			if ok != (want >= 0) || ok && at != want {
 				t.Fatalf("got %d, %v; want %d", at, ok, want)
 			}

@@ -1,0 +1,211 @@
+package client
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"p2pd/internal/dtype"
+	"p2pd/internal/proto"
+	"p2pd/internal/reduce"
+	"p2pd/internal/schedule"
+)
+
+// collective is one call, and once it has started, the memory that the daemon's requests refer to.
+type collective struct {
+	kind               schedule.Kind
+	op                 Op
+	root               int
+	out, in            Tensor
+	counts, recvCounts []int64
+
+	final []byte // if set, where out.Data is copied at the end
+	work  *workArea
+}
+
+// workArea serves one group for as long as that has collectives in flight. Daemon.mu guards it.
+type workArea struct {
+	region uint64
+	memory []byte
+	group  *Group
+	users  int
+}
+
+func (g *Group) start(ctx context.Context, c collective) *Future {
+	d := g.daemon
+	op := &operation{group: g, collective: &c, what: func() string { return fmt.Sprintf("%v in group %q", c.kind, g.name) }}
+	f, err := c.request(g.rank, len(g.nodes))
+	if err != nil {
+		err = &failure{ErrInvalid, err.Error()}
+	}
+	d.submit(ctx, op, func() (frame, error) {
+		if err == nil && max(len(c.in.Data), len(c.out.Data)) <= proto.MaxInline {
+			f.Data = c.in.Data
+		} else if err == nil {
+			err = d.placeCollective(op, &f)
+		}
+		if err == nil {
+			g.collectives++
+		}
+		f.Op, f.Group, f.Seq = op.id, g.id, g.collectives
+		return f, err
+	})
+	return &Future{op: op}
+}
+
+// request checks the call, and leaves in c only the bytes that this rank reads and writes.
+func (c *collective) request(rank, ranks int) (f proto.Collective, err error) {
+	if c.root < 0 || c.root >= ranks {
+		return f, fmt.Errorf("the root must be from 0 to %d, not %d", ranks-1, c.root)
+	}
+	// own is the tensor that every rank has.
+	own, other := c.in, c.out
+	if c.kind == schedule.Scatter {
+		own, other = other, own
+	}
+	if c.kind.Rooted() && rank != c.root {
+		other = Tensor{DType: own.DType}
+	}
+	name := entryFor(own).dtype
+	element, sized := dtype.Size(name)
+	for _, t := range []Tensor{own, other} {
+		if e := entryFor(t); !sized || t.Data != nil && (e.dtype != name || !dtype.Fits(name, e.shape, e.size)) {
+			return f, fmt.Errorf("%v is not a tensor of %s with a known size", e, name)
+		}
+	}
+	f.Call = proto.Call{Kind: uint8(c.kind), Root: c.root, DType: name, Element: element, Size: int64(len(own.Data))}
+	if c.kind.Reduces() {
+		f.Reduction = uint8(c.op)
+		if _, err := reduce.For(name, reduce.Op(c.op)); err != nil {
+			return f, err
+		}
+	}
+	if err := c.divide(&f, ranks); err != nil {
+		return f, err
+	}
+	spec := schedule.Spec{Kind: c.kind, Root: c.root, Size: f.Size, Blocks: f.Blocks, Sends: map[int][]int64{rank: f.Sends}, Receives: map[int][]int64{rank: f.Receives}}
+	in, out := spec.Buffers(rank, ranks)
+	rootless := c.kind.Rooted() && (rank != c.root || c.kind == schedule.Broadcast)
+	switch {
+	case c.kind == schedule.ReduceScatter && address(c.out.Data) == address(c.in.Data) && len(c.out.Data) == len(c.in.Data):
+		c.out.Data = c.out.Data[:min(out, int64(len(c.out.Data)))]
+	case rootless && in == 0 && (c.kind == schedule.Scatter || c.kind == schedule.Broadcast):
+		c.in.Data = nil
+	case rootless && out == 0 && c.kind != schedule.Scatter:
+		c.out.Data = nil
+	}
+	if int64(len(c.in.Data)) != in || int64(len(c.out.Data)) != out {
+		return f, fmt.Errorf("in has %d elements and out %d, where %d and %d are needed",
+			int64(len(c.in.Data))/element, int64(len(c.out.Data))/element, in/element, out/element)
+	}
+	return f, nil
+}
+
+// divide turns counts into sizes.
+func (c *collective) divide(f *proto.Collective, ranks int) (err error) {
+	sizes := func(counts []int64, whole []byte) (sizes []int64) {
+		if elements := int64(len(whole)) / f.Element; len(counts) == 0 && elements%int64(ranks) != 0 {
+			err = fmt.Errorf("%d elements do not divide among %d ranks: give counts", elements, ranks)
+		} else if len(counts) == 0 {
+			counts = slices.Repeat([]int64{elements / int64(ranks)}, ranks)
+		}
+		if len(counts) != ranks || slices.Min(counts) < 0 || slices.Max(counts) > proto.MaxBlock/f.Element {
+			err = cmp.Or(err, fmt.Errorf("counts must be %d numbers of elements from 0, not %v", ranks, counts))
+			return make([]int64, ranks)
+		}
+		for _, count := range counts {
+			sizes = append(sizes, count*f.Element)
+		}
+		return sizes
+	}
+	switch {
+	case c.kind == schedule.AllToAll:
+		f.Size, f.Sends, f.Receives = 0, sizes(c.counts, c.in.Data), sizes(c.recvCounts, c.out.Data)
+	case len(c.counts) > 0 || c.kind == schedule.ReduceScatter:
+		if f.Size, f.Blocks = 0, sizes(c.counts, c.in.Data); slices.Min(f.Blocks) == slices.Max(f.Blocks) {
+			f.Size, f.Blocks = f.Blocks[0], nil
+		}
+	}
+	return err
+}
+
+// untangle reports whether in and out still overlap. The daemon reads a range before it writes its own result there,
+// so that is safe if the smaller is this rank's block of the larger. Any other overlap costs a copy of the smaller.
+func (c *collective) untangle(f *proto.Collective, rank int) bool {
+	in, out := c.in.Data, c.out.Data
+	if len(in) == 0 || len(out) == 0 || address(in) >= address(out)+uintptr(len(out)) || address(out) >= address(in)+uintptr(len(in)) {
+		return false
+	}
+	var own int64
+	if c.kind.Blocked() {
+		own = f.Size * int64(rank)
+		for _, size := range f.Blocks[:min(rank, len(f.Blocks))] {
+			own += size
+		}
+	}
+	gathers := c.kind == schedule.AllGather || c.kind == schedule.Gather
+	switch {
+	case c.kind != schedule.AllToAll && (gathers && address(in) == address(out)+uintptr(own) || !gathers && address(out) == address(in)+uintptr(own)):
+		return true
+	case len(out) < len(in):
+		c.final, c.out.Data = out, make([]byte, len(out))
+	default:
+		c.in.Data = bytes.Clone(in)
+	}
+	return false
+}
+
+// placeCollective needs d.writing.
+func (d *Daemon) placeCollective(op *operation, f *proto.Collective) (err error) {
+	c := op.collective
+	if c.work, err = d.lendWorkArea(op.group); err != nil {
+		return err
+	}
+	f.Work, f.In, f.Out = c.work.region, proto.Place{Where: proto.Staged}, proto.Place{Where: proto.Staged}
+	// A link may still be reading an input when its result arrives, so one that overlaps the output is staged.
+	if !c.untangle(f, op.group.rank) {
+		d.shareIfShared(op, c.in.Data, &f.In)
+	}
+	d.shareIfShared(op, c.out.Data, &f.Out)
+	return nil
+}
+
+// lendWorkArea needs d.writing.
+func (d *Daemon) lendWorkArea(g *Group) (*workArea, error) {
+	d.mu.Lock()
+	i := slices.IndexFunc(d.workAreas, func(w *workArea) bool { return w.users > 0 && w.group == g })
+	if i < 0 {
+		i = slices.IndexFunc(d.workAreas, func(w *workArea) bool { return w.users == 0 })
+	}
+	if i >= 0 {
+		defer d.mu.Unlock()
+		w := d.workAreas[i]
+		w.group, w.users = g, w.users+1
+		return w, nil
+	}
+	d.mu.Unlock()
+	if len(d.workAreas) == proto.MaxWorkAreas {
+		return nil, &failure{ErrLimit, fmt.Sprintf("this client has collectives in flight in %d groups, which is the limit", proto.MaxWorkAreas)}
+	}
+	file, memory, err := allocate(proto.WorkSize)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	w := &workArea{region: newRegion(), memory: memory, group: g, users: 1}
+	d.writeLocked(file, proto.Map{Region: w.region, Size: proto.WorkSize, Use: proto.UseWork})
+	d.workAreas = append(d.workAreas, w)
+	return w, nil
+}
+
+func (d *Daemon) stage(op *operation, f proto.Stage) {
+	c := op.collective
+	if slot := c.work.memory[f.Slot:][:f.Length]; f.Drain {
+		copy(c.out.Data[f.Offset:], slot)
+	} else {
+		copy(slot, c.in.Data[f.Offset:])
+	}
+	d.write(proto.Copied{Op: op.id, Offset: f.Ticket})
+}

@@ -1,0 +1,301 @@
+package collective
+
+// Every node sends every other one of two things about each collective: that its ranks are ready, or that it has failed.
+// A failure may also follow a ready. If every node was ready with the same call, the collective is agreed, some rank may
+// have its result, and a failure fails the group. Otherwise nothing was written, and the group goes on with the next.
+
+import (
+	"bytes"
+	"fmt"
+	"slices"
+
+	"github.com/zeebo/xxh3"
+
+	"p2pd/internal/proto"
+	"p2pd/internal/reduce"
+	"p2pd/internal/schedule"
+	"p2pd/internal/wire"
+)
+
+// maxLive bounds how far a node runs ahead of the others, and so what they must store.
+const maxLive = 64
+
+// run is one collective on this node. It outlives a failure until every node, and every rank here, has heard of it.
+type run struct {
+	group *group
+	seq   uint64
+	cost  int
+
+	first     proto.Call // the first that was seen, with which all are compared
+	firstRank int
+	known     bool
+	calls     map[int]*call // by rank
+	arrived   int
+
+	peers          []peer // by node, this one included
+	readies, fails int
+	// balance adds a hash of each size that an all-to-all's ranks send, and subtracts one of each that they expect.
+	// So every node learns whether all pairs agree, without seeing them all.
+	balance uint64
+
+	live, disputed, agreed bool
+	failure                *failure
+	kernel                 *reduce.Kernel
+	execution              *execution
+}
+
+type peer struct {
+	ready, failed, carried bool
+	counts                 []int64
+	payload                []byte
+	stream                 *stream
+}
+
+// run returns nil for one that has ended, or that can no longer start.
+func (g *group) run(seq uint64) *run {
+	if g.runs[seq] == nil && seq > g.announced && g.fault == nil {
+		r := &run{group: g, seq: seq, peers: make([]peer, len(g.Names)), calls: map[int]*call{}}
+		g.runs[seq] = r
+		r.charge(runCost + peerCost*len(r.peers))
+	}
+	return g.runs[seq]
+}
+
+// charge reports false if that has failed the group.
+func (r *run) charge(cost int) bool {
+	g, e := r.group, r.group.engine
+	r.cost, g.stored, e.stored = r.cost+cost, g.stored+cost, e.stored+cost
+	if g.stored <= maxGroupStore && (e.stored <= maxStore || g.stored < maxGroupStore/maxLive) {
+		return true
+	}
+	g.fail(failure{proto.Limit, fmt.Sprintf("node %q has no memory for more collectives in flight", g.Names[g.node])})
+	return false
+}
+
+func (r *run) join(c *call, made proto.Call) {
+	g := r.group
+	if r.arrived++; r.failure != nil {
+		late := *r.failure
+		if late.code == proto.TimedOut {
+			late = failure{proto.Aborted, "this rank came too late: " + late.reason}
+		}
+		c.finish(late)
+		r.tidy()
+		return
+	}
+	c.run, r.calls[c.rank.number] = r, c
+	if cost := 8 * (len(made.Blocks) + 2*len(c.sends)); c.inline && !r.charge(cost+int(c.inSize+c.outSize)) || !c.inline && !r.charge(cost) {
+		return
+	}
+	r.compare(c.rank.number, made)
+	if g.advance(); r.seq > g.announced {
+		g.engine.lagging[g] = true
+	}
+}
+
+func (r *run) compare(rank int, made proto.Call) {
+	a, b := r.first, made
+	switch {
+	case !r.known:
+		r.first, r.firstRank, r.known = made, rank, true
+	case a.Kind != b.Kind || a.Reduction != b.Reduction || a.Root != b.Root || a.DType != b.DType || a.Element != b.Element ||
+		a.Size != b.Size || !slices.Equal(a.Blocks, b.Blocks):
+		r.disputed = true
+		r.fail(failure{proto.Mismatch, r.group.contrast(r.firstRank, a, rank, b)})
+	}
+}
+
+// advance announces the runs whose turn it is. Whatever may have made room for one calls it last.
+func (g *group) advance() {
+	for g.fault == nil {
+		r := g.runs[g.announced+1]
+		if r == nil || r.failure == nil && (r.arrived < len(g.local()) || g.live >= maxLive) {
+			return
+		}
+		if g.announced++; r.failure == nil {
+			r.announce()
+		} else {
+			r.tidy()
+		}
+	}
+}
+
+func (r *run) announce() {
+	g := r.group
+	r.live = true
+	g.live++
+	if schedule.Kind(r.first.Kind).Reduces() {
+		// The calls here are the same as the first, and have been checked.
+		r.kernel, _ = reduce.For(r.first.DType, reduce.Op(r.first.Reduction))
+	}
+	payloads := r.pack()
+	m := message{kind: kindReady, seq: r.seq, call: r.first, balance: r.ownBalance(), carried: payloads != nil}
+	about := func(node int) message {
+		if m.counts = r.countsFor(node); m.carried {
+			m.payload = payloads[node]
+		}
+		return m
+	}
+	for node := range g.Names {
+		if node != g.node {
+			g.tell(node, about(node))
+		}
+	}
+	r.ready(g.node, about(g.node))
+}
+
+func (g *group) heardReady(from int, m message) error {
+	r := g.run(m.seq)
+	switch {
+	case r == nil:
+		return nil
+	case r.peers[from].ready || r.peers[from].failed:
+		return fmt.Errorf("it has spoken of collective %d already", m.seq)
+	case !r.charge(len(m.payload) + 8*len(m.counts)):
+		return nil
+	}
+	m.payload = bytes.Clone(m.payload)
+	r.compare(g.Ranks[from][0], m.call)
+	r.ready(from, m)
+	g.advance()
+	return nil
+}
+
+func (r *run) ready(node int, m message) {
+	p := &r.peers[node]
+	p.ready, p.counts, p.carried, p.payload = true, m.counts, m.carried, m.payload
+	r.readies, r.balance = r.readies+1, r.balance+m.balance
+	if r.readies < len(r.peers) || r.disputed {
+		return
+	}
+	if r.balance != 0 {
+		// Only the nodes of the two ranks can tell what differs. The others wait to hear it from them.
+		if reason := r.imbalance(); reason != "" {
+			r.fail(failure{proto.Mismatch, reason})
+		}
+		return
+	}
+	if r.agreed = true; r.failure != nil {
+		r.group.fail(*r.failure)
+		return
+	}
+	for _, c := range r.calls {
+		if c.inline {
+			c.out.Memory = make([]byte, c.outSize)
+		}
+	}
+	if slices.ContainsFunc(r.peers, func(p peer) bool { return !p.carried }) {
+		r.execute()
+	} else {
+		r.unpack()
+	}
+}
+
+func (g *group) heardFail(from int, m message) {
+	r := g.run(m.seq)
+	switch {
+	case r == nil && g.fault == nil: // it has succeeded here
+		g.fail(m.failure)
+	case r != nil && !r.peers[from].failed:
+		r.peers[from].failed = true
+		r.fails++
+		r.fail(m.failure)
+	}
+}
+
+func (r *run) fail(f failure) {
+	g := r.group
+	switch {
+	case r.agreed:
+		g.fail(f)
+		return
+	case r.failure == nil:
+		r.end(f)
+		r.failure, r.fails, r.peers[g.node].failed = &f, r.fails+1, true
+		g.broadcast(message{kind: kindFail, seq: r.seq, failure: f})
+	}
+	r.tidy()
+	g.advance()
+}
+
+// end lets go of all memory, and tells the ranks here. A failure with no code is success.
+func (r *run) end(f failure) {
+	r.halt()
+	for _, rank := range r.group.local() {
+		if c := r.calls[rank]; c != nil && c.run != nil {
+			c.finish(f)
+		}
+	}
+	if clear(r.calls); r.live {
+		r.live = false
+		r.group.live--
+	}
+}
+
+func (r *run) succeed() {
+	r.end(failure{})
+	r.forget()
+}
+
+func (r *run) tidy() {
+	g := r.group
+	if g.fault != nil || r.fails == len(r.peers) && r.arrived == len(g.local()) && r.seq <= g.announced {
+		r.forget()
+	}
+}
+
+func (r *run) forget() {
+	g := r.group
+	g.stored, g.engine.stored, r.cost = g.stored-r.cost, g.engine.stored-r.cost, 0
+	delete(g.runs, r.seq)
+}
+
+func (r *run) spec() schedule.Spec {
+	var calls []*call
+	for _, c := range r.calls {
+		calls = append(calls, c)
+	}
+	spec := specFor(r.first, calls...)
+	if r.kernel != nil {
+		spec.Widening = r.kernel.Widening
+	}
+	return spec
+}
+
+func (r *run) ownBalance() (balance uint64) {
+	var scratch [16]byte
+	hash := func(src, dst int, size int64) uint64 {
+		return xxh3.Hash(wire.Writer(scratch[:0]).Int(src).Int(dst).I64(size))
+	}
+	for rank, c := range r.calls {
+		for other := range c.sends {
+			balance += hash(rank, other, c.sends[other]) - hash(other, rank, c.receives[other])
+		}
+	}
+	return balance
+}
+
+func (r *run) countsFor(node int) (counts []int64) {
+	if schedule.Kind(r.first.Kind) == schedule.AllToAll {
+		for _, src := range r.group.local() {
+			for _, dst := range r.group.Ranks[node] {
+				counts = append(counts, r.calls[src].sends[dst])
+			}
+		}
+	}
+	return counts
+}
+
+func (r *run) imbalance() string {
+	g := r.group
+	for node, p := range r.peers {
+		for i, size := range p.counts[:min(len(p.counts), len(g.Ranks[node])*len(g.local()))] {
+			src, dst := g.Ranks[node][i/len(g.local())], g.local()[i%len(g.local())]
+			if c := r.calls[dst]; c != nil && c.receives != nil && c.receives[src] != size {
+				return fmt.Sprintf("%s sends %d %s to %s, which expects %d",
+					g.who(src), size/r.first.Element, r.first.DType, g.who(dst), c.receives[src]/r.first.Element)
+			}
+		}
+	}
+	return ""
+}

@@ -1,0 +1,143 @@
+package collective
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"p2pd/internal/proto"
+	"p2pd/internal/schedule"
+)
+
+// group is what a node's ranks of one group share.
+type group struct {
+	engine *Engine
+	epoch  uint64
+	*schedule.Placement
+	nodeNumbers map[string]int
+	node        int
+	open        int      // local ranks
+	called      []uint64 // by rank: exact for those here, and from roll calls for the rest
+
+	runs      map[uint64]*run
+	announced uint64 // the other nodes have been sent a ready or a failure for every run up to this one
+	live      int    // runs that are announced and have not ended
+	stored    int
+
+	executing   []*execution // in order
+	held, freed int64        // bytes of their tasks, and bytes freed since a step last found no room
+
+	fault  *failure // why no more collectives can start
+	broken bool     // the other nodes have been told so
+}
+
+// Rank is one session's place in one group.
+type Rank struct {
+	session *Session
+	group   *group
+	number  int
+}
+
+// Open gives a session its rank in the group with the given epoch. nodes holds each rank's node.
+func (s *Session) Open(epoch uint64, rank int, nodes []string) *Rank {
+	g := s.engine.groups[epoch]
+	if g == nil {
+		g = &group{
+			engine: s.engine, epoch: epoch, Placement: schedule.Place(nodes), nodeNumbers: map[string]int{},
+			called: make([]uint64, len(nodes)), runs: map[uint64]*run{},
+		}
+		for number, name := range g.Names {
+			g.nodeNumbers[name] = number
+		}
+		g.node = g.NodeOf[rank]
+		s.engine.groups[epoch] = g
+	}
+	g.open++
+	return &Rank{session: s, group: g, number: rank}
+}
+
+// Close ends the rank's collectives for the given reason. farewell completes, for the others, a sentence that starts with this rank.
+func (r *Rank) Close(reason, farewell string) {
+	g := r.group
+	for _, c := range r.calls() {
+		if c.run != nil {
+			c.giveUp(failure{proto.Cancelled, reason}, failure{proto.PeerLost, g.who(r.number) + " " + farewell})
+		}
+	}
+	if g.open--; g.open == 0 {
+		g.collapse(failure{proto.Cancelled, reason})
+		delete(g.engine.groups, g.epoch)
+		delete(g.engine.lagging, g)
+	}
+}
+
+func (r *Rank) calls() (calls []*call) {
+	for _, id := range slices.Sorted(maps.Keys(r.session.calls)) {
+		if c := r.session.calls[id]; c.rank == r {
+			calls = append(calls, c)
+		}
+	}
+	return calls
+}
+
+// Gone says that a rank is no more. Collectives that it may have finished go on: if it had not, its node says so.
+func (r *Rank) Gone(rank int, cause string) {
+	g := r.group
+	f := failure{proto.PeerLost, g.who(rank) + " " + cause}
+	if g.fault == nil {
+		g.fault = &f
+	}
+	for _, run := range g.sortedRuns() {
+		if run.failure != nil || !run.peers[g.node].ready || !run.peers[g.NodeOf[rank]].ready {
+			run.end(f)
+			run.forget()
+		}
+	}
+}
+
+// fail ends the group's collectives for good, on every node. Some rank may hold output that another lacks.
+func (g *group) fail(f failure) {
+	if !g.broken {
+		g.broadcast(message{kind: kindBreak, failure: f})
+	}
+	g.collapse(f)
+}
+
+func (g *group) collapse(f failure) {
+	if g.broken = true; g.fault == nil {
+		g.fault = &f
+		if f.code != proto.PeerLost {
+			g.fault = &failure{proto.Aborted, "an earlier collective failed midway, so the group must be joined again: " + f.reason}
+		}
+	}
+	for _, r := range g.sortedRuns() {
+		r.end(f)
+		r.forget()
+	}
+}
+
+func (g *group) sortedRuns() (runs []*run) {
+	for _, seq := range slices.Sorted(maps.Keys(g.runs)) {
+		runs = append(runs, g.runs[seq])
+	}
+	return runs
+}
+
+func (g *group) tell(node int, m message) {
+	m.epoch = g.epoch
+	g.engine.tell(g.Names[node], m)
+}
+
+func (g *group) broadcast(m message) {
+	for node := range g.Names {
+		if node != g.node {
+			g.tell(node, m)
+		}
+	}
+}
+
+func (g *group) local() []int { return g.Ranks[g.node] }
+
+func (g *group) who(rank int) string {
+	return fmt.Sprintf("rank %d on node %q", rank, g.Names[g.NodeOf[rank]])
+}

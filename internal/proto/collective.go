@@ -1,0 +1,74 @@
+package proto
+
+import "p2pd/internal/wire"
+
+// Call is what the ranks of a collective must agree on. Sizes are in bytes.
+type Call struct {
+	Kind      uint8 // a schedule.Kind
+	Reduction uint8 // a reduce.Op, or 0
+	Root      int
+	DType     string
+	Element   int64
+	// Size is that of the tensor, or of each rank's block if they are equal. If not, Blocks has them.
+	Size   int64
+	Blocks []int64
+}
+
+// Collective posts one. The client numbers its collectives in each group with Seq, from 1.
+// If neither its input nor its output is above MaxInline, Data is the input, and In, Out and Work are not used.
+type Collective struct {
+	Op, Group, Seq uint64
+	Call
+	// Sends and Receives are an all-to-all's sizes, by rank.
+	Sends, Receives []int64
+	In, Out         Place
+	Work            uint64
+	Data            []byte
+}
+
+// Stage asks the client to move Length bytes from Offset in a collective's input to Slot in its work area,
+// or if Drain is set, from there to Offset in its output.
+type Stage struct {
+	Op                           uint64
+	Ticket, Offset, Length, Slot int64
+	Drain                        bool
+}
+
+// Result completes a collective whose input was inline.
+type Result struct {
+	Op   uint64
+	Data []byte
+}
+
+// Write appends the call's fields. Daemons use the same encoding among themselves.
+func (c Call) Write(w wire.Writer) wire.Writer {
+	return w.U8(c.Kind).U8(c.Reduction).Int(c.Root).I64(c.Element).I64(c.Size).Text(c.DType).Sizes(c.Blocks)
+}
+
+// ReadCall undoes Write.
+func ReadCall(r *wire.Reader) Call {
+	return Call{Kind: r.U8(), Reduction: r.U8(), Root: r.Int(), Element: r.I64(), Size: r.I64(), DType: r.Text(), Blocks: r.Sizes()}
+}
+
+func (f Collective) Append(to []byte) []byte {
+	w := f.Write(begin(to, KindCollective).U64(f.Op).U64(f.Group).U64(f.Seq)).Sizes(f.Sends).Sizes(f.Receives)
+	return finish(to, f.Out.append(f.In.append(w)).U64(f.Work).Bytes(f.Data))
+}
+
+func (f *Collective) Parse(r *wire.Reader) {
+	*f = Collective{r.U64(), r.U64(), r.U64(), ReadCall(r), r.Sizes(), r.Sizes(), parsePlace(r), parsePlace(r), r.U64(), r.Bytes()}
+}
+
+func (f Stage) Append(to []byte) []byte {
+	return finish(to, begin(to, KindStage).U64(f.Op).I64(f.Ticket).I64(f.Offset).I64(f.Length).I64(f.Slot).Bool(f.Drain))
+}
+
+func (f *Stage) Parse(r *wire.Reader) {
+	*f = Stage{r.U64(), r.I64(), r.I64(), r.I64(), r.I64(), r.Bool()}
+}
+
+func (f Result) Append(to []byte) []byte {
+	return finish(to, begin(to, KindResult).U64(f.Op).Bytes(f.Data))
+}
+
+func (f *Result) Parse(r *wire.Reader) { *f = Result{r.U64(), r.Bytes()} }

@@ -1,0 +1,119 @@
+package main
+
+import "slices"
+
+// Y15 holds the NaN that results get. Rounding to bfloat16 needs Y13 and Y14.
+var (
+	nan32    = broadcast(0x7fc00000_7fc00000, 15)
+	nan64    = broadcast(0x7ff80000_00000000, 15)
+	rounding = slices.Concat(broadcast(0x00000001_00000001, 13), broadcast(0x00007fff_00007fff, 14))
+)
+
+func broadcast(bits uint64, register int) []string {
+	return lines("MOVQ $%#x, BX; VMOVQ BX, X%[2]d; VPBROADCASTQ X%[2]d, Y%[2]d", bits, register)
+}
+
+// compute leaves a op b in a, with some NaN if either is one. kind is PS or PD.
+func compute(op, kind, a, b string) []string {
+	// VMIN and VMAX return their second operand for zeros and for NaN. Taking both orders gives -0 < +0, as in Go.
+	const both = "VCMP%[1]s $3, %[3]s, %[2]s, Y5; V%[4]s%[1]s %[2]s, %[3]s, Y4; V%[4]s%[1]s %[3]s, %[2]s, %[2]s; " +
+		"V%[5]s%[1]s Y4, %[2]s, %[2]s; VBLENDV%[1]s Y5, Y15, %[2]s, %[2]s"
+	switch op {
+	case "Min":
+		return lines(both, kind, a, b, "MIN", "OR")
+	case "Max":
+		return lines(both, kind, a, b, "MAX", "AND")
+	}
+	return lines("V%s%s %s, %[4]s, %[4]s", map[string]string{"Sum": "ADD", "Prod": "MUL"}[op], kind, b, a)
+}
+
+func tidy(kind, v string) []string {
+	return lines("VCMP%[1]s $3, %[2]s, %[2]s, Y5; VBLENDV%[1]s Y5, Y15, %[2]s, %[2]s", kind, v)
+}
+
+// round leaves the nearest bfloat16, ties to even, in the high half of each lane.
+func round(v string) []string {
+	return lines("VPSRLD $16, %[1]s, Y4; VPAND Y13, Y4, Y4; VPADDD Y14, %[1]s, %[1]s; VPADDD Y4, %[1]s, %[1]s", v)
+}
+
+var (
+	load  = lines("VMOVDQU (SI)(AX*1), Y0; VMOVDQU (DX)(AX*1), Y1")
+	store = lines("VMOVDQU Y0, (DI)(AX*1)")
+)
+
+func floatLoops(dtype string) map[string]loop {
+	loops := map[string]loop{}
+	for _, op := range []string{"Sum", "Prod", "Min", "Max"} {
+		switch dtype {
+		case "Float32":
+			loops[op] = loop{nan32, slices.Concat(load, compute(op, "PS", "Y0", "Y1"), tidy("PS", "Y0"), store)}
+		case "Float64":
+			loops[op] = loop{nan64, slices.Concat(load, compute(op, "PD", "Y0", "Y1"), tidy("PD", "Y0"), store)}
+		case "Float16":
+			half := func(at int) []string {
+				return slices.Concat(lines("VCVTPH2PS %[1]d(SI)(AX*1), Y0; VCVTPH2PS %[1]d(DX)(AX*1), Y1", at),
+					compute(op, "PS", "Y0", "Y1"), tidy("PS", "Y0"), lines("VCVTPS2PH $0, Y0, %d(DI)(AX*1)", at))
+			}
+			loops[op] = loop{nan32, slices.Concat(half(0), half(16))}
+		case "Bfloat16":
+			loops[op] = bfloat16Loop(op)
+		}
+	}
+	return loops
+}
+
+// bfloat16Loop takes the odd elements by masking and the even ones by shifting, so nothing crosses lanes.
+// A NaN made from bfloat16 has no low bits, so it survives rounding, and all sixteen can be tidied at once.
+func bfloat16Loop(op string) loop {
+	return loop{
+		slices.Concat(nan32, rounding, broadcast(0xffff0000_ffff0000, 12),
+			broadcast(0x7fff7fff_7fff7fff, 11), broadcast(0x7f807f80_7f807f80, 10), broadcast(0x7fc07fc0_7fc07fc0, 9)),
+		slices.Concat(load, lines("VPSLLD $16, Y0, Y2; VPSLLD $16, Y1, Y3; VPAND Y12, Y0, Y0; VPAND Y12, Y1, Y1"),
+			compute(op, "PS", "Y0", "Y1"), compute(op, "PS", "Y2", "Y3"), round("Y0"), round("Y2"),
+			lines("VPSRLD $16, Y2, Y2; VPBLENDW $0x55, Y2, Y0, Y0; VPAND Y11, Y0, Y4; VPCMPGTW Y10, Y4, Y4; VPBLENDVB Y4, Y9, Y0, Y0"), store),
+	}
+}
+
+// integerLoops leaves out what AVX2 has no instruction for. sign is S or U.
+func integerLoops(bits int, sign string) map[string]loop {
+	width := map[int]string{8: "B", 16: "W", 32: "D", 64: "Q"}[bits]
+	instructions := map[string]string{"Sum": "VPADD" + width, "And": "VPAND", "Or": "VPOR", "Xor": "VPXOR"}
+	if bits < 64 {
+		instructions["Min"], instructions["Max"] = "VPMIN"+sign+width, "VPMAX"+sign+width
+	}
+	if bits == 16 || bits == 32 {
+		instructions["Prod"] = "VPMULL" + width
+	}
+	loops := map[string]loop{}
+	for op, instruction := range instructions {
+		loops[op] = loop{body: slices.Concat(load, lines("%s Y1, Y0, Y0", instruction), store)}
+	}
+	return loops
+}
+
+func conversions() {
+	conversion := func(name, shorter string, l loop) {
+		function(name+"(dst, src []byte)", 48, l.over(shorter, "MOVQ dst_base+0(FP), DI", "MOVQ src_base+24(FP), SI")...)
+	}
+	const widened, narrowed = "src_len+32(FP)", "dst_len+8(FP)"
+	storeWide := lines("VMOVDQU Y0, (DI)(AX*2); VMOVDQU Y1, 32(DI)(AX*2)")
+	loadWide := slices.Concat(lines("VMOVDQU (SI)(AX*2), Y0; VMOVDQU 32(SI)(AX*2), Y1"), tidy("PS", "Y0"), tidy("PS", "Y1"))
+	conversion("widenFloat16", widened, loop{body: slices.Concat(lines("VCVTPH2PS (SI)(AX*1), Y0; VCVTPH2PS 16(SI)(AX*1), Y1"), storeWide)})
+	conversion("widenBfloat16", widened, loop{body: slices.Concat(
+		lines("VPMOVZXWD (SI)(AX*1), Y0; VPMOVZXWD 16(SI)(AX*1), Y1; VPSLLD $16, Y0, Y0; VPSLLD $16, Y1, Y1"), storeWide)})
+	conversion("narrowFloat16", narrowed, loop{nan32, slices.Concat(loadWide, lines("VCVTPS2PH $0, Y0, (DI)(AX*1); VCVTPS2PH $0, Y1, 16(DI)(AX*1)"))})
+	conversion("narrowBfloat16", narrowed, loop{slices.Concat(nan32, rounding), slices.Concat(loadWide, round("Y0"), round("Y1"),
+		lines("VPSRLD $16, Y0, Y0; VPSRLD $16, Y1, Y1; VPACKUSDW Y1, Y0, Y0; VPERMQ $0xd8, Y0, Y0"), store)})
+}
+
+func divisions() {
+	division := func(signature string, argumentBytes int, kind, scalar string, nan []string) {
+		l := loop{
+			slices.Concat(nan, lines("VBROADCAST%s by+24(FP), Y1", scalar)),
+			slices.Concat(lines("VMOVDQU (DI)(AX*1), Y0; VDIV%s Y1, Y0, Y0", kind), tidy(kind, "Y0"), store),
+		}
+		function(signature, argumentBytes, l.over("values_len+8(FP)", "MOVQ values_base+0(FP), DI")...)
+	}
+	division("divideFloat32(values []byte, by float32)", 28, "PS", "SS", nan32)
+	division("divideFloat64(values []byte, by float64)", 32, "PD", "SD", nan64)
+}

@@ -1,0 +1,5 @@
+//go:build !amd64
+
+package reduce
+
+func accelerate(p primitives) primitives { return p }

@@ -1,0 +1,103 @@
+"""A collective in flight."""
+
+import ctypes
+from typing import TYPE_CHECKING
+
+from . import _buffer, _call, _wire
+from ._call import Call
+from ._operation import Operation
+from ._piece import Piece
+
+if TYPE_CHECKING:
+    from ._channel import Channel
+
+_UNUSED = (_wire.STAGED, 0, 0)
+# A group's record of what it has sent to each rank counts its collectives under this key.
+_EVERYONE = -1
+
+
+class Collective(Operation):
+    def __init__(self, group: int, name: str, sent: dict[int, int], call: Call) -> None:
+        self.group, self._name, self._sent, self._kind = group, name, sent, call.kind
+        self._call: Call | None = call
+        self._inline = call.in_size <= _wire.MAX_INLINE and call.out_size <= _wire.MAX_INLINE
+        self._final: Piece | None = None  # if set, where the result is copied at the end
+        self._work = 0
+        self._overlapping = not self._inline and self._untangle(call)
+
+    def describe(self) -> str:
+        return f"{_call.NAMES[self._kind]} in group {self._name!r}"
+
+    def _untangle(self, call: Call) -> bool:
+        """Return whether the input and the output still overlap.
+
+        The daemon reads a range before it writes its own result there, so that is safe if the
+        smaller is this rank's block of the larger. Any other overlap costs a copy of the smaller.
+        """
+        source, target = call.source, call.target
+        (in_start, in_end), (out_start, out_end) = source.bounds(), target.bounds()
+        if not (call.in_size and call.out_size and in_start < out_end and out_start < in_end):
+            return False
+        gathers = call.kind in (_call.ALL_GATHER, _call.GATHER)
+        shift = in_start - out_start if gathers else out_start - in_start
+        alike = (source.address and target.address) or source is target
+        if alike and shift == call.own_offset and call.kind != _call.ALL_TO_ALL:
+            return True
+        copy = _buffer.piece(bytearray(min(call.in_size, call.out_size)), True)
+        if call.out_size < call.in_size:
+            self._final, call.target = target, copy
+        else:
+            source.read(0, call.in_size, copy.address)
+            call.source = copy
+        return False
+
+    def request(self, channel: "Channel") -> bytes:
+        call, memory = self._call, channel.memory
+        assert call
+        source, target, work, data = _UNUSED, _UNUSED, 0, b""
+        if not self._inline:
+            area = memory.lend_work_area(self)
+            work, self._work = area.number, area.address
+            # A link may still be reading an input when its result arrives, so one that overlaps the output is staged.
+            if not self._overlapping:
+                source = memory.shared(self, call.source.address, call.in_size) or source
+            target = memory.shared(self, call.target.address, call.out_size) or target
+        elif call.source.address:
+            data = ctypes.string_at(call.source.address, call.in_size)
+        elif call.in_size:
+            gathered = ctypes.create_string_buffer(call.in_size)
+            call.source.read(0, call.in_size, ctypes.addressof(gathered))
+            data = gathered.raw
+        seq = self._sent[_EVERYONE] = self._sent.get(_EVERYONE, 0) + 1
+        agreed = (call.kind, call.reduction, call.root, call.element, call.size)
+        sizes = (call.blocks, call.sends, call.receives)
+        return _wire.collective(self.number, self.group, seq, agreed, call.dtype, sizes, source, target, work, data)
+
+    def on_frame(self, channel: "Channel", kind: int, buffer: bytes, at: int) -> None:
+        call = self._call
+        assert call
+        if kind == _wire.STAGE:
+            ticket, offset, length, slot, drain = _wire.parse_stage(buffer, at)
+            move = call.target.write if drain else call.source.read
+            self.copy(channel, ticket, move, offset, length, self._work + slot)
+            return
+        if data := _wire.parse_result(buffer, at):
+            if call.target.address:
+                ctypes.memmove(call.target.address, data, call.out_size)
+            else:
+                call.target.write(0, call.out_size, _buffer.address_of(data))
+        self.result = call.out
+        channel.finish(self, None)
+
+    def on_done(self, channel: "Channel", code: int, text: str) -> None:
+        if code == _wire.OK and (call := self._call):
+            if self._final:
+                self._final.write(0, call.out_size, call.target.address)
+            self.result = call.out
+        super().on_done(channel, code, text)
+
+    def release(self, channel: "Channel") -> None:
+        super().release(channel)
+        self._call = self._final = None
+        if self._work:
+            channel.memory.return_work_area(self)
