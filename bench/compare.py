@@ -9,6 +9,7 @@ import os
 import shutil
 from pathlib import Path
 
+import collectives
 import endurance
 import speed
 from report import Report
@@ -23,6 +24,12 @@ CASES = {
     "cut": endurance.cut_rail,
     "beside-bulk": endurance.beside_bulk,
     "footprint": endurance.footprint,
+    "reduce-cloud": collectives.cloud,
+    "reduce-cloud-4": collectives.cloud_of_four,
+    "reduce-rails": collectives.rails,
+    "reduce-open": collectives.unshaped,
+    "reduce-latency": collectives.latency,
+    "kernels": collectives.kernels,
 }
 
 
@@ -34,8 +41,10 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := [case for case in args.cases if case not in CASES]:
         parser.error(f"there is no case {unknown[0]!r}: choose from {', '.join(CASES)}")
-    if missing := [tool for tool in ("ip", "tc", "nft", "iperf3", "setpriv") if not shutil.which(tool)]:
-        parser.error(f"{', '.join(missing)} not found: install iproute2, nftables, iperf3 and util-linux")
+    if missing := [tool for tool in ("ip", "tc", "nft", "iperf3", "setpriv", "mpicc") if not shutil.which(tool)]:
+        parser.error(
+            f"{', '.join(missing)} not found: install iproute2, nftables, iperf3, util-linux and libopenmpi-dev"
+        )
     if os.geteuid():
         parser.error("the lab needs root, for namespaces; the daemons in it run as nobody")
     report = Report()

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from netlab import Cluster, Lab, address
 
-RANK = Path(__file__).with_name("rank.py")
 TENSOR = 256 << 20
 IPERF_FLOWS = 8
 _ports = itertools.count(20000)
@@ -39,11 +38,14 @@ class Contender:
 
 
 class Job(Contender):
-    """Two ranks on hosts 1 and 2: p2pd's if there is a cluster, and otherwise Gloo's."""
+    """A rank on each host: p2pd's if there is a cluster, and otherwise Gloo's."""
+
+    script = Path(__file__).with_name("rank.py")
 
     def __init__(self, lab: Lab, cluster: Cluster | None, *options: str, size: int = TENSOR, rounds: int = 1) -> None:
         super().__init__()
         self.lab, self.cluster, self.size, self.rounds = lab, cluster, size, rounds
+        self.least_sent = size  # by host 1, in a round
         self.seconds: list[float] = []
         port = str(next(_ports))
         # Gloo takes its address from the hostname unless it is told an interface. On rails it gets the fastest.
@@ -56,12 +58,22 @@ class Job(Contender):
         self.ranks = [
             lab.spawn(
                 rank + 1,
-                *(sys.executable, RANK, "p2pd" if cluster else "gloo", rank, "--group", port, "--size", size, *options),
+                *(
+                    sys.executable,
+                    self.script,
+                    "p2pd" if cluster else "gloo",
+                    rank,
+                    "--group",
+                    port,
+                    "--size",
+                    size,
+                    *options,
+                ),
                 env={"P2PD_SOCKET": str(cluster.socket(rank + 1))} if cluster else gloo,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
             )
-            for rank in (0, 1)
+            for rank in range(lab.hosts)
         ]
 
     def begin(self, rounds: int) -> None:
@@ -77,13 +89,16 @@ class Job(Contender):
         lines = [rank.stdout.readline() for rank in self.ranks if rank.stdout]
         if not all(lines):
             raise RuntimeError("a rank failed")
-        return list(json.loads(lines[0]))
+        return self.combine(list(map(json.loads, lines)))
+
+    def combine(self, by_rank: list[list[float]]) -> list[float]:
+        return by_rank[0]
 
     def run(self, rounds: int) -> list[float]:
         before = self.lab.sent_bytes(1)
         self.begin(rounds)
         seconds = self.end()
-        crossed, payload = self.lab.sent_bytes(1) - before, self.size * rounds
+        crossed, payload = self.lab.sent_bytes(1) - before, self.least_sent * rounds
         if crossed < payload:
             raise RuntimeError(f"{payload} bytes were sent, but only {crossed} crossed the interfaces")
         return seconds
@@ -102,7 +117,7 @@ class Job(Contender):
             links = [link for link in links if link["role"] == "out"] or links
             self.congestion = f"{len(links)} x " + "+".join(sorted({link["congestion"] for link in links}))
         else:  # Gloo sets none
-            self.congestion = "1 x " + self.lab.run(1, "cat", "/proc/sys/net/ipv4/tcp_congestion_control").strip()
+            self.congestion = self.lab.default_congestion()
 
     def stop(self) -> None:
         for rank in self.ranks:

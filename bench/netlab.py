@@ -27,7 +27,7 @@ class Lab:
         self.profile, self.hosts = profile, hosts
         self.rails = 3 if profile == "rails" else 1
         self.folder = Path(tempfile.mkdtemp(prefix="p2pd-lab-"))
-        self._name = self.folder.name.replace("_", "")
+        self.name = self.folder.name.replace("_", "")
         self._loss = loss
         self._processes: list[subprocess.Popen[str]] = []
         self.clusters = 0
@@ -54,12 +54,12 @@ class Lab:
         shutil.rmtree(self.folder)
 
     def netlab(self, *arguments: object) -> None:
-        environment = {**os.environ, "LAB": self._name, "LOSS": str(self._loss), "TMPDIR": str(self.folder)}
+        environment = {**os.environ, "LAB": self.name, "LOSS": str(self._loss), "TMPDIR": str(self.folder)}
         subprocess.run([NETLAB, *map(str, arguments)], env=environment, check=True)
 
     def on(self, host: int | str, *command: object) -> list[str]:
         """Return the command line that runs a command on a host, or on "switch"."""
-        return ["ip", "netns", "exec", f"{self._name}-{host}", *map(str, command)]
+        return ["ip", "netns", "exec", f"{self.name}-{host}", *map(str, command)]
 
     def run(self, host: int | str, *command: object) -> str:
         return subprocess.run(self.on(host, *command), check=True, stdout=subprocess.PIPE, text=True).stdout
@@ -71,6 +71,9 @@ class Lab:
         process = subprocess.Popen(self.on(host, *command), env=environment, text=True, **options)
         self._processes.append(process)
         return process
+
+    def default_congestion(self) -> str:
+        return self.run(1, "cat", "/proc/sys/net/ipv4/tcp_congestion_control").strip()
 
     def sent_bytes(self, host: int, rail: int | None = None) -> int:
         """Return what the kernel has counted leaving a host, on one rail or on all."""
