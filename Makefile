@@ -5,7 +5,7 @@ GOLANGCI_LINT_VERSION := v2.15.0
 venv := .venv/installed
 golangci_lint := .tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 
-.PHONY: build test test-go test-python lint simulate fuzz bench
+.PHONY: build test test-go test-arm64 test-python lint simulate fuzz bench
 
 build:
 	CGO_ENABLED=0 go build -o bin/p2pd ./cmd/p2pd
@@ -17,12 +17,17 @@ test-go:
 	go test ./...
 	$(if $(RACE),go test -race ./...)
 
+# Needs qemu-user.
+test-arm64:
+	GOARCH=arm64 go test -exec qemu-aarch64 ./chunk ./internal/reduce ./internal/schedule ./internal/collective
+
 test-python: $(venv)
 	.venv/bin/pytest python
 
 lint: $(venv) $(golangci_lint)
 	$(golangci_lint) run
 	GOARCH=arm64 go vet ./...
+	go build -o .tools/gen ./internal/reduce/gen && cd .tools && ./gen && for f in loops_amd64.*; do cmp $$f ../internal/reduce/$$f || exit; done
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy --config-file python/pyproject.toml python/src bench

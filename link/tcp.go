@@ -22,7 +22,8 @@ const farRTT = 5 * time.Millisecond
 type tcpConn struct {
 	*fdio.Conn
 	socket *net.TCPConn
-	held   []byte // written, but not yet sent
+	held   []byte       // written, but not yet sent
+	buffer *fdio.Buffer // where held began, or nil
 }
 
 func newTCPConn(c net.Conn) (*tcpConn, error) {
@@ -77,21 +78,30 @@ func control(socket syscall.Conn, f func(fd uintptr)) {
 }
 
 func (c *tcpConn) Write(p []byte) (int, error) {
+	if c.buffer == nil {
+		c.buffer = fdio.NewBuffer()
+		c.held = c.buffer[:0]
+	}
 	c.held = append(c.held, p...)
 	return len(p), nil
 }
 
 func (c *tcpConn) Flush() error {
 	_, err := c.Conn.Write(c.held)
-	c.held = c.held[:0]
+	c.letGo()
 	return err
+}
+
+func (c *tcpConn) letGo() {
+	c.buffer.Free()
+	c.buffer, c.held = nil, nil
 }
 
 func (c *tcpConn) readLent(l *lease, p []byte) (int, error) { return c.ReadGuarded(l, p) }
 
 func (c *tcpConn) writeLent(l *lease, p []byte, backing stripe.Backing) (int, error) {
 	_, err := c.WritePart(nil, c.held, nil, 0)
-	if c.held = c.held[:0]; err != nil {
+	if c.letGo(); err != nil {
 		return 0, err
 	}
 	return c.WritePart(l, p, backing.File, backing.Offset)

@@ -12,13 +12,6 @@ import (
 	"p2pd/internal/stripe"
 )
 
-const (
-	// bulkBuffer batches eight TLS records into one system call, and stays in cache.
-	bulkBuffer = 8 * (16<<10 + 32)
-	// smallBuffer is enough for a link's handshake, control messages or receipts.
-	smallBuffer = 4 << 10
-)
-
 // errDry is a timeout, because that is the one error after which crypto/tls can read on.
 var errDry = os.ErrDeadlineExceeded
 
@@ -34,7 +27,7 @@ type tlsBuffers struct {
 	net.Conn
 	tcp *tcpConn
 
-	in     []byte
+	in     *fdio.Buffer // nil unless unread is in it
 	unread []byte
 	dry    bool // Read fails with errDry where it would wait
 
@@ -44,7 +37,7 @@ type tlsBuffers struct {
 }
 
 func newTLSConn(tcp *tcpConn, config *tls.Config, side func(net.Conn, *tls.Config) *tls.Conn) *tlsConn {
-	under := &tlsBuffers{Conn: tcp.socket, tcp: tcp, in: make([]byte, smallBuffer)}
+	under := &tlsBuffers{Conn: tcp.socket, tcp: tcp}
 	return &tlsConn{tls: side(under, config), under: under}
 }
 
@@ -64,15 +57,17 @@ func (b *tlsBuffers) Read(p []byte) (int, error) {
 		}
 	}
 	n := copy(p, b.unread)
-	b.unread = b.unread[n:]
+	if b.unread = b.unread[n:]; len(b.unread) == 0 {
+		b.in.Free()
+		b.in, b.unread = nil, nil
+	}
 	return n, nil
 }
 
 func (b *tlsBuffers) fill() error {
-	n, err := b.tcp.Read(b.in)
-	b.unread = b.in[:n]
-	if n == smallBuffer && len(b.in) == smallBuffer && b.holding {
-		b.in = make([]byte, bulkBuffer)
+	in, n, err := b.tcp.ReadBuffer()
+	if err == nil {
+		b.in, b.unread = in, in[:n]
 	}
 	return err
 }
@@ -104,7 +99,11 @@ func (c *tlsConn) tryFlush() bool {
 		n, _ := tcp.TryWrite(tcp.held) // Flush will meet the error again
 		tcp.held = tcp.held[:copy(tcp.held, tcp.held[n:])]
 	}
-	return len(tcp.held) == 0
+	if len(tcp.held) > 0 {
+		return false
+	}
+	tcp.letGo()
+	return true
 }
 
 func (c *tlsConn) readLent(l *lease, p []byte) (int, error) {
@@ -135,7 +134,7 @@ func (c *tlsConn) readLent(l *lease, p []byte) (int, error) {
 }
 
 func (c *tlsConn) writeLent(l *lease, p []byte, _ stripe.Backing) (int, error) {
-	const batch = 8 * 16 << 10
+	const batch = 16 * 16 << 10 // records that fill an fdio.Buffer
 	for written := 0; ; {
 		if !l.Enter() {
 			return written, fdio.ErrRevoked

@@ -19,7 +19,7 @@ import (
 )
 
 // maxStep is the most that one system call moves. It bounds the time inside a Guard, and leaves the bytes in cache for Leave.
-const maxStep = 256 << 10
+const maxStep = len(Buffer{})
 
 // ErrRevoked means that a Guard refused entry.
 var ErrRevoked = errors.New("the memory was taken back")
@@ -51,8 +51,10 @@ type call struct {
 	n       int
 	err     error
 
-	attempt     func(fd uintptr) bool
-	attemptOnce func(fd uintptr)
+	attempt       func(fd uintptr) bool
+	attemptPooled func(fd uintptr) bool
+	pooled        *Buffer
+	attemptOnce   func(fd uintptr)
 }
 
 // New wraps a TCP or Unix stream socket.
@@ -63,6 +65,7 @@ func New(socket syscall.Conn) (*Conn, error) {
 	}
 	c := &Conn{raw: raw}
 	c.in.trap, c.in.attempt = unix.SYS_RECVMSG, c.in.try
+	c.in.attemptPooled = c.in.tryPooled
 	c.out.trap, c.out.attempt = unix.SYS_SENDMSG, c.out.try
 	c.out.attemptOnce = func(fd uintptr) { c.out.try(fd) }
 	return c, nil
@@ -107,8 +110,8 @@ func (c *call) result(waitErr error) (int, error) {
 	return c.n, c.err
 }
 
-func (c *Conn) read() (int, error) {
-	n, err := c.in.result(c.raw.Read(c.in.attempt))
+func (c *Conn) read(attempt func(fd uintptr) bool) (int, error) {
+	n, err := c.in.result(c.raw.Read(attempt))
 	if n == 0 && err == nil {
 		return 0, io.EOF
 	}
@@ -121,7 +124,7 @@ func (c *Conn) Read(p []byte) (int, error) { return c.ReadGuarded(nil, p) }
 // ReadGuarded is Read into lent memory.
 func (c *Conn) ReadGuarded(guard Guard, p []byte) (int, error) {
 	c.in.prepare(guard, p, 0)
-	return c.read()
+	return c.read(c.in.attempt)
 }
 
 // ReadFiles is Read that also appends passed descriptors to files. control is scratch space for them.
@@ -129,7 +132,7 @@ func (c *Conn) ReadFiles(p, control []byte, files *[]*os.File) (int, error) {
 	c.in.prepare(nil, p, unix.MSG_CMSG_CLOEXEC)
 	c.in.message.Control = &control[0]
 	c.in.message.SetControllen(len(control))
-	n, err := c.read()
+	n, err := c.read(c.in.attempt)
 	if err != nil || c.in.message.Controllen == 0 {
 		return n, err
 	}

@@ -17,7 +17,11 @@ var wider = map[string]struct {
 	"uint8": {"uint64", 8}, "uint16": {"uint64", 4}, "uint32": {"uint64", 2},
 }
 
-func catalogue(p primitives) map[string]map[Op]*Kernel {
+func catalogue(accelerators []func(primitives)) map[string]map[Op]*Kernel {
+	p := portable()
+	for _, accelerate := range accelerators {
+		accelerate(p)
+	}
 	all := map[string]map[Op]*Kernel{}
 	for dtype, combiners := range p.combine {
 		ops := map[Op]*Kernel{}

@@ -68,7 +68,7 @@ func For(dtype string, op Op) (*Kernel, error) {
 	return ops[op], nil
 }
 
-var kernels = sync.OnceValue(func() map[string]map[Op]*Kernel { return catalogue(accelerate(portable())) })
+var kernels = sync.OnceValue(func() map[string]map[Op]*Kernel { return catalogue(accelerators()) })
 
 // blockSize keeps a running result and one operand in the first-level cache.
 const blockSize = 8 << 10

@@ -26,9 +26,15 @@ func noise(random *rand.Rand, size int) []byte {
 }
 
 func TestVectorKernelsGiveThePortableBits(t *testing.T) {
-	for dtype, ops := range catalogue(portable()) {
+	for level := range len(accelerators()) + 1 {
+		holdEqual(t, catalogue(accelerators()[:level]))
+	}
+}
+
+func holdEqual(t *testing.T, accelerated map[string]map[Op]*Kernel) {
+	for dtype, ops := range catalogue(nil) {
 		for op, plain := range ops {
-			fast, random := kernels()[dtype][op], rand.New(rand.NewPCG(uint64(op), 1))
+			fast, random := accelerated[dtype][op], rand.New(rand.NewPCG(uint64(op), 1))
 			for range 40 {
 				size := 16 * random.IntN(700)
 				operand := func() Operand {

@@ -4,22 +4,35 @@ package reduce
 
 import "golang.org/x/sys/cpu"
 
-// vectorSize is what the loops of avx2_amd64.s write, or when they widen read, at a time.
+// vectorSize is what the AVX2 loops write, or when they widen read, at a time.
 const vectorSize = 32
 
-// accelerate lets vector loops do the whole vectors, and the portable ones the rest.
-func accelerate(p primitives) primitives {
-	if !cpu.X86.HasAVX2 || !hasF16C() {
-		return p
+// accelerators are those that this processor can run, each of which builds on those before it.
+func accelerators() (usable []func(primitives)) {
+	if cpu.X86.HasAVX2 && hasF16C() {
+		usable = append(usable, useAVX2)
 	}
+	if cpu.X86.HasAVX512BW {
+		usable = append(usable, func(p primitives) {
+			p.combine["bfloat16"][Sum] = combineVectors(sumBfloat16AVX512, 2*vectorSize, p.combine["bfloat16"][Sum])
+		})
+	}
+	return usable
+}
+
+// combineVectors lets a loop do the whole vectors, and what it replaces do the rest.
+func combineVectors(loop combiner, vector int, rest combiner) combiner {
+	return func(dst, a, b []byte) {
+		n := len(dst) &^ (vector - 1)
+		loop(dst[:n], a[:n], b[:n])
+		rest(dst[n:], a[n:], b[n:])
+	}
+}
+
+func useAVX2(p primitives) {
 	for dtype, loops := range avx2Combiners {
 		for op, loop := range loops {
-			rest := p.combine[dtype][op]
-			p.combine[dtype][op] = func(dst, a, b []byte) {
-				n := len(dst) &^ (vectorSize - 1)
-				loop(dst[:n], a[:n], b[:n])
-				rest(dst[n:], a[n:], b[n:])
-			}
+			p.combine[dtype][op] = combineVectors(loop, vectorSize, p.combine[dtype][op])
 		}
 	}
 	for dtype, loop := range map[string]converter{"float16": widenFloat16, "bfloat16": widenBfloat16} {
@@ -40,7 +53,6 @@ func accelerate(p primitives) primitives {
 	}
 	p.divide["float32"] = divideVectors(divideFloat32, p.divide["float32"])
 	p.divide["float64"] = divideVectors(divideFloat64, p.divide["float64"])
-	return p
 }
 
 func divideVectors[T float](loop func([]byte, T), rest divider) divider {

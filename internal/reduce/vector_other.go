@@ -2,4 +2,4 @@
 
 package reduce
 
-func accelerate(p primitives) primitives { return p }
+func accelerators() []func(primitives) { return nil }

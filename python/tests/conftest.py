@@ -4,7 +4,7 @@ import subprocess
 import tempfile
 
 import pytest
-from harness import ROOT, Site, form
+from harness import ROOT, Site, form, missing
 
 
 @pytest.fixture(scope="session")
@@ -46,4 +46,4 @@ def ranks(nodes, request):
 @pytest.fixture(scope="session")
 def namespaces():
     if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True, check=False).returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("it needs root, for namespaces")
+        missing("it needs root, for namespaces")

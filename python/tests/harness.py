@@ -10,10 +10,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 import p2pd
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 60
+
+
+def missing(reason):
+    """Skip, but not in CI, which must run everything."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def until(done, what, timeout=PATIENCE):

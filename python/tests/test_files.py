@@ -9,7 +9,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from harness import until
+from harness import missing, until
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +17,7 @@ def model():
     try:
         return Path(huggingface_hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors"))
     except OSError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the model cannot be downloaded: {error}")
+        missing(f"the model cannot be downloaded: {error}")
 
 
 @pytest.mark.parametrize("transport", ["tcp", "quic", "tcp,quic"])

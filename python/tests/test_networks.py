@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 from harness import form_over, until
 
@@ -74,6 +75,24 @@ def test_every_rail_is_used_and_a_silent_cut_costs_only_speed(lab):
     job.both_ways()
     lab.netlab("heal", 1, 1)
     until(lambda: carried(lab, 1, job), "the rail to be used again")
+
+
+@pytest.mark.parametrize("lab", [("rails", 3)], indirect=True, ids=["rails"])
+def test_a_rail_cut_in_the_middle_of_a_collective_changes_no_bit(lab):
+    ranks = Job(Cluster(lab).start(), hosts=(1, 2, 3, 1)).ranks
+    inputs = [np.random.default_rng(rank).standard_normal(12 << 20, "float32") for rank in range(4)]
+    seen = set()
+    for cut in (False, True):
+        before, futures = (
+            lab.sent_bytes(1, 1),
+            [g.iall_reduce(inputs[g.rank], out=np.empty_like(inputs[0])) for g in ranks],
+        )
+        if cut:
+            until(lambda before=before: lab.sent_bytes(1, 1) - before > 3 << 20, "the collective to be under way")
+            lab.netlab("cut", 1, 1)
+            assert not futures[0].done()
+        seen |= {future.result(60).tobytes() for future in futures}
+    assert len(seen) == 1
 
 
 @rails

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -42,6 +43,25 @@ def test_a_killed_trainer_fails_its_peers_while_its_child_lives_and_returns_afre
     again = form("job", a, b)
     again[1].isend(b"from the new life", 0, tag=1)
     assert again[0].recv(1, tag=1) == b"from the new life"
+
+
+@pytest.mark.parametrize("victim", ["trainer", "daemon"])
+def test_a_death_in_the_middle_of_a_collective_is_named_to_every_other_rank(site, victim):
+    a, b = site.pair("--grace=1s")
+    trainer = b.trainer("""
+        import os, signal, numpy
+        p2pd.connect().group("job", 2, 3).iall_reduce(numpy.ones(1 << 23))
+        os.kill(os.getpid(), signal.SIGSTOP)
+    """)
+    with ThreadPoolExecutor(2) as pool:
+        ranks = list(pool.map(lambda rank: a.connect().group("job", rank, 3), (0, 1)))
+    os.waitpid(trainer.pid, os.WUNTRACED)
+    futures = [g.iall_reduce(np.ones(1 << 23)) for g in ranks]
+    until(lambda: "every rank has called it" in str(a.status()["groups"]), "the collective to be under way")
+    (trainer if victim == "trainer" else b.process).kill()
+    for future in [*futures, ranks[0].ibarrier()]:
+        with pytest.raises(p2pd.PeerLostError, match='rank 2 on node "b" (died|was lost with its node)'):
+            future.result(PATIENCE)
 
 
 def test_a_forked_child_cannot_disturb_its_parent(nodes):

@@ -74,6 +74,23 @@ func bfloat16Loop(op string) loop {
 	}
 }
 
+// bfloat16SumAVX512 is bfloat16Loop twice as wide. It is the one common loop that arithmetic limits, and not memory.
+func bfloat16SumAVX512() loop {
+	l := loop{setup: lines("MOVQ $0x3333333333333333, BX; KMOVQ BX, K3")} // the bytes of the even elements
+	for i, bits := range []uint32{0x7fc07fc0, 0x7f807f80, 0x7fff7fff, 0xffff0000, 0x00010000, 0x00007fff, 0x00008000} {
+		l.setup = append(l.setup, lines("MOVL $%#x, BX; VPBROADCASTD BX, Z%d", bits, 8+i)...)
+	}
+	round := func(v string) []string {
+		return lines("VPTESTMD Z12, %[1]s, K1; VPBLENDMD Z14, Z13, K1, Z4; VPADDD Z4, %[1]s, %[1]s", v)
+	}
+	l.body = slices.Concat(
+		lines("VMOVDQU32 (SI)(AX*1), Z0; VMOVDQU32 (DX)(AX*1), Z1; VPSLLD $16, Z0, Z2; VPSLLD $16, Z1, Z3; VPANDD Z11, Z0, Z0; VPANDD Z11, Z1, Z1"),
+		lines("VADDPS Z1, Z0, Z0; VADDPS Z3, Z2, Z2; VCMPPS $3, Z2, Z0, K2"), round("Z0"), round("Z2"),
+		lines("VPALIGNR $2, Z2, Z2, K3, Z0; KORTESTW K2, K2; JZ numbers"),
+		lines("VPANDD Z10, Z0, Z4; VPCMPGTW Z9, Z4, K1; VMOVDQU16 Z8, K1, Z0; numbers:; VMOVDQU32 Z0, (DI)(AX*1)"))
+	return l
+}
+
 // integerLoops leaves out what AVX2 has no instruction for. sign is S or U.
 func integerLoops(bits int, sign string) map[string]loop {
 	width := map[int]string{8: "B", 16: "W", 32: "D", 64: "Q"}[bits]
@@ -93,7 +110,7 @@ func integerLoops(bits int, sign string) map[string]loop {
 
 func conversions() {
 	conversion := func(name, shorter string, l loop) {
-		function(name+"(dst, src []byte)", 48, l.over(shorter, "MOVQ dst_base+0(FP), DI", "MOVQ src_base+24(FP), SI")...)
+		function(name+"(dst, src []byte)", 48, l.over(32, shorter, "MOVQ dst_base+0(FP), DI", "MOVQ src_base+24(FP), SI")...)
 	}
 	const widened, narrowed = "src_len+32(FP)", "dst_len+8(FP)"
 	storeWide := lines("VMOVDQU Y0, (DI)(AX*2); VMOVDQU Y1, 32(DI)(AX*2)")
@@ -112,7 +129,7 @@ func divisions() {
 			slices.Concat(nan, lines("VBROADCAST%s by+24(FP), Y1", scalar)),
 			slices.Concat(lines("VMOVDQU (DI)(AX*1), Y0; VDIV%s Y1, Y0, Y0", kind), tidy(kind, "Y0"), store),
 		}
-		function(signature, argumentBytes, l.over("values_len+8(FP)", "MOVQ values_base+0(FP), DI")...)
+		function(signature, argumentBytes, l.over(32, "values_len+8(FP)", "MOVQ values_base+0(FP), DI")...)
 	}
 	division("divideFloat32(values []byte, by float32)", 28, "PS", "SS", nan32)
 	division("divideFloat64(values []byte, by float64)", 32, "PD", "SD", nan64)

@@ -1,4 +1,4 @@
-// Command gen writes package reduce's AVX2 loops into the current folder.
+// Command gen writes package reduce's vector loops into the current folder.
 package main
 
 import (
@@ -25,6 +25,7 @@ func main() {
 		combiners(fmt.Sprint("Int", bits), integerLoops(bits, "S"))
 		combiners(fmt.Sprint("Uint", bits), integerLoops(bits, "U"))
 	}
+	combiner("sumBfloat16AVX512", 64, bfloat16SumAVX512())
 	conversions()
 	divisions()
 	// x/sys/cpu does not report this one.
@@ -34,7 +35,7 @@ func main() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	for name, content := range map[string][]byte{"avx2_amd64.go": source, "avx2_amd64.s": []byte(assembly.String())} {
+	for name, content := range map[string][]byte{"loops_amd64.go": source, "loops_amd64.s": []byte(assembly.String())} {
 		if err := os.WriteFile(name, content, 0o644); err != nil { //nolint:gosec // it is source code
 			log.Fatal(err)
 		}
@@ -53,12 +54,12 @@ func function(signature string, argumentBytes int, lines ...string) {
 	}
 }
 
-// loop is what runs once, and then for each 32 bytes. AX is the offset, DI the result, and SI and DX the operands.
+// loop is what runs once, and then for each vector. AX is the offset, DI the result, and SI and DX the operands.
 type loop struct{ setup, body []string }
 
-func (l loop) over(length string, pointers ...string) []string {
+func (l loop) over(vector int, length string, pointers ...string) []string {
 	return slices.Concat(pointers, l.setup, []string{"MOVQ " + length + ", CX", "XORQ AX, AX", "JMP test", "PCALIGN $32", "next:"},
-		l.body, []string{"ADDQ $32, AX", "test:", "CMPQ AX, CX", "JB next", "VZEROUPPER", "RET"})
+		l.body, []string{fmt.Sprintf("ADDQ $%d, AX", vector), "test:", "CMPQ AX, CX", "JB next", "VZEROUPPER", "RET"})
 }
 
 func combiners(dtype string, loops map[string]loop) {
@@ -66,10 +67,13 @@ func combiners(dtype string, loops map[string]loop) {
 	for _, op := range slices.Sorted(maps.Keys(loops)) {
 		name := strings.ToLower(op) + dtype
 		fmt.Fprintf(&table, "%s: %s,", op, name)
-		function(name+"(dst, a, b []byte)", 72,
-			loops[op].over("dst_len+8(FP)", "MOVQ dst_base+0(FP), DI", "MOVQ a_base+24(FP), SI", "MOVQ b_base+48(FP), DX")...)
+		combiner(name, 32, loops[op])
 	}
 	table.WriteString("},\n")
+}
+
+func combiner(name string, vector int, l loop) {
+	function(name+"(dst, a, b []byte)", 72, l.over(vector, "dst_len+8(FP)", "MOVQ dst_base+0(FP), DI", "MOVQ a_base+24(FP), SI", "MOVQ b_base+48(FP), DX")...)
 }
 
 func lines(format string, args ...any) []string {

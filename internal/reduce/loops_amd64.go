@@ -195,6 +195,9 @@ func sumUint64(dst, a, b []byte)
 func xorUint64(dst, a, b []byte)
 
 //go:noescape
+func sumBfloat16AVX512(dst, a, b []byte)
+
+//go:noescape
 func widenFloat16(dst, src []byte)
 
 //go:noescape

@@ -1,0 +1,116 @@
+package client_test
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"fmt"
+	"slices"
+	"testing"
+
+	"p2pd/client"
+	"p2pd/internal/daemon"
+	. "p2pd/internal/testbed"
+)
+
+func int32s(data []byte) client.Tensor {
+	return client.Tensor{DType: "int32", Shape: []int64{int64(len(data) / 4)}, Data: data}
+}
+
+// ramp returns count elements, of which element i is (first+i) * factor.
+func ramp(first, count, factor int) (data []byte) {
+	for i := range count {
+		data = binary.LittleEndian.AppendUint32(data, uint32((first+i)*factor))
+	}
+	return data
+}
+
+func TestEveryCollectiveInEveryKindOfMemory(t *testing.T) {
+	groups, ctx := Start(t, 2, daemon.Config{Plaintext: true}).Group("job", 0, 1, 0), Context(t)
+	factors := []int{1, 10, 100}
+	for _, n := range []int{2, 50_000} {
+		uneven, starts := []int64{int64(2 * n), 0, int64(n)}, []int{0, 2 * n, 2 * n}
+		gathered := slices.Concat(ramp(0, n, 1), ramp(0, n, 10), ramp(0, n, 100))
+		type tensor = client.Tensor
+		for name, c := range map[string]struct {
+			start func(g *client.Group, out, in tensor) *client.Future
+			in    int
+			want  func(rank int) []byte
+		}{
+			"all-reduce": {func(g *client.Group, out, in tensor) *client.Future { return g.IAllReduce(ctx, out, in, client.Sum) },
+				n, func(int) []byte { return ramp(0, n, 111) }},
+			"reduce": {func(g *client.Group, out, in tensor) *client.Future { return g.IReduce(ctx, out, in, client.Max, 1) },
+				n, func(rank int) []byte { return ramp(0, n*(rank%2), 100) }},
+			"reduce-scatter": {func(g *client.Group, out, in tensor) *client.Future {
+				return g.IReduceScatter(ctx, out, in, client.Avg)
+			},
+				3 * n, func(rank int) []byte { return ramp(rank*n, n, 37) }},
+			"uneven reduce-scatter": {func(g *client.Group, out, in tensor) *client.Future {
+				return g.IReduceScatter(ctx, out, in, client.Sum, uneven...)
+			}, 3 * n, func(rank int) []byte { return ramp(starts[rank], int(uneven[rank]), 111) }},
+			"all-gather": {func(g *client.Group, out, in tensor) *client.Future { return g.IAllGather(ctx, out, in) },
+				n, func(int) []byte { return gathered }},
+			"gather": {func(g *client.Group, out, in tensor) *client.Future { return g.IGather(ctx, out, in, 1) },
+				n, func(rank int) []byte { return gathered[:len(gathered)*(rank%2)] }},
+			"scatter": {func(g *client.Group, out, in tensor) *client.Future { return g.IScatter(ctx, out, in, 2, uneven...) },
+				3 * n, func(rank int) []byte { return ramp(starts[rank], int(uneven[rank]), 100) }},
+			"all-to-all": {func(g *client.Group, out, in tensor) *client.Future { return g.IAllToAll(ctx, out, in, nil, nil) },
+				3 * n, func(rank int) []byte {
+					return slices.Concat(ramp(rank*n, n, 1), ramp(rank*n, n, 10), ramp(rank*n, n, 100))
+				}},
+		} {
+			for variant := range 6 {
+				t.Run(fmt.Sprint(name, n, variant), func(t *testing.T) {
+					var futures []*client.Future
+					var outs [][]byte
+					for rank, g := range groups {
+						memory, size := make([]byte, 32*n), len(c.want(rank))
+						if (variant+rank)%2 == 0 {
+							memory = shared(t, memory)
+						}
+						// The output is apart from the input, at its start, or a little way into it.
+						in, out := append(memory[:0], ramp(0, c.in, factors[rank])...), memory[[]int{16 * n, 0, 4}[variant/2]:][:size]
+						futures, outs = append(futures, c.start(g, int32s(out), int32s(in))), append(outs, out)
+					}
+					for rank, f := range futures {
+						if wait(t, f); !bytes.Equal(outs[rank], c.want(rank)) {
+							t.Errorf("rank %d has a wrong result", rank)
+						}
+					}
+				})
+			}
+		}
+	}
+}
+
+func TestBroadcastAndReduceScatterInPlaceAndABarrier(t *testing.T) {
+	_, a, b := pair(t)
+	ctx, n := Context(t), 40_000
+	x, y := int32s(ramp(0, 2*n, 1)), int32s(make([]byte, 8*n))
+	first := a.IBroadcast(ctx, x, 0)
+	Must(t, b.Broadcast(ctx, y, 0))
+	wait(t, first)
+	futures := []*client.Future{a.IReduceScatter(ctx, x, x, client.Sum), a.IBarrier(ctx)}
+	Must(t, b.ReduceScatter(ctx, y, y, client.Sum))
+	Must(t, b.Barrier(ctx))
+	wait(t, futures[0])
+	if wait(t, futures[1]); !bytes.Equal(x.Data[:4*n], ramp(0, n, 2)) || !bytes.Equal(y.Data, slices.Concat(ramp(n, n, 2), ramp(n, n, 1))) {
+		t.Fatal("the blocks are not at the start")
+	}
+}
+
+func TestCollectiveErrorsNameTheirCauses(t *testing.T) {
+	_, a, b := pair(t)
+	ctx, x := Context(t), int32s(make([]byte, 12))
+	floats := client.Tensor{DType: "float32", Shape: x.Shape, Data: x.Data}
+	Fails(t, a.AllReduce(ctx, floats, floats, client.BAnd), client.ErrInvalid, "band makes no sense for float32")
+	Fails(t, a.AllReduce(ctx, floats, x, client.Sum), client.ErrInvalid, "not a tensor of int32")
+	Fails(t, a.ReduceScatter(ctx, x, x, client.Sum), client.ErrInvalid, "3 elements do not divide among 2 ranks")
+	Fails(t, a.AllGather(ctx, x, x), client.ErrInvalid, "out 3, where 3 and 6 are needed")
+	Fails(t, a.AllGather(ctx, x, x, 3), client.ErrInvalid, "counts must be 2 numbers")
+	Fails(t, a.Broadcast(ctx, x, 2), client.ErrInvalid, "root must be from 0 to 1")
+	for _, f := range []*client.Future{a.IBroadcast(ctx, x, 0), b.IBroadcast(ctx, x, 1)} {
+		Fails(t, failure(f), client.ErrMismatch, `"n0" calls broadcast of 3 int32 with root 0`, `"n1" calls broadcast of 3 int32 with root 1`)
+	}
+	Fails(t, a.Barrier(briefly(t)), context.DeadlineExceeded, `barrier in group "job"`, `rank 1 on node "n1" has not called it`)
+}

@@ -1,0 +1,361 @@
+package collective
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"p2pd/internal/proto"
+	"p2pd/internal/reduce"
+	"p2pd/internal/region"
+	"p2pd/internal/schedule"
+	"p2pd/internal/stripe"
+)
+
+// world is engines and clients whose events happen in a seeded order. Events of one lane keep their order.
+type world struct {
+	t       testing.TB
+	random  *rand.Rand
+	lanes   map[any][]func()
+	busy    []any
+	nodes   map[string]*node
+	clients []*client
+}
+
+func (w *world) later(lane any, event func()) {
+	if lane == nil {
+		lane = new(int)
+	}
+	if len(w.lanes[lane]) == 0 {
+		w.busy = append(w.busy, lane)
+	}
+	w.lanes[lane] = append(w.lanes[lane], event)
+}
+
+func (w *world) run() {
+	for len(w.busy) > 0 {
+		i := w.random.IntN(len(w.busy))
+		lane := w.busy[i]
+		event := w.lanes[lane][0]
+		if w.lanes[lane] = w.lanes[lane][1:]; len(w.lanes[lane]) == 0 {
+			w.busy = slices.Delete(w.busy, i, i+1)
+			delete(w.lanes, lane)
+		}
+		event()
+	}
+}
+
+func (w *world) must(err error) {
+	if err != nil {
+		w.t.Fatal(err)
+	}
+}
+
+type loan struct {
+	peer string
+	key  stripe.Key
+}
+
+type node struct {
+	*Engine
+	world         *world
+	name          string
+	put, expected map[loan][]byte
+}
+
+func (n *node) Send(peer string, msg []byte) {
+	msg = bytes.Clone(msg)
+	n.world.later([2]string{n.name, peer}, func() { n.world.must(n.world.nodes[peer].Message(n.name, msg)) })
+}
+
+func (n *node) Put(peer string, c stripe.Chunk) {
+	out, in, to := loan{peer, c.Key}, loan{n.name, c.Key}, n.world.nodes[peer]
+	n.put[out] = c.Data
+	sent := bytes.Clone(c.Data)
+	n.world.later(nil, func() {
+		if memory := to.expected[in]; memory != nil && n.put[out] != nil {
+			delete(to.expected, in)
+			if copy(memory, sent); len(memory) != len(sent) {
+				n.world.t.Fatalf("%d bytes came where %d were expected", len(sent), len(memory))
+			}
+			to.Landed(c.Key)
+		}
+		n.world.later(nil, func() {
+			if data := n.put[out]; data != nil {
+				if delete(n.put, out); !bytes.Equal(data, sent) {
+					n.world.t.Fatal("a chunk was overwritten before its receipt")
+				}
+				n.Sent(peer, c.Key)
+			}
+		})
+	})
+}
+
+func (n *node) Expect(peer string, key stripe.Key, memory []byte) {
+	n.expected[loan{peer, key}] = memory
+}
+func (n *node) Recall(peer string, key stripe.Key) { delete(n.put, loan{peer, key}) }
+func (n *node) Revoke(peer string, key stripe.Key) { delete(n.expected, loan{peer, key}) }
+func (*node) Backlog(string) int                   { return 0 }
+func (*node) Unreachable(string) error             { return nil }
+
+type client struct {
+	world   *world
+	rank    *Rank
+	regions *region.Table
+	work    []byte
+	ops     []*op
+}
+
+type op struct {
+	in, out, atEnd []byte
+	done           bool
+	code           proto.Code
+}
+
+// workAreas are shared by all seeds. Their pages exist only once they are used.
+var workAreas [][]byte
+
+func newWorld(t testing.TB, seed uint64, names []string) *world {
+	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 1)), lanes: map[any][]func(){}, nodes: map[string]*node{}}
+	offload := func(work, done func()) {
+		w.later(nil, func() {
+			work()
+			w.later(nil, done)
+		})
+	}
+	for rank, name := range names {
+		if w.nodes[name] == nil {
+			n := &node{world: w, name: name, put: map[loan][]byte{}, expected: map[loan][]byte{}}
+			n.Engine, w.nodes[name] = New(n, offload, func(string, proto.Code, int64) {}), n
+		}
+		if rank == len(workAreas) {
+			workAreas = append(workAreas, make([]byte, proto.WorkSize))
+		}
+		c := &client{world: w, regions: region.NewTable(1000), work: workAreas[rank]}
+		w.must(c.regions.Map(proto.Map{Region: 1 << 32, Use: proto.UseWork}, c.work, nil))
+		c.rank, w.clients = w.nodes[name].Attach(c, c.regions).Open(9, rank, names), append(w.clients, c)
+	}
+	return w
+}
+
+// ask and the replies travel in lanes of their own, as on a socket.
+func (c *client) ask(request func()) { c.world.later(c.rank, request) }
+
+func (c *client) Stage(f proto.Stage) {
+	c.world.later(c, func() {
+		if o, slot := c.ops[f.Op], c.work[f.Slot:][:f.Length]; f.Drain {
+			copy(o.out[f.Offset:], slot)
+		} else {
+			copy(slot, o.in[f.Offset:])
+		}
+		c.ask(func() { c.rank.session.Copied(proto.Copied{Op: f.Op, Offset: f.Ticket}) })
+	})
+}
+
+func (c *client) Result(f proto.Result) {
+	copy(c.ops[f.Op].out, f.Data)
+	c.Done(proto.Done{Op: f.Op})
+}
+
+func (c *client) Done(f proto.Done) {
+	c.world.later(c, func() {
+		o := c.ops[f.Op]
+		if o.done {
+			c.world.t.Fatal("an operation ended twice")
+		}
+		o.done, o.code, o.atEnd = true, f.Code, bytes.Clone(o.out)
+	})
+}
+
+func (c *client) post(call proto.Call, in []byte, outSize int) {
+	id, o := uint64(len(c.ops)), &op{in: in, out: make([]byte, outSize)}
+	c.ops = append(c.ops, o)
+	f := proto.Collective{Op: id, Seq: id + 1, Call: call, Work: 1 << 32, Data: in}
+	place := func(number uint64, memory []byte) proto.Place {
+		if c.world.random.IntN(3) > 0 {
+			return proto.Place{Where: proto.Staged}
+		}
+		c.world.must(c.regions.Map(proto.Map{Region: number}, memory, nil))
+		return proto.Place{Where: proto.Shared, Region: number}
+	}
+	f.In, f.Out = place(2*id, o.in), place(2*id+1, o.out)
+	c.ask(func() { c.world.must(c.rank.Submit(time.Time{}, f)) })
+}
+
+// postAverage has rank r give i+2r as element i, in int16, whose partial sums are four times as wide.
+func (w *world) postAverage(kind schedule.Kind, count, odd int) (want [][]byte) {
+	ranks := len(w.clients)
+	elements := func(first, count, offset int) (data []byte) {
+		for i := range count {
+			data = binary.LittleEndian.AppendUint16(data, uint16((first+i)%9973+offset))
+		}
+		return data
+	}
+	for rank, c := range w.clients {
+		call := proto.Call{Kind: uint8(kind), Reduction: uint8(reduce.Avg), DType: "int16", Element: 2, Size: int64(2 * count)}
+		if rank == odd {
+			call.Reduction = uint8(reduce.Max)
+		}
+		in, out := specFor(call).Buffers(rank, ranks)
+		c.post(call, elements(0, int(in/2), 2*rank), int(out))
+		want = append(want, elements(rank*int(in-call.Size)/2/max(1, ranks-1), int(out/2), ranks-1))
+	}
+	return want
+}
+
+func (w *world) checkNothingIsLeft() {
+	for _, n := range w.nodes {
+		if len(n.put)+len(n.expected)+len(n.incoming)+len(n.outgoing)+n.stored+int(n.groups[9].held)+n.groups[9].live != 0 {
+			w.t.Fatalf("node %s is left with %d loans and %d bytes", n.name, len(n.put)+len(n.expected), n.stored)
+		}
+	}
+	for _, c := range w.clients {
+		if free := c.regions.Work(1 << 32).Free(); free != proto.WorkSize {
+			w.t.Fatalf("a work area has only %d bytes free", free)
+		}
+	}
+}
+
+func TestResultsAreExactOrAnErrorWhateverTheOrderOfEvents(t *testing.T) {
+	seen := map[string]int{}
+	for seed := range uint64(300) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		nodes, largest := 1+random.IntN(4), 60_000
+		if seed%30 == 0 { // a ring
+			nodes, largest = 18, 500_000
+		}
+		var names []string
+		for rank := range nodes + random.IntN(4) {
+			names = append(names, fmt.Sprint(rank%nodes))
+		}
+		w := newWorld(t, seed, names)
+		var wants [][][]byte
+		var disputed []bool
+		for range 1 + random.IntN(5) {
+			kind, count, odd := schedule.AllReduce+schedule.Kind(random.IntN(3)), []int{3, largest}[random.IntN(2)], random.IntN(8*len(names))
+			if kind == schedule.ReduceScatter {
+				count = count/len(names) + 1
+			}
+			wants, disputed = append(wants, w.postAverage(kind, count, odd)), append(disputed, odd < len(names) && len(names) > 1)
+			if odd < len(names) && len(names) == 1 {
+				wants[len(wants)-1][0] = w.clients[0].ops[len(wants)-1].in
+			}
+		}
+		cancels := seed % 3
+		for range cancels {
+			c, id := w.clients[random.IntN(len(names))], random.Uint64N(uint64(len(wants)))
+			for range random.IntN(1 << random.IntN(8)) {
+				c.ask(func() {})
+			}
+			c.ask(func() { c.rank.session.Cancel(proto.Cancel{Op: id, Code: proto.Cancelled}) })
+		}
+		w.run()
+		w.checkNothingIsLeft()
+		for id, want := range wants {
+			codes := map[bool]bool{}
+			for rank, c := range w.clients {
+				o := c.ops[id]
+				codes[o.code == proto.OK] = true
+				seen[o.code.String()]++
+				switch {
+				case !o.done || !bytes.Equal(o.out, o.atEnd):
+					t.Fatalf("seed %d: collective %d of rank %d never ended, or its output changed afterwards", seed, id, rank)
+				case o.code == proto.OK && (disputed[id] || !bytes.Equal(o.out, want[rank])):
+					t.Fatalf("seed %d: collective %d of rank %d is wrong", seed, id, rank)
+				case cancels == 0 && o.code != map[bool]proto.Code{true: proto.Mismatch}[disputed[id]]:
+					t.Fatalf("seed %d: collective %d of rank %d ended with %v", seed, id, rank, o.code)
+				}
+			}
+			for _, n := range w.nodes {
+				if len(codes) == 2 && n.groups[9].fault == nil {
+					t.Fatalf("seed %d: ranks differ on collective %d, but the group goes on", seed, id)
+				}
+			}
+			if len(codes) == 2 {
+				seen["split"]++
+			}
+		}
+	}
+	for _, outcome := range []string{"ok", "mismatch", "cancelled", "aborted", "split"} {
+		if seen[outcome] == 0 {
+			t.Errorf("no seed led to %q: %v", outcome, seen)
+		}
+	}
+}
+
+func TestMoreThanAWorkAreaHoldsAndMoreThanMayBeLiveAllEnd(t *testing.T) {
+	w := newWorld(t, 1, []string{"a", "b", "a"})
+	wants := [][][]byte{w.postAverage(schedule.AllReduce, 12<<20, -1)}
+	for range 2 * maxLive {
+		wants = append(wants, w.postAverage(schedule.ReduceScatter, 9000, -1))
+	}
+	w.run()
+	w.checkNothingIsLeft()
+	for id, want := range wants {
+		for rank, c := range w.clients {
+			if !bytes.Equal(c.ops[id].atEnd, want[rank]) {
+				t.Fatalf("collective %d of rank %d ended with %v", id, rank, c.ops[id].code)
+			}
+		}
+	}
+}
+
+func TestARankThatRunsAheadWithoutBoundFailsItsGroup(t *testing.T) {
+	w := newWorld(t, 1, []string{"a", "b"})
+	c, data := w.clients[0], make([]byte, proto.MaxInline)
+	for id := range uint64(maxGroupStore / proto.MaxInline) {
+		c.ops = append(c.ops, &op{})
+		call := proto.Call{Kind: uint8(schedule.Broadcast), Element: 1, Size: proto.MaxInline}
+		w.must(c.rank.Submit(time.Time{}, proto.Collective{Op: id, Seq: id + 1, Call: call, Data: data}))
+	}
+	if w.run(); c.ops[0].code != proto.Limit {
+		t.Fatalf("it ended with %v", c.ops[0].code)
+	}
+	w.checkNothingIsLeft()
+}
+
+func TestMalformedCallsAreRefused(t *testing.T) {
+	for name, change := range map[string]func(*proto.Collective){
+		"kind":       func(f *proto.Collective) { f.Kind = 99 },
+		"root":       func(f *proto.Collective) { f.Root = 2 },
+		"reduction":  func(f *proto.Collective) { f.Reduction = uint8(reduce.Xor) },
+		"element":    func(f *proto.Collective) { f.Element = 2 },
+		"blocks":     func(f *proto.Collective) { f.Blocks = []int64{4} },
+		"negative":   func(f *proto.Collective) { f.Blocks = []int64{12, -4} },
+		"short data": func(f *proto.Collective) { f.Data = f.Data[1:] },
+		"no work":    func(f *proto.Collective) { f.Size = 1 << 20 },
+		"number":     func(f *proto.Collective) { f.Seq = 0 },
+		"":           func(*proto.Collective) {},
+	} {
+		call := proto.Call{Kind: uint8(schedule.ReduceScatter), Reduction: uint8(reduce.Sum), DType: "float32", Element: 4, Size: 4}
+		f := proto.Collective{Seq: 1, Call: call, Data: make([]byte, 8)}
+		change(&f)
+		if err := newWorld(t, 1, []string{"a", "b"}).clients[0].rank.Submit(time.Time{}, f); (err == nil) != (name == "") {
+			t.Errorf("%q gave %v", name, err)
+		}
+	}
+}
+
+func FuzzMessages(f *testing.F) {
+	call := proto.Call{Kind: uint8(schedule.AllReduce), Reduction: uint8(reduce.Avg), DType: "int16", Element: 2, Size: 6}
+	ready := message{kind: kindReady, epoch: 9, seq: 1, call: call, carried: true, payload: make([]byte, 6)}
+	f.Add([]byte(ready.append(nil)), []byte(message{kind: kindFail, epoch: 9, seq: 1, failure: failure{proto.Aborted, "why"}}.append(nil)))
+	ready.carried = false
+	f.Add([]byte(ready.append(nil)), []byte(message{kind: kindCredit, epoch: 9, seq: 1, transfer: firstTransfer, chunks: 9}.append(nil)))
+	f.Fuzz(func(t *testing.T, first, second []byte) {
+		w := newWorld(t, 1, []string{"a", "b"})
+		a, rank := w.nodes["a"], w.clients[0].rank
+		w.clients[0].ops = []*op{{}}
+		w.must(rank.Submit(time.Time{}, proto.Collective{Seq: 1, Call: call, Data: make([]byte, 6)}))
+		_, _ = a.Message("b", first), a.Message("b", second)
+		rank.Waiting(time.Time{})
+		if rank.Close("", ""); len(a.put)+len(a.expected)+len(rank.session.calls)+a.stored != 0 {
+			t.Fatal("something is left")
+		}
+	})
+}
