@@ -69,7 +69,7 @@ func TestEveryCollectiveInEveryKindOfMemory(t *testing.T) {
 							memory = shared(t, memory)
 						}
 						// The output is apart from the input, at its start, or a little way into it.
-						in, out := append(memory[:0], ramp(0, c.in, factors[rank])...), memory[[]int{16 * n, 0, 4}[variant/2]:][:size]
+						in, out := memory[:copy(memory, ramp(0, c.in, factors[rank]))], memory[[]int{16 * n, 0, 4}[variant/2]:][:size]
 						futures, outs = append(futures, c.start(g, int32s(out), int32s(in))), append(outs, out)
 					}
 					for rank, f := range futures {

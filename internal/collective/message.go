@@ -29,7 +29,7 @@ type message struct {
 	epoch, seq uint64
 
 	call    proto.Call
-	balance uint64  // see run.balance
+	balance uint64  // see balance.go
 	counts  []int64 // ready: an all-to-all's sizes from each rank there to each here; roll call: by rank there
 	carried bool
 	payload []byte
