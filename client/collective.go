@@ -32,7 +32,7 @@ func (f *Future) err() error {
 // Barrier returns once every rank has called it.
 //
 // All ranks must start the same collectives in the same order. In each, out and in have one dtype and may overlap in any
-// way, and their shapes do not matter. Counts are in elements, one for each rank; without them the blocks are equal.
+// way, and their shapes do not matter. Counts are in elements, one for each rank, or nil for equal blocks.
 func (g *Group) Barrier(ctx context.Context) error { return g.IBarrier(ctx).err() }
 
 // IBarrier starts a Barrier.
@@ -61,12 +61,12 @@ func (g *Group) IReduce(ctx context.Context, out, in Tensor, op Op, root int) *F
 }
 
 // ReduceScatter reduces all ranks' in, and gives rank r's out block r of that. If out is in, the block lands at its start.
-func (g *Group) ReduceScatter(ctx context.Context, out, in Tensor, op Op, counts ...int64) error {
-	return g.IReduceScatter(ctx, out, in, op, counts...).err()
+func (g *Group) ReduceScatter(ctx context.Context, out, in Tensor, op Op, counts []int64) error {
+	return g.IReduceScatter(ctx, out, in, op, counts).err()
 }
 
 // IReduceScatter starts a ReduceScatter.
-func (g *Group) IReduceScatter(ctx context.Context, out, in Tensor, op Op, counts ...int64) *Future {
+func (g *Group) IReduceScatter(ctx context.Context, out, in Tensor, op Op, counts []int64) *Future {
 	return g.start(ctx, collective{kind: schedule.ReduceScatter, out: out, in: in, op: op, counts: counts})
 }
 
@@ -81,36 +81,36 @@ func (g *Group) IBroadcast(ctx context.Context, tensor Tensor, root int) *Future
 }
 
 // AllGather gives every rank's out all ranks' in, end to end.
-func (g *Group) AllGather(ctx context.Context, out, in Tensor, counts ...int64) error {
-	return g.IAllGather(ctx, out, in, counts...).err()
+func (g *Group) AllGather(ctx context.Context, out, in Tensor, counts []int64) error {
+	return g.IAllGather(ctx, out, in, counts).err()
 }
 
 // IAllGather starts an AllGather.
-func (g *Group) IAllGather(ctx context.Context, out, in Tensor, counts ...int64) *Future {
+func (g *Group) IAllGather(ctx context.Context, out, in Tensor, counts []int64) *Future {
 	return g.start(ctx, collective{kind: schedule.AllGather, out: out, in: in, counts: counts})
 }
 
 // Gather gives the root's out all ranks' in, end to end. The others' out is not used.
-func (g *Group) Gather(ctx context.Context, out, in Tensor, root int, counts ...int64) error {
-	return g.IGather(ctx, out, in, root, counts...).err()
+func (g *Group) Gather(ctx context.Context, out, in Tensor, root int, counts []int64) error {
+	return g.IGather(ctx, out, in, root, counts).err()
 }
 
 // IGather starts a Gather.
-func (g *Group) IGather(ctx context.Context, out, in Tensor, root int, counts ...int64) *Future {
+func (g *Group) IGather(ctx context.Context, out, in Tensor, root int, counts []int64) *Future {
 	return g.start(ctx, collective{kind: schedule.Gather, out: out, in: in, root: root, counts: counts})
 }
 
 // Scatter gives rank r's out block r of the root's in. The others' in is not used.
-func (g *Group) Scatter(ctx context.Context, out, in Tensor, root int, counts ...int64) error {
-	return g.IScatter(ctx, out, in, root, counts...).err()
+func (g *Group) Scatter(ctx context.Context, out, in Tensor, root int, counts []int64) error {
+	return g.IScatter(ctx, out, in, root, counts).err()
 }
 
 // IScatter starts a Scatter.
-func (g *Group) IScatter(ctx context.Context, out, in Tensor, root int, counts ...int64) *Future {
+func (g *Group) IScatter(ctx context.Context, out, in Tensor, root int, counts []int64) *Future {
 	return g.start(ctx, collective{kind: schedule.Scatter, out: out, in: in, root: root, counts: counts})
 }
 
-// AllToAll makes block j of rank i's in block i of rank j's out. Either list of counts may be nil, for equal blocks.
+// AllToAll makes block j of rank i's in block i of rank j's out.
 func (g *Group) AllToAll(ctx context.Context, out, in Tensor, sendCounts, recvCounts []int64) error {
 	return g.IAllToAll(ctx, out, in, sendCounts, recvCounts).err()
 }

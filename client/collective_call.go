@@ -41,15 +41,24 @@ func (g *Group) start(ctx context.Context, c collective) *Future {
 		err = &failure{ErrInvalid, err.Error()}
 	}
 	d.submit(ctx, op, func() (frame, error) {
-		if err == nil && max(len(c.in.Data), len(c.out.Data)) <= proto.MaxInline {
-			f.Data = c.in.Data
-		} else if err == nil {
-			err = d.placeCollective(op, &f)
+		if err != nil {
+			return nil, err
 		}
-		if err == nil {
-			g.collectives++
-		}
+		g.collectives++
 		f.Op, f.Group, f.Seq = op.id, g.id, g.collectives
+		switch in, out := int64(len(c.in.Data)), int64(len(c.out.Data)); {
+		case ctx.Err() != nil:
+			err = errorFor(codeFor(ctx), "")
+		case max(in, out) > proto.MaxInline:
+			err = d.placeCollective(op, &f)
+		case d.reserveInline(op, max(in, out), proto.CollectiveBudget):
+			f.Data = c.in.Data
+		default:
+			f.Held = true
+		}
+		if err != nil {
+			d.writeLocked(nil, proto.Abstain{Group: g.id, Seq: f.Seq, Reason: proto.Clip(err.Error())})
+		}
 		return f, err
 	})
 	return &Future{op: op}
@@ -68,11 +77,18 @@ func (c *collective) request(rank, ranks int) (f proto.Collective, err error) {
 	if c.kind.Rooted() && rank != c.root {
 		other = Tensor{DType: own.DType}
 	}
-	name := entryFor(own).dtype
+	name := cmp.Or(own.DType, other.DType, "uint8")
 	element, sized := dtype.Size(name)
 	for _, t := range []Tensor{own, other} {
-		if e := entryFor(t); !sized || t.Data != nil && (e.dtype != name || !dtype.Fits(name, e.shape, e.size)) {
-			return f, fmt.Errorf("%v is not a tensor of %s with a known size", e, name)
+		switch {
+		case !sized:
+			return f, fmt.Errorf("the size of %q is not known here: move it as bytes, with no DType", name)
+		case len(t.Data) > 0 && cmp.Or(t.DType, "uint8") != name:
+			return f, fmt.Errorf("in is %q, but out is %q", c.in.DType, c.out.DType)
+		case int64(len(t.Data))%element != 0:
+			return f, fmt.Errorf("%d bytes are not whole elements of %s", len(t.Data), name)
+		case c.kind.Reduces() && c.op < BAnd && t.DType == "" && len(t.Data) > 0:
+			return f, fmt.Errorf("%v needs a DType", c.op)
 		}
 	}
 	f.Call = proto.Call{Kind: uint8(c.kind), Root: c.root, DType: name, Element: element, Size: int64(len(own.Data))}

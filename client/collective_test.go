@@ -14,7 +14,7 @@ import (
 )
 
 func int32s(data []byte) client.Tensor {
-	return client.Tensor{DType: "int32", Shape: []int64{int64(len(data) / 4)}, Data: data}
+	return client.Tensor{DType: "int32", Data: data}
 }
 
 // ramp returns count elements, of which element i is (first+i) * factor.
@@ -42,17 +42,17 @@ func TestEveryCollectiveInEveryKindOfMemory(t *testing.T) {
 			"reduce": {func(g *client.Group, out, in tensor) *client.Future { return g.IReduce(ctx, out, in, client.Max, 1) },
 				n, func(rank int) []byte { return ramp(0, n*(rank%2), 100) }},
 			"reduce-scatter": {func(g *client.Group, out, in tensor) *client.Future {
-				return g.IReduceScatter(ctx, out, in, client.Avg)
+				return g.IReduceScatter(ctx, out, in, client.Avg, nil)
 			},
 				3 * n, func(rank int) []byte { return ramp(rank*n, n, 37) }},
 			"uneven reduce-scatter": {func(g *client.Group, out, in tensor) *client.Future {
-				return g.IReduceScatter(ctx, out, in, client.Sum, uneven...)
+				return g.IReduceScatter(ctx, out, in, client.Sum, uneven)
 			}, 3 * n, func(rank int) []byte { return ramp(starts[rank], int(uneven[rank]), 111) }},
-			"all-gather": {func(g *client.Group, out, in tensor) *client.Future { return g.IAllGather(ctx, out, in) },
+			"all-gather": {func(g *client.Group, out, in tensor) *client.Future { return g.IAllGather(ctx, out, in, nil) },
 				n, func(int) []byte { return gathered }},
-			"gather": {func(g *client.Group, out, in tensor) *client.Future { return g.IGather(ctx, out, in, 1) },
+			"gather": {func(g *client.Group, out, in tensor) *client.Future { return g.IGather(ctx, out, in, 1, nil) },
 				n, func(rank int) []byte { return gathered[:len(gathered)*(rank%2)] }},
-			"scatter": {func(g *client.Group, out, in tensor) *client.Future { return g.IScatter(ctx, out, in, 2, uneven...) },
+			"scatter": {func(g *client.Group, out, in tensor) *client.Future { return g.IScatter(ctx, out, in, 2, uneven) },
 				3 * n, func(rank int) []byte { return ramp(starts[rank], int(uneven[rank]), 100) }},
 			"all-to-all": {func(g *client.Group, out, in tensor) *client.Future { return g.IAllToAll(ctx, out, in, nil, nil) },
 				3 * n, func(rank int) []byte {
@@ -90,8 +90,8 @@ func TestBroadcastAndReduceScatterInPlaceAndABarrier(t *testing.T) {
 	first := a.IBroadcast(ctx, x, 0)
 	Must(t, b.Broadcast(ctx, y, 0))
 	wait(t, first)
-	futures := []*client.Future{a.IReduceScatter(ctx, x, x, client.Sum), a.IBarrier(ctx)}
-	Must(t, b.ReduceScatter(ctx, y, y, client.Sum))
+	futures := []*client.Future{a.IReduceScatter(ctx, x, x, client.Sum, nil), a.IBarrier(ctx)}
+	Must(t, b.ReduceScatter(ctx, y, y, client.Sum, nil))
 	Must(t, b.Barrier(ctx))
 	wait(t, futures[0])
 	if wait(t, futures[1]); !bytes.Equal(x.Data[:4*n], ramp(0, n, 2)) || !bytes.Equal(y.Data, slices.Concat(ramp(n, n, 2), ramp(n, n, 1))) {
@@ -102,15 +102,46 @@ func TestBroadcastAndReduceScatterInPlaceAndABarrier(t *testing.T) {
 func TestCollectiveErrorsNameTheirCauses(t *testing.T) {
 	_, a, b := pair(t)
 	ctx, x := Context(t), int32s(make([]byte, 12))
-	floats := client.Tensor{DType: "float32", Shape: x.Shape, Data: x.Data}
+	floats := client.Tensor{DType: "float32", Data: x.Data}
 	Fails(t, a.AllReduce(ctx, floats, floats, client.BAnd), client.ErrInvalid, "band makes no sense for float32")
-	Fails(t, a.AllReduce(ctx, floats, x, client.Sum), client.ErrInvalid, "not a tensor of int32")
-	Fails(t, a.ReduceScatter(ctx, x, x, client.Sum), client.ErrInvalid, "3 elements do not divide among 2 ranks")
-	Fails(t, a.AllGather(ctx, x, x), client.ErrInvalid, "out 3, where 3 and 6 are needed")
-	Fails(t, a.AllGather(ctx, x, x, 3), client.ErrInvalid, "counts must be 2 numbers")
+	Fails(t, a.AllReduce(ctx, floats, x, client.Sum), client.ErrInvalid, `in is "int32", but out is "float32"`)
+	Fails(t, a.AllReduce(ctx, client.Tensor{Data: x.Data}, client.Tensor{Data: x.Data}, client.Sum), client.ErrInvalid, "sum needs a DType")
+	Fails(t, a.ReduceScatter(ctx, x, x, client.Sum, nil), client.ErrInvalid, "3 elements do not divide among 2 ranks")
+	Fails(t, a.AllGather(ctx, x, x, nil), client.ErrInvalid, "out 3, where 3 and 6 are needed")
+	Fails(t, a.AllGather(ctx, x, x, []int64{3}), client.ErrInvalid, "counts must be 2 numbers")
 	Fails(t, a.Broadcast(ctx, x, 2), client.ErrInvalid, "root must be from 0 to 1")
 	for _, f := range []*client.Future{a.IBroadcast(ctx, x, 0), b.IBroadcast(ctx, x, 1)} {
 		Fails(t, failure(f), client.ErrMismatch, `"n0" calls broadcast of 3 int32 with root 0`, `"n1" calls broadcast of 3 int32 with root 1`)
 	}
 	Fails(t, a.Barrier(briefly(t)), context.DeadlineExceeded, `barrier in group "job"`, `rank 1 on node "n1" has not called it`)
+}
+
+func TestACollectiveWhoseContextHasEndedKeepsTheRanksInStep(t *testing.T) {
+	_, a, b := pair(t)
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	Fails(t, a.Barrier(ended), context.Canceled)
+	Fails(t, b.Barrier(Context(t)), client.ErrAborted, `rank 0 on node "n0" could not start it: cancelled`)
+	next := a.IBarrier(Context(t))
+	Must(t, b.Barrier(Context(t)))
+	wait(t, next)
+}
+
+func TestThousandsOfSmallCollectivesMayBeInFlight(t *testing.T) {
+	_, a, b := pair(t)
+	ctx, in := Context(t), int32s(ramp(0, 8192, 1))
+	var futures []*client.Future
+	var outs []client.Tensor
+	for _, g := range []*client.Group{a, b} {
+		for range 1700 {
+			outs = append(outs, int32s(make([]byte, len(in.Data))))
+			futures = append(futures, g.IAllReduce(ctx, outs[len(outs)-1], in, client.Sum))
+		}
+	}
+	want := ramp(0, 8192, 2)
+	for i, f := range futures {
+		if wait(t, f); !bytes.Equal(outs[i].Data, want) {
+			t.Fatalf("result %d is wrong", i)
+		}
+	}
 }

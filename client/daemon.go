@@ -234,6 +234,8 @@ func (d *Daemon) dispatch(kind proto.Kind, body []byte) error {
 		d.copy(op, f)
 	case proto.KindArrived:
 		d.deliver(op)
+	case proto.KindPull:
+		d.write(proto.Push{Op: op.id, Data: op.collective.in.Data})
 	case proto.KindStage:
 		var f proto.Stage
 		f.Parse(&r)

@@ -194,7 +194,7 @@ func (g *Group) send(ctx context.Context, op *operation, f proto.Send, sent desc
 		if err != nil {
 			return nil, err
 		}
-		if d.reserveInline(op, f.Size) {
+		if d.reserveInline(op, f.Size, proto.InlineBudget) {
 			f.Data = make([]byte, f.Size)
 			_, err = op.payload.ReadAt(f.Data, 0)
 		} else {
@@ -206,10 +206,10 @@ func (g *Group) send(ctx context.Context, op *operation, f proto.Send, sent desc
 	})
 }
 
-func (d *Daemon) reserveInline(op *operation, size int64) bool {
+func (d *Daemon) reserveInline(op *operation, size, budget int64) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if size > proto.MaxInline || d.inline+size > proto.InlineBudget {
+	if size > proto.MaxInline || d.inline+size > budget {
 		return false
 	}
 	op.inline, d.inline = size, d.inline+size

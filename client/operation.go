@@ -50,7 +50,7 @@ type operation struct {
 // submit starts an operation. request runs while frames are held in order, so it may write some of its own first.
 func (d *Daemon) submit(ctx context.Context, op *operation, request func() (frame, error)) {
 	op.done, op.disarm = make(chan struct{}), func() {}
-	if ctx.Err() != nil {
+	if ctx.Err() != nil && op.collective == nil { // the other ranks must hear of a collective
 		d.finish(op, errorFor(codeFor(ctx), ""))
 		return
 	}

@@ -14,8 +14,12 @@ import (
 	"p2pd/internal/schedule"
 )
 
-// maxLive bounds how far a node runs ahead of the others, and so what they must store.
-const maxLive = 64
+const (
+	// maxLive bounds how far a node runs ahead of the others, and so what they must store.
+	maxLive = 64
+	// crowdedBacklog keeps payloads off a control stream that is not keeping up.
+	crowdedBacklog = 8 << 20
+)
 
 func (r *run) join(c *call, made proto.Call) {
 	g := r.group
@@ -29,7 +33,7 @@ func (r *run) join(c *call, made proto.Call) {
 		return
 	}
 	c.run, r.calls[c.rank.number] = r, c
-	if cost := 8 * (len(made.Blocks) + 2*len(c.sends)); c.inline && !r.charge(cost+int(c.inSize+c.outSize)) || !c.inline && !r.charge(cost) {
+	if g.holding = g.holding || c.held; !r.charge(8*(len(made.Blocks)+2*len(c.sends)) + c.inlineBytes()) {
 		return
 	}
 	r.compare(c.rank.number, made)
@@ -54,7 +58,11 @@ func (r *run) compare(rank int, made proto.Call) {
 func (g *group) advance() {
 	for g.fault == nil {
 		r := g.runs[g.announced+1]
-		if r == nil || r.failure == nil && (r.arrived < len(g.local()) || g.live >= maxLive) {
+		if g.pull(); r == nil || r.failure == nil && (r.arrived < len(g.local()) || g.live >= maxLive || r.lacksInput()) {
+			return
+		}
+		if r.failure == nil && r.wouldCrowd() {
+			g.engine.lagging[g] = true
 			return
 		}
 		if g.announced++; r.failure == nil {
@@ -63,6 +71,13 @@ func (g *group) advance() {
 			r.tidy()
 		}
 	}
+}
+
+// wouldCrowd reports whether announcing the run must wait for a control stream to drain.
+func (r *run) wouldCrowd() bool {
+	g := r.group
+	return slices.ContainsFunc(g.local(), func(rank int) bool { return r.calls[rank].inlineBytes() > runCost }) &&
+		slices.ContainsFunc(g.Names, func(node string) bool { return g.engine.network.Backlog(node) > crowdedBacklog })
 }
 
 func (r *run) announce() {

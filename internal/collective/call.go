@@ -31,6 +31,7 @@ type call struct {
 
 	sends, receives []int64
 	inline          bool
+	held, pulled    bool // the input is inline, but has not come
 	in, out         region.Buffer
 	inSize, outSize int64
 	work            *region.Pool
@@ -49,18 +50,33 @@ func (r *Rank) Submit(now time.Time, f proto.Collective) error {
 	c.in.Hold()
 	c.out.Hold()
 	r.session.calls[c.id] = c
-	for g.called[r.number]++; g.called[r.number] < f.Seq; g.called[r.number]++ {
-		if skipped := g.run(g.called[r.number]); skipped != nil {
-			skipped.arrived++
-			skipped.fail(failure{proto.Aborted, g.who(r.number) + " was interrupted"})
-		}
-	}
+	r.skip(f.Seq-1, "was interrupted")
+	g.called[r.number]++
 	if run := g.run(f.Seq); run != nil {
 		run.join(c, f.Call)
 	} else {
 		c.finish(*g.fault)
 	}
 	return nil
+}
+
+// Abstain fails a collective that will not be posted. It ignores one that has been after all.
+func (r *Rank) Abstain(f proto.Abstain) error {
+	if last := r.group.called[r.number]; f.Seq > last+maxSkipped {
+		return fmt.Errorf("collective %d does not follow %d", f.Seq, last)
+	}
+	r.skip(f.Seq, "could not start it: "+proto.Clip(f.Reason))
+	return nil
+}
+
+func (r *Rank) skip(through uint64, cause string) {
+	for g := r.group; g.called[r.number] < through; {
+		g.called[r.number]++
+		if skipped := g.run(g.called[r.number]); skipped != nil {
+			skipped.arrived++
+			skipped.fail(failure{proto.Aborted, g.who(r.number) + " " + cause})
+		}
+	}
 }
 
 func (r *Rank) check(now time.Time, f proto.Collective) (*call, error) {
@@ -74,7 +90,7 @@ func (r *Rank) check(now time.Time, f proto.Collective) (*call, error) {
 	c := &call{id: f.Op, rank: r, kind: kind, posted: now, sends: f.Sends, receives: f.Receives}
 	c.inSize, c.outSize = specFor(f.Call, c).Buffers(r.number, ranks)
 	if c.inline = max(c.inSize, c.outSize) <= proto.MaxInline; c.inline {
-		if c.in.Memory = bytes.Clone(f.Data); int64(len(f.Data)) != c.inSize {
+		if c.in.Memory, c.held = bytes.Clone(f.Data), f.Held; int64(len(f.Data)) != c.inSize && !f.Held {
 			return nil, fmt.Errorf("%d bytes are inline, not %d", len(f.Data), c.inSize)
 		}
 		return c, nil
@@ -122,6 +138,13 @@ func specFor(agreed proto.Call, calls ...*call) schedule.Spec {
 		}
 	}
 	return spec
+}
+
+func (c *call) inlineBytes() int {
+	if c.inline {
+		return len(c.in.Memory)
+	}
+	return 0
 }
 
 // giveUp fails the run, with one cause for this rank and another for the rest.

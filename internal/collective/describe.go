@@ -2,7 +2,6 @@ package collective
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
@@ -38,7 +37,12 @@ func (r *run) describe() string {
 	case len(named) > 1:
 		return abridge(named) + " have not called it"
 	case r.execution == nil:
-		return "every rank has called it, but earlier collectives have not ended"
+		for node, p := range r.peers {
+			if !p.ready {
+				named = append(named, fmt.Sprintf("node %q%s", g.Names[node], g.reach(node)))
+			}
+		}
+		return "every rank has called it, but it is behind earlier collectives, or a rank's data, on " + abridge(named)
 	}
 	for _, rank := range g.local() {
 		if len(r.calls[rank].tickets) > 0 {
@@ -53,7 +57,7 @@ func (r *run) describe() string {
 	if len(named) == 0 {
 		named = []string{"earlier collectives"}
 	}
-	return fmt.Sprintf("every rank has called it, and %d bytes have passed through this node; it is waiting for %s", r.execution.moved, abridge(named))
+	return fmt.Sprintf("every rank has called it; node %q has handled %d bytes, and is waiting for %s", g.Names[g.node], r.execution.moved, abridge(named))
 }
 
 func (g *group) reach(node int) string {
@@ -114,21 +118,25 @@ func show(c proto.Call, near int) string {
 	return text
 }
 
-// Lagging reports whether RollCall may have something to say.
+// Lagging reports whether Tick should be called in a while.
 func (e *Engine) Lagging() bool { return len(e.lagging) > 0 }
 
-// RollCall tells other nodes which ranks here are waiting for the rest, so that they can name exactly those that are missing.
-func (e *Engine) RollCall() {
-	for g := range e.lagging {
-		if slices.ContainsFunc(g.local(), func(rank int) bool { return g.called[rank] > g.announced }) && g.fault == nil {
-			m := message{kind: kindRollCall}
-			for _, rank := range g.local() {
-				m.counts = append(m.counts, int64(g.called[rank]))
-			}
+// Tick announces runs that were waiting for a control stream. And it tells other nodes which ranks
+// here are waiting for the rest, so that they can name exactly those that are missing.
+func (e *Engine) Tick() {
+	lagging := e.lagging
+	e.lagging = map[*group]bool{}
+	for g := range lagging {
+		g.advance()
+		m, waiting, sum := message{kind: kindRollCall}, false, uint64(0)
+		for _, rank := range g.local() {
+			m.counts, waiting, sum = append(m.counts, int64(g.called[rank])), waiting || g.called[rank] > g.announced, sum+g.called[rank]
+		}
+		if waiting && sum != g.reported && g.fault == nil {
+			g.reported = sum
 			g.broadcast(m)
 		}
 	}
-	clear(e.lagging)
 }
 
 func (g *group) heardRollCall(from int, m message) {

@@ -8,15 +8,12 @@ import (
 	"p2pd/internal/schedule"
 )
 
-const (
-	// maxEager bounds what a node sends with its agreement, to all others together.
-	maxEager = 256 << 10
-	// eagerBacklog keeps payloads off a control stream that is not keeping up.
-	eagerBacklog = 8 << 20
-)
+// maxEager bounds what a node sends with its agreement, to all others together.
+const maxEager = 256 << 10
 
 // pack returns this node's payload for each node, or nil if they are too large to ride with the agreement.
-// A run is eager only if every node's do, so all reach the same choice.
+// A run is eager only if every node's do, so all reach the same choice. It decides the order
+// of a reduction, so it depends on the calls and the placement alone.
 func (r *run) pack() [][]byte {
 	g := r.group
 	for _, c := range r.calls {
@@ -45,11 +42,6 @@ func (r *run) pack() [][]byte {
 		result := r.fold(step, operands)
 		for _, out := range step.Out {
 			payloads[out.Index] = append(payloads[out.Index], result...)
-		}
-	}
-	for node, payload := range payloads {
-		if node != g.node && len(payload) > runCost && g.engine.network.Backlog(g.Names[node]) > eagerBacklog {
-			return nil
 		}
 	}
 	return payloads

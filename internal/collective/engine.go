@@ -4,6 +4,7 @@
 //
 //	call.go     a rank's call is checked
 //	agree.go    when a node's ranks have all called, it tells every other node, and all reach one verdict
+//	pull.go     small inputs that clients hold back are fetched just before that
 //	eager.go    small payloads came with that message, and it ends here
 //	execute.go  otherwise its steps begin in order, as the ranks' work areas allow
 //	task.go     each waits for its inputs, is reduced, and is sent and drained
@@ -43,6 +44,7 @@ type Network interface {
 
 // Client is told what its session's collectives need.
 type Client interface {
+	Pull(proto.Pull)
 	Stage(proto.Stage)
 	Result(proto.Result)
 	Done(proto.Done)

@@ -100,8 +100,17 @@ func (n *node) Expect(peer string, key stripe.Key, memory []byte) {
 }
 func (n *node) Recall(peer string, key stripe.Key) { delete(n.put, loan{peer, key}) }
 func (n *node) Revoke(peer string, key stripe.Key) { delete(n.expected, loan{peer, key}) }
-func (*node) Backlog(string) int                   { return 0 }
-func (*node) Unreachable(string) error             { return nil }
+
+// Backlog is sometimes deep. The daemon's timer follows.
+func (n *node) Backlog(string) int {
+	if n.world.random.IntN(20*len(n.world.nodes)) > 0 {
+		return 0
+	}
+	n.world.later(nil, n.Tick)
+	return 2 * crowdedBacklog
+}
+
+func (*node) Unreachable(string) error { return nil }
 
 type client struct {
 	world   *world
@@ -157,6 +166,12 @@ func (c *client) Stage(f proto.Stage) {
 	})
 }
 
+func (c *client) Pull(f proto.Pull) {
+	c.world.later(c, func() {
+		c.ask(func() { c.world.must(c.rank.session.Push(proto.Push{Op: f.Op, Data: c.ops[f.Op].in})) })
+	})
+}
+
 func (c *client) Result(f proto.Result) {
 	copy(c.ops[f.Op].out, f.Data)
 	c.Done(proto.Done{Op: f.Op})
@@ -176,6 +191,9 @@ func (c *client) post(call proto.Call, in []byte, outSize int) {
 	id, o := uint64(len(c.ops)), &op{in: in, out: make([]byte, outSize)}
 	c.ops = append(c.ops, o)
 	f := proto.Collective{Op: id, Seq: id + 1, Call: call, Work: 1 << 32, Data: in}
+	if f.Held = c.world.random.IntN(3) == 0; f.Held {
+		f.Data = nil
+	}
 	place := func(number uint64, memory []byte) proto.Place {
 		if c.world.random.IntN(3) > 0 {
 			return proto.Place{Where: proto.Staged}
@@ -237,7 +255,7 @@ func TestResultsAreExactOrAnErrorWhateverTheOrderOfEvents(t *testing.T) {
 		var wants [][][]byte
 		var disputed []bool
 		for range 1 + random.IntN(5) {
-			kind, count, odd := schedule.AllReduce+schedule.Kind(random.IntN(3)), []int{3, largest}[random.IntN(2)], random.IntN(8*len(names))
+			kind, count, odd := schedule.AllReduce+schedule.Kind(random.IntN(3)), []int{3, 2000, largest}[random.IntN(3)], random.IntN(8*len(names))
 			if kind == schedule.ReduceScatter {
 				count = count/len(names) + 1
 			}

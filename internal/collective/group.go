@@ -23,6 +23,8 @@ type group struct {
 	announced uint64 // the other nodes have been sent a ready or a failure for every run up to this one
 	live      int    // runs that are announced and have not ended
 	stored    int
+	holding   bool   // some client has held an input back
+	reported  uint64 // the sum of the last roll call
 
 	executing   []*execution // in order
 	held, freed int64        // bytes of their tasks, and bytes freed since a step last found no room
@@ -88,7 +90,9 @@ func (r *Rank) Gone(rank int, cause string) {
 		g.fault = &f
 	}
 	for _, run := range g.sortedRuns() {
-		if run.failure != nil || !run.peers[g.node].ready || !run.peers[g.NodeOf[rank]].ready {
+		if run.failure != nil {
+			run.tidy()
+		} else if !run.peers[g.node].ready || !run.peers[g.NodeOf[rank]].ready {
 			run.end(f)
 			run.forget()
 		}

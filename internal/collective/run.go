@@ -79,7 +79,7 @@ func (r *run) succeed() {
 
 func (r *run) tidy() {
 	g := r.group
-	if g.fault != nil || r.fails == len(r.peers) && r.arrived == len(g.local()) && r.seq <= g.announced {
+	if r.arrived == len(g.local()) && (g.fault != nil || r.fails == len(r.peers) && r.seq <= g.announced) {
 		r.forget()
 	}
 }

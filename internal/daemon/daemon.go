@@ -27,6 +27,9 @@ import (
 // farewellTimeout is how long a stopping daemon waits for peers to hear that its ranks are gone.
 const farewellTimeout = time.Second
 
+// tickDelay is short beside any timeout, and long beside a small collective.
+const tickDelay = 50 * time.Millisecond
+
 // Daemon is one running node.
 type Daemon struct {
 	config   Config
@@ -49,7 +52,7 @@ type Daemon struct {
 	mu          sync.Mutex
 	engine      *transfer.Engine
 	collectives *collective.Engine
-	rollCallDue bool
+	tickDue     bool
 	groups      *rendezvous.Groups
 	known       map[string]rendezvous.Member // the members that the links have been told of, live or lost
 	askable     []string                     // those of them that might hold a rank
@@ -182,6 +185,10 @@ func (d *Daemon) stopped() bool {
 
 // unlock releases mu and writes to peers and clients from this goroutine, which spares a small message one wake-up.
 func (d *Daemon) unlock() {
+	if !d.tickDue && d.collectives.Lagging() {
+		d.tickDue = true
+		time.AfterFunc(tickDelay, d.tick)
+	}
 	var few [8]*outbox
 	unsent := append(few[:0], d.unsent...)
 	for _, o := range unsent {
@@ -198,6 +205,13 @@ func (d *Daemon) unlock() {
 	for _, o := range unsent {
 		o.flush()
 	}
+}
+
+func (d *Daemon) tick() {
+	d.mu.Lock()
+	defer d.unlock()
+	d.tickDue = false
+	d.collectives.Tick()
 }
 
 // offload runs work outside the lock, and then done under it.

@@ -17,8 +17,6 @@ const (
 	maxGroups = 4096
 	// maxNamed is how many ranks or nodes an error lists.
 	maxNamed = 16
-	// rollCallDelay is short beside any timeout, and long beside a small collective.
-	rollCallDelay = 50 * time.Millisecond
 )
 
 // member joins a client's claim of a rank to its transfers. It is the claim's rendezvous.Holder.
@@ -61,6 +59,13 @@ func (s *session) leave(f proto.Leave) {
 	}
 }
 
+func (s *session) abstain(f proto.Abstain) error {
+	if m := s.members[f.Group]; m != nil && m.formed {
+		return m.part.Abstain(f)
+	}
+	return nil
+}
+
 func (m *member) Placed(epoch uint64, nodes []string) {
 	m.rank = m.session.transfers.Open(m.claim.Group, epoch, m.claim.Rank, nodes)
 	m.part = m.session.collectives.Open(epoch, m.claim.Rank, nodes)
@@ -84,21 +89,6 @@ func (m *member) Refused(reason string) { m.fail(proto.Refused, reason) }
 func (m *member) Gone(rank int, cause string, orderly bool) {
 	m.rank.Gone(rank, cause, orderly)
 	m.part.Gone(rank, cause)
-}
-
-// submit has other nodes told which ranks are here, if the rest of this node's have not come within rollCallDelay.
-func (m *member) submit(f proto.Collective) error {
-	d, err := m.session.daemon, m.part.Submit(time.Now(), f)
-	if d.collectives.Lagging() && !d.rollCallDue {
-		d.rollCallDue = true
-		time.AfterFunc(rollCallDelay, func() {
-			d.mu.Lock()
-			defer d.unlock()
-			d.rollCallDue = false
-			d.collectives.RollCall()
-		})
-	}
-	return err
 }
 
 func (m *member) fail(code proto.Code, reason string) {

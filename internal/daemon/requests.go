@@ -30,7 +30,15 @@ func (s *session) handle(kind proto.Kind, body []byte) error {
 	case proto.KindCollective:
 		var f proto.Collective
 		f.Parse(&r)
-		return s.inGroup(&r, f.Op, f.Group, func(m *member) error { return m.submit(f) })
+		return s.inGroup(&r, f.Op, f.Group, func(m *member) error { return m.part.Submit(time.Now(), f) })
+	case proto.KindPush:
+		var f proto.Push
+		f.Parse(&r)
+		return s.locked(&r, func() error { return s.collectives.Push(f) })
+	case proto.KindAbstain:
+		var f proto.Abstain
+		f.Parse(&r)
+		return s.locked(&r, func() error { return s.abstain(f) })
 	case proto.KindAccept:
 		var f proto.Accept
 		f.Parse(&r)

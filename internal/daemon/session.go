@@ -62,6 +62,7 @@ type session struct {
 func (s *session) Matched(f proto.Matched) { queue(s, f) }
 func (s *session) Copy(f proto.Copy)       { queue(s, f) }
 func (s *session) Arrived(f proto.Arrived) { queue(s, f) }
+func (s *session) Pull(f proto.Pull)       { queue(s, f) }
 func (s *session) Stage(f proto.Stage)     { queue(s, f) }
 func (s *session) Result(f proto.Result)   { queue(s, f) }
 func (s *session) Done(f proto.Done)       { queue(s, f) }

@@ -15,7 +15,8 @@ type Call struct {
 }
 
 // Collective posts one. The client numbers its collectives in each group with Seq, from 1.
-// If neither its input nor its output is above MaxInline, Data is the input, and In, Out and Work are not used.
+// If neither its input nor its output is above MaxInline, In, Out and Work are not used,
+// and Data is the input, unless that is Held until the daemon sends Pull.
 type Collective struct {
 	Op, Group, Seq uint64
 	Call
@@ -23,7 +24,23 @@ type Collective struct {
 	Sends, Receives []int64
 	In, Out         Place
 	Work            uint64
+	Held            bool
 	Data            []byte
+}
+
+// Pull asks for an input that was held.
+type Pull struct{ Op uint64 }
+
+// Push answers Pull.
+type Push struct {
+	Op   uint64
+	Data []byte
+}
+
+// Abstain fails a collective that the client has numbered and could not post, so that the ranks stay in step.
+type Abstain struct {
+	Group, Seq uint64
+	Reason     string
 }
 
 // Stage asks the client to move Length bytes from Offset in a collective's input to Slot in its work area,
@@ -52,11 +69,11 @@ func ReadCall(r *wire.Reader) Call {
 
 func (f Collective) Append(to []byte) []byte {
 	w := f.Write(begin(to, KindCollective).U64(f.Op).U64(f.Group).U64(f.Seq)).Sizes(f.Sends).Sizes(f.Receives)
-	return finish(to, f.Out.append(f.In.append(w)).U64(f.Work).Bytes(f.Data))
+	return finish(to, f.Out.append(f.In.append(w)).U64(f.Work).Bool(f.Held).Bytes(f.Data))
 }
 
 func (f *Collective) Parse(r *wire.Reader) {
-	*f = Collective{r.U64(), r.U64(), r.U64(), ReadCall(r), r.Sizes(), r.Sizes(), parsePlace(r), parsePlace(r), r.U64(), r.Bytes()}
+	*f = Collective{r.U64(), r.U64(), r.U64(), ReadCall(r), r.Sizes(), r.Sizes(), parsePlace(r), parsePlace(r), r.U64(), r.Bool(), r.Bytes()}
 }
 
 func (f Stage) Append(to []byte) []byte {
@@ -72,3 +89,19 @@ func (f Result) Append(to []byte) []byte {
 }
 
 func (f *Result) Parse(r *wire.Reader) { *f = Result{r.U64(), r.Bytes()} }
+
+func (f Pull) Append(to []byte) []byte { return finish(to, begin(to, KindPull).U64(f.Op)) }
+
+func (f *Pull) Parse(r *wire.Reader) { *f = Pull{r.U64()} }
+
+func (f Push) Append(to []byte) []byte {
+	return finish(to, begin(to, KindPush).U64(f.Op).Bytes(f.Data))
+}
+
+func (f *Push) Parse(r *wire.Reader) { *f = Push{r.U64(), r.Bytes()} }
+
+func (f Abstain) Append(to []byte) []byte {
+	return finish(to, begin(to, KindAbstain).U64(f.Group).U64(f.Seq).Text(f.Reason))
+}
+
+func (f *Abstain) Parse(r *wire.Reader) { *f = Abstain{r.U64(), r.U64(), r.Text()} }

@@ -22,6 +22,8 @@ const (
 	// InlineBudget is how much a client keeps inline and unfinished before it stages even small payloads,
 	// so that a burst of them is striped and does not crowd the control link.
 	InlineBudget = 1 << 20
+	// CollectiveBudget is the same for collectives, past which a client holds their inputs until they are pulled.
+	CollectiveBudget = 256 << 10
 	// MaxMeta bounds the description of a message: some 60,000 tensors in one batch.
 	MaxMeta = 4 << 20
 	// MaxFrame is what follows a frame's length.
@@ -89,6 +91,8 @@ const (
 	KindStatus
 	KindBench
 	KindCollective
+	KindPush
+	KindAbstain
 )
 
 // Frames from the daemon.
@@ -101,6 +105,7 @@ const (
 	KindArrived
 	KindStage
 	KindResult
+	KindPull
 )
 
 const lengthSize = 4

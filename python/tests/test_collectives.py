@@ -293,6 +293,43 @@ def test_groups_that_run_in_opposite_orders_and_stalled_messages_hold_nothing_up
     assert all((x == 2).all() for x in results(futures))
 
 
+def test_a_burst_of_small_collectives_at_a_frozen_node_ends_with_the_usual_bits(three):
+    daemons = [three[node].connect() for node in (0, 1, 1)]
+    groups, inputs = [form_over(f"burst {i}", daemons) for i in range(7)], [torch.randn(8192) for _ in daemons]
+    usual = results(g.iall_reduce(inputs[g.rank].clone()) for g in groups[0])[0]
+    three[1].process.send_signal(signal.SIGSTOP)
+    try:
+        futures = [ranks[0].iall_reduce(inputs[0].clone()) for ranks in groups for _ in range(250)]
+    finally:
+        three[1].process.send_signal(signal.SIGCONT)
+    futures += [g.iall_reduce(inputs[g.rank].clone()) for ranks in groups for g in ranks[1:] for _ in range(250)]
+    assert all(torch.equal(x, usual) for x in results(futures))
+
+
+def test_a_call_past_the_limit_of_work_areas_fails_on_every_rank_and_keeps_them_in_step(three):
+    daemons = [node.connect() for node in three[:2]]
+    *busy, last = (form_over(f"areas {i}", daemons) for i in range(17))
+    futures = [ranks[0].iall_reduce(torch.ones(10_000)) for ranks in busy]
+    with pytest.raises(p2pd.LimitError, match="in 16 groups"):
+        last[0].all_reduce(torch.ones(10_000))
+    with pytest.raises(p2pd.AbortedError, match=r"could not start it: .* in 16 groups"):
+        last[1].all_reduce(torch.ones(10_000))
+    assert futures[0].cancel()
+    assert all((x == 2).all() for x in results(g.iall_reduce(torch.ones(10_000)) for g in last))
+
+
+def test_a_late_rank_learns_of_a_disagreement_even_after_another_has_left(place):
+    ranks = place("abc")
+    for future in (ranks[0].ibarrier(), ranks[1].iall_reduce(torch.ones(1))):
+        with pytest.raises(p2pd.MismatchError):
+            future.result(60)
+    ranks[0].close()
+    with pytest.raises(p2pd.PeerLostError):
+        ranks[2].recv(0)
+    with pytest.raises(p2pd.MismatchError, match="calls barrier"):
+        ranks[2].barrier()
+
+
 def test_bad_arguments_are_refused_and_consume_nothing(place):
     ranks, x = place("ab"), torch.ones(3)
     for call, cause in [

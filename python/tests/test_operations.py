@@ -34,8 +34,10 @@ def test_frames_match_the_vectors_that_go_is_held_to():
         "delivered": _wire.delivered(6),
         "cancel": _wire.cancel(6, _wire.MISMATCH, "why"),
         "collective": _wire.collective(
-            7, 1, 2, (4, 1, 3, 1, 0), "int8", ((1, 2), (3,), (4,)), (1, 0, 0), (2, 3, 4096), 9, b"data"
+            7, 1, 2, (4, 1, 3, 1, 0), "int8", ((1, 2), (3,), (4,)), (1, 0, 0), (2, 3, 4096), 9, True, b"data"
         ),
+        "push": _wire.push(7, b"data"),
+        "abstain": _wire.abstain(1, 2, "why"),
         "status": _wire.status(8, "jöb"),
     }
     assert written == {name: vectors[name] for name in written}
@@ -47,6 +49,7 @@ def test_frames_match_the_vectors_that_go_is_held_to():
         ("copy", _wire.parse_copy, (1 << 32, 1 << 20, 16384)),
         ("stage", _wire.parse_stage, (2, 1 << 32, 1 << 19, 4096, True)),
         ("result", _wire.parse_result, b"data"),
+        ("pull", _wire.OP.unpack_from, (7,)),
         ("arrived", _wire.OP.unpack_from, (6,)),
     ]:
         assert (vectors[name][4], parse(vectors[name], 5)) == (getattr(_wire, name.upper()), expected)

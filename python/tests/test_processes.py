@@ -60,7 +60,7 @@ def test_a_death_in_the_middle_of_a_collective_is_named_to_every_other_rank(site
     until(lambda: "every rank has called it" in str(a.status()["groups"]), "the collective to be under way")
     (trainer if victim == "trainer" else b.process).kill()
     for future in [*futures, ranks[0].ibarrier()]:
-        with pytest.raises(p2pd.PeerLostError, match='rank 2 on node "b" (died|was lost with its node)'):
+        with pytest.raises(p2pd.PeerLostError, match=r'rank 2 on node "b" (died|was lost with its node)'):
             future.result(PATIENCE)
 
 

@@ -113,16 +113,20 @@ class Call:
 
     def _expect(self, in_size: int, out_size: int) -> None:
         if self.in_size != in_size and self.source is not NOTHING:
-            raise InvalidError(f"the input has {self.in_size // self.element} elements, not {in_size // self.element}")
+            raise self._misfit("the input", self.in_size, in_size)
         if self.out_size != out_size and self.target is not NOTHING:
-            raise InvalidError(f"out has {self.out_size // self.element} elements, not {out_size // self.element}")
+            raise self._misfit("out", self.out_size, out_size)
+
+    def _misfit(self, name: str, size: int, needed: int) -> InvalidError:
+        hint = ": counts are in elements, not rows" if self.blocks or self.sends else ""
+        return InvalidError(f"{name} has {size // self.element} elements, not {needed // self.element}{hint}")
 
 
 def _piece(value: Any, writable: bool) -> Piece:
     try:
         return piece_of(value, writable)
     except InvalidError:
-        if value is None or isinstance(value, (Mapping, list, tuple)):
+        if value is None or isinstance(value, (Mapping, list, tuple, int, float)):
             raise InvalidError(f"a collective takes one tensor or array, not a {type(value).__name__}") from None
         raise
 

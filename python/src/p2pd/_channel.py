@@ -73,12 +73,20 @@ class Channel:
             if self._cause:
                 raise op.failure(DaemonError, self._cause)
             op.number = self._last_number = self._last_number + 1
-            frame = op.request(self)
-            self.operations[op.number] = op
-            self.inline_bytes += op.inline_size
-            if op.due < self._next_due:  # noqa: PLR1730 - this is on the path of every message
-                self._next_due = op.due
-            self.write(frame)
+            try:
+                frame = op.request(self)
+                self.operations[op.number] = op
+                self.inline_bytes += op.inline_size
+                if op.due < self._next_due:  # noqa: PLR1730 - this is on the path of every message
+                    self._next_due = op.due
+                self.write(frame)
+            except BaseException as error:
+                op.not_started(self, error)
+                if op.number in self.operations:
+                    self.cancel(op)
+                else:
+                    op.release(self)
+                raise
 
     def run(self, op: Operation, timeout: float) -> None:
         """Start an operation and wait for it. An interrupt is raised only once the operation is over."""

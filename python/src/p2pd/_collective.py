@@ -22,7 +22,7 @@ class Collective(Operation):
         self._call: Call | None = call
         self._inline = call.in_size <= _wire.MAX_INLINE and call.out_size <= _wire.MAX_INLINE
         self._final: Piece | None = None  # if set, where the result is copied at the end
-        self._work = 0
+        self._work = self._seq = 0
         self._overlapping = not self._inline and self._untangle(call)
 
     def describe(self) -> str:
@@ -54,7 +54,8 @@ class Collective(Operation):
     def request(self, channel: "Channel") -> bytes:
         call, memory = self._call, channel.memory
         assert call
-        source, target, work, data = _UNUSED, _UNUSED, 0, b""
+        self._seq = self._sent[_EVERYONE] = self._sent.get(_EVERYONE, 0) + 1
+        source, target, work, held, data = _UNUSED, _UNUSED, 0, False, b""
         if not self._inline:
             area = memory.lend_work_area(self)
             work, self._work = area.number, area.address
@@ -62,16 +63,18 @@ class Collective(Operation):
             if not self._overlapping:
                 source = memory.shared(self, call.source.address, call.in_size) or source
             target = memory.shared(self, call.target.address, call.out_size) or target
-        elif call.source.address:
-            data = ctypes.string_at(call.source.address, call.in_size)
-        elif call.in_size:
-            gathered = ctypes.create_string_buffer(call.in_size)
-            call.source.read(0, call.in_size, ctypes.addressof(gathered))
-            data = gathered.raw
-        seq = self._sent[_EVERYONE] = self._sent.get(_EVERYONE, 0) + 1
+        elif channel.inline_bytes + (size := max(call.in_size, call.out_size)) > _wire.COLLECTIVE_BUDGET:
+            held = True
+        else:
+            data, self.inline_size = _input_of(call), size
         agreed = (call.kind, call.reduction, call.root, call.element, call.size)
         sizes = (call.blocks, call.sends, call.receives)
-        return _wire.collective(self.number, self.group, seq, agreed, call.dtype, sizes, source, target, work, data)
+        places = (source, target, work, held, data)
+        return _wire.collective(self.number, self.group, self._seq, agreed, call.dtype, sizes, *places)
+
+    def not_started(self, channel: "Channel", error: BaseException) -> None:
+        if self._seq:
+            channel.write(_wire.abstain(self.group, self._seq, str(error) or type(error).__name__))
 
     def on_frame(self, channel: "Channel", kind: int, buffer: bytes, at: int) -> None:
         call = self._call
@@ -80,6 +83,9 @@ class Collective(Operation):
             ticket, offset, length, slot, drain = _wire.parse_stage(buffer, at)
             move = call.target.write if drain else call.source.read
             self.copy(channel, ticket, move, offset, length, self._work + slot)
+            return
+        if kind == _wire.PULL:
+            channel.write(_wire.push(self.number, _input_of(call)))
             return
         if data := _wire.parse_result(buffer, at):
             if call.target.address:
@@ -99,5 +105,14 @@ class Collective(Operation):
     def release(self, channel: "Channel") -> None:
         super().release(channel)
         self._call = self._final = None
-        if self._work:
+        if not self._inline:
             channel.memory.return_work_area(self)
+
+
+def _input_of(call: Call) -> bytes:
+    if call.source.address:
+        return ctypes.string_at(call.source.address, call.in_size)
+    gathered = ctypes.create_string_buffer(call.in_size)
+    if call.in_size:
+        call.source.read(0, call.in_size, ctypes.addressof(gathered))
+    return gathered.raw

@@ -65,7 +65,9 @@ class Collectives:
     def reduce_scatter(
         self, out: Any, tensor: Any, op: str = "sum", *, counts: Counts = None, timeout: Seconds = DEFAULT_TIMEOUT
     ) -> Any:
-        """Reduce all ranks' tensors, and give rank r block r of that. If `out` is `tensor`, it lands at the start."""
+        """Reduce all ranks' tensors, and give rank r block r of that. If `out` is `tensor`, it lands at the start
+        and the rest stays as it was.
+        """
         return self._run_collective(self._call(_call.REDUCE_SCATTER, out, tensor).reducing(op).blocked(counts), timeout)
 
     def ireduce_scatter(

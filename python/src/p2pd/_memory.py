@@ -9,6 +9,13 @@ from ._payload import Payload
 from ._shm import Region, region_holding
 
 
+class _WorkArea:
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self.group = 0
+        self.users: set[int] = set()
+
+
 class Memory:
     """The channel's lock guards it."""
 
@@ -20,8 +27,7 @@ class Memory:
         self._later = later
         self._staging: dict[int, Region] = {}
         self._mapped: set[int] = set()
-        self._lent: dict[int, tuple[Region, set[int]]] = {}  # work areas and their operations, by group
-        self._spare: list[Region] = []
+        self._work_areas: list[_WorkArea] = []
 
     def place(self, op: Operation, payload: Payload, staging: int) -> _wire.Place:
         """Say where the daemon finds a payload, and first share that memory if it has not been."""
@@ -47,24 +53,23 @@ class Memory:
 
     def lend_work_area(self, op: Operation) -> Region:
         """Return the one that serves the operation's group for as long as that has collectives in flight."""
-        if op.group not in self._lent:
-            if not self._spare:
-                if len(self._lent) == _wire.MAX_WORK_AREAS:
-                    cause = f"this client has collectives in flight in {len(self._lent)} groups, which is the limit"
-                    raise op.failure(LimitError, cause)
-                region = Region(_wire.WORK_SIZE, _wire.WORK)
-                self._map(region)
-                self._spare.append(region)
-            self._lent[op.group] = self._spare.pop(), set()
-        region, users = self._lent[op.group]
-        users.add(op.number)
-        return region
+        areas = self._work_areas
+        area = next((a for a in areas if a.users and a.group == op.group), None)
+        area = area or next((a for a in areas if not a.users), None)
+        if area is None:
+            if len(areas) == _wire.MAX_WORK_AREAS:
+                cause = f"this client has collectives in flight in {len(areas)} groups, which is the limit"
+                raise op.failure(LimitError, cause)
+            area = _WorkArea(Region(_wire.WORK_SIZE, _wire.WORK))
+            self._map(area.region)
+            areas.append(area)
+        area.group = op.group
+        area.users.add(op.number)
+        return area.region
 
     def return_work_area(self, op: Operation) -> None:
-        users = self._lent[op.group][1]
-        users.discard(op.number)
-        if not users:
-            self._spare.append(self._lent.pop(op.group)[0])
+        for area in self._work_areas:
+            area.users.discard(op.number)
 
     def slot(self, staging: int, offset: int) -> int:
         return self._staging[staging].address + offset
@@ -79,7 +84,5 @@ class Memory:
     def close(self) -> None:
         while self._staging:
             self._staging.popitem()[1].free()
-        while self._lent:
-            self._lent.popitem()[1][0].free()
-        while self._spare:
-            self._spare.pop().free()
+        while self._work_areas:
+            self._work_areas.pop().region.free()

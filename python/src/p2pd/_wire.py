@@ -5,6 +5,7 @@ from struct import Struct, pack
 VERSION = 1
 MAX_INLINE = 32 << 10
 INLINE_BUDGET = 1 << 20
+COLLECTIVE_BUDGET = 256 << 10
 MAX_META = 4 << 20
 MAX_REASON = 2 << 10
 STAGING_SIZE = 48 << 20
@@ -16,7 +17,7 @@ ANY_SOURCE = -1
 OK, CANCELLED, TIMED_OUT, MISMATCH, PEER_LOST, ABORTED, REFUSED, LIMIT, INVALID, FAILED = range(10)
 TENSORS, SEND_STAGING, RECV_STAGING, WORK = range(4)
 INLINE, STAGED, SHARED = range(3)
-WELCOME, FATAL, DONE, MATCHED, COPY, ARRIVED, STAGE, RESULT = range(64, 72)
+WELCOME, FATAL, DONE, MATCHED, COPY, ARRIVED, STAGE, RESULT, PULL = range(64, 73)
 (
     _HELLO,
     _MAP,
@@ -32,7 +33,9 @@ WELCOME, FATAL, DONE, MATCHED, COPY, ARRIVED, STAGE, RESULT = range(64, 72)
     _STATUS,
     _BENCH,
     _COLLECTIVE,
-) = range(1, 15)
+    _PUSH,
+    _ABSTAIN,
+) = range(1, 17)
 
 Place = tuple[int, int, int]
 """How a payload passes, and for SHARED its region and offset."""
@@ -51,7 +54,7 @@ _DONE_BODY = Struct("<QBI")
 _MATCHED_BODY = Struct("<QiQq?I")
 _COPY_BODY = Struct("<Qqqq")
 _COLLECTIVE_HEAD = Struct("<QQQBBiqq")
-_COLLECTIVE_TAIL = Struct("<BQqBQqQI")
+_COLLECTIVE_TAIL = Struct("<BQqBQqQ?I")
 _STAGE_BODY = Struct("<qqqq?")
 _NO_SIZES = bytes(3 * LENGTH.size)
 
@@ -129,15 +132,24 @@ def collective(
     source: Place,
     target: Place,
     work: int,
+    held: bool,
     data: bytes,
 ) -> bytes:
     """`agreed` is the kind, reduction, root, element and size. `sizes` is the blocks, the sends and the receives."""
     lists = b"".join(pack(f"<I{len(each)}q", len(each), *each) for each in sizes) if any(sizes) else _NO_SIZES
     head, tail = (
         _COLLECTIVE_HEAD.pack(op, group, seq, *agreed),
-        _COLLECTIVE_TAIL.pack(*source, *target, work, len(data)),
+        _COLLECTIVE_TAIL.pack(*source, *target, work, held, len(data)),
     )
     return _frame(_COLLECTIVE, head, _text(dtype), lists, tail, data)
+
+
+def push(op: int, data: bytes) -> bytes:
+    return _frame(_PUSH, OP.pack(op), _bytes(data))
+
+
+def abstain(group: int, seq: int, reason: str) -> bytes:
+    return _frame(_ABSTAIN, OP.pack(group), OP.pack(seq), _text(reason[:MAX_REASON]))
 
 
 # The parsers take a buffer and the position of a frame's body in it.
