@@ -41,6 +41,9 @@ func portable() primitives {
 // elements need not be aligned on amd64 or arm64.
 func elements[T any](data []byte) []T {
 	var element T
+	if len(data) == 0 {
+		return nil // an element at that address could reach past the allocation
+	}
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(data))), len(data)/int(unsafe.Sizeof(element)))
 }
 
