@@ -59,9 +59,9 @@ func find(ctx context.Context, named string) (*net.UnixConn, error) {
 	for _, path := range paths {
 		conn, err := new(net.Dialer).DialContext(ctx, "unix", path)
 		socket, _ := conn.(*net.UnixConn)
-		own := named == "" && path != proto.SystemSocket
+		own := named == "" && path != proto.SystemSocket || strings.HasPrefix(path, "@")
 		switch {
-		case err == nil && own && !servedBySelf(socket): // anyone can make a folder in /tmp
+		case err == nil && own && !proto.SameUser(socket): // anyone can make a folder in /tmp, or take an abstract name
 			socket.Close()
 		case err == nil:
 			return socket, nil
@@ -73,16 +73,6 @@ func find(ctx context.Context, named string) (*net.UnixConn, error) {
 	}
 	return nil, fmt.Errorf("no p2pd daemon is listening at %s: start one with `p2pd serve`, or set P2PD_SOCKET to its socket",
 		strings.Join(paths, " or "))
-}
-
-func servedBySelf(socket *net.UnixConn) (same bool) {
-	if raw, err := socket.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-			same = err == nil && int(peer.Uid) == os.Getuid()
-		})
-	}
-	return same
 }
 
 func (d *Daemon) greet(ctx context.Context) error {

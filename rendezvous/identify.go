@@ -36,10 +36,10 @@ func (c *Cluster) checkName(rival Member) {
 	switch {
 	case !alive:
 	case rival.Incarnation > c.config.Incarnation:
-		c.warnings.Warn("a node that started later has this node's name, and will stop", "address", address.gossip().String())
+		c.warnings.Warn("a node that started later has this node's name, and will stop", "address", address.Gossip().String())
 	case !c.duplicate:
 		c.duplicate = true
-		c.failed <- fmt.Errorf("a live node at %v is named %q already: give this one another --name", address.gossip(), rival.Name)
+		c.failed <- fmt.Errorf("a live node at %v is named %q already: give this one another --name", address.Gossip(), rival.Name)
 	}
 }
 
@@ -50,6 +50,6 @@ func (c *Cluster) rejoin(m Member) {
 		address, there = c.find(m)
 	}
 	if there {
-		_ = c.join(m.Name + "/" + address.gossip().String()) // it is tried again in the next round
+		_ = c.join(m.Name + "/" + address.Gossip().String()) // it is tried again in the next round
 	}
 }

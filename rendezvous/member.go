@@ -32,7 +32,8 @@ type Address struct {
 // Link returns where the node accepts links.
 func (a Address) Link() netip.AddrPort { return netip.AddrPortFrom(a.IP, a.LinkPort) }
 
-func (a Address) gossip() netip.AddrPort { return netip.AddrPortFrom(a.IP, a.GossipPort) }
+// Gossip returns where the node can be joined.
+func (a Address) Gossip() netip.AddrPort { return netip.AddrPortFrom(a.IP, a.GossipPort) }
 
 func validateName(name string) error {
 	// memberlist reads a slash in a join address as the end of a name.

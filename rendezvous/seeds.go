@@ -127,7 +127,7 @@ func (c *Cluster) liveAddresses() map[netip.AddrPort]bool {
 	known := map[netip.AddrPort]bool{}
 	for _, m := range c.live {
 		for _, a := range m.Addresses {
-			known[a.gossip()] = true
+			known[a.Gossip()] = true
 		}
 	}
 	return known

@@ -125,12 +125,12 @@ func (t *transport) candidates(to memberlist.Address) ([]netip.AddrPort, error) 
 	}
 	// An address that this node has too, such as a container bridge's, leads back here.
 	own := func(address netip.AddrPort) bool {
-		return slices.ContainsFunc(c.self.Addresses, func(a Address) bool { return a.gossip() == address })
+		return slices.ContainsFunc(c.self.Addresses, func(a Address) bool { return a.Gossip() == address })
 	}
 	var all []netip.AddrPort
 	for _, a := range m.Addresses {
-		if !own(a.gossip()) {
-			all = append(all, a.gossip())
+		if !own(a.Gossip()) {
+			all = append(all, a.Gossip())
 		}
 	}
 	// memberlist keeps the address that a node had when it started, which it may have lost since.

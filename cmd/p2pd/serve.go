@@ -65,6 +65,7 @@ func (s *linkSettings) resolve(flags *pflag.FlagSet) daemon.Config {
 type serveSettings struct {
 	linkSettings
 	file, keyFile string
+	private       string
 	level         slog.Level
 }
 
@@ -94,6 +95,8 @@ func serveCommand() *cobra.Command {
 	flags.Uint16Var(&c.HTTPPort, "http-port", defaultHTTPPort, "`port` for /metrics, /healthz and /readyz")
 	flags.Var(parsed(&c.Grace, parseDuration, "30s"), "grace", "`time` for which a peer may be out of reach before operations with it fail")
 	flags.Var(parsed(&c.Idle, parseDuration, "30s"), "idle", "`time` for which unused links stay open")
+	flags.StringVar(&s.private, "private", "", "serve only the `job` that starts this daemon, and end with it")
+	_ = flags.MarkHidden("private") // the PyTorch backend's business
 	flags.TextVar(&s.level, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
 	return cmd
 }
@@ -104,7 +107,11 @@ func (s *serveSettings) serve(cmd *cobra.Command) error {
 			return err
 		}
 	}
-	log := slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: s.level}))
+	logTo := cmd.ErrOrStderr()
+	if s.private != "" {
+		logTo = s.makePrivate(cmd.Flags())
+	}
+	log := slog.New(slog.NewTextHandler(logTo, &slog.HandlerOptions{Level: s.level}))
 	quietLibraries(log)
 	config := s.resolve(cmd.Flags())
 	config.Log, config.Socket = log, cmp.Or(config.Socket, proto.UserSockets()[0])
@@ -113,6 +120,9 @@ func (s *serveSettings) serve(cmd *cobra.Command) error {
 	if config.Name == "" {
 		if config.Name, err = os.Hostname(); err != nil {
 			return fmt.Errorf("give this node a --name: %w", err)
+		}
+		if config.Private {
+			config.Name = privateName(config.Name)
 		}
 	}
 	if s.keyFile == "" {
@@ -135,6 +145,11 @@ func (s *serveSettings) serve(cmd *cobra.Command) error {
 	links, gossip, web := d.Ports()
 	log.Info("ready", "node", config.Name, "version", version.String(), "socket", config.Socket, "key_file", s.keyFile,
 		"link_port", links, "gossip_port", gossip, "http_port", web)
+	if config.Private {
+		if err := releaseStarter(); err != nil {
+			return err
+		}
+	}
 	return s.supervise(cmd.Context(), d, reload, log)
 }
 
@@ -143,6 +158,9 @@ func (s *serveSettings) supervise(ctx context.Context, d *daemon.Daemon, reload 
 		select {
 		case <-ctx.Done():
 			log.Info("stopping")
+			return nil
+		case <-d.Deserted():
+			log.Info("stopping: the job's last client has left")
 			return nil
 		case err := <-d.Failed():
 			return err

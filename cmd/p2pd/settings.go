@@ -29,7 +29,7 @@ func variableFor(flag string) string {
 func applyEnvironment(flags *pflag.FlagSet) (err error) {
 	flags.VisitAll(func(flag *pflag.Flag) {
 		name := variableFor(flag.Name)
-		if value := strings.TrimSpace(os.Getenv(name)); value != "" && !flag.Changed && err == nil {
+		if value := strings.TrimSpace(os.Getenv(name)); value != "" && !flag.Changed && !flag.Hidden && err == nil {
 			if err = flags.Set(flag.Name, value); err != nil {
 				err = fmt.Errorf("%s: %w", name, err)
 			}
@@ -71,7 +71,7 @@ func applySetting(flags *pflag.FlagSet, name string, value any) error {
 	if _, table := value.(map[string]any); table {
 		return fmt.Errorf("%q is a table, but settings stand at the top of the file", name)
 	}
-	if flag == nil || name == "config" || name == "help" {
+	if flag == nil || flag.Hidden || name == "config" || name == "help" {
 		return fmt.Errorf("unknown key %q%s", name, suggestion(flags, name))
 	}
 	values, isList := value.([]any)
@@ -95,7 +95,7 @@ func applySetting(flags *pflag.FlagSet, name string, value any) error {
 func suggestion(flags *pflag.FlagSet, name string) string {
 	text, nearest := ": `p2pd serve --help` lists the keys", maxTypo+1
 	flags.VisitAll(func(flag *pflag.Flag) {
-		if distance := levenshtein.ComputeDistance(strings.ToLower(name), flag.Name); distance > 0 && distance < nearest {
+		if distance := levenshtein.ComputeDistance(strings.ToLower(name), flag.Name); distance > 0 && distance < nearest && !flag.Hidden {
 			text, nearest = fmt.Sprintf(": did you mean %q?", flag.Name), distance
 		}
 	})

@@ -20,7 +20,10 @@ type Config struct {
 	Keys    [][]byte
 	Seeds   []string
 
-	Socket      string
+	// Private makes it one job's own: see private.go.
+	Private bool
+
+	Socket      string // with @ in front, an abstract one, which only the daemon's own user may use
 	SocketMode  fs.FileMode
 	SocketGroup string
 

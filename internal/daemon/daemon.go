@@ -44,6 +44,7 @@ type Daemon struct {
 	greeting gate.Gate // clients that have not said hello
 
 	stopping chan struct{}
+	deserted chan struct{}
 	workers  sync.WaitGroup
 	closing  sync.Once
 
@@ -71,7 +72,7 @@ func Start(config Config) (_ *Daemon, err error) {
 	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
 	config.Chunks = cmp.Or(config.Chunks, DefaultChunks)
 	d := &Daemon{
-		config: config, warnings: quiet.New(config.Log), stopping: make(chan struct{}),
+		config: config, warnings: quiet.New(config.Log), stopping: make(chan struct{}), deserted: make(chan struct{}),
 		known: map[string]rendezvous.Member{}, sessions: map[*session]bool{},
 	}
 	d.greeting.Limit = maxClients
@@ -121,6 +122,7 @@ func Start(config Config) (_ *Daemon, err error) {
 	d.links.Start(handler{d})
 	d.learnMembers()
 	d.workers.Go(d.followMembers)
+	d.workers.Go(d.awaitFirstClient)
 	d.workers.Go(func() { _ = d.http.Serve(web) }) // it ends when Close says so
 	d.workers.Go(func() { gate.AcceptAll(d.socket.listener, d.attach) })
 	return d, nil
@@ -174,9 +176,11 @@ func (d *Daemon) Close() {
 	})
 }
 
-func (d *Daemon) stopped() bool {
+func (d *Daemon) stopped() bool { return closed(d.stopping) || closed(d.deserted) }
+
+func closed(signal <-chan struct{}) bool {
 	select {
-	case <-d.stopping:
+	case <-signal:
 		return true
 	default:
 		return false

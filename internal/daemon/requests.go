@@ -67,6 +67,10 @@ func (s *session) handle(kind proto.Kind, body []byte) error {
 		var f proto.Bench
 		f.Parse(&r)
 		return s.locked(&r, func() error { s.startBench(f); return nil })
+	case proto.KindMeet:
+		var f proto.Meet
+		f.Parse(&r)
+		return s.locked(&r, func() error { s.meet(f); return nil })
 	case proto.KindStatus:
 		var f proto.Status
 		f.Parse(&r)
@@ -119,7 +123,7 @@ func (s *session) cancel(f proto.Cancel) error {
 		return fmt.Errorf("%d is not a reason to cancel", f.Code)
 	}
 	f.Reason = proto.Clip(f.Reason)
-	if s.collectives.Cancel(f) {
+	if s.collectives.Cancel(f) || s.answerMeet(proto.Done{Op: f.Op, Code: f.Code}) {
 		return nil
 	}
 	if m := s.members[f.Op]; m != nil {

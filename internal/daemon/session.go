@@ -57,6 +57,8 @@ type session struct {
 	regions     *region.Table
 	allowance   int // how many regions of tensors it may map
 	welcomed    bool
+	meeting     bool   // an introduction is under way
+	meetOp      uint64 // its operation, until that has been answered
 }
 
 func (s *session) Matched(f proto.Matched) { queue(s, f) }
@@ -74,7 +76,7 @@ func (d *Daemon) attach(accepted net.Conn) {
 	conn, err := fdio.New(socket)
 	d.mu.Lock()
 	defer d.unlock()
-	if err != nil || d.stopped() {
+	if err != nil || d.stopped() || !d.socket.admits(socket) {
 		socket.Close()
 		return
 	}
@@ -218,6 +220,7 @@ func (s *session) end(cause error) {
 	s.transfers.Detach()
 	regions := s.regions.Clear()
 	delete(d.sessions, s)
+	d.noteIfDeserted()
 	d.regions -= s.allowance
 	if s.welcomed {
 		d.clients--

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -26,6 +27,7 @@ const maxSocketPath = 107
 type socket struct {
 	listener net.Listener
 	lock     *os.File
+	abstract bool
 }
 
 func listenSocket(config Config) (_ *socket, err error) {
@@ -36,13 +38,17 @@ func listenSocket(config Config) (_ *socket, err error) {
 	if _, err := user.LookupGroup(proto.SystemGroup); path == proto.SystemSocket && err == nil {
 		group = cmp.Or(group, proto.SystemGroup)
 	}
-	s := &socket{}
+	s := &socket{abstract: strings.HasPrefix(path, "@")}
 	defer func() {
 		if err != nil {
 			s.close()
 			err = fmt.Errorf("socket %s: %w", path, err)
 		}
 	}()
+	if s.abstract {
+		s.listener, err = new(net.ListenConfig).Listen(context.Background(), "unix", path)
+		return s, err
+	}
 	if err := prepareFolder(path); err != nil {
 		return nil, err
 	}
@@ -61,6 +67,9 @@ func listenSocket(config Config) (_ *socket, err error) {
 	}
 	return s, os.Chmod(path, mode)
 }
+
+// admits stands in for the mode that an abstract socket lacks.
+func (s *socket) admits(client *net.UnixConn) bool { return !s.abstract || proto.SameUser(client) }
 
 func prepareFolder(path string) error {
 	if len(path) > maxSocketPath {

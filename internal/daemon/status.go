@@ -65,11 +65,11 @@ func (m *member) describe() proto.GroupStatus {
 func describeMembers(members []rendezvous.Member) []proto.Member {
 	described := []proto.Member{}
 	for _, m := range members {
-		addresses := []string{}
+		member := proto.Member{Name: m.Name, Incarnation: m.Incarnation, Addresses: []string{}, Gossip: []string{}}
 		for _, a := range m.Addresses {
-			addresses = append(addresses, a.Link().String())
+			member.Addresses, member.Gossip = append(member.Addresses, a.Link().String()), append(member.Gossip, a.Gossip().String())
 		}
-		described = append(described, proto.Member{Name: m.Name, Addresses: addresses})
+		described = append(described, member)
 	}
 	return described
 }

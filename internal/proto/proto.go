@@ -93,6 +93,7 @@ const (
 	KindCollective
 	KindPush
 	KindAbstain
+	KindMeet
 )
 
 // Frames from the daemon.

@@ -110,6 +110,13 @@ type Bench struct {
 	Node         string
 }
 
+// Meet asks a private daemon to join a node.
+type Meet struct {
+	Op        uint64
+	Node      string
+	Addresses string // for gossip, each IP:PORT, with spaces between
+}
+
 func (f Hello) Append(to []byte) []byte {
 	return finish(to, begin(to, KindHello).Text(f.Magic).Int(f.MinVersion).Int(f.MaxVersion))
 }
@@ -192,3 +199,9 @@ func (f Bench) Append(to []byte) []byte {
 }
 
 func (f *Bench) Parse(r *wire.Reader) { *f = Bench{r.U64(), r.Int(), r.Text()} }
+
+func (f Meet) Append(to []byte) []byte {
+	return finish(to, begin(to, KindMeet).U64(f.Op).Text(f.Node).Text(f.Addresses))
+}
+
+func (f *Meet) Parse(r *wire.Reader) { *f = Meet{r.U64(), r.Text(), r.Text()} }

@@ -22,8 +22,12 @@ type StatusResult struct {
 
 // Member is a node of the cluster.
 type Member struct {
-	Name      string   `json:"name"`
+	Name string `json:"name"`
+	// Incarnation is higher for each run of the node. It is text because JSON's numbers are too short.
+	Incarnation uint64 `json:"incarnation,string"`
+	// Addresses are where it accepts links, and Gossip where it can be joined.
 	Addresses []string `json:"addresses"`
+	Gossip    []string `json:"gossip"`
 }
 
 // GroupStatus describes one rank that is held on this node.

@@ -2,9 +2,12 @@ package proto
 
 import (
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
+
+	"golang.org/x/sys/unix"
 )
 
 // SystemSocket is where a daemon that serves all users listens, for members of SystemGroup.
@@ -22,4 +25,15 @@ func UserSockets() []string {
 		return append([]string{first}, slices.DeleteFunc(paths, func(path string) bool { return path == first })...)
 	}
 	return paths
+}
+
+// SameUser tells whether the other end belongs to this process's user.
+func SameUser(socket *net.UnixConn) (same bool) {
+	if raw, err := socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+			same = err == nil && int(peer.Uid) == os.Getuid()
+		})
+	}
+	return same
 }

@@ -52,7 +52,8 @@ class Channel:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._serving: set[int] = set()
         self._in_background = False
-        threading.Thread(target=self._work, name="p2pd", daemon=True).start()
+        self._thread = threading.Thread(target=self._work, name="p2pd", daemon=True)
+        self._thread.start()
 
     def write(self, frame: bytes, fd: int = -1) -> None:
         with self.lock:
@@ -70,6 +71,8 @@ class Channel:
             raise op.failure(InvalidError, _REENTERED)
         op.timeout, op.due = timeout, monotonic() + timeout
         with self.lock:
+            if op.done:  # cancelled while it waited for its turn
+                return
             if self._cause:
                 raise op.failure(DaemonError, self._cause)
             op.number = self._last_number = self._last_number + 1
@@ -81,7 +84,7 @@ class Channel:
                     self._next_due = op.due
                 self.write(frame)
             except BaseException as error:
-                op.not_started(self, error)
+                op.abstain(self, str(error) or type(error).__name__)
                 if op.number in self.operations:
                     self.cancel(op)
                 else:
@@ -107,6 +110,13 @@ class Channel:
                 self.write(_wire.cancel(op.number, code, reason))
                 self.expect_end(op)
 
+    def limit(self, op: Operation, timeout: float) -> None:
+        """Give a deadline to an operation that has none."""
+        with self.lock:
+            if op.due == math.inf:
+                op.timeout, op.due = timeout, monotonic() + timeout
+                self._next_due = min(self._next_due, op.due)
+
     def expect_end(self, op: Operation) -> None:
         """Take it that the daemon is frozen unless it ends the operation soon."""
         with self.lock:
@@ -120,8 +130,9 @@ class Channel:
             if self.operations.pop(op.number, None):
                 self.inline_bytes -= op.inline_size
             op.release(self)
-        for callback in op.callbacks:
-            self.later(callback)
+            callbacks, op.callbacks = op.callbacks, ()
+            for callback in callbacks:
+                self.later(callback)
         if self._followers:
             self._notify()
 
@@ -255,6 +266,11 @@ class Channel:
         with self.lock, contextlib.suppress(OSError):  # the daemon may have closed first
             self._stream.socket.shutdown(socket.SHUT_WR)
         self._serve(lambda: False)
+
+    def stop(self) -> None:
+        """Close, and let the callbacks run. A thread that outlives the interpreter in C++ code aborts the process."""
+        self.close()
+        self._thread.join(_CONFIRM_TIMEOUT)
 
     def abandon(self) -> None:
         """Leave the connection to the parent of this forked process. No other thread exists, and no lock is sound."""

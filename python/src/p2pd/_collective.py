@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from . import _buffer, _call, _wire
 from ._call import Call
 from ._operation import Operation
-from ._piece import Piece
+from ._piece import Piece, overlap
 
 if TYPE_CHECKING:
     from ._channel import Channel
@@ -23,7 +23,6 @@ class Collective(Operation):
         self._inline = call.in_size <= _wire.MAX_INLINE and call.out_size <= _wire.MAX_INLINE
         self._final: Piece | None = None  # if set, where the result is copied at the end
         self._work = self._seq = 0
-        self._overlapping = not self._inline and self._untangle(call)
 
     def describe(self) -> str:
         return f"{_call.NAMES[self._kind]} in group {self._name!r}"
@@ -35,12 +34,12 @@ class Collective(Operation):
         smaller is this rank's block of the larger. Any other overlap costs a copy of the smaller.
         """
         source, target = call.source, call.target
-        (in_start, in_end), (out_start, out_end) = source.bounds(), target.bounds()
-        if not (call.in_size and call.out_size and in_start < out_end and out_start < in_end):
+        if not (call.in_size and call.out_size and overlap(source, target)):
             return False
+        in_start, out_start = source.bounds()[0], target.bounds()[0]
         gathers = call.kind in (_call.ALL_GATHER, _call.GATHER)
         shift = in_start - out_start if gathers else out_start - in_start
-        alike = (source.address and target.address) or source is target
+        alike = (source.dense and target.dense) or source is target
         if alike and shift == call.own_offset and call.kind != _call.ALL_TO_ALL:
             return True
         copy = _buffer.piece(bytearray(min(call.in_size, call.out_size)), True)
@@ -54,13 +53,14 @@ class Collective(Operation):
     def request(self, channel: "Channel") -> bytes:
         call, memory = self._call, channel.memory
         assert call
-        self._seq = self._sent[_EVERYONE] = self._sent.get(_EVERYONE, 0) + 1
+        overlapping = not self._inline and self._untangle(call)
+        self._take_number()
         source, target, work, held, data = _UNUSED, _UNUSED, 0, False, b""
         if not self._inline:
             area = memory.lend_work_area(self)
             work, self._work = area.number, area.address
             # A link may still be reading an input when its result arrives, so one that overlaps the output is staged.
-            if not self._overlapping:
+            if not overlapping:
                 source = memory.shared(self, call.source.address, call.in_size) or source
             target = memory.shared(self, call.target.address, call.out_size) or target
         elif channel.inline_bytes + (size := max(call.in_size, call.out_size)) > _wire.COLLECTIVE_BUDGET:
@@ -72,9 +72,13 @@ class Collective(Operation):
         places = (source, target, work, held, data)
         return _wire.collective(self.number, self.group, self._seq, agreed, call.dtype, sizes, *places)
 
-    def not_started(self, channel: "Channel", error: BaseException) -> None:
-        if self._seq:
-            channel.write(_wire.abstain(self.group, self._seq, str(error) or type(error).__name__))
+    def _take_number(self) -> None:
+        self._seq = self._sent[_EVERYONE] = self._sent.get(_EVERYONE, 0) + 1
+
+    def abstain(self, channel: "Channel", reason: str) -> None:
+        if not self._seq:
+            self._take_number()
+        channel.write(_wire.abstain(self.group, self._seq, reason))
 
     def on_frame(self, channel: "Channel", kind: int, buffer: bytes, at: int) -> None:
         call = self._call

@@ -93,7 +93,7 @@ def connect(socket: str | os.PathLike[str] | None = None, *, timeout: float | No
 @atexit.register
 def _close_all() -> None:
     for channel in list(_channels):
-        channel.close()
+        channel.stop()
 
 
 def _abandon_all() -> None:

@@ -3,8 +3,8 @@
 import builtins
 
 
-class Error(Exception):
-    """The base of every error that p2pd raises."""
+class Error(RuntimeError):
+    """The base of every error that p2pd raises. Scripts written for Gloo or NCCL catch RuntimeError."""
 
     def __init_subclass__(cls) -> None:
         if cls.__module__ == __name__:

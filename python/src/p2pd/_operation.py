@@ -50,7 +50,7 @@ class Operation:
         """Return the frame that starts it. The channel's lock is held."""
         raise NotImplementedError
 
-    def not_started(self, channel: "Channel", error: BaseException) -> None:
+    def abstain(self, channel: "Channel", reason: str) -> None:
         """Learn that the request may not have been written. The channel's lock is held."""
 
     def failure(self, kind: type[_errors.Error], cause: object) -> _errors.Error:

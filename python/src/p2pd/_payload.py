@@ -26,7 +26,9 @@ def _find_piece_maker(kind: type) -> Callable[[Any, bool], Piece]:
     # A value can only be of a library that its maker has imported.
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     maker: Callable[[Any, bool], Piece] = _buffer.piece
-    if torch and issubclass(kind, torch.Tensor):
+    if kind is Concatenation:
+        maker = _Joined
+    elif torch and issubclass(kind, torch.Tensor):
         maker = library("torch").piece
     elif numpy and issubclass(kind, (numpy.ndarray, numpy.generic)):
         maker = library("numpy").piece
@@ -128,6 +130,36 @@ class Payload:
             raise MismatchError(f"the receive expects {next(iter(unused))!r}, but the send does not have it")
         self.names, self.pieces = list(sent), pieces
         self._measure()
+
+
+class Concatenation(list[Any]):
+    """Arrays of one dtype, which a collective takes as one, end to end."""
+
+    @property
+    def itemsize(self) -> int:
+        return int(self[0].itemsize)
+
+
+class _Joined(Piece):
+    __slots__ = ()
+
+    dense = False
+
+    def __init__(self, arrays: Concatenation, writable: bool) -> None:
+        payload = Payload({str(index): array for index, array in enumerate(arrays)}, writable)
+        dtypes = sorted({piece.entry[1] for piece in payload.pieces})
+        if len(dtypes) != 1:
+            raise InvalidError(f"a list's tensors must have one dtype, but this has {' and '.join(dtypes) or 'none'}")
+        super().__init__(("", dtypes[0], (), payload.size), payload, 0)
+
+    def parts(self) -> list[Piece]:
+        return list(self.owner.pieces)
+
+    def read(self, offset: int, length: int, target: int) -> None:
+        self.owner.read(offset, length, target)
+
+    def write(self, offset: int, length: int, source: int) -> None:
+        self.owner.write(offset, length, source)
 
 
 def _named_piece(name: Any, value: Any, writable: bool) -> Piece:

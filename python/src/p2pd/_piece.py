@@ -1,7 +1,7 @@
 """One array as a run of bytes in row-major order, whatever its library and its strides."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import memmove
 from typing import Any
 
@@ -14,6 +14,9 @@ class Piece:
 
     __slots__ = ("address", "entry", "owner")
 
+    dense = True  # its bytes lie in order between its bounds
+    ready: Any = None  # a CUDA event, before which the data is not there
+
     def __init__(self, entry: Entry, owner: Any, address: int) -> None:
         self.entry = entry
         self.owner = owner
@@ -22,6 +25,10 @@ class Piece:
     def bounds(self) -> tuple[int, int]:
         """Return the address of the lowest byte, and of the one after the highest."""
         return self.address, self.address + self.entry[3]
+
+    def parts(self) -> "Sequence[Piece]":
+        """Return the arrays that it is made of."""
+        return (self,)
 
     def read(self, offset: int, length: int, target: int) -> None:
         memmove(target, self.address + offset, length)
@@ -37,6 +44,8 @@ class StridedPiece(Piece):
     """
 
     __slots__ = ()
+
+    dense = False
 
     def __init__(self, entry: Entry, owner: Any) -> None:
         super().__init__(entry, owner, 0)
@@ -99,6 +108,17 @@ def _slices(array: Any, start: int, stop: int) -> Iterator[Any]:
         yield array[first:last]
     if tail:
         yield from _slices(array[last], 0, tail)
+
+
+def overlap(a: Piece, b: Piece) -> bool:
+    """Tell whether any array of one reaches into the bounds of any array of the other."""
+    spans = sorted((*p.bounds(), side) for side, piece in enumerate((a, b)) for p in piece.parts() if p.entry[3])
+    reach = [0, 0]
+    for start, end, side in spans:
+        if start < reach[1 - side]:
+            return True
+        reach[side] = max(reach[side], end)
+    return False
 
 
 def overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...], element: int) -> bool:

@@ -27,6 +27,7 @@ _MFD_CLOEXEC_AND_SEALING = 3
 
 _numbers = itertools.count(_wire.RECV_STAGING + 1)  # staging takes the first ones
 _tensor_regions: dict[int, "Region"] = {}
+_staging_regions: dict[int, "Region"] = {}  # by address, since all connections number theirs alike
 
 
 def _checked(result: int) -> int:
@@ -62,14 +63,17 @@ class Region:
             raise LimitError(f"cannot allocate {size} bytes of shared memory: {error}") from error
         if use == _wire.TENSORS:
             _tensor_regions[self.number] = self
+        else:
+            _staging_regions[self.address] = self
 
     def free(self) -> None:
         """Take no lock: the garbage collector calls this at any point."""
         _tensor_regions.pop(self.number, None)
-        _libc.munmap(self.address, self.size)
-        os.close(self.fd)
+        _staging_regions.pop(self.address, None)
         for callback in self.on_free:
             callback(self.number)
+        _libc.munmap(self.address, self.size)
+        os.close(self.fd)
 
     def detach(self) -> None:
         """Put a private copy at the same address, out of reach of a daemon that may still be using it."""
@@ -80,7 +84,16 @@ class Region:
 
 
 def region_holding(address: int, size: int) -> Region | None:
-    for region in _tensor_regions.copy().values():
+    """Return the array from `empty` that holds these bytes, if one does."""
+    return _holding(_tensor_regions, address, size)
+
+
+def staging_holding(address: int) -> Region | None:
+    return _holding(_staging_regions, address, 1)
+
+
+def _holding(regions: dict[int, Region], address: int, size: int) -> Region | None:
+    for region in regions.copy().values():
         if region.address <= address and address + size <= region.address + region.size:
             return region
     return None

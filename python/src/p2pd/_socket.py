@@ -26,7 +26,7 @@ def _dial(path: str, own: bool, timeout: float) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     connection.settimeout(timeout)
     try:
-        connection.connect(path)
+        connection.connect("\0" + path[1:] if path.startswith("@") else path)
         _, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
     except OSError as error:
         connection.close()
@@ -37,7 +37,7 @@ def _dial(path: str, own: bool, timeout: float) -> socket.socket | None:
                 f'permission denied at {path}: this user must be in the socket\'s group, usually "p2pd"'
             ) from None
         raise DaemonError(f"cannot connect to {path}: {error}") from None
-    if own and uid != os.getuid():  # anyone can make a folder in /tmp
+    if own and uid != os.getuid():  # anyone can make a folder in /tmp, or take an abstract name
         connection.close()
         return None
     return connection
@@ -66,7 +66,7 @@ def attach(named: str | None, timeout: float) -> tuple[socket.socket, str, int]:
     named = named or os.environ.get("P2PD_SOCKET")
     paths = [named] if named else [*_user_sockets(), _SYSTEM_SOCKET]
     for path in paths:
-        if connection := _dial(path, not named and path != _SYSTEM_SOCKET, timeout):
+        if connection := _dial(path, path.startswith("@") if named else path != _SYSTEM_SOCKET, timeout):
             try:
                 return connection, *_greet(connection)
             except (OSError, struct.error) as error:

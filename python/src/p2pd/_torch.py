@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
+from . import _cuda
 from ._errors import InvalidError
-from ._piece import Piece, StridedPiece, overlaps_itself
+from ._piece import Entry, Piece, StridedPiece, overlaps_itself
 
 _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _DTYPES = {name: d for name, d in _DTYPES.items() if not name.startswith("q")}  # quantized ones need a scale
@@ -49,7 +50,11 @@ def piece(tensor: torch.Tensor, writable: bool) -> Piece:
     if writable and overlaps_itself(entry[2], tensor.stride(), 1):
         raise InvalidError("the tensor's elements share memory")
     if tensor.is_cuda:
-        torch.cuda.current_stream(tensor.device).synchronize()  # the copies may run on another thread's stream
+        return _cuda.Streamed(_cuda.Dense(entry, tensor) if tensor.is_contiguous() else _strided(entry, tensor))
+    return _strided(entry, tensor)
+
+
+def _strided(entry: Entry, tensor: torch.Tensor) -> Piece:
     tensor = torch.atleast_1d(tensor.detach())  # type: ignore[no-untyped-call,unused-ignore]
     if tensor.itemsize not in _INTEGERS:
         tensor = torch.view_as_real(tensor)

@@ -35,7 +35,8 @@ WELCOME, FATAL, DONE, MATCHED, COPY, ARRIVED, STAGE, RESULT, PULL = range(64, 73
     _COLLECTIVE,
     _PUSH,
     _ABSTAIN,
-) = range(1, 17)
+    _MEET,
+) = range(1, 18)
 
 Place = tuple[int, int, int]
 """How a payload passes, and for SHARED its region and offset."""
@@ -120,6 +121,10 @@ def cancel(op: int, code: int, reason: str) -> bytes:
 
 def status(op: int, group: str) -> bytes:
     return _frame(_STATUS, OP.pack(op), _text(group))
+
+
+def meet(op: int, node: str, addresses: list[str]) -> bytes:
+    return _frame(_MEET, OP.pack(op), _text(node), _text(" ".join(addresses)))
 
 
 def collective(

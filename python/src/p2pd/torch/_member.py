@@ -1,0 +1,122 @@
+"""A rank's part in one process group: starting operations, and leaving."""
+
+import atexit
+import logging
+import math
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from torch import Tensor
+
+from .._call import Call
+from .._collective import Collective
+from .._operation import Operation
+from . import _interrupt
+from ._helpers import helpers
+from ._order import Order
+from ._placement import Placement
+from ._work import Work
+
+# How long an exit waits for futures' callbacks. A thread that is still in torch's C++ afterwards aborts the process.
+_EXIT_PATIENCE = 5.0
+
+# C++ does not keep the Python half of a backend alive in every release.
+_members: set["Member"] = set()
+
+
+class Member:
+    _warned_of_shared_hosts = False
+
+    def _take_part(self, placement: Placement, timeout: timedelta) -> None:
+        self._group, self._shares_hosts = placement
+        self._order = Order(self._group._channel)
+        self._timeout = timeout.total_seconds()
+        self._launched = 0
+        _members.add(self)
+        _interrupt.watch()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout.total_seconds()
+
+    def shutdown(self) -> None:
+        """Let the collectives that were called end, and leave."""
+        try:
+            self._drain()
+        finally:
+            Member.abort(self)
+
+    def abort(self) -> None:
+        for op in self._order.unfinished():
+            self._order.cancel(op, reason="the group was closed")
+        self._group.close()
+        self._group._owner = None  # the connection goes with its last group, though torch may keep this object
+        _members.discard(self)
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._launched
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0 already."""
+
+    def _timeout_of(self, opts: Any) -> float:
+        """Python's callers leave a timeout negative to mean the group's, and those in C++ leave it zero."""
+        seconds: float = opts.timeout.total_seconds()
+        return seconds if seconds > 0 else self._timeout
+
+    def _launch(self, calls: Sequence[Call], outputs: list[Tensor], opts: Any, last: bool = False) -> Work | None:
+        """Return None if the caller asked to wait, and otherwise the handle. `last` makes it follow all before it."""
+        group, order, timeout = self._group, self._order, self._timeout_of(opts)
+        self._launched += 1
+        waits, ops = not getattr(opts, "asyncOp", True), []
+        for call in calls:
+            call.out = None  # so that an operation which has ended holds no tensor
+            op, pieces = Collective(group._number, group.name, group._sent, call), call.source.parts()
+            if call.target is not call.source:
+                pieces = (*pieces, *call.target.parts())
+            if any(piece.ready for piece in pieces):
+                self._warn_of_shared_hosts()
+            elif waits and len(calls) == 1 and order.is_clear():
+                order.channel.run(op, timeout)
+                return None
+            order.submit(op, timeout, pieces, order.unfinished() if last else [])
+            ops.append(op)
+        work = Work(order, ops, outputs, timeout)
+        if waits:
+            work.wait()
+            return None
+        order.channel.serve_in_background()
+        return work
+
+    def _transfer(self, op: Operation, outputs: list[Tensor]) -> Work:
+        assert op.payload
+        self._order.submit(op, math.inf, op.payload.pieces, None)
+        self._order.channel.serve_in_background()
+        return Work(self._order, (op,), outputs, self._timeout)
+
+    def _drain(self) -> None:
+        for op in self._order.unfinished():
+            self._order.channel.serve(op)
+
+    def _warn_of_shared_hosts(self) -> None:
+        if self._shares_hosts and not Member._warned_of_shared_hosts:
+            Member._warned_of_shared_hosts = True
+            logging.getLogger("p2pd").warning(
+                "p2pd: group %r has CUDA tensors and several ranks on one machine, whose data goes through host "
+                "memory and not over NVLink. Use NCCL within a node, and new_group(backend='p2pd') between nodes.",
+                self._group.name,
+            )
+
+
+@atexit.register
+def _leave_all() -> None:
+    members = list(_members)
+    for member in members:
+        Member.abort(member)
+    for member in members:
+        member._order.channel.stop()
+    helpers.await_idle(_EXIT_PATIENCE)
+
+
+os.register_at_fork(after_in_child=_members.clear)

@@ -1,0 +1,138 @@
+"""What torch.distributed calls the handle of an operation."""
+
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from time import monotonic
+
+import torch
+import torch.distributed as dist
+
+from .. import _wire
+from .._errors import Error, TimeoutError
+from .._operation import Operation
+from . import _interrupt
+from ._helpers import helpers
+from ._order import Order
+
+_NO_TIMEOUT = timedelta(0)
+
+
+class Work(dist.Work):
+    """Some operations, and the tensors that they write.
+
+    As on Gloo, the group's timeout for a send or a receive runs from the wait, so one may be posted long ahead.
+    """
+
+    def __init__(self, order: Order, ops: Sequence[Operation], outputs: list[torch.Tensor], timeout: float) -> None:
+        super().__init__()
+        self._order, self._ops, self._outputs, self._timeout = order, ops, outputs, timeout
+        self._future: torch.futures.Future[list[torch.Tensor]] | None = None
+
+    def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
+        """A timeout given here ends the wait alone. Ctrl-C cancels the operations."""
+        limit = timeout.total_seconds() if timeout and timeout > _NO_TIMEOUT else math.inf
+        until, due = monotonic() + limit, monotonic() + self._timeout
+        order = self._order
+        try:
+            for op in self._ops:
+                if not op.done:
+                    self._await(op, until, due)
+                    if not op.done:
+                        raise op.failure(TimeoutError, f"still in flight after waiting {limit:g} s")
+        except Error:
+            raise
+        except BaseException:
+            self.abort()
+            for op in self._ops:
+                order.channel.serve(op)
+            raise
+        self.result()
+        return True
+
+    def _await(self, op: Operation, until: float, due: float) -> None:
+        channel = self._order.channel
+        if until == math.inf:
+            channel.serve(op, due)
+            if not op.done:
+                op.timeout = self._timeout
+                self._order.cancel(op, _wire.TIMED_OUT)
+        channel.serve(op, until)
+        if channel.ended and not op.done:  # it had yet to start
+            self._order.cancel(op)
+
+    def is_completed(self) -> bool:
+        return all(op.done for op in self._ops)
+
+    def is_success(self) -> bool:
+        return not self.exception()
+
+    def exception(self) -> Error | None:
+        return next((op.error for op in self._ops if op.error), None)
+
+    def result(self) -> list[torch.Tensor]:
+        if not self.is_completed():
+            self.wait()
+        if error := self.exception():
+            raise error
+        return self._outputs
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def source_rank(self) -> int:
+        self.wait()
+        source = self._ops[0].source if self._ops else None
+        return -1 if source is None else source
+
+    _source_rank = source_rank
+
+    def abort(self) -> None:
+        for op in self._ops:
+            self._order.cancel(op)
+
+    def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
+        if self._future is None:
+            self._future = _Promise(self._order, self._ops, self._outputs, self._timeout).future
+        return self._future
+
+
+class _Promise:
+    """Completes a torch future on a helper thread, because its callbacks run there and may block."""
+
+    def __init__(self, order: Order, ops: Sequence[Operation], outputs: list[torch.Tensor], timeout: float) -> None:
+        self._order, self._ops = order, ops
+        devices = list({tensor.device for tensor in outputs if tensor.is_cuda})
+        self._ended: torch.futures.Future[None] = torch.futures.Future(devices=devices)
+
+        def outcome(_: object) -> list[torch.Tensor]:
+            for op in ops:
+                if op.error:
+                    raise op.error
+            return outputs
+
+        # To C++, a future with set_exception has succeeded, with the exception as its value. One from then has failed.
+        self.future = self._ended.then(outcome)
+        with order.channel.lock:
+            pending = [op for op in ops if not op.done]
+            self._left = len(pending)
+            for op in pending:
+                op.callbacks += (self._count,)
+                order.channel.limit(op, timeout)
+            if pending:
+                _interrupt.cancellers.add(self._cancel)
+                return
+        self._complete()
+
+    def _cancel(self) -> None:
+        for op in self._ops:
+            self._order.cancel(op, reason="interrupted")
+
+    def _count(self) -> None:
+        self._left -= 1  # only the channel's own thread calls back
+        if not self._left:
+            helpers.run(self._complete)
+
+    def _complete(self) -> None:
+        _interrupt.cancellers.discard(self._cancel)
+        self._ended.set_result(None)
