@@ -1,43 +1,30 @@
-"""The class that torch.distributed is given."""
+"""p2pd as a c10d Backend, which PyTorch 2.14 and later let Python implement."""
 
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
-from torch._C._distributed_c10d import Backend as _TorchBackend
+from torch._C import _distributed_c10d as c10d
 
-from ._collectives import Collectives, bare, only
-from ._meeting import Meeting
-from ._placement import form
-from ._work import Work
-
-NAME = "p2pd"
-# A group's name in errors and in `p2pd status` lists its global ranks, if they are few.
-_MAX_LISTED = 8
+from ._collectives import Collectives
+from ._transfers import Transfers
 
 
-class Operations(Collectives):
-    def send(self, tensors: list[Tensor], dst: int, tag: int) -> Work:
-        return self._transfer(self._group._send(bare(only(tensors)), dst, tag), [])
+class Backend(Collectives, Transfers, c10d.Backend):  # type: ignore[misc]
+    supports_splitting = True
 
-    def recv(self, tensors: list[Tensor], src: int | None, tag: int) -> Work:
-        return self._transfer(self._group._recv(src, tag, bare(only(tensors)), None), tensors)
-
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
-        return Operations.recv(self, tensors, None, tag)
-
-    def getBackendName(self) -> str:
-        return NAME
-
-
-class Backend(Operations, _TorchBackend):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
-        _TorchBackend.__init__(self, rank, size)
-        self._take_part(form(Meeting(store, rank, size, timeout.total_seconds()), name), timeout)
+        c10d.Backend.__init__(self, rank, size)
+        self._take_part(store, rank, size, timeout, name)
 
+    @property
+    def options(self) -> Any:
+        return c10d.Backend.Options(self.getBackendName(), timedelta(seconds=self._timeout))
 
-def create(opts: Any, _options: object) -> Any:
-    ranks = opts.global_ranks_in_group
-    listed = str(ranks).replace(" ", "") if 0 < len(ranks) <= _MAX_LISTED else ""
-    return Backend(opts.store, opts.group_rank, opts.group_size, opts.timeout, f"torch-{opts.group_id}{listed}")
+    def split(self, store: dist.Store, ranks: list[int], opts: Any) -> "Backend | None":
+        if self._group.rank not in ranks:
+            return None
+        return Backend(store, ranks.index(self._group.rank), len(ranks), opts._timeout, "torch-split")
+
+    def perform_nocolor_split(self, _device: object) -> None:
+        """A rank that is left out of a new group has nothing to do."""

@@ -23,7 +23,7 @@ from .._call import (
 )
 from .._errors import InvalidError
 from .._payload import Concatenation
-from ._member import Member
+from ._member import Member, bare, only
 from ._work import Work
 
 _OPS = {
@@ -39,17 +39,6 @@ _OPS = {
 }
 _OP_NAMES = {int(getattr(dist.ReduceOp, name)): ours for name, ours in _OPS.items()}
 _PREMUL_SUM = int(dist.ReduceOp.PREMUL_SUM)
-
-
-def only(items: Sequence[Any]) -> Any:
-    if len(items) != 1:
-        raise InvalidError(f"p2pd takes one tensor for each rank, not {len(items)}")
-    return items[0]
-
-
-def bare(tensor: Tensor) -> Tensor:
-    """Return an alias that autograd does not watch. Scripts rely on a collective's writes going unnoticed."""
-    return tensor.data
 
 
 def _joined(tensors: Sequence[Tensor]) -> Concatenation:
@@ -103,7 +92,7 @@ class Collectives(Member):
         return self._launch([call.blocked(self._counts(blocks))], outputs, opts)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
-        return Collectives.reduce_scatter_single_coalesced(self, [output], [tensor], opts)
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Work | None:
         pairs = zip(map(bare, outputs), map(bare, inputs), strict=True)
@@ -125,7 +114,7 @@ class Collectives(Member):
         return self._launch(calls, [tensor for of_rank in outputs for tensor in of_rank], opts)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
-        return Collectives.all_gather_single_coalesced(self, [output], [tensor], opts)
+        return self.all_gather_single_coalesced([output], [tensor], opts)
 
     def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Work | None:
         pairs = zip(map(bare, outputs), map(bare, inputs), strict=True)
@@ -167,7 +156,7 @@ class Collectives(Member):
         if isinstance(opts, timedelta):
             timeout, opts = opts, dist.BarrierOptions()
             opts.timeout = timeout
-        if work := Collectives.barrier(self, opts):
+        if work := self.barrier(opts):
             work.wait()
 
     def _reduction(self, kind: int, out: Any, tensor: Any, opts: Any, root: int = 0) -> Call:

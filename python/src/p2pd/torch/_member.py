@@ -8,17 +8,21 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from .._call import Call
 from .._collective import Collective
+from .._errors import InvalidError
 from .._operation import Operation
 from . import _interrupt
 from ._helpers import helpers
+from ._meeting import Meeting
 from ._order import Order
-from ._placement import Placement
+from ._placement import form
 from ._work import Work
 
+NAME = "p2pd"
 # How long an exit waits for futures' callbacks. A thread that is still in torch's C++ afterwards aborts the process.
 _EXIT_PATIENCE = 5.0
 
@@ -26,16 +30,39 @@ _EXIT_PATIENCE = 5.0
 _members: set["Member"] = set()
 
 
+def only(items: Sequence[Any]) -> Any:
+    if len(items) != 1:
+        raise InvalidError(f"p2pd takes one tensor for each rank, not {len(items)}")
+    return items[0]
+
+
+def bare(tensor: Tensor) -> Tensor:
+    """Return an alias that autograd does not watch. Scripts rely on a collective's writes going unnoticed."""
+    return tensor.data
+
+
 class Member:
     _warned_of_shared_hosts = False
 
-    def _take_part(self, placement: Placement, timeout: timedelta) -> None:
-        self._group, self._shares_hosts = placement
-        self._order = Order(self._group._channel)
+    def _take_part(self, store: dist.Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
         self._timeout = timeout.total_seconds()
+        self._group, self._shares_hosts = form(Meeting(store, rank, size, self._timeout), name)
+        self._order = Order(self._group._channel)
         self._launched = 0
+        self._batch: list[Operation] | None = None
         _members.add(self)
         _interrupt.watch()
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def start_coalescing(self, _device: object = None) -> None:
+        """Operations start at once regardless, since none holds up another. They are only gathered into one handle."""
+        self._batch = []
+
+    def end_coalescing(self, _device: object = None) -> Work:
+        ops, self._batch = self._batch or [], None
+        return Work(self._order, ops, [], self._timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout.total_seconds()
@@ -45,7 +72,7 @@ class Member:
         try:
             self._drain()
         finally:
-            Member.abort(self)
+            self.abort()
 
     def abort(self) -> None:
         for op in self._order.unfinished():
@@ -82,18 +109,21 @@ class Member:
                 return None
             order.submit(op, timeout, pieces, order.unfinished() if last else [])
             ops.append(op)
-        work = Work(order, ops, outputs, timeout)
         if waits:
-            work.wait()
+            Work(order, ops, outputs, timeout).wait()
             return None
-        order.channel.serve_in_background()
-        return work
+        return self._hand_over(ops, outputs, timeout)
 
     def _transfer(self, op: Operation, outputs: list[Tensor]) -> Work:
         assert op.payload
         self._order.submit(op, math.inf, op.payload.pieces, None)
+        return self._hand_over([op], outputs, self._timeout)
+
+    def _hand_over(self, ops: list[Operation], outputs: list[Tensor], timeout: float) -> Work:
+        if self._batch is not None:
+            self._batch += ops
         self._order.channel.serve_in_background()
-        return Work(self._order, (op,), outputs, self._timeout)
+        return Work(self._order, ops, outputs, timeout)
 
     def _drain(self) -> None:
         for op in self._order.unfinished():
@@ -113,7 +143,7 @@ class Member:
 def _leave_all() -> None:
     members = list(_members)
     for member in members:
-        Member.abort(member)
+        member.abort()
     for member in members:
         member._order.channel.stop()
     helpers.await_idle(_EXIT_PATIENCE)
