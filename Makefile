@@ -30,7 +30,7 @@ lint: $(venv) $(golangci_lint)
 	go build -o .tools/gen ./internal/reduce/gen && cd .tools && ./gen && for f in loops_amd64.*; do cmp $$f ../internal/reduce/$$f || exit; done
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
-	.venv/bin/mypy --config-file python/pyproject.toml python/src bench
+	.venv/bin/mypy --config-file python/pyproject.toml python/src python/hatch_build.py bench examples
 
 simulate:
 	go test ./internal/simulation -timeout 1h -seeds 100000

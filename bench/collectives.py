@@ -4,10 +4,10 @@ import statistics
 import subprocess
 from pathlib import Path
 
-from contenders import Contender, Iperf, Job, race
+from contenders import Contender, Iperf, Job
 from netlab import Cluster, Lab, address
 from report import Report
-from speed import measure
+from speed import compare_delays, measure
 
 HERE = Path(__file__).resolve().parent
 TENSOR = 64 << 20
@@ -17,8 +17,8 @@ OPERATIONS = ("all_reduce", "reduce_scatter")
 class Collective(Job):
     script = HERE / "collective_rank.py"
 
-    def __init__(self, lab: Lab, cluster: Cluster | None, operation: str, size: int = TENSOR, rounds: int = 1) -> None:
-        super().__init__(lab, cluster, operation, f"--ranks={lab.hosts}", size=size, rounds=rounds)
+    def __init__(self, lab: Lab, cluster: Cluster | None, *options: str, size: int = TENSOR, rounds: int = 1) -> None:
+        super().__init__(lab, cluster, *options, f"--ranks={lab.hosts}", size=size, rounds=rounds)
         self.least_sent = size // 2
 
     def combine(self, by_rank: list[list[float]]) -> list[float]:
@@ -101,12 +101,8 @@ def rails(binary: Path, turns: int, report: Report) -> None:
 
 def latency(binary: Path, turns: int, report: Report) -> None:
     with Lab("open", binary) as lab:
-        ours, gloo = (Collective(lab, cluster, "all_reduce", 4, 200) for cluster in (Cluster(lab).start(), None))
-        race({"p2pd": ours, "Gloo": gloo}, 4 * turns)
-    times = [statistics.median(job.seconds) for job in (ours, gloo)]
-    report.figure("p2pd, 4-byte all_reduce", times[0] * 1e6, "µs")
-    report.figure("Gloo, 4-byte all_reduce", times[1] * 1e6, "µs")
-    report.at_most("time, p2pd / Gloo", times[0] / times[1], 1.5)
+        jobs = [Collective(lab, cluster, "all_reduce", size=4, rounds=200) for cluster in (Cluster(lab).start(), None)]
+        compare_delays("all_reduce", jobs, turns, report)
 
 
 def kernels(_binary: Path, turns: int, report: Report) -> None:

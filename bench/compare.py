@@ -1,6 +1,6 @@
 """Run p2pd and its peers side by side in the lab, and print each ratio beside its target. Needs root.
 
-make bench                      every case
+make bench                      every case but cuda, which needs a GPU
 make bench CASES="cloud wan"    some of them
 """
 
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import collectives
 import endurance
+import pytorch
 import speed
 from report import Report
 
@@ -30,6 +31,12 @@ CASES = {
     "reduce-open": collectives.unshaped,
     "reduce-latency": collectives.latency,
     "kernels": collectives.kernels,
+    "torch-cloud": pytorch.cloud,
+    "torch-open": pytorch.unshaped,
+    "torch-latency": pytorch.latency,
+    "ddp-cloud": pytorch.ddp_cloud,
+    "ddp-open": pytorch.ddp_unshaped,
+    "cuda": pytorch.cuda,
 }
 
 
@@ -48,7 +55,7 @@ def main() -> None:
     if os.geteuid():
         parser.error("the lab needs root, for namespaces; the daemons in it run as nobody")
     report = Report()
-    for case in args.cases or CASES:
+    for case in args.cases or [case for case in CASES if case != "cuda"]:
         with report.case(case):
             CASES[case](args.binary, args.turns, report)
     raise SystemExit(report.conclude())

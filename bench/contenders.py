@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from netlab import Cluster, Lab, address
@@ -42,34 +43,34 @@ class Job(Contender):
 
     script = Path(__file__).with_name("rank.py")
 
-    def __init__(self, lab: Lab, cluster: Cluster | None, *options: str, size: int = TENSOR, rounds: int = 1) -> None:
+    def __init__(
+        self,
+        lab: Lab,
+        cluster: Cluster | None,
+        *options: str,
+        size: int = TENSOR,
+        rounds: int = 1,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__()
         self.lab, self.cluster, self.size, self.rounds = lab, cluster, size, rounds
         self.least_sent = size  # by host 1, in a round
         self.seconds: list[float] = []
         port = str(next(_ports))
         # Gloo takes its address from the hostname unless it is told an interface. On rails it gets the fastest.
-        gloo = {
+        variables = {
             "MASTER_ADDR": address(1),
             "MASTER_PORT": port,
             "GLOO_SOCKET_IFNAME": "eth1",
             "TORCH_CPP_LOG_LEVEL": "ERROR",
+            **(env or {}),
         }
+        command = [sys.executable, self.script, "p2pd" if cluster else "gloo"]
         self.ranks = [
             lab.spawn(
                 rank + 1,
-                *(
-                    sys.executable,
-                    self.script,
-                    "p2pd" if cluster else "gloo",
-                    rank,
-                    "--group",
-                    port,
-                    "--size",
-                    size,
-                    *options,
-                ),
-                env={"P2PD_SOCKET": str(cluster.socket(rank + 1))} if cluster else gloo,
+                *(*command, rank, "--group", port, "--size", size, *options),
+                env=variables | ({"P2PD_SOCKET": str(cluster.socket(rank + 1))} if cluster else {}),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
             )
@@ -153,7 +154,7 @@ class Iperf(Contender):
         return float(statistics.mean(end["sum_received"]["bits_per_second"] for end in ends)) / 1e9
 
 
-def race(contenders: dict[str, Contender], turns: int) -> None:
+def race(contenders: Mapping[str, Contender], turns: int) -> None:
     """Give each its turns in rotation, so that a machine whose speed drifts treats them alike."""
     for contender in contenders.values():
         contender.warm_up()

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import p2pd
+import p2pd.torch
 
 
-class Gloo:
-    def __init__(self, rank: int) -> None:
-        dist.init_process_group("gloo", rank=rank, world_size=2)
+class Torch:
+    def __init__(self, backend: str, rank: int) -> None:
+        dist.init_process_group(backend, rank=rank, world_size=2)
         self.peer = 1 - rank
 
     def send(self, tensor: Any) -> None:
@@ -59,7 +59,7 @@ def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool((a.numpy() == b.numpy()).all())  # several times faster than torch.equal
 
 
-def make_step(args: argparse.Namespace, peer: Gloo | P2pd) -> tuple[Callable[[], None], Callable[[], None]]:
+def make_step(args: argparse.Namespace, peer: Torch | P2pd) -> tuple[Callable[[], None], Callable[[], None]]:
     """Return the timed step, and the check and reset that follows each."""
     source, expected = incompressible(args.size, args.rank), incompressible(args.size, 1 - args.rank)
     target, note = torch.zeros_like(source), torch.zeros(1)
@@ -101,13 +101,14 @@ def main() -> None:
     parser.add_argument("rank", type=int)
     parser.add_argument("--group", default="bench")
     parser.add_argument("--size", type=int, required=True)
+    parser.add_argument("--torch", action="store_true", help="use p2pd through torch.distributed")
     parser.add_argument("--both-ways", action="store_true")
     parser.add_argument("--shared", action="store_true", help="use p2pd.empty tensors")
     parser.add_argument("--pieces", type=int, help="send a dict of this many tensors")
     parser.add_argument("--stream", action="store_true", help="check only the last round, so that the links never rest")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    peer = P2pd(args.rank, args.group) if args.backend == "p2pd" else Gloo(args.rank)
+    peer = P2pd(args.rank, args.group) if args.backend == "p2pd" and not args.torch else Torch(args.backend, args.rank)
     step, check = make_step(args, peer)
     ready = torch.zeros(1)
     for line in sys.stdin:

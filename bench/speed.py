@@ -1,6 +1,7 @@
 """Point-to-point speed, as ratios to Gloo and iperf3."""
 
 import statistics
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from contenders import Contender, Iperf, Job, race
@@ -10,10 +11,19 @@ from report import Report
 DICT_TENSORS, DICT_TENSOR_SIZE = 10_000, 16 << 10
 
 
-def measure(contenders: dict[str, Contender], turns: int, report: Report) -> dict[str, float]:
+def measure(contenders: Mapping[str, Contender], turns: int, report: Report) -> dict[str, float]:
     race(contenders, turns)
     report.speeds(contenders)
     return {name: contender.speed for name, contender in contenders.items()}
+
+
+def compare_delays(work: str, ours_and_gloo: Sequence[Job], turns: int, report: Report) -> None:
+    jobs = dict(zip(("p2pd", "Gloo"), ours_and_gloo, strict=True))
+    race(jobs, 4 * turns)
+    times = {name: statistics.median(job.seconds) for name, job in jobs.items()}
+    for name, seconds in times.items():
+        report.figure(f"{name}, 4-byte {work}", seconds * 1e6, "µs")
+    report.at_most(f"{work} time, p2pd / Gloo", times["p2pd"] / times["Gloo"], 1.5)
 
 
 def cloud(binary: Path, turns: int, report: Report) -> None:
@@ -56,12 +66,8 @@ def unshaped(binary: Path, turns: int, report: Report) -> None:
 
 def latency(binary: Path, turns: int, report: Report) -> None:
     with Lab("open", binary) as lab:
-        ours, gloo = (Job(lab, cluster, size=4, rounds=500) for cluster in (Cluster(lab).start(), None))
-        race({"p2pd": ours, "Gloo": gloo}, 4 * turns)
-    times = [statistics.median(job.seconds) for job in (ours, gloo)]
-    report.figure("p2pd, 4-byte round trip", times[0] * 1e6, "µs")
-    report.figure("Gloo, 4-byte round trip", times[1] * 1e6, "µs")
-    report.at_most("time, p2pd / Gloo", times[0] / times[1], 1.5)
+        jobs = [Job(lab, cluster, size=4, rounds=500) for cluster in (Cluster(lab).start(), None)]
+        compare_delays("round trip", jobs, turns, report)
 
 
 def _against_iperf(lab: Lab, cluster: Cluster, iperf: Iperf, target: float, turns: int, report: Report) -> None:

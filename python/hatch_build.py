@@ -48,7 +48,7 @@ class DaemonHook(BuildHookInterface[Any]):
             raise RuntimeError(f"p2pd runs on amd64 and arm64, not on {architecture}")
         self._folder = tempfile.TemporaryDirectory()
         binary = os.path.join(self._folder.name, "p2pd")
-        self._go("build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w", "-o", binary, "./cmd/p2pd")
+        self._go("build", "-buildvcs=false", "-ldflags=-s -w", "-o", binary, "./cmd/p2pd")
         build_data["shared_scripts"][binary] = "p2pd"
         build_data["extra_metadata"][str(self._module / "LICENSE")] = "LICENSE"
         # The binary is static, so it needs no particular C library.

@@ -6,6 +6,8 @@ import tempfile
 import pytest
 from harness import ROOT, Site, form, missing
 
+from p2pd import _socket
+
 
 @pytest.fixture(scope="session")
 def binary(tmp_path_factory):
@@ -41,6 +43,14 @@ def ranks(nodes, request):
     yield groups
     while clients := nodes[0].site.clients:
         clients.pop().close()
+
+
+@pytest.fixture
+def bare(binary):
+    """The variables of a PyTorch rank that finds no daemon, and so starts the job's own."""
+    if os.environ.get("P2PD_SOCKET") or any(map(os.path.exists, (*_socket._user_sockets(), _socket._SYSTEM_SOCKET))):
+        missing("it needs a machine with no daemon of yours")
+    return {"P2PD_BINARY": str(binary), "P2PD_BIND": "127.0.0.1"}
 
 
 @pytest.fixture(scope="session")

@@ -31,6 +31,12 @@ def until(done, what, timeout=PATIENCE):
     return result
 
 
+def learns(printed):
+    """Tell whether an example's loss fell."""
+    first, *_, last = map(float, re.findall(r"step \d+: loss (\S+)", printed))
+    return last < 0.8 * first
+
+
 class Node:
     def __init__(self, site, name, *flags):
         self.site, self.name = site, name

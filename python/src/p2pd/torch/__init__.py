@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from .._errors import InvalidError
-from ._backend import Backend
-from ._member import NAME
+from ._backend import Backend, Named
+from ._member import DEVICES, NAME
 from ._process_group import ProcessGroup
 
 __all__: list[str] = []
@@ -26,22 +26,22 @@ _MAX_LISTED = 8
 def _create(opts: Any, _options: object) -> Any:
     if _RELEASE < _OLDEST:
         raise InvalidError(f"the p2pd backend needs PyTorch 2.11 or later, not {torch.__version__}")
-    kind: Any = Backend
-    if _RELEASE < _FIRST_WITH_WHOLE_WORK:
-        # A ProcessGroup would silently replace the other backends. Only the caller's own variable tells of them.
-        backends = sys._getframe(1).f_locals["backend_config"].get_device_backend_map()
-        if set(backends.values()) == {NAME}:
-            kind = ProcessGroup
-        elif _RELEASE < _FIRST_WITH_BACKENDS:
-            raise InvalidError("one group of p2pd and another backend needs PyTorch 2.14: use new_group(backend='p2pd')")
+    # A ProcessGroup replaces the group's other backends, of which only the caller's own variable tells.
+    config = sys._getframe(1).f_locals.get("backend_config")
+    alone = config is not None and set(config.get_device_backend_map().values()) == {NAME}
+    if not alone and _RELEASE < _FIRST_WITH_BACKENDS:
+        raise InvalidError("one group of p2pd and another backend needs PyTorch 2.14: use new_group(backend='p2pd')")
     ranks = opts.global_ranks_in_group
     listed = str(ranks).replace(" ", "") if 0 < len(ranks) <= _MAX_LISTED else ""
-    return kind(opts.store, opts.group_rank, opts.group_size, opts.timeout, f"torch-{opts.group_id}{listed}")
+    place = (opts.store, opts.group_rank, opts.group_size, opts.timeout, f"torch-{opts.group_id}{listed}")
+    if not alone:
+        return Backend(*place)
+    return ProcessGroup(*place) if _RELEASE < _FIRST_WITH_WHOLE_WORK else Named(Backend(*place), opts.process_group)
 
 
 def _register() -> None:
     """Also the package's entry point, through which PyTorch 2.14 and later find the backend with no import."""
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=DEVICES)
 
 
 _register()

@@ -3,10 +3,12 @@
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from ._collectives import Collectives
+from ._member import DEVICES, NAME
 from ._transfers import Transfers
 
 
@@ -19,7 +21,7 @@ class Backend(Collectives, Transfers, c10d.Backend):  # type: ignore[misc]
 
     @property
     def options(self) -> Any:
-        return c10d.Backend.Options(self.getBackendName(), timedelta(seconds=self._timeout))
+        return c10d.Backend.Options(NAME, timedelta(seconds=self._timeout))
 
     def split(self, store: dist.Store, ranks: list[int], opts: Any) -> "Backend | None":
         if self._group.rank not in ranks:
@@ -28,3 +30,17 @@ class Backend(Collectives, Transfers, c10d.Backend):  # type: ignore[misc]
 
     def perform_nocolor_split(self, _device: object) -> None:
         """A rank that is left out of a new group has nothing to do."""
+
+
+class Named(dist.ProcessGroup):
+    """Stands in for the group that PyTorch made, which would give its backend's name as "custom", as in DDP's logs."""
+
+    def __init__(self, backend: Backend, made: dist.ProcessGroup) -> None:
+        super().__init__(made.get_group_store(), backend.rank(), backend.size())
+        self.bound_device_id = made.bound_device_id
+        self._set_default_backend(self.BackendType.CUSTOM)
+        for device in DEVICES:
+            self._register_backend(torch.device(device), self.BackendType.CUSTOM, backend)
+
+    def getBackendName(self) -> str:
+        return NAME

@@ -106,7 +106,9 @@ class Meeting:
                     return
 
     def _late(self, ranks: list[int]) -> TimeoutError:
-        return TimeoutError(f"forming a p2pd group: timed out after {self._timeout:g} s waiting for {name_ranks(ranks)}")
+        return TimeoutError(
+            f"forming a p2pd group: timed out after {self._timeout:g} s waiting for {name_ranks(ranks)}"
+        )
 
 
 def _outcome(compute: Callable[[], Any]) -> dict[str, Any]:

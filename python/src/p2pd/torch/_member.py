@@ -22,7 +22,7 @@ from ._order import Order
 from ._placement import form
 from ._work import Work
 
-NAME = "p2pd"
+NAME, DEVICES = "p2pd", ["cpu", "cuda"]
 # How long an exit waits for futures' callbacks. A thread that is still in torch's C++ afterwards aborts the process.
 _EXIT_PATIENCE = 5.0
 

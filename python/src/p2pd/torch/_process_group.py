@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from ._collectives import Collectives
+from ._member import DEVICES
 from ._transfers import Transfers
 from ._work import Work
 
@@ -51,7 +52,7 @@ class ProcessGroup(Collectives, Transfers, dist.ProcessGroup):  # type: ignore[m
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        return list(map(torch.device, DEVICES))
 
     def _get_backend(self, device: torch.device) -> Any:
         return self

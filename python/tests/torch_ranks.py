@@ -1,0 +1,93 @@
+"""Ranks of torch.distributed as real processes. They fork from a server that has imported PyTorch once."""
+
+import multiprocessing
+import os
+import socket
+import struct
+import tempfile
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from harness import PATIENCE, until
+
+import p2pd.torch  # noqa: F401
+
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["p2pd.torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+
+
+def on(*nodes):
+    """Return the variables of a rank on each of these nodes."""
+    return [{"P2PD_SOCKET": str(node.socket)} for node in nodes]
+
+
+def daemon_pid(group=None):
+    connection = (group or dist.group.WORLD)._get_backend(torch.device("cpu"))._group._channel._stream.socket
+    return struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+
+
+def await_end(*pids):
+    def ended(pid):
+        try:
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
+        except (FileNotFoundError, ProcessLookupError):
+            return True
+
+    until(lambda: all(map(ended, pids)), "the job's daemons to end")
+
+
+def _main(pipe, rank, size, variables, store, backend, timeout, body, args):
+    os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    try:
+        if backend:
+            dist.init_process_group(backend, f"file://{store}", timedelta(seconds=timeout), size, rank)
+        else:
+            args = (f"file://{store}", *args)
+        result = body(rank, *args)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        pipe.send((result, None))
+    except BaseException:  # noqa: BLE001
+        pipe.send((None, traceback.format_exc()))
+
+
+class Job:
+    """Runs body(rank, *args) in an initialised group. With no backend, body(rank, init_method, *args) does that."""
+
+    def __init__(self, variables, body, *args, backend="p2pd", timeout=PATIENCE):
+        self._folder = tempfile.TemporaryDirectory()
+        self.processes, self._pipes = [], []
+        for rank, mine in enumerate(variables):
+            ours, theirs = _context.Pipe()
+            setting = (theirs, rank, len(variables), mine, Path(self._folder.name, "store"), backend, timeout)
+            self.processes.append(_context.Process(target=_main, args=(*setting, body, args)))
+            self.processes[-1].start()
+            theirs.close()
+            self._pipes.append(ours)
+
+    def results(self, killed=()):
+        try:
+            outcomes = [(None, None) if r in killed else self._outcome(pipe) for r, pipe in enumerate(self._pipes)]
+        finally:
+            for process in self.processes:
+                process.kill()
+                process.join()
+            self._folder.cleanup()
+        failures = [f"rank {rank}: {failure}" for rank, (_, failure) in enumerate(outcomes) if failure]
+        assert not failures, "\n".join(failures)
+        return [result for result, _ in outcomes]
+
+    def _outcome(self, pipe):
+        try:
+            return pipe.recv() if pipe.poll(2 * PATIENCE) else (None, "it hangs")
+        except EOFError:
+            return None, "it died"
+
+
+def run(variables, body, *args, killed=(), **options):
+    return Job(variables, body, *args, **options).results(killed)
