@@ -181,7 +181,8 @@ func (d *Daemon) placeCollective(op *operation, f *proto.Collective) (err error)
 	}
 	f.Work, f.In, f.Out = c.work.region, proto.Place{Where: proto.Staged}, proto.Place{Where: proto.Staged}
 	// A link may still be reading an input when its result arrives, so one that overlaps the output is staged.
-	if !c.untangle(f, op.group.rank) {
+	// But an all-reduce's result proves that the input at that place has landed.
+	if !c.untangle(f, op.group.rank) || c.kind == schedule.AllReduce {
 		d.shareIfShared(op, c.in.Data, &f.In)
 	}
 	d.shareIfShared(op, c.out.Data, &f.Out)

@@ -24,6 +24,7 @@ type world struct {
 	busy    []any
 	nodes   map[string]*node
 	clients []*client
+	inPlace bool // an all-reduce's output is its input, so its result acknowledges a chunk as a receipt does
 }
 
 func (w *world) later(lane any, event func()) {
@@ -79,6 +80,9 @@ func (n *node) Put(peer string, c stripe.Chunk) {
 	n.world.later(nil, func() {
 		if memory := to.expected[in]; memory != nil && n.put[out] != nil {
 			delete(to.expected, in)
+			if !bytes.Equal(c.Data, sent) {
+				n.world.t.Fatal("a chunk was overwritten before it landed")
+			}
 			if copy(memory, sent); len(memory) != len(sent) {
 				n.world.t.Fatalf("%d bytes came where %d were expected", len(sent), len(memory))
 			}
@@ -86,7 +90,7 @@ func (n *node) Put(peer string, c stripe.Chunk) {
 		}
 		n.world.later(nil, func() {
 			if data := n.put[out]; data != nil {
-				if delete(n.put, out); !bytes.Equal(data, sent) {
+				if delete(n.put, out); !n.world.inPlace && !bytes.Equal(data, sent) {
 					n.world.t.Fatal("a chunk was overwritten before its receipt")
 				}
 				n.Sent(peer, c.Key)
@@ -189,6 +193,9 @@ func (c *client) Done(f proto.Done) {
 
 func (c *client) post(call proto.Call, in []byte, outSize int) {
 	id, o := uint64(len(c.ops)), &op{in: in, out: make([]byte, outSize)}
+	if c.world.inPlace && call.Kind == uint8(schedule.AllReduce) {
+		o.out = in
+	}
 	c.ops = append(c.ops, o)
 	f := proto.Collective{Op: id, Seq: id + 1, Call: call, Work: 1 << 32, Data: in}
 	if f.Held = c.world.random.IntN(3) == 0; f.Held {
@@ -241,7 +248,7 @@ func (w *world) checkNothingIsLeft() {
 
 func TestResultsAreExactOrAnErrorWhateverTheOrderOfEvents(t *testing.T) {
 	seen := map[string]int{}
-	for seed := range uint64(300) {
+	for seed := range uint64(450) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		nodes, largest := 1+random.IntN(4), 60_000
 		if seed%30 == 0 { // a ring
@@ -252,6 +259,7 @@ func TestResultsAreExactOrAnErrorWhateverTheOrderOfEvents(t *testing.T) {
 			names = append(names, fmt.Sprint(rank%nodes))
 		}
 		w := newWorld(t, seed, names)
+		w.inPlace = seed >= 300
 		var wants [][][]byte
 		var disputed []bool
 		for range 1 + random.IntN(5) {

@@ -60,7 +60,8 @@ class Collective(Operation):
             area = memory.lend_work_area(self)
             work, self._work = area.number, area.address
             # A link may still be reading an input when its result arrives, so one that overlaps the output is staged.
-            if not overlapping:
+            # But an all-reduce's result proves that the input at that place has landed.
+            if not overlapping or call.kind == _call.ALL_REDUCE:
                 source = memory.shared(self, call.source.address, call.in_size) or source
             target = memory.shared(self, call.target.address, call.out_size) or target
         elif channel.inline_bytes + (size := max(call.in_size, call.out_size)) > _wire.COLLECTIVE_BUDGET:

@@ -9,7 +9,7 @@ from torch._C import _distributed_c10d as c10d
 
 from ._collectives import Collectives
 from ._member import DEVICES, NAME
-from ._transfers import Transfers
+from ._transfers import Transfers, caller_waits
 
 
 class Backend(Collectives, Transfers, c10d.Backend):  # type: ignore[misc]
@@ -37,6 +37,7 @@ class Named(dist.ProcessGroup):
 
     def __init__(self, backend: Backend, made: dist.ProcessGroup) -> None:
         super().__init__(made.get_group_store(), backend.rank(), backend.size())
+        self._backend = backend
         self.bound_device_id = made.bound_device_id
         self._set_default_backend(self.BackendType.CUSTOM)
         for device in DEVICES:
@@ -44,3 +45,20 @@ class Named(dist.ProcessGroup):
 
     def getBackendName(self) -> str:
         return NAME
+
+    # The way through PyTorch's dispatcher costs a blocking small message a third of its time.
+
+    def send(self, tensors: Any, *args: Any, **named: Any) -> Any:
+        if caller_waits() and _unobserved(tensors[0]):
+            return self._backend.send(tensors, args[0], args[1], waits=True)
+        return super().send(tensors, *args, **named)
+
+    def recv(self, tensors: Any, *args: Any, **named: Any) -> Any:
+        if caller_waits() and _unobserved(tensors[0]):
+            return self._backend.recv(tensors, args[0], args[1], waits=True)
+        return super().recv(tensors, *args, **named)
+
+
+def _unobserved(tensor: torch.Tensor) -> bool:
+    """Tell that no subclass, mode or profiler would see the call in the dispatcher."""
+    return type(tensor) is torch.Tensor and not (torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled())

@@ -23,6 +23,7 @@ from .._call import (
 )
 from .._errors import InvalidError
 from .._payload import Concatenation
+from ._buckets import share_if_bucket
 from ._member import Member, bare, only
 from ._work import Work
 
@@ -52,6 +53,7 @@ class Collectives(Member):
         tensor = only(tensors)
         if tensor.is_sparse:
             return self.allreduce_sparse(tensors, opts)
+        share_if_bucket(tensor)
         data = bare(tensor)
         return self._launch([self._reduction(ALL_REDUCE, data, data, opts).whole()], tensors, opts)
 

@@ -2,7 +2,6 @@
 
 import atexit
 import logging
-import math
 import os
 from collections.abc import Sequence
 from datetime import timedelta
@@ -48,6 +47,7 @@ class Member:
         self._timeout = timeout.total_seconds()
         self._group, self._shares_hosts = form(Meeting(store, rank, size, self._timeout), name)
         self._order = Order(self._group._channel)
+        self._ended = Work(self._order, [], [], self._timeout)
         self._launched = 0
         self._batch: list[Operation] | None = None
         _members.add(self)
@@ -113,11 +113,6 @@ class Member:
             Work(order, ops, outputs, timeout).wait()
             return None
         return self._hand_over(ops, outputs, timeout)
-
-    def _transfer(self, op: Operation, outputs: list[Tensor]) -> Work:
-        assert op.payload
-        self._order.submit(op, math.inf, op.payload.pieces, None)
-        return self._hand_over([op], outputs, self._timeout)
 
     def _hand_over(self, ops: list[Operation], outputs: list[Tensor], timeout: float) -> Work:
         if self._batch is not None:

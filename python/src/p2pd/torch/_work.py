@@ -31,6 +31,8 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
         """A timeout given here ends the wait alone. Ctrl-C cancels the operations."""
+        if not self._ops:
+            return True
         limit = timeout.total_seconds() if timeout and timeout > _NO_TIMEOUT else math.inf
         until, due = monotonic() + limit, monotonic() + self._timeout
         order = self._order
