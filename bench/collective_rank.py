@@ -48,7 +48,7 @@ def main() -> None:
         if args.backend == "p2pd" and not args.torch
         else Torch("nccl" if args.nccl else args.backend, rank, ranks)
     )
-    settle = torch.cuda.synchronize if args.device == "cuda" else lambda: None
+    settle = torch.get_device_module(args.device).synchronize
     original = whole_numbers(args.size, rank).to(args.device)
     expected = torch.stack([whole_numbers(args.size, other) for other in range(ranks)]).sum(0)
     tensors = [original.clone()]

@@ -89,13 +89,11 @@ def ddp_unshaped(binary: Path, turns: int, report: Report) -> None:
 def cuda(binary: Path, turns: int, report: Report) -> None:
     """The ranks share one GPU, which slows NCCL."""
     with Lab("open", binary) as lab:
+        plain, work = Cluster(lab, "--encrypt=false").start(), ("all_reduce", "--cuda")
         contenders = {
-            name: Collective(lab, cluster, "all_reduce", "--cuda", *options, size=CUDA_TENSOR, rounds=4)
-            for name, cluster, *options in [
-                ("p2pd", Cluster(lab, "--encrypt=false").start(), TORCH),
-                ("Gloo", None),
-                ("NCCL", None, "--nccl"),
-            ]
+            "p2pd": Collective(lab, plain, *work, TORCH, size=CUDA_TENSOR, rounds=4),
+            "Gloo": Collective(lab, None, *work, size=CUDA_TENSOR, rounds=4),
+            "NCCL": Collective(lab, None, *work, "--nccl", size=CUDA_TENSOR, rounds=4),
         }
         s = measure(contenders, turns, report)
     report.at_least("p2pd / Gloo", s["p2pd"] / s["Gloo"], 3)

@@ -73,8 +73,6 @@ def test_a_restarted_job_starts_afresh(bare, tmp_path):
 
 def test_some_of_pytorchs_own_tests(bare):
     some = "test_(all_gather|all_gather_coalesced_simple|all_reduce_sum_async|barrier|all_gather_object_subgroup"
-    some += (
-        "|scatter_complex|DistributedDataParallelCPU|ddp_logging_data_cpu|send_recv_any_source|reduce_max)$"
-    )
+    some += "|scatter_complex|DistributedDataParallelCPU|ddp_logging_data_cpu|send_recv_any_source|reduce_max)$"
     printed = output([sys.executable, ROOT / "python" / "tests" / "pytorch_suite.py", some], bare)
     assert "p2pd {'passed': 10}" in printed

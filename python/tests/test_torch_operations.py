@@ -154,12 +154,25 @@ def sends_and_receives(rank):
         assert sorted(got) == [(1, 1), (2, 2)]
     works = [dist.isend(torch.tensor([tag]), after, tag=tag) for tag in (1, 2)]
     for tag in (2, 1):
-        assert (dist.recv(out := torch.tensor([0]), before, tag=tag), out.item()) == (before, tag)
+        source = dist.recv(out := torch.tensor([0]), before, tag=tag)
+        assert (source, out.item()) == (before, tag)
     assert all(work.wait() for work in works)
 
 
 def test_sends_and_receives(three):
     run(three, sends_and_receives)
+
+
+def profiled(rank):
+    with torch.profiler.profile() as profile:
+        if rank < 2:
+            (dist.send, dist.recv)[rank](torch.ones(1), 1 - rank)
+    return [event.name for event in profile.events() if event.name.startswith("c10d::")]
+
+
+@pytest.mark.skipif(RELEASE < (2, 16), reason="a ProcessGroup in Python bypasses the dispatcher")
+def test_the_profiler_sees_blocking_sends_and_receives(three):
+    assert run(three, profiled) == [["c10d::send"], ["c10d::recv_"], []]
 
 
 def handles(rank):

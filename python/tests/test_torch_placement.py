@@ -110,7 +110,7 @@ def outliving(rank, folder):
         (folder / str(rank)).write_text(str(summed(rank, survivors)))
         dist.barrier(survivors)
         if not os.fork():  # like a DataLoader's worker, it has the socket and outlives the rank
-            until(lambda: (folder / "over").exists(), "the test to end")
+            until((folder / "over").exists, "the test to end")
             os._exit(0)
     os.kill(os.getpid(), signal.SIGKILL)
 

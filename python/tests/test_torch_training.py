@@ -11,15 +11,17 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.parallel import DistributedDataParallel
-from torch_ranks import on, run
+from torch_ranks import RELEASE, on, run
+
+from p2pd._shm import region_holding
 
 sys.path.append(str(ROOT / "examples"))
 import charlm
 
 
-def new_model():
+def new_model(width=64):
     torch.manual_seed(0)
-    return charlm.GPT(64, 2)
+    return charlm.GPT(width, 2)
 
 
 def batches(rank, steps=4):
@@ -71,6 +73,11 @@ def ddp_with_sparse_gradients(rank):
     return losses_of(model, batches(rank))
 
 
+def ddp_with_large_buckets(rank):
+    model = DistributedDataParallel(new_model(256), bucket_cap_mb=1, gradient_as_bucket_view=True)
+    return losses_of(model, batches(rank))
+
+
 def sharded(rank, mesh, divide_factor=None):
     model = new_model()
     for module in (*model.blocks, model):
@@ -112,6 +119,7 @@ def pipeline(rank):
         ddp,
         ddp_with_unused_parameters_and_uneven_inputs,
         ddp_with_sparse_gradients,
+        ddp_with_large_buckets,
         fsdp2,
         fsdp2_with_a_divide_factor,
         pipeline,
@@ -125,3 +133,21 @@ def test_two_ranks_get_gloos_bits(nodes, train):
 def test_more_ranks_get_gloos_results_within_rounding(nodes, train, ranks):
     variables = on(*(nodes[rank // 2] for rank in range(ranks)))
     torch.testing.assert_close(run(variables, train), run(variables, train, backend="gloo"), rtol=1e-5, atol=1e-6)
+
+
+def where_gradients_lie(rank):
+    model, own = DistributedDataParallel(nn.Linear(500, 500), gradient_as_bucket_view=True), torch.ones(500 * 500)
+    model.module.weight.register_hook(lambda _: dist.all_reduce(own))
+    address = own.data_ptr()
+    for _ in range(3):  # DDP makes its buckets anew after the first step
+        model.zero_grad(set_to_none=False)
+        model(torch.full((1, 500), rank + 1.0)).sum().backward()
+    gradient = model.module.weight.grad
+    assert (gradient.unique().item(), own.unique().item(), own.data_ptr()) == (1.5, 8, address)
+    return bool(region_holding(gradient.data_ptr(), gradient.nbytes))
+
+
+def test_ddps_buckets_move_to_shared_memory_and_a_hooks_own_tensor_does_not(nodes):
+    variables = on(*nodes)
+    variables[1]["DDP_DISABLE_COMM_MEM"] = "1"
+    assert run(variables, where_gradients_lie) == [RELEASE >= (2, 12), False]

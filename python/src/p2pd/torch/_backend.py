@@ -6,16 +6,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
+from torch._C._distributed_c10d import Store
 
 from ._collectives import Collectives
 from ._member import DEVICES, NAME
 from ._transfers import Transfers, caller_waits
 
 
-class Backend(Collectives, Transfers, c10d.Backend):  # type: ignore[misc]
+class Backend(Collectives, Transfers, c10d.Backend):  # type: ignore[misc,unused-ignore]
     supports_splitting = True
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
         c10d.Backend.__init__(self, rank, size)
         self._take_part(store, rank, size, timeout, name)
 
@@ -23,7 +24,7 @@ class Backend(Collectives, Transfers, c10d.Backend):  # type: ignore[misc]
     def options(self) -> Any:
         return c10d.Backend.Options(NAME, timedelta(seconds=self._timeout))
 
-    def split(self, store: dist.Store, ranks: list[int], opts: Any) -> "Backend | None":
+    def split(self, store: Store, ranks: list[int], opts: Any) -> "Backend | None":
         if self._group.rank not in ranks:
             return None
         return Backend(store, ranks.index(self._group.rank), len(ranks), opts._timeout, "torch-split")
@@ -61,4 +62,6 @@ class Named(dist.ProcessGroup):
 
 def _unobserved(tensor: torch.Tensor) -> bool:
     """Tell that no subclass, mode or profiler would see the call in the dispatcher."""
-    return type(tensor) is torch.Tensor and not (torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled())
+    return type(tensor) is torch.Tensor and not (
+        torch._C._len_torch_dispatch_stack() or torch._C._autograd._profiler_enabled()
+    )

@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import os
 import weakref
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ _moved: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 def share_if_bucket(tensor: torch.Tensor) -> None:
     if tensor.nbytes < _LEAST_BYTES or not tensor.is_cpu or tensor.dim() != 1 or not _called_by_autograd():
         return
-    storage = tensor.untyped_storage()
+    storage: Any = tensor.untyped_storage()
     # One that NumPy has a view of is not resizable.
     movable = storage.resizable() and not storage.is_shared() and hasattr(storage, "_swap_data_ptr_")
     wanted = storage not in _moved and len(_moved) < _MOST_BUCKETS and os.environ.get("DDP_DISABLE_COMM_MEM") != "1"

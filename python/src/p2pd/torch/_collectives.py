@@ -39,7 +39,7 @@ _OPS = {
     "BXOR": "bxor",
 }
 _OP_NAMES = {int(getattr(dist.ReduceOp, name)): ours for name, ours in _OPS.items()}
-_PREMUL_SUM = int(dist.ReduceOp.PREMUL_SUM)
+_PREMUL_SUM = int(dist.ReduceOp.PREMUL_SUM)  # type: ignore[call-overload]
 
 
 def _joined(tensors: Sequence[Tensor]) -> Concatenation:

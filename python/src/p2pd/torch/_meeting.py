@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from .._errors import DaemonError, Error, TimeoutError
 
@@ -39,7 +40,7 @@ class Meeting:
     So each rank asks under a nonce of its own for this meeting's id, and all other keys lie under that.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+    def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
         self.store, self.rank, self.size = store, rank, size
         self._timeout, self.deadline = timeout, time.monotonic() + timeout
         self._round = 0

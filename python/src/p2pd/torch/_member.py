@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from .._call import Call
 from .._collective import Collective
@@ -43,7 +43,7 @@ def bare(tensor: Tensor) -> Tensor:
 class Member:
     _warned_of_shared_hosts = False
 
-    def _take_part(self, store: dist.Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
+    def _take_part(self, store: Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
         self._timeout = timeout.total_seconds()
         self._group, self._shares_hosts = form(Meeting(store, rank, size, self._timeout), name)
         self._order = Order(self._group._channel)
@@ -114,7 +114,7 @@ class Member:
             return None
         return self._hand_over(ops, outputs, timeout)
 
-    def _hand_over(self, ops: list[Operation], outputs: list[Tensor], timeout: float) -> Work:
+    def _hand_over(self, ops: Sequence[Operation], outputs: list[Tensor], timeout: float) -> Work:
         if self._batch is not None:
             self._batch += ops
         self._order.channel.serve_in_background()
@@ -125,7 +125,7 @@ class Member:
             self._order.channel.serve(op)
 
     def _warn_of_shared_hosts(self) -> None:
-        if self._shares_hosts and not Member._warned_of_shared_hosts:
+        if self._shares_hosts and self._group.rank == 0 and not Member._warned_of_shared_hosts:
             Member._warned_of_shared_hosts = True
             logging.getLogger("p2pd").warning(
                 "p2pd: group %r has CUDA tensors and several ranks on one machine, whose data goes through host "

@@ -81,7 +81,8 @@ class Order:
     def unfinished(self) -> list[Operation]:
         """Return the operations that have not started, and the collectives that have not ended."""
         with self.channel.lock:
-            return [each.op for each in (*self._claims, *self._deferred) if not each.op.done]
+            ops = [claim.op for claim in self._claims] + [deferred.op for deferred in self._deferred]
+        return [op for op in ops if not op.done]
 
     def _claim(self, piece: Piece, op: Operation) -> list[Operation]:
         """Return the unfinished operations that had some of the piece's memory."""

@@ -98,7 +98,7 @@ def _private_daemon(meeting: Meeting, obstacle: str, keyless: list[int]) -> Daem
     if 0 < len(keyless) < meeting.size:
         raise DaemonError(f"cannot form a p2pd group: P2PD_KEY_FILE is set, but not for {name_ranks(keyless)}")
     # Under no group's prefix, so that groups with no rank in common still share the daemons. The first offer stands.
-    store = getattr(meeting.store, "_underlying_non_prefix_store", meeting.store)
+    store: Any = getattr(meeting.store, "_underlying_non_prefix_store", meeting.store)
     job = store.compare_set("p2pd/job", "", secrets.token_hex(8)).decode()
     offer = base64.b64encode(secrets.token_bytes(_KEY_SIZE)).decode()
     key = store.compare_set("p2pd/key", "", offer) if keyless else None
@@ -126,7 +126,7 @@ def _choose_seed(nodes: list[dict[str, Any]]) -> dict[str, Any] | None:
 
 def _announce(job: str, obstacle: str, keyless: bool) -> None:
     key = (
-        "Their key went through torch's store, so whoever can reach that store could join: set P2PD_KEY_FILE to avoid it"
+        "Their key went through torch's store, so whoever can reach that store could join: P2PD_KEY_FILE avoids that"
         if keyless
         else "They use the key in P2PD_KEY_FILE"
     )

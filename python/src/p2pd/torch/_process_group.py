@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
+from torch._C._distributed_c10d import Store
 
 from ._collectives import Collectives
 from ._member import DEVICES
@@ -43,7 +44,7 @@ _SIGNATURES = {
 class ProcessGroup(Collectives, Transfers, dist.ProcessGroup):  # type: ignore[misc]
     supports_splitting = supports_coalescing = False
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
         dist.ProcessGroup.__init__(self, rank, size)
         self._store, self._group_name, self._group_desc = store, "", ""
         self._take_part(store, rank, size, timeout, name)
@@ -52,12 +53,13 @@ class ProcessGroup(Collectives, Transfers, dist.ProcessGroup):  # type: ignore[m
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return list(map(torch.device, DEVICES))
+        # While it makes the group, PyTorch 2.15 takes any device to mean a backend for its flight recorder.
+        return list(map(torch.device, DEVICES)) if self in dist.distributed_c10d._world.pg_map else []
 
     def _get_backend(self, device: torch.device) -> Any:
         return self
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     def getGroupName(self) -> str:

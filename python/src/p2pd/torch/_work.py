@@ -104,7 +104,7 @@ class _Promise:
 
     def __init__(self, order: Order, ops: Sequence[Operation], outputs: list[torch.Tensor], timeout: float) -> None:
         self._order, self._ops = order, ops
-        devices = list({tensor.device for tensor in outputs if tensor.is_cuda})
+        devices: list[int | str | torch.device] = list({tensor.device for tensor in outputs if tensor.is_cuda})
         self._ended: torch.futures.Future[None] = torch.futures.Future(devices=devices)
 
         def outcome(_: object) -> list[torch.Tensor]:
