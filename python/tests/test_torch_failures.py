@@ -9,8 +9,9 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from harness import Node
 from torch.nn.parallel import DistributedDataParallel
-from torch_ranks import on, run
+from torch_ranks import daemon_pid, on, run
 
 import p2pd
 
@@ -40,6 +41,22 @@ def losing_a_peer(rank, wait):
 @pytest.mark.parametrize("wait", WAITS)
 def test_a_lost_peer_is_named(nodes, wait):
     run(on(*nodes), losing_a_peer, wait, killed=[1])
+
+
+def losing_the_daemon(rank):
+    if rank:
+        with pytest.raises(p2pd.DaemonError):
+            dist.recv(torch.zeros(1), 0)
+        return
+    x = torch.ones(100_000)
+    future = [dist.all_reduce(x, async_op=True) for _ in range(50)][-1].get_future()
+    os.kill(daemon_pid(), signal.SIGKILL)
+    with pytest.raises(RuntimeError, match="the daemon has died"):
+        future.wait()
+
+
+def test_a_lost_daemon_fails_the_future_of_a_collective_that_had_not_started(site):
+    run(on(*[Node(site, "a")] * 2), losing_the_daemon)
 
 
 def interrupted(rank, wait):

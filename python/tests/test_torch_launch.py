@@ -71,6 +71,17 @@ def test_a_restarted_job_starts_afresh(bare, tmp_path):
     assert len(daemons) == 4
 
 
+def test_the_scripts_exit_handler_still_has_its_group(bare):
+    script = """
+        import atexit, torch, torch.distributed as dist
+
+        atexit.register(lambda: print("reduced", dist.all_reduce(torch.ones(1))))
+        import p2pd.torch
+        dist.init_process_group("p2pd", store=dist.HashStore(), rank=0, world_size=1)
+    """
+    assert "reduced None" in output([sys.executable, "-c", textwrap.dedent(script)], bare)
+
+
 def test_some_of_pytorchs_own_tests(bare):
     some = "test_(all_gather|all_gather_coalesced_simple|all_reduce_sum_async|barrier|all_gather_object_subgroup"
     some += "|scatter_complex|DistributedDataParallelCPU|ddp_logging_data_cpu|send_recv_any_source|reduce_max)$"

@@ -1,6 +1,7 @@
 """The surface of torch.distributed, on three ranks and two daemons."""
 
 import gc
+import random
 import time
 import weakref
 from datetime import timedelta
@@ -211,6 +212,71 @@ def chained(rank):
 
 def test_collectives_on_the_same_memory_keep_their_order_and_a_barrier_follows_them(three):
     run(three, chained)
+
+
+def overtaking(rank):
+    x = torch.ones(1)
+    if rank == 1:
+        dist.recv(note := torch.zeros(1), 0)
+    works = [dist.all_reduce(x, async_op=True), dist.barrier(async_op=True)]
+    if rank == 0:
+        dist.send(note := torch.ones(1), 1)
+    assert all(work.wait() for work in works)
+    return x.item(), rank == 2 or note.item()
+
+
+def test_a_send_does_not_wait_for_a_collective(three):
+    assert run(three, overtaking) == [(3, 1)] * 3
+
+
+def with_callbacks(rank):
+    delays, tensors = random.Random(rank), [torch.full([9], float(i)) for i in range(12)]
+
+    def following(tensor, then=None):
+        def callback(_):
+            time.sleep(delays.random() / 100)
+            future = dist.all_reduce(tensor, async_op=True).get_future()
+            return future.then(then) if then else future.wait()
+
+        return callback
+
+    for first, second, third, fourth in zip(*[iter(tensors)] * 4, strict=True):
+        future = dist.all_reduce(first, async_op=True).get_future()
+        future.then(following(second, following(third))).then(following(fourth))
+    dist.barrier()
+    return [tensor.unique().item() for tensor in tensors]
+
+
+def test_collectives_that_callbacks_start_have_one_order_on_every_rank(three):
+    assert run(three, with_callbacks) == [[3 * i for i in range(12)]] * 3
+
+
+def overlapping(rank):
+    if rank:
+        dist.recv(torch.zeros(1), 0)
+    works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(3)]
+    for peer in () if rank else (1, 2):
+        dist.send(torch.zeros(1), peer)
+    assert all(work.wait() for work in works)
+
+
+def test_starting_a_collective_does_not_wait_for_the_last(three):
+    run(three, overlapping)
+
+
+def compiled(rank):
+    @torch.compile(backend="eager")
+    def step(x):
+        dist.all_reduce(x := x + 1, async_op=True).wait()
+        if rank < 2:
+            (dist.send, dist.recv)[rank](x := x * (2 - rank), 1 - rank)
+        return x + 1
+
+    return step(torch.ones(1)).item()
+
+
+def test_compiled_functions_may_communicate(three):
+    assert run(three, compiled) == [13, 13, 7]
 
 
 def unwatched(rank):

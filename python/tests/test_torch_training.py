@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from harness import ROOT
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -151,3 +152,18 @@ def test_ddps_buckets_move_to_shared_memory_and_a_hooks_own_tensor_does_not(node
     variables = on(*nodes)
     variables[1]["DDP_DISABLE_COMM_MEM"] = "1"
     assert run(variables, where_gradients_lie) == [RELEASE >= (2, 12), False]
+
+
+def with_power_sgd(rank):
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Sequential(*(nn.Linear(128, 128) for _ in range(6))), bucket_cap_mb=0.05)
+    model.register_comm_hook(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook)
+    torch.manual_seed(rank)
+    for _ in range(8):
+        model(torch.rand(2, 128)).square().sum().backward()
+    return [parameter.grad.sum().item() for parameter in model.parameters()]
+
+
+def test_power_sgd_gives_every_rank_the_same_gradients(nodes):
+    first, second = run(on(*nodes), with_power_sgd)
+    assert first == second

@@ -1,6 +1,5 @@
 """The connection to this node's daemon."""
 
-import atexit
 import os
 import weakref
 from typing import Any
@@ -90,7 +89,6 @@ def connect(socket: str | os.PathLike[str] | None = None, *, timeout: float | No
     return Daemon(channel, node)
 
 
-@atexit.register
 def _close_all() -> None:
     for channel in list(_channels):
         channel.stop()
@@ -101,4 +99,6 @@ def _abandon_all() -> None:
         channel.abandon()
 
 
+# Unlike a handler of its own, this runs after those that a script registered between importing PyTorch and p2pd.
+weakref.finalize(Daemon, _close_all)
 os.register_at_fork(after_in_child=_abandon_all)

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._dynamo import eval_frame
 
 from .._errors import InvalidError
 from ._backend import Backend, Named
 from ._member import DEVICES, NAME
 from ._process_group import ProcessGroup
+from ._work import Work
 
 __all__: list[str] = []
 
@@ -44,4 +46,14 @@ def _register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=DEVICES)
 
 
+def _hide_from_compiler(*classes: type) -> None:
+    """After a graph break, torch.compile would go on to compile these methods and all that they call."""
+    skip: Any = eval_frame._FrameAction.SKIP
+    for owner in {base for each in classes for base in each.__mro__ if base.__module__.startswith(__name__)}:
+        for member in vars(owner).values():
+            if code := getattr(getattr(member, "fget", member), "__code__", None):
+                eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+
+
+_hide_from_compiler(Backend, Named, ProcessGroup, Work)
 _register()

@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch._C._distributed_c10d import Store
 
+from ._caller import waits_at_once
 from ._collectives import Collectives
 from ._member import DEVICES, NAME
-from ._transfers import Transfers, caller_waits
+from ._transfers import Transfers
 
 
 class Backend(Collectives, Transfers, c10d.Backend):  # type: ignore[misc,unused-ignore]
@@ -50,12 +51,12 @@ class Named(dist.ProcessGroup):
     # The way through PyTorch's dispatcher costs a blocking small message a third of its time.
 
     def send(self, tensors: Any, *args: Any, **named: Any) -> Any:
-        if caller_waits() and _unobserved(tensors[0]):
+        if waits_at_once() and _unobserved(tensors[0]):
             return self._backend.send(tensors, args[0], args[1], waits=True)
         return super().send(tensors, *args, **named)
 
     def recv(self, tensors: Any, *args: Any, **named: Any) -> Any:
-        if caller_waits() and _unobserved(tensors[0]):
+        if waits_at_once() and _unobserved(tensors[0]):
             return self._backend.recv(tensors, args[0], args[1], waits=True)
         return super().recv(tensors, *args, **named)
 

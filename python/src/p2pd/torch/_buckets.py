@@ -4,7 +4,6 @@ Moving a storage keeps its views and breaks raw pointers. So only DDP's own are 
 """
 
 import contextlib
-import inspect
 import os
 import weakref
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 
 from .._empty import empty
 from .._errors import LimitError
+from . import _caller
 
 _LEAST_BYTES = 512 << 10
 _MOST_BUCKETS = 128  # each holds a descriptor
@@ -20,7 +20,7 @@ _moved: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 def share_if_bucket(tensor: torch.Tensor) -> None:
-    if tensor.nbytes < _LEAST_BYTES or not tensor.is_cpu or tensor.dim() != 1 or not _called_by_autograd():
+    if tensor.nbytes < _LEAST_BYTES or not tensor.is_cpu or tensor.dim() != 1 or not _caller.is_reducer():
         return
     storage: Any = tensor.untyped_storage()
     # One that NumPy has a view of is not resizable.
@@ -30,11 +30,3 @@ def share_if_bucket(tensor: torch.Tensor) -> None:
         with contextlib.suppress(LimitError):  # then it is staged
             storage._swap_data_ptr_(empty(tensor.nbytes, torch.uint8).untyped_storage().copy_(storage))
             _moved.add(storage)
-
-
-def _called_by_autograd() -> bool:
-    """Tell DDP's reducer, which is in C++, from a hook that reduces a tensor of the user's."""
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    return bool(frame and frame.f_code.co_name == "_engine_run_backward")

@@ -1,8 +1,8 @@
 """A rank's part in one process group: starting operations, and leaving."""
 
-import atexit
 import logging
 import os
+import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -19,6 +19,7 @@ from ._helpers import helpers
 from ._meeting import Meeting
 from ._order import Order
 from ._placement import form
+from ._turns import Turns
 from ._work import Work
 
 NAME, DEVICES = "p2pd", ["cpu", "cuda"]
@@ -46,7 +47,9 @@ class Member:
     def _take_part(self, store: Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
         self._timeout = timeout.total_seconds()
         self._group, self._shares_hosts = form(Meeting(store, rank, size, self._timeout), name)
-        self._order = Order(self._group._channel)
+        # Sends and receives never wait for a collective, which may itself need the peer to have had them.
+        self._order, self._transfer_order = Order(self._group._channel), Order(self._group._channel)
+        self._turns = Turns()
         self._ended = Work(self._order, [], [], self._timeout)
         self._launched = 0
         self._batch: list[Operation] | None = None
@@ -75,7 +78,7 @@ class Member:
             self.abort()
 
     def abort(self) -> None:
-        for op in self._order.unfinished():
+        for op in self._order.unfinished() + self._transfer_order.unfinished():
             self._order.cancel(op, reason="the group was closed")
         self._group.close()
         self._group._owner = None  # the connection goes with its last group, though torch may keep this object
@@ -95,6 +98,7 @@ class Member:
     def _launch(self, calls: Sequence[Call], outputs: list[Tensor], opts: Any, last: bool = False) -> Work | None:
         """Return None if the caller asked to wait, and otherwise the handle. `last` makes it follow all before it."""
         group, order, timeout = self._group, self._order, self._timeout_of(opts)
+        self._turns.await_earlier(timeout)
         self._launched += 1
         waits, ops = not getattr(opts, "asyncOp", True), []
         for call in calls:
@@ -112,15 +116,16 @@ class Member:
         if waits:
             Work(order, ops, outputs, timeout).wait()
             return None
-        return self._hand_over(ops, outputs, timeout)
+        return self._hand_over(ops, outputs, timeout, self._turns)
 
-    def _hand_over(self, ops: Sequence[Operation], outputs: list[Tensor], timeout: float) -> Work:
+    def _hand_over(self, ops: Sequence[Operation], outputs: list[Tensor], timeout: float, turns: Turns | None) -> Work:
         if self._batch is not None:
             self._batch += ops
         self._order.channel.serve_in_background()
-        return Work(self._order, ops, outputs, timeout)
+        return Work(self._order, ops, outputs, timeout, turns)
 
     def _drain(self) -> None:
+        self._turns.await_earlier(self._timeout)
         for op in self._order.unfinished():
             self._order.channel.serve(op)
 
@@ -134,7 +139,6 @@ class Member:
             )
 
 
-@atexit.register
 def _leave_all() -> None:
     members = list(_members)
     for member in members:
@@ -144,4 +148,5 @@ def _leave_all() -> None:
     helpers.await_idle(_EXIT_PATIENCE)
 
 
+weakref.finalize(Member, _leave_all)  # at exit, just before the connections close
 os.register_at_fork(after_in_child=_members.clear)

@@ -76,13 +76,22 @@ class Order:
             elif not op.done:
                 late = "timed out waiting for its CUDA stream, or for an earlier collective on the same memory"
                 kind, cause = (TimeoutError, late) if code == _wire.TIMED_OUT else (CancelledError, "cancelled")
-                self.channel.finish(op, op.failure(kind, cause))
+                self._fail(op, op.failure(kind, cause))
 
     def unfinished(self) -> list[Operation]:
         """Return the operations that have not started, and the collectives that have not ended."""
         with self.channel.lock:
             ops = [claim.op for claim in self._claims] + [deferred.op for deferred in self._deferred]
         return [op for op in ops if not op.done]
+
+    def _fail(self, op: Operation, error: Error) -> None:
+        """End one that never started. The connection may have ended, and with it the thread that calls back."""
+        with self.channel.lock:
+            if not op.done:
+                callbacks, op.callbacks = op.callbacks, ()
+                self.channel.finish(op, error)
+                for callback in callbacks:
+                    callback()
 
     def _claim(self, piece: Piece, op: Operation) -> list[Operation]:
         """Return the unfinished operations that had some of the piece's memory."""
@@ -114,8 +123,7 @@ class Order:
                 channel.start(op, timeout)
                 channel.serve_in_background()
             except Exception as error:  # noqa: BLE001 - it becomes the operation's error
-                if not op.done:
-                    channel.finish(op, error if isinstance(error, Error) else op.failure(Error, error))
+                self._fail(op, error if isinstance(error, Error) else op.failure(Error, error))
             with channel.lock:
                 if not op.number:
                     op.abstain(channel, str(op.error))  # or the next would be matched with the others' call of this one

@@ -1,5 +1,6 @@
 """What torch.distributed calls the handle of an operation."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from datetime import timedelta
@@ -11,9 +12,10 @@ import torch.distributed as dist
 from .. import _wire
 from .._errors import Error, TimeoutError
 from .._operation import Operation
-from . import _interrupt
+from . import _caller, _interrupt
 from ._helpers import helpers
 from ._order import Order
+from ._turns import Turns
 
 _NO_TIMEOUT = timedelta(0)
 
@@ -24,8 +26,16 @@ class Work(dist.Work):
     As on Gloo, the group's timeout for a send or a receive runs from the wait, so one may be posted long ahead.
     """
 
-    def __init__(self, order: Order, ops: Sequence[Operation], outputs: list[torch.Tensor], timeout: float) -> None:
+    def __init__(
+        self,
+        order: Order,
+        ops: Sequence[Operation],
+        outputs: list[torch.Tensor],
+        timeout: float,
+        turns: Turns | None = None,
+    ) -> None:
         super().__init__()
+        self._turns = turns
         self._order, self._ops, self._outputs, self._timeout = order, ops, outputs, timeout
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
 
@@ -95,15 +105,25 @@ class Work(dist.Work):
 
     def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
         if self._future is None:
-            self._future = _Promise(self._order, self._ops, self._outputs, self._timeout).future
+            # The reducer attaches no callback, and keeps several buckets in flight.
+            turns = None if _caller.is_reducer() else self._turns
+            turn = turns.taking(turns.reserve()) if turns else contextlib.nullcontext()
+            self._future = _Promise(self._order, self._ops, self._outputs, self._timeout, turn).future
         return self._future
 
 
 class _Promise:
     """Completes a torch future on a helper thread, because its callbacks run there and may block."""
 
-    def __init__(self, order: Order, ops: Sequence[Operation], outputs: list[torch.Tensor], timeout: float) -> None:
-        self._order, self._ops = order, ops
+    def __init__(
+        self,
+        order: Order,
+        ops: Sequence[Operation],
+        outputs: list[torch.Tensor],
+        timeout: float,
+        turn: contextlib.AbstractContextManager[None],
+    ) -> None:
+        self._order, self._ops, self._turn = order, ops, turn
         devices: list[int | str | torch.device] = list({tensor.device for tensor in outputs if tensor.is_cuda})
         self._ended: torch.futures.Future[None] = torch.futures.Future(devices=devices)
 
@@ -131,10 +151,12 @@ class _Promise:
             self._order.cancel(op, reason="interrupted")
 
     def _count(self) -> None:
-        self._left -= 1  # only the channel's own thread calls back
-        if not self._left:
-            helpers.run(self._complete)
+        with self._order.channel.lock:
+            self._left -= 1
+            if not self._left:
+                helpers.run(self._complete)
 
     def _complete(self) -> None:
         _interrupt.cancellers.discard(self._cancel)
-        self._ended.set_result(None)
+        with self._turn:
+            self._ended.set_result(None)
