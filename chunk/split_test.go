@@ -8,10 +8,11 @@ import (
 	"pgregory.net/rapid"
 
 	"p2pd/chunk"
+	"p2pd/internal/seeded"
 )
 
 func TestChunksAreEqualBoundedAndCoverTheWhole(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		limits := chunk.Limits{Min: rapid.Int64Range(chunk.Align, chunk.MaxSize/2).Draw(t, "min")}
 		limits.Max = rapid.Int64Range(min(2*(limits.Min+chunk.Align), chunk.MaxSize), chunk.MaxSize).Draw(t, "max")
 		if err := limits.Validate(); err != nil {

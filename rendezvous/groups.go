@@ -128,9 +128,8 @@ func (g *Groups) Message(from string, msg []byte) error {
 	case noteClaim, noteAnswer:
 		g.claimed(grp, n)
 	case noteRefuse:
-		if s := grp.seats[n.rank]; s != nil && s.nonce == n.nonce && s.roster == nil {
-			s.Leave("", true)
-			s.holder.Refused(n.reason)
+		if s := grp.seats[n.rank]; s != nil && s.nonce == n.nonce {
+			s.refuse(n.reason)
 		}
 	case noteWithdraw:
 		g.withdrawn(grp, n)
@@ -158,7 +157,9 @@ func (g *Groups) claimed(grp *group, n note) {
 			g.tell(grp, note{kind: noteRefuse, claim: n.claim, reason: objection}, n.node)
 			return
 		default:
-			fits = fits && objection == ""
+			if objection != "" {
+				fits, s.hidRival = false, true
+			}
 			if s.roster == nil && n.kind == noteClaim && n.node != g.node {
 				g.tell(grp, note{kind: noteAnswer, claim: s.claim}, n.node)
 			}

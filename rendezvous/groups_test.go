@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"pgregory.net/rapid"
+
+	"p2pd/internal/seeded"
 )
 
 // mesh carries notes between nodes, in order on each pair and otherwise as the test chooses.
@@ -97,7 +99,7 @@ func (m *mesh) claim(node, rank, size int, token string) *holder {
 }
 
 func TestGroupsFormWhateverTheOrderAndWhoeverDropsOut(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		m, size := newMesh(rapid.IntRange(1, 4).Draw(t, "nodes")), rapid.IntRange(1, 4).Draw(t, "size")
 		anyNode := rapid.IntRange(0, len(m.nodes)-1)
 		var holders []*holder
@@ -155,6 +157,28 @@ func TestGroupsFormWhateverTheOrderAndWhoeverDropsOut(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestARefusedClaimDoesNotHideItsRivalFromRankZero(t *testing.T) {
+	m := newMesh(2)
+	rival, root, refused := m.claim(1, 1, 2, ""), m.claim(0, 0, 2, ""), m.claim(0, 1, 2, "")
+	for m.step(1) { // node 1 answers rank 0 before it refuses the other
+	}
+	if !refused.left || !rival.formed || !root.formed {
+		t.Fatalf("%+v, %+v, %+v", rival, root, refused)
+	}
+}
+
+func TestTwoClaimantsOfRankZeroDoNotProposeForEver(t *testing.T) {
+	m := newMesh(2)
+	holders := []*holder{m.claim(1, 3, 4, ""), m.claim(0, 0, 4, ""), m.claim(1, 1, 4, ""), m.claim(0, 1, 4, "")}
+	for _, queue := range []int{11, 0, 12} {
+		m.step(queue)
+	}
+	holders = append(holders, m.claim(1, 0, 4, ""), m.claim(0, 2, 4, ""))
+	if m.settle(); !holders[1].left && !holders[4].left {
+		t.Fatal("neither was refused")
+	}
 }
 
 func TestAConflictingClaimIsRefusedAndTheFirstStays(t *testing.T) {

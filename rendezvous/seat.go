@@ -19,6 +19,9 @@ type Seat struct {
 	gone   []bool  // by rank
 	formed bool
 
+	hidRival bool   // an earlier claim was not recorded, because it conflicts with this one
+	refusal  string // one that came while it was placed, and holds if the group does not form
+
 	// Rank 0 alone uses these. unanswered is nil once the proposal has been accepted.
 	proposal   *roster
 	unanswered map[string]bool
@@ -45,6 +48,13 @@ func (s *Seat) Leave(cause string, orderly bool) {
 	s.vacate(cause, orderly)
 	if delete(grp.seats, s.rank); len(grp.seats) == 0 {
 		delete(g.groups, grp.name)
+	}
+	if s.hidRival {
+		for _, other := range grp.sortedSeats() {
+			if other.roster == nil {
+				other.announce(g.network.Nodes()...) // the rival answers again
+			}
+		}
 	}
 }
 
@@ -90,10 +100,21 @@ func (s *Seat) vacate(cause string, orderly bool) {
 	s.roster, s.gone = nil, nil
 }
 
+func (s *Seat) refuse(reason string) {
+	if s.refusal = reason; s.roster == nil {
+		s.Leave("", true)
+		s.holder.Refused(reason)
+	}
+}
+
 // retry returns a placed seat to waiting.
 func (s *Seat) retry(cause string) {
 	s.vacate(cause, false)
 	s.holder.Unplaced()
+	if s.refusal != "" {
+		s.refuse(s.refusal)
+		return
+	}
 	s.announce(s.groups.network.Nodes()...)
 }
 

@@ -5,11 +5,13 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"p2pd/internal/seeded"
 )
 
 func TestAPoolGivesTheLowestFreeSlotThatFits(t *testing.T) {
 	memory := make([]byte, 200*slotUnit)
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		s, taken := newPool(memory), make([]bool, 200)
 		var slots [][2]int64
 		mark := func(at, length int64, v bool) { copy(taken[at/slotUnit:], slices.Repeat([]bool{v}, unitsFor(length))) }
