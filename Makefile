@@ -5,7 +5,7 @@ GOLANGCI_LINT_VERSION := v2.15.0
 venv := .venv/installed
 golangci_lint := .tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 
-.PHONY: build test test-go test-arm64 test-python test-pytorch lint simulate fuzz bench
+.PHONY: build test test-go test-arm64 test-python test-slow lint simulate fuzz bench
 
 build:
 	CGO_ENABLED=0 go build -o bin/p2pd ./cmd/p2pd
@@ -24,7 +24,8 @@ test-arm64:
 test-python: $(venv)
 	.venv/bin/pytest python
 
-test-pytorch: build $(venv)
+test-slow: build $(venv)
+	.venv/bin/pytest python -m slow
 	P2PD_BINARY=$(abspath bin/p2pd) P2PD_BIND=127.0.0.1 .venv/bin/python python/tests/pytorch_suite.py
 
 lint: $(venv) $(golangci_lint)

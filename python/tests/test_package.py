@@ -44,6 +44,7 @@ def test_the_wheel_of_the_source_distribution(environment, bare, tmp_path):
     assert_it_trains(environment, bare, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_git_url_where_there_is_no_go(environment, bare, tmp_path):
     git = [
         "git",

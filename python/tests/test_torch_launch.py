@@ -31,6 +31,7 @@ def test_the_fsdp2_example(bare):
     assert printed.count("p2pd:") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("namespaces")
 def test_the_hsdp_example_on_two_hosts(binary, bare):
     def node(host):
