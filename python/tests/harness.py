@@ -31,6 +31,12 @@ def until(done, what, timeout=PATIENCE):
     return result
 
 
+def output(*command, **options):
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
 def learns(printed):
     """Tell whether an example's loss fell."""
     first, *_, last = map(float, re.findall(r"step \d+: loss (\S+)", printed))

@@ -2,22 +2,15 @@
 
 import os
 import shutil
-import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from harness import ROOT, learns, missing
+from harness import ROOT, learns, missing, output
 
 UV = Path(sys.executable).with_name("uv")
 pytestmark = pytest.mark.timeout(600)
-
-
-def output(*command, **options):
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False, **options)
-    assert done.returncode == 0, done.stdout
-    return done.stdout
 
 
 @pytest.fixture

@@ -2,13 +2,12 @@
 
 import os
 import re
-import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import ROOT, learns
+from harness import ROOT, learns, output
 from torch_ranks import await_end
 
 from netlab import Lab, address
@@ -18,15 +17,13 @@ ALONE = ["--standalone", "--local-addr=127.0.0.1"]
 BRIEFLY = ["--steps=10", "--width=64"]
 
 
-def output(command, variables):
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=150, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout + done.stderr
+def launch(command, variables):
+    return output(*command, env=os.environ | variables, timeout=150)
 
 
 def test_the_fsdp2_example(bare):
     """The tests of the package run the one for DDP."""
-    printed = output([*TORCHRUN, *ALONE, ROOT / "examples" / "fsdp2.py", *BRIEFLY], bare)
+    printed = launch([*TORCHRUN, *ALONE, ROOT / "examples" / "fsdp2.py", *BRIEFLY], bare)
     assert learns(printed)
     assert printed.count("p2pd:") == 1
 
@@ -37,7 +34,7 @@ def test_the_hsdp_example_on_two_hosts(binary, bare):
     def node(host):
         place = ["--nnodes=2", f"--node-rank={host - 1}", f"--master-addr={address(1)}"]
         command = lab.on(host, *TORCHRUN, *place, ROOT / "examples" / "hsdp.py", *BRIEFLY)
-        return output(command, {"P2PD_BINARY": str(binary), "GLOO_SOCKET_IFNAME": "eth1"})
+        return launch(command, {"P2PD_BINARY": str(binary), "GLOO_SOCKET_IFNAME": "eth1"})
 
     with Lab("open", binary) as lab, ThreadPoolExecutor() as pool:
         printed = "".join(pool.map(node, (1, 2)))
@@ -66,7 +63,7 @@ def test_a_restarted_job_starts_afresh(bare, tmp_path):
     """
     (tmp_path / "job.py").write_text(textwrap.dedent(script))
     command = [*TORCHRUN, *ALONE, "--max-restarts=1", tmp_path / "job.py"]
-    printed = output(command, bare | {"PYTHONPATH": os.pathsep.join(sys.path)})
+    printed = launch(command, bare | {"PYTHONPATH": os.pathsep.join(sys.path)})
     assert "sum 2.0 from life 1" in printed
     await_end(*(daemons := re.findall(r"^daemon (\d+)", printed, re.MULTILINE)))
     assert len(daemons) == 4
@@ -80,11 +77,11 @@ def test_the_scripts_exit_handler_still_has_its_group(bare):
         import p2pd.torch
         dist.init_process_group("p2pd", store=dist.HashStore(), rank=0, world_size=1)
     """
-    assert "reduced None" in output([sys.executable, "-c", textwrap.dedent(script)], bare)
+    assert "reduced None" in launch([sys.executable, "-c", textwrap.dedent(script)], bare)
 
 
 def test_some_of_pytorchs_own_tests(bare):
     some = "test_(all_gather|all_gather_coalesced_simple|all_reduce_sum_async|barrier|all_gather_object_subgroup"
     some += "|scatter_complex|DistributedDataParallelCPU|ddp_logging_data_cpu|send_recv_any_source|reduce_max)$"
-    printed = output([sys.executable, ROOT / "python" / "tests" / "pytorch_suite.py", some], bare)
+    printed = launch([sys.executable, ROOT / "python" / "tests" / "pytorch_suite.py", some], bare)
     assert "p2pd {'passed': 10}" in printed
