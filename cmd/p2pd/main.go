@@ -13,7 +13,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"p2pd/client"
 	"p2pd/internal/keyfile"
 	"p2pd/internal/version"
 )
@@ -57,25 +56,6 @@ func takes(least, most int) cobra.PositionalArgs {
 		}
 		return nil
 	}
-}
-
-// attached makes cmd a client of the daemon.
-func attached(cmd *cobra.Command, run func(cmd *cobra.Command, d *client.Daemon, args []string) error) *cobra.Command {
-	socket := cmd.Flags().String("socket", "", "`path` of the daemon's socket (default: your own daemon's, then the system's)")
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if !signal.Ignored(syscall.SIGHUP) { // a terminal that goes must not leave half a file behind; under nohup, go on
-			ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGHUP)
-			defer stop()
-			cmd.SetContext(ctx)
-		}
-		d, err := client.Connect(cmd.Context(), client.WithSocket(*socket))
-		if err != nil {
-			return err
-		}
-		defer d.Close()
-		return run(cmd, d, args)
-	}
-	return cmd
 }
 
 func keygenCommand() *cobra.Command {

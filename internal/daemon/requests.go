@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -106,24 +105,14 @@ func (s *session) inGroup(r *wire.Reader, op, group uint64, act func(*member) er
 	})
 }
 
-func (s *session) reply(op uint64, result any) {
-	encoded, err := json.Marshal(result)
-	switch {
-	case err != nil:
-		s.Done(proto.Done{Op: op, Code: proto.Failed, Text: err.Error()})
-	case len(encoded) > proto.MaxMeta:
-		s.Done(proto.Done{Op: op, Code: proto.Limit, Text: "the answer is larger than 4 MiB: ask about one group"})
-	default:
-		s.Done(proto.Done{Op: op, Text: string(encoded)})
-	}
-}
+func (s *session) reply(op uint64, result any) { s.Done(answer(op, result, nil)) }
 
 func (s *session) cancel(f proto.Cancel) error {
 	if !slices.Contains([]proto.Code{proto.Cancelled, proto.TimedOut, proto.Mismatch, proto.Failed}, f.Code) {
 		return fmt.Errorf("%d is not a reason to cancel", f.Code)
 	}
 	f.Reason = proto.Clip(f.Reason)
-	if s.collectives.Cancel(f) || s.answerMeet(proto.Done{Op: f.Op, Code: f.Code}) {
+	if s.collectives.Cancel(f) || s.endInquiry(proto.Done{Op: f.Op, Code: f.Code}) || s.answerMeet(proto.Done{Op: f.Op, Code: f.Code}) {
 		return nil
 	}
 	if m := s.members[f.Op]; m != nil {

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -50,6 +51,8 @@ type session struct {
 	process  *os.File   // the client's pidfd
 	backings []*os.File // memfds from which links send
 	cause    atomic.Pointer[error]
+	ctx      context.Context // ends with the session
+	hangUp   context.CancelFunc
 
 	transfers   *transfer.Session
 	members     map[uint64]*member
@@ -57,8 +60,10 @@ type session struct {
 	regions     *region.Table
 	allowance   int // how many regions of tensors it may map
 	welcomed    bool
-	meeting     bool   // an introduction is under way
-	meetOp      uint64 // its operation, until that has been answered
+	inquiries   map[uint64]context.CancelFunc // those whose answer is awaited
+	inquiring   int                           // those that run, cancelled or not
+	meeting     bool                          // an introduction is under way
+	meetOp      uint64                        // its operation, until that has been answered
 }
 
 func (s *session) Matched(f proto.Matched) { queue(s, f) }
@@ -80,7 +85,8 @@ func (d *Daemon) attach(accepted net.Conn) {
 		socket.Close()
 		return
 	}
-	s := &session{daemon: d, socket: socket, conn: conn, members: map[uint64]*member{}}
+	s := &session{daemon: d, socket: socket, conn: conn, members: map[uint64]*member{}, inquiries: map[uint64]context.CancelFunc{}}
+	s.ctx, s.hangUp = context.WithCancel(context.Background())
 	s.outbox.conn, s.outbox.broken = conn, s.interrupt
 	if s.allowance = fewRegions; d.regions+manyRegions <= regionBudget {
 		s.allowance = manyRegions
@@ -211,6 +217,7 @@ func (s *session) end(cause error) {
 		d.warnings.Warn("dropped a client", "cause", cause)
 	}
 	d.mu.Lock()
+	s.hangUp()
 	for _, m := range s.members {
 		m.leave(farewell, false, cause.Error())
 	}

@@ -72,6 +72,19 @@ func (c Code) String() string {
 	return "unknown"
 }
 
+// Error is a failure with the code that its client should get.
+type Error struct {
+	Code Code
+	Text string
+}
+
+func (e *Error) Error() string { return e.Text }
+
+// Errorf makes an Error.
+func Errorf(code Code, format string, args ...any) error {
+	return &Error{code, fmt.Sprintf(format, args...)}
+}
+
 // Kind is a frame's first byte.
 type Kind uint8
 

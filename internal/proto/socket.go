@@ -6,7 +6,9 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -27,13 +29,40 @@ func UserSockets() []string {
 	return paths
 }
 
-// SameUser tells whether the other end belongs to this process's user.
-func SameUser(socket *net.UnixConn) (same bool) {
+// PrivatePrefix starts the abstract socket of a job's own daemon.
+const PrivatePrefix = "@p2pd-"
+
+// PrivateSockets lists those in this network namespace, whoever owns them.
+func PrivateSockets() (names []string) {
+	proc, err := procfs.NewDefaultFS()
+	if err != nil {
+		return nil
+	}
+	sockets, err := proc.NetUNIX()
+	if err != nil {
+		return nil
+	}
+	for _, socket := range sockets.Rows {
+		if strings.HasPrefix(socket.Path, PrivatePrefix) {
+			names = append(names, socket.Path)
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+// PeerUser returns the user of the other end, or -1.
+func PeerUser(socket *net.UnixConn) int {
+	uid := -1
 	if raw, err := socket.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) {
-			peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-			same = err == nil && int(peer.Uid) == os.Getuid()
+			if peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+				uid = int(peer.Uid)
+			}
 		})
 	}
-	return same
+	return uid
 }
+
+// SameUser tells whether the other end belongs to this process's user.
+func SameUser(socket *net.UnixConn) bool { return PeerUser(socket) == os.Getuid() }
