@@ -28,6 +28,8 @@ type (
 	Member = proto.Member
 	// GroupStatus describes one rank that is held on the daemon's node.
 	GroupStatus = proto.GroupStatus
+	// Diagnosis is what all the ranks of a group are doing, and who holds them up.
+	Diagnosis = proto.Diagnosis
 	// LinkStatus describes one open link.
 	LinkStatus = proto.LinkStatus
 	// BenchResult is what the links to a node carried, and in how long.
@@ -62,7 +64,7 @@ type Daemon struct {
 // Node returns the name of the daemon's node.
 func (d *Daemon) Node() string { return d.node }
 
-// Status describes the daemon, with only the named group unless that is empty.
+// Status describes the daemon, with only the named group unless that is empty. That group is also diagnosed, on all its nodes.
 func (d *Daemon) Status(ctx context.Context, group string) (Status, error) {
 	var status Status
 	err := d.ask(ctx, "status", &status, func(op uint64) frame { return proto.Status{Op: op, Group: group} })

@@ -57,6 +57,7 @@ func (e *Endpoint) welcome(c conn, from net.Addr, establish func(context.Context
 			err = fmt.Errorf("it was the oldest of %d unfinished handshakes", maxHandshakes)
 		}
 		if err != nil && e.ctx.Err() == nil {
+			e.refused.Add(1)
 			e.warnings.Warn("refused a link", "from", from.String(), "cause", explainTLS(err))
 		}
 		if err != nil || b == nil {

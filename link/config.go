@@ -64,6 +64,9 @@ type Config struct {
 	// Idle is how long unused links stay open. Each defaults to 30 seconds.
 	Grace, Idle time.Duration
 
+	// Trace, if set, is told of each chunk that leaves or arrives. It must be quick, and must not use the endpoint.
+	Trace func(Crossing)
+
 	Log *slog.Logger
 }
 

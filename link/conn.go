@@ -32,6 +32,7 @@ type connInfo struct {
 	local, remote netip.AddrPort
 	rtt, minRTT   time.Duration
 	congestion    string
+	retransmits   int64 // packets
 	// unanswered is how long the path has left bytes unacknowledged, as far as the transport can tell. TCP can,
 	// since the peer's kernel answers even when its daemon is busy.
 	unanswered time.Duration

@@ -49,6 +49,7 @@ type Endpoint struct {
 	tcp        net.Listener
 	quic       *quicListener
 	gate       gate.Gate
+	refused    atomic.Int64
 	interfaces netif.Cache
 
 	ctx     context.Context // ends with Close

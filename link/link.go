@@ -27,6 +27,7 @@ type link struct {
 	tag        int
 	generation uint64
 	plaintext  bool
+	transport  Transport
 	path       *path        // nil if the peer dialled
 	lane       *stripe.Lane // for Outgoing
 
@@ -75,7 +76,7 @@ func (b *bundle) attach(c conn, h hello, p *path) {
 	}
 	_ = c.SetDeadline(time.Time{}) // a conn that refuses is closed, which its reader will find
 	l := &link{bundle: b, conn: c, tag: h.tag, generation: h.generation, plaintext: h.plaintext, path: p, heard: now}
-	l.wake = make(chan struct{}, 1)
+	l.wake, l.transport = make(chan struct{}, 1), c.describe().transport
 	b.links[l.tag] = l
 	switch {
 	case l.tag == controlTag:
@@ -85,6 +86,7 @@ func (b *bundle) attach(c conn, h hello, p *path) {
 		l.run(l.writeControl, l.readControl)
 	case p != nil:
 		l.role, l.lane = Outgoing, b.scheduler.AddLane(now, l, p.rtt)
+		l.lane.Observe = l.trace
 		l.run(l.writeChunks, l.readReceipts)
 	default:
 		l.role = Incoming

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -61,6 +62,7 @@ type quicConn struct {
 	in      []byte
 	release func() // frees the dialler's socket
 	closing sync.Once
+	lost    atomic.Int64
 	workers *sync.WaitGroup
 }
 
@@ -144,8 +146,10 @@ func (c *quicConn) Close() error {
 
 func (c *quicConn) describe() connInfo {
 	stats := c.conn.ConnectionStats()
+	c.lost.Store(max(c.lost.Load(), int64(stats.PacketsLost))) // quic-go allows its count to fall, which a counter must not
 	return connInfo{
 		transport: QUIC, congestion: "reno", rtt: stats.SmoothedRTT, minRTT: stats.MinRTT, unanswered: math.MaxInt64,
-		local: netif.AddrOf(c.conn.LocalAddr()), remote: netif.AddrOf(c.conn.RemoteAddr()),
+		retransmits: c.lost.Load(),
+		local:       netif.AddrOf(c.conn.LocalAddr()), remote: netif.AddrOf(c.conn.RemoteAddr()),
 	}
 }

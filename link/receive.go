@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"p2pd/internal/fdio"
+	"p2pd/internal/stripe"
 )
 
 const (
@@ -53,15 +54,17 @@ func (r *chunkReader) readChunk(header chunkHeader) error {
 		return err
 	}
 	var landed, done bool
+	begun := r.answered
 	intact, err := r.readBody(memory, header.length)
 	unused := missed
 	if errors.Is(err, errGarbled) {
 		unused, err = garbled, nil
 	}
 	if err == nil {
-		err = r.report(func(time.Time) error {
+		err = r.report(func(now time.Time) error {
 			r.received.add(header.length)
 			landed, done = b.landing.End(r.link, header.key, intact)
+			r.trace(stripe.Trip{Key: header.key, Size: int64(header.length), Attempt: header.attempt, Counted: landed, Put: begun, Assigned: begun, Begun: begun, Ended: now})
 			return nil
 		}, func(h Handler) {
 			if landed {

@@ -25,6 +25,12 @@ type Info struct {
 	RTT        time.Duration
 	// Rate is the measured speed of an outgoing link, in bytes a second.
 	Rate float64
+	// Closing says that the link is no longer wanted, and ends with its last chunk.
+	Closing bool
+	// Queued counts the chunks that it has been given and has not begun. On a control link, it counts those of the bundle that no link has room for.
+	Queued int
+	// Retransmits counts the packets that the transport took for lost, and ResentChunks the chunks that it took over from other links.
+	Retransmits, ResentChunks int64
 
 	SentBytes, SentChunks, ReceivedBytes, ReceivedChunks int64
 }
@@ -44,6 +50,9 @@ func (e *Endpoint) Links() []Info {
 			}
 			if l.lane != nil {
 				info.Rate, info.Stalled = l.lane.Rate(), l.lane.Stalled()
+				info.Closing, info.Queued, info.ResentChunks = l.lane.Retired(), l.lane.Queued(), l.lane.Resent
+			} else if l.role == Control {
+				info.Queued = b.scheduler.Waiting()
 			}
 			infos, conns = append(infos, info), append(conns, l.conn)
 		}
@@ -52,6 +61,7 @@ func (e *Endpoint) Links() []Info {
 	for i, c := range conns {
 		info, socket := &infos[i], c.describe()
 		info.Transport, info.Remote, info.Congestion, info.RTT = socket.transport, socket.remote, socket.congestion, socket.rtt
+		info.Retransmits = socket.retransmits
 		info.Interface = cmp.Or(info.Interface, netif.Owner(addresses, socket.local.Addr()))
 		if info.Interface == "" {
 			source, _ := netif.Source(socket.remote)
@@ -61,6 +71,9 @@ func (e *Endpoint) Links() []Info {
 	slices.SortFunc(infos, func(a, b Info) int { return cmp.Or(cmp.Compare(a.Peer, b.Peer), cmp.Compare(a.Tag, b.Tag)) })
 	return infos
 }
+
+// Refused returns how many inbound connections have failed their handshake.
+func (e *Endpoint) Refused() int64 { return e.refused.Load() }
 
 // Problems describes, for a person, what keeps bundles that work from their full speed.
 func (e *Endpoint) Problems() []string {

@@ -1,66 +1,90 @@
 // Package metrics holds p2pd's Prometheus collectors and their names.
 //
 // The daemon feeds it: operations as they end, and everything else as a [Snapshot] at each
-// scrape. So the data path pays nothing for it, and a link's series go when the link does.
+// scrape. So the data path pays nothing for it, and the series of a link or a rank go when that does.
 // A [Collector] is safe for concurrent use and starts no goroutine.
 package metrics
 
 import (
-	"strconv"
+	"sync"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 )
-
-// Snapshot is the daemon's state at a scrape.
-type Snapshot struct {
-	Members, LostMembers, Clients int
-	Links                         []Link
-}
-
-// Link is one open link.
-type Link struct {
-	Peer                                                 string
-	Tag                                                  int
-	Role, Transport, Interface                           string
-	SentBytes, SentChunks, ReceivedBytes, ReceivedChunks int64
-}
 
 // Collector is a prometheus.Collector.
 type Collector struct {
 	version                   string
 	snapshot                  func() Snapshot
 	operations, bytes, errors *prometheus.CounterVec
+	sizes, durations, queued  *prometheus.HistogramVec
+	series                    sync.Map // by operation, since looking up labels costs more than counting does
 }
 
-var (
-	linkLabels = []string{"peer", "tag", "role", "transport", "interface"}
-
-	buildInfo      = prometheus.NewDesc("p2pd_build_info", "Always 1, labelled with the daemon's version.", []string{"version"}, nil)
-	members        = prometheus.NewDesc("p2pd_members", "Nodes that gossip knows, by whether they are live or lost.", []string{"state"}, nil)
-	clients        = prometheus.NewDesc("p2pd_clients", "Clients attached to the socket.", nil, nil)
-	sentBytes      = prometheus.NewDesc("p2pd_link_sent_bytes_total", "Bytes sent on a link.", linkLabels, nil)
-	sentChunks     = prometheus.NewDesc("p2pd_link_sent_chunks_total", "Chunks sent on a link.", linkLabels, nil)
-	receivedBytes  = prometheus.NewDesc("p2pd_link_received_bytes_total", "Bytes received on a link.", linkLabels, nil)
-	receivedChunks = prometheus.NewDesc("p2pd_link_received_chunks_total", "Chunks received on a link.", linkLabels, nil)
-)
+// series are those of an operation that has succeeded at some time.
+type series struct {
+	operations, bytes        prometheus.Counter
+	sizes, durations, queued prometheus.Observer
+}
 
 // New returns a collector that calls snapshot at each scrape.
 func New(version string, snapshot func() Snapshot) *Collector {
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
 		return prometheus.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
 	}
+	histogram := func(name, help string, buckets []float64) *prometheus.HistogramVec {
+		return prometheus.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, []string{"operation"})
+	}
+	sizes := prometheus.ExponentialBuckets(1<<10, 4, 12) // to 4 GiB
+	times := []float64{25e-6, 100e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 5e-3, 10e-3, 25e-3, 50e-3, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600}
 	return &Collector{
 		version: version, snapshot: snapshot,
 		operations: counter("p2pd_operations_total", "Operations that have ended, well or not.", "operation"),
 		bytes:      counter("p2pd_operation_bytes_total", "Payload bytes of operations that succeeded.", "operation"),
 		errors:     counter("p2pd_operation_errors_total", "Operations that failed.", "operation", "cause"),
+		sizes:      histogram("p2pd_operation_size_bytes", "Payloads of operations that succeeded.", sizes),
+		durations:  histogram("p2pd_operation_duration_seconds", "Time from submission to end, of operations that succeeded.", times),
+		queued:     histogram("p2pd_operation_queued_seconds", "Time from submission until the first byte moved, of operations that succeeded.", times),
 	}
+}
+
+// Declare starts counters at 0, without which Prometheus would not see the first of anything as an increase.
+func (c *Collector) Declare(operations, causes []string) {
+	for _, operation := range operations {
+		c.operations.WithLabelValues(operation)
+		c.bytes.WithLabelValues(operation)
+		for _, cause := range causes {
+			c.errors.WithLabelValues(operation, cause)
+		}
+	}
+}
+
+func (c *Collector) of(operation string) *series {
+	found, _ := c.series.Load(operation)
+	s, known := found.(*series)
+	if !known {
+		s = &series{
+			c.operations.WithLabelValues(operation), c.bytes.WithLabelValues(operation),
+			c.sizes.WithLabelValues(operation), c.durations.WithLabelValues(operation), c.queued.WithLabelValues(operation),
+		}
+		c.series.Store(operation, s)
+	}
+	return s
 }
 
 // Succeeded counts an operation that moved the given payload.
 func (c *Collector) Succeeded(operation string, bytes int64) {
-	c.operations.WithLabelValues(operation).Inc()
-	c.bytes.WithLabelValues(operation).Add(float64(bytes))
+	s := c.of(operation)
+	s.operations.Inc()
+	s.bytes.Add(float64(bytes))
+	s.sizes.Observe(float64(bytes))
+}
+
+// Took gives the times of an operation that succeeded: until its first byte moved, and until it ended.
+func (c *Collector) Took(operation string, queued, total time.Duration) {
+	s := c.of(operation)
+	s.queued.Observe(queued.Seconds())
+	s.durations.Observe(total.Seconds())
 }
 
 // Failed counts an operation that failed. Causes must come from a small, fixed set.
@@ -69,38 +93,25 @@ func (c *Collector) Failed(operation, cause string) {
 	c.errors.WithLabelValues(operation, cause).Inc()
 }
 
+func (c *Collector) vectors() []prometheus.Collector {
+	return []prometheus.Collector{c.operations, c.bytes, c.errors, c.sizes, c.durations, c.queued}
+}
+
 // Describe implements prometheus.Collector.
 func (c *Collector) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{buildInfo, members, clients, sentBytes, sentChunks, receivedBytes, receivedChunks} {
-		out <- desc
+	for _, m := range sampled {
+		out <- m.desc
 	}
-	c.operations.Describe(out)
-	c.bytes.Describe(out)
-	c.errors.Describe(out)
+	for _, vector := range c.vectors() {
+		vector.Describe(out)
+	}
 }
 
 // Collect implements prometheus.Collector.
 func (c *Collector) Collect(out chan<- prometheus.Metric) {
-	emit := func(desc *prometheus.Desc, kind prometheus.ValueType, value int64, labels ...string) {
-		metric, err := prometheus.NewConstMetric(desc, kind, float64(value), labels...)
-		if err != nil {
-			metric = prometheus.NewInvalidMetric(desc, err)
-		}
-		out <- metric
+	buildInfo.emit(out, 1, c.version)
+	c.snapshot().collect(out)
+	for _, vector := range c.vectors() {
+		vector.Collect(out)
 	}
-	s := c.snapshot()
-	emit(buildInfo, prometheus.GaugeValue, 1, c.version)
-	emit(members, prometheus.GaugeValue, int64(s.Members), "live")
-	emit(members, prometheus.GaugeValue, int64(s.LostMembers), "lost")
-	emit(clients, prometheus.GaugeValue, int64(s.Clients))
-	for _, l := range s.Links {
-		labels := []string{l.Peer, strconv.Itoa(l.Tag), l.Role, l.Transport, l.Interface}
-		emit(sentBytes, prometheus.CounterValue, l.SentBytes, labels...)
-		emit(sentChunks, prometheus.CounterValue, l.SentChunks, labels...)
-		emit(receivedBytes, prometheus.CounterValue, l.ReceivedBytes, labels...)
-		emit(receivedChunks, prometheus.CounterValue, l.ReceivedChunks, labels...)
-	}
-	c.operations.Collect(out)
-	c.bytes.Collect(out)
-	c.errors.Collect(out)
 }

@@ -14,6 +14,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/memberlist"
@@ -65,6 +66,7 @@ type Cluster struct {
 	transport *transport
 	keyring   *memberlist.Keyring
 	list      *memberlist.Memberlist
+	refused   atomic.Int64
 	changed   chan struct{}
 	failed    chan error
 
@@ -147,6 +149,9 @@ func (c *Cluster) Members() (live, lost []Member) {
 	slices.SortFunc(lost, byName)
 	return slices.SortedFunc(maps.Values(c.live), byName), lost
 }
+
+// Refused returns how often gossip has come with another key, or from another cluster.
+func (c *Cluster) Refused() int64 { return c.refused.Load() }
 
 // Changed is ready when Members may give a new answer. It serves one receiver.
 func (c *Cluster) Changed() <-chan struct{} { return c.changed }

@@ -72,6 +72,7 @@ func (d delegate) Write(line []byte) (int, error) {
 	text := strings.TrimSpace(string(line))
 	if mismatch := explainGossip(text); mismatch != nil && strings.Contains(text, "from=") {
 		_, from, _ := strings.Cut(text, "from=")
+		d.c.refused.Add(1)
 		d.c.warnings.Warn("refused gossip", "from", from, "cause", mismatch)
 	} else {
 		d.c.config.Log.Debug(text)

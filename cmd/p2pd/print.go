@@ -4,20 +4,25 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
-	"text/tabwriter"
 	"time"
 	"unicode"
 
 	"github.com/dustin/go-humanize"
 	"github.com/dustin/go-humanize/english"
+	"github.com/mitchellh/go-wordwrap"
+	"github.com/rivo/uniseg"
 
 	"p2pd/client"
 )
 
-const shareBarWidth = 24
+const (
+	shareBarWidth = 24
+	columnGap     = "  "
+)
 
 // printable escapes what a terminal would act on, since names and reasons come from other users and nodes.
 func printable(text string) string {
@@ -40,16 +45,79 @@ func rateText(bytes int64, elapsed time.Duration) string {
 
 func count(n int, noun string) string { return english.Plural(n, noun, "") }
 
-func printTable(out io.Writer, rows [][]string) {
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	for _, row := range rows {
-		cells := make([]string, len(row))
-		for i, cell := range row {
-			cells[i] = printable(cell)
-		}
-		fmt.Fprintln(table, strings.TrimRight("  "+strings.Join(cells, "\t"), "\t"))
+func speedText(bytesPerSecond float64) string {
+	value, prefix := humanize.ComputeSI(significant(math.Round(8 * bytesPerSecond)))
+	return fmt.Sprintf("%.3g %sbit/s", value, prefix)
+}
+
+func secondsText(seconds float64) string {
+	if seconds >= time.Minute.Seconds() {
+		return time.Duration(seconds * float64(time.Second)).Round(time.Second).String()
 	}
-	table.Flush()
+	value, prefix := humanize.ComputeSI(significant(seconds))
+	return fmt.Sprintf("%.3g%ss", value, prefix)
+}
+
+// significant rounds to three digits before a unit is chosen, so that 999.7 does not become 1e+03.
+func significant(value float64) float64 {
+	rounded, _ := strconv.ParseFloat(fmt.Sprintf("%.3g", value), 64)
+	return rounded
+}
+
+// printTable aligns by the cells that a terminal gives to each character, which text/tabwriter does not.
+func printTable(out io.Writer, rows [][]string) {
+	widths := columnWidths(rows)
+	for _, row := range rows {
+		line := ""
+		for i, cell := range row {
+			cell = printable(cell)
+			line += columnGap + cell + strings.Repeat(" ", widths[i]-uniseg.StringWidth(cell))
+		}
+		fmt.Fprintln(out, strings.TrimRight(line, " "))
+	}
+}
+
+func columnWidths(rows [][]string) map[int]int {
+	widths := map[int]int{}
+	for _, row := range rows {
+		for i, cell := range row {
+			widths[i] = max(widths[i], uniseg.StringWidth(printable(cell)))
+		}
+	}
+	return widths
+}
+
+func tableWidth(rows [][]string) (total int) {
+	for _, width := range columnWidths(rows) {
+		total += len(columnGap) + width
+	}
+	return total
+}
+
+func withHeader(rows [][]string, header ...string) [][]string {
+	if len(rows) == 0 {
+		return nil
+	}
+	return append([][]string{header}, rows...)
+}
+
+func printSection(out io.Writer, title string, rows [][]string) {
+	if len(rows) > 0 {
+		fmt.Fprintf(out, "\n%s\n", title)
+		printTable(out, rows)
+	}
+}
+
+// printProse wraps only for a terminal, so that a line can be found whole in a file.
+func printProse(out io.Writer, indent, text string) {
+	hanging := indent + columnGap
+	if text = printable(text); indent == "" {
+		hanging = ""
+	}
+	if width, _, ok := terminalSize(out); ok {
+		text = wordwrap.WrapString(text, uint(max(width-len(hanging), 1)))
+	}
+	fmt.Fprintln(out, indent+strings.ReplaceAll(text, "\n", "\n"+hanging))
 }
 
 func printJSON(out io.Writer, value any) error {

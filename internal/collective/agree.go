@@ -32,7 +32,7 @@ func (r *run) join(c *call, made proto.Call) {
 		r.tidy()
 		return
 	}
-	c.run, r.calls[c.rank.number] = r, c
+	c.run, r.calls[c.rank.number], r.latest = r, c, c.rank.number
 	if g.holding = g.holding || c.held; !r.charge(8*(len(made.Blocks)+2*len(c.sends)) + c.inlineBytes()) {
 		return
 	}
@@ -89,7 +89,7 @@ func (r *run) announce() {
 		r.kernel, _ = reduce.For(r.first.DType, reduce.Op(r.first.Reduction))
 	}
 	payloads := r.pack()
-	m := message{kind: kindReady, seq: r.seq, call: r.first, balance: r.ownBalance(), carried: payloads != nil}
+	m := message{kind: kindReady, seq: r.seq, call: r.first, balance: r.ownBalance(), carried: payloads != nil, latest: r.latest}
 	about := func(node int) message {
 		if m.counts = r.countsFor(node); m.carried {
 			m.payload = payloads[node]
@@ -111,6 +111,8 @@ func (g *group) heardReady(from int, m message) error {
 		return nil
 	case r.peers[from].ready || r.peers[from].failed:
 		return fmt.Errorf("it has spoken of collective %d already", m.seq)
+	case !slices.Contains(g.Ranks[from], m.latest):
+		return fmt.Errorf("it does not hold rank %d", m.latest)
 	case !r.charge(len(m.payload) + 8*len(m.counts)):
 		return nil
 	}
@@ -140,13 +142,14 @@ func (r *run) ready(node int, m message) {
 		return
 	}
 	for _, c := range r.calls {
-		if c.inline {
+		if c.traced.Meet(m.latest); c.inline {
 			c.out.Memory = make([]byte, c.outSize)
 		}
 	}
 	if slices.ContainsFunc(r.peers, func(p peer) bool { return !p.carried }) {
 		r.execute()
 	} else {
+		r.noteStart()
 		r.unpack()
 	}
 }

@@ -6,13 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"p2pd/internal/dtype"
 	"p2pd/internal/proto"
 	"p2pd/internal/reduce"
 	"p2pd/internal/region"
 	"p2pd/internal/schedule"
+	"p2pd/internal/trace"
 )
 
 const (
@@ -27,7 +27,7 @@ type call struct {
 	rank   *Rank
 	run    *run // nil once it has ended
 	kind   schedule.Kind
-	posted time.Time
+	traced trace.Op
 
 	sends, receives []int64
 	inline          bool
@@ -41,15 +41,17 @@ type call struct {
 }
 
 // Submit posts a collective.
-func (r *Rank) Submit(now time.Time, f proto.Collective) error {
+func (r *Rank) Submit(f proto.Collective) error {
 	g := r.group
-	c, err := r.check(now, f)
+	c, err := r.check(f)
 	if err != nil {
 		return fmt.Errorf("%v is malformed: %w", schedule.Kind(f.Kind), err)
 	}
 	c.in.Hold()
 	c.out.Hold()
 	r.session.calls[c.id] = c
+	c.traced = trace.Op{ID: c.id, Record: trace.Record{Operation: trace.Operation(c.kind), Seq: f.Seq, Bytes: max(c.inSize, c.outSize), Peer: -1}}
+	r.stream.Submit(&c.traced)
 	r.skip(f.Seq-1, "was interrupted")
 	g.called[r.number]++
 	if run := g.run(f.Seq); run != nil {
@@ -79,7 +81,7 @@ func (r *Rank) skip(through uint64, cause string) {
 	}
 }
 
-func (r *Rank) check(now time.Time, f proto.Collective) (*call, error) {
+func (r *Rank) check(f proto.Collective) (*call, error) {
 	s, ranks, kind := r.session, len(r.group.NodeOf), schedule.Kind(f.Kind)
 	if last := r.group.called[r.number]; s.calls[f.Op] != nil || f.Seq <= last || f.Seq > last+maxSkipped {
 		return nil, fmt.Errorf("operation %d is under way already, or number %d does not follow %d", f.Op, f.Seq, last)
@@ -87,7 +89,7 @@ func (r *Rank) check(now time.Time, f proto.Collective) (*call, error) {
 	if err := validate(f, ranks); err != nil {
 		return nil, err
 	}
-	c := &call{id: f.Op, rank: r, kind: kind, posted: now, sends: f.Sends, receives: f.Receives}
+	c := &call{id: f.Op, rank: r, kind: kind, sends: f.Sends, receives: f.Receives}
 	c.inSize, c.outSize = specFor(f.Call, c).Buffers(r.number, ranks)
 	if c.inline = max(c.inSize, c.outSize) <= proto.MaxInline; c.inline {
 		if c.in.Memory, c.held = bytes.Clone(f.Data), f.Held; int64(len(f.Data)) != c.inSize && !f.Held {
@@ -162,7 +164,7 @@ func (c *call) finish(f failure) {
 	c.in.Release()
 	c.out.Release()
 	delete(s.calls, c.id)
-	s.engine.ended(c.kind.String(), f.code, max(c.inSize, c.outSize))
+	c.traced.End(f.code)
 	if f.code == proto.OK && c.inline {
 		s.client.Result(proto.Result{Op: c.id, Data: c.out.Memory})
 	} else {

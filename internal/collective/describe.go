@@ -13,14 +13,14 @@ import (
 // maxNamed keeps errors and status short.
 const maxNamed = 8
 
-// Waiting counts the rank's unfinished collectives, and says what the oldest are waiting for.
-func (r *Rank) Waiting(now time.Time) (pending int, lines []string) {
+// Waiting says what the rank's oldest collectives are waiting for.
+func (r *Rank) Waiting(now time.Duration) (lines []string) {
 	calls := r.calls()
 	for _, c := range calls[:min(len(calls), maxNamed)] {
-		age := now.Sub(c.posted).Round(100 * time.Millisecond)
+		age := (now - c.traced.Submitted).Round(100 * time.Millisecond)
 		lines = append(lines, fmt.Sprintf("%v, collective %d of the group, for %v: %s", c.kind, c.run.seq, age, c.run.describe()))
 	}
-	return len(calls), lines
+	return lines
 }
 
 func (r *run) describe() string {

@@ -39,7 +39,7 @@ func (r *run) pack() [][]byte {
 		for i, in := range step.In {
 			operands[i].Data = r.calls[in.Index].in.Memory[in.Offset:][:step.Size]
 		}
-		result := r.fold(step, operands)
+		result := r.combine(step, operands)
 		for _, out := range step.Out {
 			payloads[out.Index] = append(payloads[out.Index], result...)
 		}
@@ -59,7 +59,7 @@ func (r *run) unpack() {
 			}
 			operands[i], p.payload = reduce.Operand{Data: p.payload[:size], Partial: in.Partial}, p.payload[size:]
 		}
-		result := r.fold(step, operands)
+		result := r.combine(step, operands)
 		for _, out := range step.Out {
 			copy(r.calls[out.Index].out.Memory[out.Offset:], result)
 		}
@@ -67,12 +67,12 @@ func (r *run) unpack() {
 	r.succeed()
 }
 
-func (r *run) fold(step schedule.Step, operands []reduce.Operand) []byte {
+func (r *run) combine(step schedule.Step, operands []reduce.Operand) []byte {
 	if !step.Computes() {
 		return operands[0].Data
 	}
 	result := reduce.Operand{Data: make([]byte, r.width(step.Size, step.Partial)), Partial: step.Partial}
-	r.kernel.Fold(result, operands, len(r.group.NodeOf))
+	r.fold(result, operands)
 	return result.Data
 }
 

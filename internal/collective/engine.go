@@ -18,6 +18,7 @@ import (
 	"p2pd/internal/proto"
 	"p2pd/internal/region"
 	"p2pd/internal/stripe"
+	"p2pd/internal/trace"
 	"p2pd/internal/wire"
 )
 
@@ -25,7 +26,7 @@ const (
 	// A collective is charged its inline payloads, runCost, and peerCost for each node. A group that passes either bound fails.
 	runCost, peerCost = 512, 64
 	maxGroupStore     = 48 << 20
-	maxStore          = 96 << 20
+	MaxStore          = 96 << 20
 
 	// firstTransfer starts a range of transfer numbers that package transfer never reaches.
 	firstTransfer = 1 << 62
@@ -53,8 +54,8 @@ type Client interface {
 // Engine holds every collective of one node.
 type Engine struct {
 	network Network
+	tracker *trace.Tracker
 	offload func(work, done func())
-	ended   func(operation string, code proto.Code, bytes int64)
 
 	groups       map[uint64]*group // by epoch
 	lagging      map[*group]bool
@@ -70,14 +71,17 @@ type remoteTransfer struct {
 	transfer uint64
 }
 
-// New returns an engine that calls ended once for each rank's collective. offload must run work, which may
-// take a millisecond, beside the engine's other calls, and later done as one of them.
-func New(network Network, offload func(work, done func()), ended func(operation string, code proto.Code, bytes int64)) *Engine {
+// New returns an engine with no session. offload must run work, which may take
+// a millisecond, beside the engine's other calls, and later done as one of them.
+func New(network Network, tracker *trace.Tracker, offload func(work, done func())) *Engine {
 	return &Engine{
-		network: network, offload: offload, ended: ended, lastTransfer: firstTransfer,
+		network: network, tracker: tracker, offload: offload, lastTransfer: firstTransfer,
 		groups: map[uint64]*group{}, lagging: map[*group]bool{}, incoming: map[uint64]*stream{}, outgoing: map[remoteTransfer]*stream{},
 	}
 }
+
+// Stored returns the bytes charged for collectives in flight.
+func (e *Engine) Stored() int { return e.stored }
 
 // Message takes what another engine sent.
 func (e *Engine) Message(node string, encoded []byte) error {

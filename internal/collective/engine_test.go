@@ -7,13 +7,13 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
-	"time"
 
 	"p2pd/internal/proto"
 	"p2pd/internal/reduce"
 	"p2pd/internal/region"
 	"p2pd/internal/schedule"
 	"p2pd/internal/stripe"
+	"p2pd/internal/trace"
 )
 
 // world is engines and clients whose events happen in a seeded order. Events of one lane keep their order.
@@ -144,14 +144,14 @@ func newWorld(t testing.TB, seed uint64, names []string) *world {
 	for rank, name := range names {
 		if w.nodes[name] == nil {
 			n := &node{world: w, name: name, put: map[loan][]byte{}, expected: map[loan][]byte{}}
-			n.Engine, w.nodes[name] = New(n, offload, func(string, proto.Code, int64) {}), n
+			n.Engine, w.nodes[name] = New(n, trace.Counting(), offload), n
 		}
 		if rank == len(workAreas) {
 			workAreas = append(workAreas, make([]byte, proto.WorkSize))
 		}
 		c := &client{world: w, regions: region.NewTable(1000), work: workAreas[rank]}
 		w.must(c.regions.Map(proto.Map{Region: 1 << 32, Use: proto.UseWork}, c.work, nil))
-		c.rank, w.clients = w.nodes[name].Attach(c, c.regions).Open(9, rank, names), append(w.clients, c)
+		c.rank, w.clients = w.nodes[name].Attach(c, c.regions).Open(w.nodes[name].tracker.Open(trace.Track{Epoch: 9, Rank: rank}), names), append(w.clients, c)
 	}
 	return w
 }
@@ -209,7 +209,7 @@ func (c *client) post(call proto.Call, in []byte, outSize int) {
 		return proto.Place{Where: proto.Shared, Region: number}
 	}
 	f.In, f.Out = place(2*id, o.in), place(2*id+1, o.out)
-	c.ask(func() { c.world.must(c.rank.Submit(time.Time{}, f)) })
+	c.ask(func() { c.world.must(c.rank.Submit(f)) })
 }
 
 // postAverage has rank r give i+2r as element i, in int16, whose partial sums are four times as wide.
@@ -237,6 +237,11 @@ func (w *world) checkNothingIsLeft() {
 	for _, n := range w.nodes {
 		if len(n.put)+len(n.expected)+len(n.incoming)+len(n.outgoing)+n.stored+int(n.groups[9].held)+n.groups[9].live != 0 {
 			w.t.Fatalf("node %s is left with %d loans and %d bytes", n.name, len(n.put)+len(n.expected), n.stored)
+		}
+	}
+	for rank, c := range w.clients {
+		if s := c.rank.stream; s.Pending != 0 || s.Queued != 0 {
+			w.t.Fatalf("rank %d still counts %d operations, %d of them queued", rank, s.Pending, s.Queued)
 		}
 	}
 	for _, c := range w.clients {
@@ -337,7 +342,7 @@ func TestARankThatRunsAheadWithoutBoundFailsItsGroup(t *testing.T) {
 	for id := range uint64(maxGroupStore / proto.MaxInline) {
 		c.ops = append(c.ops, &op{})
 		call := proto.Call{Kind: uint8(schedule.Broadcast), Element: 1, Size: proto.MaxInline}
-		w.must(c.rank.Submit(time.Time{}, proto.Collective{Op: id, Seq: id + 1, Call: call, Data: data}))
+		w.must(c.rank.Submit(proto.Collective{Op: id, Seq: id + 1, Call: call, Data: data}))
 	}
 	if w.run(); c.ops[0].code != proto.Limit {
 		t.Fatalf("it ended with %v", c.ops[0].code)
@@ -361,7 +366,7 @@ func TestMalformedCallsAreRefused(t *testing.T) {
 		call := proto.Call{Kind: uint8(schedule.ReduceScatter), Reduction: uint8(reduce.Sum), DType: "float32", Element: 4, Size: 4}
 		f := proto.Collective{Seq: 1, Call: call, Data: make([]byte, 8)}
 		change(&f)
-		if err := newWorld(t, 1, []string{"a", "b"}).clients[0].rank.Submit(time.Time{}, f); (err == nil) != (name == "") {
+		if err := newWorld(t, 1, []string{"a", "b"}).clients[0].rank.Submit(f); (err == nil) != (name == "") {
 			t.Errorf("%q gave %v", name, err)
 		}
 	}
@@ -369,7 +374,7 @@ func TestMalformedCallsAreRefused(t *testing.T) {
 
 func FuzzMessages(f *testing.F) {
 	call := proto.Call{Kind: uint8(schedule.AllReduce), Reduction: uint8(reduce.Avg), DType: "int16", Element: 2, Size: 6}
-	ready := message{kind: kindReady, epoch: 9, seq: 1, call: call, carried: true, payload: make([]byte, 6)}
+	ready := message{kind: kindReady, epoch: 9, seq: 1, call: call, carried: true, payload: make([]byte, 6), latest: 1}
 	f.Add([]byte(ready.append(nil)), []byte(message{kind: kindFail, epoch: 9, seq: 1, failure: failure{proto.Aborted, "why"}}.append(nil)))
 	ready.carried = false
 	f.Add([]byte(ready.append(nil)), []byte(message{kind: kindCredit, epoch: 9, seq: 1, transfer: firstTransfer, chunks: 9}.append(nil)))
@@ -377,9 +382,9 @@ func FuzzMessages(f *testing.F) {
 		w := newWorld(t, 1, []string{"a", "b"})
 		a, rank := w.nodes["a"], w.clients[0].rank
 		w.clients[0].ops = []*op{{}}
-		w.must(rank.Submit(time.Time{}, proto.Collective{Seq: 1, Call: call, Data: make([]byte, 6)}))
+		w.must(rank.Submit(proto.Collective{Seq: 1, Call: call, Data: make([]byte, 6)}))
 		_, _ = a.Message("b", first), a.Message("b", second)
-		rank.Waiting(time.Time{})
+		rank.Waiting(0)
 		if rank.Close("", ""); len(a.put)+len(a.expected)+len(rank.session.calls)+a.stored != 0 {
 			t.Fatal("something is left")
 		}

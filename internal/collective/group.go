@@ -7,6 +7,7 @@ import (
 
 	"p2pd/internal/proto"
 	"p2pd/internal/schedule"
+	"p2pd/internal/trace"
 )
 
 // group is what a node's ranks of one group share.
@@ -38,10 +39,12 @@ type Rank struct {
 	session *Session
 	group   *group
 	number  int
+	stream  *trace.Stream
 }
 
-// Open gives a session its rank in the group with the given epoch. nodes holds each rank's node.
-func (s *Session) Open(epoch uint64, rank int, nodes []string) *Rank {
+// Open gives a session the rank that the stream names. nodes holds each rank's node.
+func (s *Session) Open(stream *trace.Stream, nodes []string) *Rank {
+	epoch, rank := stream.Epoch, stream.Rank
 	g := s.engine.groups[epoch]
 	if g == nil {
 		g = &group{
@@ -55,7 +58,7 @@ func (s *Session) Open(epoch uint64, rank int, nodes []string) *Rank {
 		s.engine.groups[epoch] = g
 	}
 	g.open++
-	return &Rank{session: s, group: g, number: rank}
+	return &Rank{session: s, group: g, number: rank, stream: stream}
 }
 
 // Close ends the rank's collectives for the given reason. farewell completes, for the others, a sentence that starts with this rank.
@@ -72,6 +75,9 @@ func (r *Rank) Close(reason, farewell string) {
 		delete(g.engine.lagging, g)
 	}
 }
+
+// Called returns the number of the last collective that the rank has called, or abstained from.
+func (r *Rank) Called() uint64 { return r.group.called[r.number] }
 
 func (r *Rank) calls() (calls []*call) {
 	for _, id := range slices.Sorted(maps.Keys(r.session.calls)) {

@@ -33,6 +33,7 @@ type message struct {
 	counts  []int64 // ready: an all-to-all's sizes from each rank there to each here; roll call: by rank there
 	carried bool
 	payload []byte
+	latest  int // the rank there that called last
 
 	failure
 
@@ -44,7 +45,7 @@ func (m message) append(w wire.Writer) wire.Writer {
 	w = w.U8(uint8(m.kind)).U64(m.epoch).U64(m.seq)
 	switch m.kind {
 	case kindReady:
-		return m.call.Write(w).U64(m.balance).Sizes(m.counts).Bool(m.carried).Bytes(m.payload)
+		return m.call.Write(w).U64(m.balance).Sizes(m.counts).Bool(m.carried).Bytes(m.payload).Int(m.latest)
 	case kindCredit:
 		return w.U64(m.transfer).I64(m.chunks)
 	case kindRollCall:
@@ -59,6 +60,7 @@ func parseMessage(encoded []byte) (message, error) {
 	switch m.kind {
 	case kindReady:
 		m.call, m.balance, m.counts, m.carried, m.payload = proto.ReadCall(&r), r.U64(), r.Sizes(), r.Bool(), r.Bytes()
+		m.latest = r.Int()
 	case kindCredit:
 		m.transfer, m.chunks = r.U64(), r.I64()
 	case kindRollCall:

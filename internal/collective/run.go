@@ -6,6 +6,7 @@ import (
 	"p2pd/internal/proto"
 	"p2pd/internal/reduce"
 	"p2pd/internal/schedule"
+	"p2pd/internal/trace"
 )
 
 // run is one collective on this node. It outlives a failure until every node, and every rank here, has heard of it.
@@ -19,6 +20,7 @@ type run struct {
 	known     bool
 	calls     map[int]*call // by rank
 	arrived   int
+	latest    int // the rank here that called last
 
 	peers          []peer // by node, this one included
 	readies, fails int
@@ -51,7 +53,7 @@ func (g *group) run(seq uint64) *run {
 func (r *run) charge(cost int) bool {
 	g, e := r.group, r.group.engine
 	r.cost, g.stored, e.stored = r.cost+cost, g.stored+cost, e.stored+cost
-	if g.stored <= maxGroupStore && (e.stored <= maxStore || g.stored < maxGroupStore/maxLive) {
+	if g.stored <= maxGroupStore && (e.stored <= MaxStore || g.stored < maxGroupStore/maxLive) {
 		return true
 	}
 	g.fail(failure{proto.Limit, fmt.Sprintf("node %q has no memory for more collectives in flight", g.Names[g.node])})
@@ -72,6 +74,12 @@ func (r *run) end(f failure) {
 	}
 }
 
+func (r *run) noteStart() {
+	for _, c := range r.calls {
+		c.traced.Start()
+	}
+}
+
 func (r *run) succeed() {
 	r.end(failure{})
 	r.forget()
@@ -88,6 +96,13 @@ func (r *run) forget() {
 	g := r.group
 	g.stored, g.engine.stored, r.cost = g.stored-r.cost, g.engine.stored-r.cost, 0
 	delete(g.runs, r.seq)
+}
+
+// fold may run beside the engine's other calls.
+func (r *run) fold(result reduce.Operand, operands []reduce.Operand) {
+	r.group.engine.tracker.Reduce(trace.Operation(r.first.Kind), r.seq, int64(len(result.Data)), func() {
+		r.kernel.Fold(result, operands, len(r.group.NodeOf))
+	})
 }
 
 func (r *run) spec() schedule.Spec {

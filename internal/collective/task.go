@@ -52,6 +52,9 @@ func (x *execution) start(step schedule.Step) bool {
 		t.keep(0)
 		return false
 	}
+	if x.moved == 0 && len(x.tasks) == 0 {
+		x.noteStart()
+	}
 	g.held, x.tasks[t] = g.held+t.weight, true
 	t.chunks = make([]int64, len(step.Out))
 	for i, out := range step.Out {
@@ -193,7 +196,7 @@ func (t *task) compute() {
 		for i, p := range t.inputs {
 			operands[i] = reduce.Operand{Data: p.memory, Partial: t.step.In[i].Partial}
 		}
-		x.kernel.Fold(reduce.Operand{Data: t.result.memory, Partial: t.step.Partial}, operands, len(x.group.NodeOf))
+		x.fold(reduce.Operand{Data: t.result.memory, Partial: t.step.Partial}, operands)
 	}
 	for _, p := range t.outputs {
 		if p.memory != nil && !p.is(t.result) {

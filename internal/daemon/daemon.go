@@ -10,15 +10,17 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"p2pd/internal/collective"
 	"p2pd/internal/gate"
 	"p2pd/internal/loopback"
-	"p2pd/internal/proto"
 	"p2pd/internal/quiet"
+	"p2pd/internal/trace"
 	"p2pd/internal/transfer"
-	"p2pd/internal/version"
 	"p2pd/link"
 	"p2pd/metrics"
 	"p2pd/rendezvous"
@@ -32,16 +34,20 @@ const tickDelay = 50 * time.Millisecond
 
 // Daemon is one running node.
 type Daemon struct {
-	config   Config
-	warnings *quiet.Logger
-	links    *link.Endpoint
-	self     *loopback.Bundle
-	cluster  *rendezvous.Cluster
-	metrics  *metrics.Collector
-	socket   *socket
-	http     *http.Server
-	httpAddr netip.AddrPort
-	greeting gate.Gate // clients that have not said hello
+	config    Config
+	warnings  *quiet.Logger
+	links     *link.Endpoint
+	self      *loopback.Bundle
+	cluster   *rendezvous.Cluster
+	metrics   *metrics.Collector
+	socket    *socket
+	http      *http.Server
+	httpAddr  netip.AddrPort
+	greeting  gate.Gate    // clients that have not said hello
+	refused   atomic.Int64 // those that were not welcomed
+	started   time.Time
+	tracker   *trace.Tracker
+	gathering *semaphore.Weighted // bytes of recordings that are being exported
 
 	stopping chan struct{}
 	deserted chan struct{}
@@ -65,6 +71,11 @@ type Daemon struct {
 	bench       *bench // the one that is running, if any
 	benched     uint64
 	scratch     []byte
+	asked       map[uint64]asked
+	lastID      uint64
+	recordings  map[recordingID]*recording
+	profiles    map[profileKey]*profiling
+	exports     map[exportKey]*pager
 }
 
 // Start returns a daemon that is ready for clients.
@@ -74,15 +85,19 @@ func Start(config Config) (_ *Daemon, err error) {
 	d := &Daemon{
 		config: config, warnings: quiet.New(config.Log), stopping: make(chan struct{}), deserted: make(chan struct{}),
 		known: map[string]rendezvous.Member{}, sessions: map[*session]bool{},
+		asked: map[uint64]asked{}, recordings: map[recordingID]*recording{}, profiles: map[profileKey]*profiling{}, exports: map[exportKey]*pager{},
+		started: time.Now(), gathering: semaphore.NewWeighted(maxGathered),
 	}
+	d.lastID = uint64(d.started.UnixMicro())
 	d.greeting.Limit = maxClients
 	advertised, err := parseAdvertised(config.Advertise)
 	if err = errors.Join(err, config.Chunks.Validate()); err != nil {
 		return nil, err
 	}
-	d.metrics = metrics.New(version.String(), d.snapshot)
-	d.engine = transfer.New(network{d}, config.Chunks, d.count)
-	d.collectives = collective.New(collectiveNetwork{network{d}}, d.offload, d.count)
+	d.metrics = d.newMetrics()
+	d.tracker = trace.New(func() time.Duration { return time.Since(d.started) }, d.ended)
+	d.engine = transfer.New(network{d}, config.Chunks)
+	d.collectives = collective.New(collectiveNetwork{network{d}}, d.tracker, d.offload)
 	d.groups = rendezvous.NewGroups(config.Name, groupNetwork{d})
 	d.self = loopback.Start(config.Name, handler{d})
 	defer func() {
@@ -100,6 +115,7 @@ func Start(config Config) (_ *Daemon, err error) {
 		Node: config.Name, Incarnation: incarnation, Keys: config.Keys, Cluster: config.Cluster,
 		Bind: config.Bind, Port: config.LinkPort, Interfaces: config.Interfaces, Transports: config.Transports,
 		Links: config.Links, Plaintext: config.Plaintext, Grace: config.Grace, Idle: config.Idle, Log: config.Log,
+		Trace: d.crossed,
 	})
 	if err != nil {
 		return nil, err
@@ -155,6 +171,9 @@ func (d *Daemon) Close() {
 		for s := range d.sessions {
 			s.interrupt(errStopping)
 		}
+		for id := range d.recordings {
+			d.discard(id)
+		}
 		d.unlock()
 		if d.socket != nil {
 			d.socket.close()
@@ -191,7 +210,7 @@ func closed(signal <-chan struct{}) bool {
 func (d *Daemon) unlock() {
 	if !d.tickDue && d.collectives.Lagging() {
 		d.tickDue = true
-		time.AfterFunc(tickDelay, d.tick)
+		d.after(tickDelay, d.tick)
 	}
 	var few [8]*outbox
 	unsent := append(few[:0], d.unsent...)
@@ -211,9 +230,22 @@ func (d *Daemon) unlock() {
 	}
 }
 
+// newID needs d.mu. Numbers start from the time, so that other nodes take none for one from an earlier run.
+func (d *Daemon) newID() uint64 {
+	d.lastID++
+	return d.lastID
+}
+
+// after runs f under the lock, in a while.
+func (d *Daemon) after(delay time.Duration, f func()) *time.Timer {
+	return time.AfterFunc(delay, func() {
+		d.mu.Lock()
+		defer d.unlock()
+		f()
+	})
+}
+
 func (d *Daemon) tick() {
-	d.mu.Lock()
-	defer d.unlock()
 	d.tickDue = false
 	d.collectives.Tick()
 }
@@ -226,14 +258,6 @@ func (d *Daemon) offload(work, done func()) {
 		defer d.unlock()
 		done()
 	})
-}
-
-func (d *Daemon) count(operation string, code proto.Code, bytes int64) {
-	if code == proto.OK {
-		d.metrics.Succeeded(operation, bytes)
-	} else {
-		d.metrics.Failed(operation, code.String())
-	}
 }
 
 func (d *Daemon) followMembers() {

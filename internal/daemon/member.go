@@ -8,6 +8,7 @@ import (
 
 	"p2pd/internal/collective"
 	"p2pd/internal/proto"
+	"p2pd/internal/trace"
 	"p2pd/internal/transfer"
 	"p2pd/rendezvous"
 )
@@ -27,7 +28,9 @@ type member struct {
 	seat    *rendezvous.Seat
 	rank    *transfer.Rank   // once placed
 	part    *collective.Rank // likewise
+	stream  *trace.Stream    // likewise
 	result  proto.JoinResult
+	expired []proto.Done // timeouts that wait for their diagnosis
 	formed  bool
 }
 
@@ -67,15 +70,17 @@ func (s *session) abstain(f proto.Abstain) error {
 }
 
 func (m *member) Placed(epoch uint64, nodes []string) {
-	m.rank = m.session.transfers.Open(m.claim.Group, epoch, m.claim.Rank, nodes)
-	m.part = m.session.collectives.Open(epoch, m.claim.Rank, nodes)
+	s := m.session
+	m.stream = s.daemon.tracker.Open(trace.Track{Group: m.claim.Group, Epoch: epoch, Rank: m.claim.Rank, Size: len(nodes), Client: s.number})
+	m.rank, m.part = s.transfers.Open(m.stream, nodes), s.collectives.Open(m.stream, nodes)
 	m.result = proto.JoinResult{Epoch: epoch, Nodes: nodes}
 }
 
 func (m *member) Unplaced() {
 	m.rank.Close("")
 	m.part.Close("", "")
-	m.rank, m.part = nil, nil
+	m.stream.Close()
+	m.rank, m.part, m.stream = nil, nil, nil
 }
 
 func (m *member) Formed() {
@@ -102,6 +107,7 @@ func (m *member) leave(farewell string, orderly bool, reason string) {
 	if m.rank != nil {
 		m.rank.Close(reason)
 		m.part.Close(reason, farewell)
+		m.stream.Close()
 	}
 	m.seat.Leave(farewell, orderly)
 	delete(m.session.members, m.op)

@@ -13,6 +13,7 @@ const (
 	forTransfers byte = iota + 1
 	forGroups
 	forCollectives
+	forQueries
 )
 
 // maxScratch is the most that is kept of the buffer in which that byte is put in front.
@@ -75,6 +76,8 @@ func (h handler) Message(node string, msg []byte) {
 		err = h.groups.Message(node, msg[1:])
 	case forCollectives:
 		err = h.collectives.Message(node, msg[1:])
+	case forQueries:
+		err = h.heardQuery(node, msg[1:])
 	default:
 		err = fmt.Errorf("unknown service %d", msg[0])
 	}

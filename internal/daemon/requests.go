@@ -21,15 +21,15 @@ func (s *session) handle(kind proto.Kind, body []byte) error {
 	case proto.KindSend:
 		var f proto.Send
 		f.Parse(&r)
-		return s.inGroup(&r, f.Op, f.Group, func(m *member) error { return m.rank.Send(time.Now(), f) })
+		return s.inGroup(&r, f.Op, f.Group, func(m *member) error { return m.rank.Send(f) })
 	case proto.KindRecv:
 		var f proto.Recv
 		f.Parse(&r)
-		return s.inGroup(&r, f.Op, f.Group, func(m *member) error { return m.rank.Recv(time.Now(), f) })
+		return s.inGroup(&r, f.Op, f.Group, func(m *member) error { return m.rank.Recv(f) })
 	case proto.KindCollective:
 		var f proto.Collective
 		f.Parse(&r)
-		return s.inGroup(&r, f.Op, f.Group, func(m *member) error { return m.part.Submit(time.Now(), f) })
+		return s.inGroup(&r, f.Op, f.Group, func(m *member) error { return m.part.Submit(f) })
 	case proto.KindPush:
 		var f proto.Push
 		f.Parse(&r)
@@ -73,8 +73,11 @@ func (s *session) handle(kind proto.Kind, body []byte) error {
 	case proto.KindStatus:
 		var f proto.Status
 		f.Parse(&r)
-		status := s.daemon.status(f.Group)
-		return s.locked(&r, func() error { s.reply(f.Op, status); return nil })
+		return s.status(&r, f)
+	case proto.KindProfile:
+		var f proto.Profile
+		f.Parse(&r)
+		return s.locked(&r, func() error { s.profile(f); return nil })
 	case proto.KindMap:
 		return s.mapRegion(&r)
 	case proto.KindUnmap:
@@ -112,7 +115,7 @@ func (s *session) cancel(f proto.Cancel) error {
 		return fmt.Errorf("%d is not a reason to cancel", f.Code)
 	}
 	f.Reason = proto.Clip(f.Reason)
-	if s.collectives.Cancel(f) || s.endInquiry(proto.Done{Op: f.Op, Code: f.Code}) || s.answerMeet(proto.Done{Op: f.Op, Code: f.Code}) {
+	if s.unexplained[f.Op] || s.collectives.Cancel(f) || s.endInquiry(proto.Done{Op: f.Op, Code: f.Code}) || s.answerMeet(proto.Done{Op: f.Op, Code: f.Code}) {
 		return nil
 	}
 	if m := s.members[f.Op]; m != nil {
@@ -124,11 +127,7 @@ func (s *session) cancel(f proto.Cancel) error {
 		return nil
 	}
 	if s.transfers.Cancel(f) {
-		time.AfterFunc(verdictTimeout, func() {
-			s.daemon.mu.Lock()
-			defer s.daemon.unlock()
-			s.transfers.Abandon(f.Op)
-		})
+		s.daemon.after(verdictTimeout, func() { s.transfers.Abandon(f.Op) })
 	}
 	return nil
 }

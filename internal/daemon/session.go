@@ -44,6 +44,8 @@ var (
 // session is one client's connection. Its goroutine owns the reading, and Daemon.mu guards the rest.
 type session struct {
 	daemon   *Daemon
+	number   uint64
+	user     int
 	socket   *net.UnixConn
 	conn     *fdio.Conn
 	outbox   outbox
@@ -53,8 +55,11 @@ type session struct {
 	cause    atomic.Pointer[error]
 	ctx      context.Context // ends with the session
 	hangUp   context.CancelFunc
+	// owesSince is the time of the first frame that has asked for an answer since the client last said anything, or 0.
+	owesSince atomic.Int64
 
 	transfers   *transfer.Session
+	unexplained map[uint64]bool // operations that have timed out, which the client has yet to be told
 	members     map[uint64]*member
 	collectives *collective.Session
 	regions     *region.Table
@@ -66,13 +71,26 @@ type session struct {
 	meetOp      uint64                        // its operation, until that has been answered
 }
 
-func (s *session) Matched(f proto.Matched) { queue(s, f) }
-func (s *session) Copy(f proto.Copy)       { queue(s, f) }
-func (s *session) Arrived(f proto.Arrived) { queue(s, f) }
-func (s *session) Pull(f proto.Pull)       { queue(s, f) }
-func (s *session) Stage(f proto.Stage)     { queue(s, f) }
+func (s *session) Matched(f proto.Matched) { demand(s, f) }
+func (s *session) Copy(f proto.Copy)       { demand(s, f) }
+func (s *session) Arrived(f proto.Arrived) { demand(s, f) }
+func (s *session) Pull(f proto.Pull)       { demand(s, f) }
+func (s *session) Stage(f proto.Stage)     { demand(s, f) }
 func (s *session) Result(f proto.Result)   { queue(s, f) }
-func (s *session) Done(f proto.Done)       { queue(s, f) }
+
+func (s *session) Done(f proto.Done) {
+	if f.Code != proto.TimedOut || !s.explainLater(f) {
+		queue(s, f)
+	}
+}
+
+// demand queues a frame that the client must answer.
+func demand[F interface{ Append([]byte) []byte }](s *session, frame F) {
+	if s.owesSince.Load() == 0 {
+		s.owesSince.Store(int64(s.daemon.tracker.Now()))
+	}
+	queue(s, frame)
+}
 
 func (s *session) Behind() bool { return s.outbox.deep() }
 
@@ -82,10 +100,12 @@ func (d *Daemon) attach(accepted net.Conn) {
 	d.mu.Lock()
 	defer d.unlock()
 	if err != nil || d.stopped() || !d.socket.admits(socket) {
+		d.refused.Add(1)
 		socket.Close()
 		return
 	}
 	s := &session{daemon: d, socket: socket, conn: conn, members: map[uint64]*member{}, inquiries: map[uint64]context.CancelFunc{}}
+	s.number, s.user, s.unexplained = d.newID(), proto.PeerUser(socket), map[uint64]bool{}
 	s.ctx, s.hangUp = context.WithCancel(context.Background())
 	s.outbox.conn, s.outbox.broken = conn, s.interrupt
 	if s.allowance = fewRegions; d.regions+manyRegions <= regionBudget {
@@ -129,6 +149,7 @@ func (s *session) serve(greeted func()) error {
 	}
 	for err == nil {
 		if kind, body, err = frames.Next(); err == nil {
+			s.owesSince.Store(0)
 			err = s.handle(kind, body)
 		}
 	}
@@ -231,6 +252,8 @@ func (s *session) end(cause error) {
 	d.regions -= s.allowance
 	if s.welcomed {
 		d.clients--
+	} else if !left {
+		d.refused.Add(1)
 	}
 	if !left {
 		queue(s, proto.Fatal{Reason: cause.Error()})

@@ -2,28 +2,50 @@ package daemon
 
 import (
 	"cmp"
+	"context"
 	"fmt"
+	"maps"
 	"slices"
-	"time"
 
 	"p2pd/internal/proto"
 	"p2pd/internal/version"
+	"p2pd/internal/wire"
 	"p2pd/link"
-	"p2pd/metrics"
 	"p2pd/rendezvous"
 )
+
+// status asks other nodes only about a named group.
+func (s *session) status(r *wire.Reader, f proto.Status) error {
+	status := s.daemon.status(f.Group)
+	return s.locked(r, func() error {
+		if f.Group == "" {
+			s.reply(f.Op, status)
+			return nil
+		}
+		s.inquire(f.Op, func(ctx context.Context) (any, error) {
+			diagnoses, silent := s.daemon.diagnoseNamed(ctx, f.Group)
+			status.Diagnoses = append(status.Diagnoses, diagnoses...)
+			for _, node := range slices.Sorted(maps.Keys(silent)) {
+				status.Problems = append(status.Problems, fmt.Sprintf("node %q cannot be asked about the group: %s", node, silent[node]))
+			}
+			return status, nil
+		})
+		return nil
+	})
+}
 
 // status describes the daemon, with only the named group unless that is empty.
 func (d *Daemon) status(group string) proto.StatusResult {
 	live, lost := d.cluster.Members()
 	status := proto.StatusResult{
 		Node: d.config.Name, Version: version.String(), Members: describeMembers(live), Lost: describeMembers(lost),
-		Groups: []proto.GroupStatus{}, Links: describeLinks(d.links.Links()), Problems: []string{},
+		Groups: []proto.GroupStatus{}, Links: describeLinks(d.links.Links()), Problems: []string{}, Diagnoses: []proto.Diagnosis{},
 	}
 	status.Problems = append(status.Problems, d.links.Problems()...)
 	d.mu.Lock()
 	defer d.unlock()
 	status.Problems = append(d.reachProblems(), status.Problems...)
+	status.Recordings = d.describeRecordings()
 	for s := range d.sessions {
 		for _, m := range s.members {
 			if group == "" || m.claim.Group == group {
@@ -52,13 +74,13 @@ func (d *Daemon) reachProblems() []string {
 
 func (m *member) describe() proto.GroupStatus {
 	status := proto.GroupStatus{Name: m.claim.Group, Rank: m.claim.Rank, Size: m.claim.Size, Formed: m.formed, Nodes: []string{}, Waiting: []string{}}
-	if !m.formed {
+	if status.OldestSeconds = m.waited().Seconds(); !m.formed {
 		status.Waiting = append(status.Waiting, m.awaited())
 		return status
 	}
-	pending, lines := m.rank.Waiting(time.Now())
-	collectives, theirs := m.part.Waiting(time.Now())
-	status.Nodes, status.Pending, status.Waiting = m.result.Nodes, pending+collectives, append(append(status.Waiting, theirs...), lines...)
+	now := m.session.daemon.tracker.Now()
+	status.Nodes, status.Pending, status.Queued, status.Last = m.result.Nodes, m.stream.Pending, m.stream.Queued, m.last(now)
+	status.Waiting = append(append(status.Waiting, m.part.Waiting(now)...), m.rank.Waiting(now)...)
 	return status
 }
 
@@ -80,23 +102,19 @@ func describeLinks(links []link.Info) []proto.LinkStatus {
 		described = append(described, proto.LinkStatus{
 			Peer: l.Peer, Tag: l.Tag, Role: string(l.Role), Transport: string(l.Transport), Interface: l.Interface, Remote: l.Remote.String(),
 			Encrypted: l.Encrypted, Stalled: l.Stalled, Congestion: l.Congestion, RTTSeconds: l.RTT.Seconds(),
+			State: stateOf(l), Queued: l.Queued, Retransmits: l.Retransmits, ResentChunks: l.ResentChunks,
 			SentBytes: l.SentBytes, SentChunks: l.SentChunks, ReceivedBytes: l.ReceivedBytes, ReceivedChunks: l.ReceivedChunks,
 		})
 	}
 	return described
 }
 
-func (d *Daemon) snapshot() metrics.Snapshot {
-	live, lost := d.cluster.Members()
-	s := metrics.Snapshot{Members: len(live), LostMembers: len(lost)}
-	for _, l := range d.links.Links() {
-		s.Links = append(s.Links, metrics.Link{
-			Peer: l.Peer, Tag: l.Tag, Role: string(l.Role), Transport: string(l.Transport), Interface: l.Interface,
-			SentBytes: l.SentBytes, SentChunks: l.SentChunks, ReceivedBytes: l.ReceivedBytes, ReceivedChunks: l.ReceivedChunks,
-		})
+func stateOf(l link.Info) string {
+	switch {
+	case l.Stalled:
+		return "stalled"
+	case l.Closing:
+		return "closing"
 	}
-	d.mu.Lock()
-	defer d.unlock()
-	s.Clients = d.clients
-	return s
+	return "up"
 }

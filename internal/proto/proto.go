@@ -28,6 +28,8 @@ const (
 	MaxMeta = 4 << 20
 	// MaxFrame is what follows a frame's length.
 	MaxFrame = MaxMeta + MaxInline + 1<<10
+	// MaxOperations bounds one client's unfinished sends and receives.
+	MaxOperations = 1 << 16
 	// MaxReason bounds the text with which one end tells the other why it gave up.
 	MaxReason = 2 << 10
 	// StagingSize is the size of each direction's staging memory.
@@ -107,6 +109,7 @@ const (
 	KindPush
 	KindAbstain
 	KindMeet
+	KindProfile
 )
 
 // Frames from the daemon.

@@ -1,5 +1,10 @@
 package proto
 
+import (
+	"fmt"
+	"time"
+)
+
 // JoinResult is the JSON result of Join.
 type JoinResult struct {
 	Epoch uint64   `json:"epoch"`
@@ -16,6 +21,10 @@ type StatusResult struct {
 	// Groups are those with a rank on this node.
 	Groups []GroupStatus `json:"groups"`
 	Links  []LinkStatus  `json:"links"`
+	// Diagnoses has an entry for each group of the name that was asked about, on whatever nodes it is.
+	Diagnoses []Diagnosis `json:"diagnoses"`
+	// Recordings are those that this node holds.
+	Recordings []RecordingStatus `json:"recordings"`
 	// Problems are for a person to read.
 	Problems []string `json:"problems"`
 }
@@ -41,6 +50,66 @@ type GroupStatus struct {
 	// Pending counts unfinished operations. Waiting describes the oldest, or what the group needs in order to form.
 	Pending int      `json:"pending"`
 	Waiting []string `json:"waiting"`
+	// Queued counts those that have not started, and OldestSeconds is the age of the oldest that has not ended.
+	Queued        int              `json:"queued"`
+	OldestSeconds float64          `json:"oldest_seconds"`
+	Last          *OperationStatus `json:"last"`
+}
+
+// OperationStatus describes the operation that a rank submitted last.
+type OperationStatus struct {
+	Operation string `json:"operation"`
+	// Number counts the group's collectives, or the messages between two ranks. A receive has none until it is matched.
+	Number uint64 `json:"number"`
+	// Peer is the other rank of a send or a receive, and otherwise -1.
+	Peer int `json:"peer"`
+	// State is queued, running, ok, or the cause of a failure. AgeSeconds counts from its end, or from its submission if it has not ended.
+	State      string  `json:"state"`
+	AgeSeconds float64 `json:"age_seconds"`
+}
+
+func (o *OperationStatus) String() string {
+	if o == nil {
+		return "none"
+	}
+	text := o.Operation
+	if o.Number > 0 {
+		text += fmt.Sprint(" #", o.Number)
+	}
+	if way := map[string]string{"send": "to", "recv": "from"}[o.Operation]; way != "" && o.Peer >= 0 {
+		text += fmt.Sprintf(" %s rank %d", way, o.Peer)
+	}
+	age := time.Duration(o.AgeSeconds * float64(time.Second)).Round(100 * time.Millisecond)
+	switch o.State {
+	case "queued", "running":
+		return fmt.Sprintf("%s, %s for %v", text, o.State, age)
+	case "ok":
+		return fmt.Sprintf("%s, done %v ago", text, age)
+	}
+	return fmt.Sprintf("%s, failed (%s) %v ago", text, o.State, age)
+}
+
+// Diagnosis is what all the ranks of a group are doing.
+type Diagnosis struct {
+	Name  string       `json:"name"`
+	Ranks []RankStatus `json:"ranks"`
+	// Roots are the ranks that others wait for and that wait for nobody, or else those that wait for each other.
+	Roots []int `json:"roots"`
+	// Cause tells the chain of waits. It is empty if no rank is waiting for another.
+	Cause string `json:"cause"`
+}
+
+// RankStatus is one rank in a Diagnosis.
+type RankStatus struct {
+	Rank int    `json:"rank"`
+	Node string `json:"node"`
+	// State is idle, busy, waiting, frozen, unreachable or gone; or while the group forms, joining or missing.
+	State   string           `json:"state"`
+	Pending int              `json:"pending"`
+	Queued  int              `json:"queued"`
+	Last    *OperationStatus `json:"last"`
+	// WaitsFor lists up to 16 ranks.
+	WaitsFor []int `json:"waits_for"`
 }
 
 // LinkStatus describes one open link.
@@ -48,18 +117,24 @@ type LinkStatus struct {
 	Peer string `json:"peer"`
 	Tag  int    `json:"tag"`
 	// Role is control, out or in. Chunks leave on out links and arrive on in links.
-	Role           string  `json:"role"`
-	Transport      string  `json:"transport"`
-	Interface      string  `json:"interface"`
-	Remote         string  `json:"remote"`
-	Encrypted      bool    `json:"encrypted"`
-	Stalled        bool    `json:"stalled"`
-	Congestion     string  `json:"congestion"`
-	RTTSeconds     float64 `json:"rtt_seconds"`
-	SentBytes      int64   `json:"sent_bytes"`
-	SentChunks     int64   `json:"sent_chunks"`
-	ReceivedBytes  int64   `json:"received_bytes"`
-	ReceivedChunks int64   `json:"received_chunks"`
+	Role       string  `json:"role"`
+	Transport  string  `json:"transport"`
+	Interface  string  `json:"interface"`
+	Remote     string  `json:"remote"`
+	Encrypted  bool    `json:"encrypted"`
+	Stalled    bool    `json:"stalled"`
+	Congestion string  `json:"congestion"`
+	RTTSeconds float64 `json:"rtt_seconds"`
+	// State is up, stalled or closing.
+	State string `json:"state"`
+	// Queued counts the chunks that an out link has not begun, and on a control link, those that wait for any link to its peer.
+	Queued         int   `json:"queued"`
+	Retransmits    int64 `json:"retransmits"`
+	ResentChunks   int64 `json:"resent_chunks"`
+	SentBytes      int64 `json:"sent_bytes"`
+	SentChunks     int64 `json:"sent_chunks"`
+	ReceivedBytes  int64 `json:"received_bytes"`
+	ReceivedChunks int64 `json:"received_chunks"`
 }
 
 // BenchResult is the JSON result of Bench.

@@ -10,6 +10,7 @@ import (
 	"p2pd/chunk"
 	"p2pd/internal/proto"
 	"p2pd/internal/region"
+	"p2pd/internal/trace"
 	"p2pd/internal/transfer"
 	"p2pd/rendezvous"
 )
@@ -30,6 +31,7 @@ type client struct {
 	regions *region.Table
 	seat    *rendezvous.Seat
 	place   *transfer.Rank
+	stream  *trace.Stream
 	formed  bool
 }
 
@@ -77,7 +79,8 @@ func (w *world) addClient(rank, size int) {
 }
 
 func (c *client) Placed(epoch uint64, nodes []string) {
-	c.place = c.session.Open("job", epoch, c.rank, nodes)
+	c.stream = trace.Counting().Open(trace.Track{Group: "job", Epoch: epoch, Rank: c.rank})
+	c.place = c.session.Open(c.stream, nodes)
 }
 func (c *client) Unplaced()                                 { c.world.violate("nobody dropped out, but rank %d was unplaced", c.rank) }
 func (c *client) Refused(reason string)                     { c.world.violate("rank %d was refused: %s", c.rank, reason) }
@@ -99,11 +102,10 @@ func (c *client) post(o *op) {
 	if c.dead {
 		return
 	}
-	w := c.world
 	o.client, o.id = c, uint64(len(c.ops))
 	c.ops = append(c.ops, o)
 	if !o.isSend {
-		c.ask(func() error { return c.place.Recv(w.now, proto.Recv{Op: o.id, Src: o.peer, Tag: o.tag}) })
+		c.ask(func() error { return c.place.Recv(proto.Recv{Op: o.id, Src: o.peer, Tag: o.tag}) })
 		return
 	}
 	c.sent[o.peer]++
@@ -112,7 +114,7 @@ func (c *client) post(o *op) {
 	if o.where == proto.Inline {
 		f.Data = o.data
 	}
-	c.ask(func() error { return c.place.Send(w.now, f) })
+	c.ask(func() error { return c.place.Send(f) })
 }
 
 func (c *client) placeOf(o *op) proto.Place {

@@ -180,6 +180,11 @@ func (w *world) checkAbortHadCause(send *op) {
 }
 
 func (w *world) checkNothingIsLeft() {
+	for _, c := range w.clients {
+		if s := c.stream; s.Pending != 0 || s.Queued != 0 || s.Age() != 0 {
+			w.violate("rank %d still counts %d operations, %d of them queued", c.rank, s.Pending, s.Queued)
+		}
+	}
 	for _, n := range w.nodes {
 		if stored := n.engine.Stored(); stored != 0 {
 			w.violate("%s still counts %d bytes of operations", n.name, stored)

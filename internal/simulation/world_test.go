@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"p2pd/chunk"
-	"p2pd/internal/proto"
 	"p2pd/internal/transfer"
 	"p2pd/rendezvous"
 )
@@ -110,7 +109,7 @@ const forTransfers, forGroups = 1, 2
 func (w *world) addNodes(count int) {
 	for i := range count {
 		n := &node{world: w, name: fmt.Sprint("n", i), bundles: map[string]*bundle{}}
-		n.engine = transfer.New(engineNetwork{n}, w.limits, func(string, proto.Code, int64) {})
+		n.engine = transfer.New(engineNetwork{n}, w.limits)
 		n.groups = rendezvous.NewGroups(n.name, groupNetwork{n})
 		w.nodes = append(w.nodes, n)
 	}

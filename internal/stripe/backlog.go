@@ -3,6 +3,7 @@ package stripe
 import (
 	"os"
 	"slices"
+	"time"
 
 	"p2pd/internal/fifo"
 )
@@ -29,6 +30,7 @@ type Backing struct {
 // parcel is a chunk's state from Put until the last copy of it has been accounted for.
 type parcel struct {
 	Chunk
+	put      time.Time
 	attempts uint32
 	copies   int // flights that point here
 	hopes    int // those of them that are not abandoned

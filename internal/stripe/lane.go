@@ -40,6 +40,11 @@ type Carrier interface {
 
 // Lane is the scheduler's view of one outgoing link.
 type Lane struct {
+	// Observe, if set, is told of each copy that leaves the lane.
+	Observe func(Trip)
+	// Resent counts the chunks that it was given after another lane had had them.
+	Resent int64
+
 	carrier Carrier
 	rtt     time.Duration
 
@@ -54,6 +59,19 @@ type Lane struct {
 	headSince            time.Time // since when the oldest chunk has been the oldest
 
 	stalled, retired bool
+	fullSince        time.Time     // zero while it has room
+	full             time.Duration // time with no room that no Trip has told of
+}
+
+// Trip is what became of one copy of a chunk. Begun is zero if the link never got to it.
+type Trip struct {
+	Key
+	Size                        int64
+	Attempt                     uint32
+	Resent, Counted             bool
+	Put, Assigned, Begun, Ended time.Time
+	// Full is for how long the lane has had no room since the trip before.
+	Full time.Duration
 }
 
 // flight is one copy of a chunk on one lane.
@@ -61,7 +79,8 @@ type flight struct {
 	parcel    *parcel
 	size      int64
 	attempt   uint32
-	at        time.Time
+	at, begun time.Time
+	resent    bool
 	delivered int64 // the lane's count when this was assigned
 	abandoned bool  // overdue, and no longer counted on
 }
@@ -73,6 +92,9 @@ func (l *Lane) Rate() float64 {
 	}
 	return l.rateBytes / l.rateSpent
 }
+
+// Queued returns the number of chunks that the link has not begun to write.
+func (l *Lane) Queued() int { return l.assigned.Len() }
 
 // Stalled reports whether the lane's oldest chunk is overdue.
 func (l *Lane) Stalled() bool { return l.stalled }
@@ -107,7 +129,7 @@ func (l *Lane) rateOr(typical float64) float64 {
 }
 
 // take assigns a copy of p to the lane. Nothing counts on one that is spare.
-func (l *Lane) take(now time.Time, p *parcel, spare bool) {
+func (l *Lane) take(now time.Time, p *parcel, spare, resent bool) {
 	if l.flights() == 0 {
 		l.headSince = now
 	}
@@ -116,9 +138,28 @@ func (l *Lane) take(now time.Time, p *parcel, spare bool) {
 		p.hopes++
 	}
 	size := int64(len(p.Data))
-	l.assigned.Push(flight{parcel: p, size: size, attempt: p.attempts, at: now, delivered: l.delivered, abandoned: spare})
+	l.assigned.Push(flight{parcel: p, size: size, attempt: p.attempts, at: now, delivered: l.delivered, abandoned: spare, resent: resent})
 	l.load += size
+	l.noteRoom(now)
 	l.carrier.Wake()
+}
+
+func (l *Lane) noteRoom(now time.Time) {
+	if !l.fullSince.IsZero() {
+		l.full += now.Sub(l.fullSince)
+	}
+	if l.fullSince = now; l.hasRoom() {
+		l.fullSince = time.Time{}
+	}
+}
+
+// leave accounts for a flight that has been taken off the lane.
+func (l *Lane) leave(now time.Time, f flight, counted bool) {
+	l.load -= f.size
+	if l.noteRoom(now); l.Observe != nil {
+		l.Observe(Trip{f.parcel.Key, f.size, f.attempt, f.resent, counted, f.parcel.put, f.at, f.begun, now, l.full})
+	}
+	l.full = 0
 }
 
 // finish estimates the seconds until size more bytes would have crossed at the given rate.

@@ -41,6 +41,15 @@ type Attempt struct {
 // Len returns the number of chunks that have been put and are neither settled nor recalled.
 func (s *Scheduler) Len() int { return len(s.parcels) }
 
+// Waiting returns the number of chunks that no lane has been given. It may count some that have just been recalled.
+func (s *Scheduler) Waiting() int {
+	waiting := s.backlog.resends.Len()
+	for _, f := range s.backlog.flows {
+		waiting += f.parcels.Len()
+	}
+	return waiting
+}
+
 // Saturated reports whether chunks are waiting for lanes, so that the links are what limits speed.
 func (s *Scheduler) Saturated() bool { return s.backlog.peek() != nil }
 
@@ -68,9 +77,9 @@ func (s *Scheduler) RemoveLane(now time.Time, l *Lane) {
 	l.carrier.Evict()
 	l.writing = nil
 	for l.flying.Len() > 0 {
-		s.drop(l, l.flying.Pop())
+		s.drop(now, l, l.flying.Pop(), false)
 	}
-	s.unassign(l)
+	s.unassign(now, l)
 	s.assign(now)
 }
 
@@ -81,7 +90,7 @@ func (s *Scheduler) Put(now time.Time, c Chunk) {
 	}
 	s.Recall(c.Key)
 	p := reuse(&s.spare)
-	*p = parcel{Chunk: c}
+	*p = parcel{Chunk: c, put: now}
 	s.parcels[c.Key] = p
 	s.backlog.push(p)
 	s.assign(now)
@@ -110,10 +119,11 @@ func (s *Scheduler) Next(now time.Time, l *Lane) (Attempt, bool) {
 	for l.assigned.Len() > 0 {
 		f := l.assigned.Pop()
 		if f.parcel.done {
-			s.drop(l, f)
+			s.drop(now, l, f, false)
 			s.assign(now)
 			continue
 		}
+		f.begun = now
 		l.flying.Push(f)
 		l.writing = f.parcel
 		return Attempt{Key: f.parcel.Key, Number: f.attempt, Data: f.parcel.Data, Backing: f.parcel.Backing}, true
@@ -134,7 +144,7 @@ func (s *Scheduler) Receipt(now time.Time, l *Lane, settled bool) (Key, bool, er
 		s.Settled++
 		s.Recall(key)
 	}
-	s.drop(l, f)
+	s.drop(now, l, f, first)
 	s.assign(now)
 	return key, first, nil
 }
@@ -154,7 +164,7 @@ func (s *Scheduler) Tick(now time.Time) {
 		for i := range l.flying.Len() {
 			s.abandon(l.flying.At(i))
 		}
-		s.unassign(l)
+		s.unassign(now, l)
 	}
 	s.assign(now)
 }
@@ -171,14 +181,16 @@ func (s *Scheduler) assign(now time.Time) {
 			return
 		}
 		s.backlog.pop()
-		if p.attempts > 0 {
+		resent := p.attempts > 0
+		if resent {
 			s.Resent++
+			l.Resent++
 		}
 		// The trial comes first, so that the copy that counts is the later attempt, and evicts it.
 		if slow := s.dueForTrial(now, l); slow != nil {
-			slow.take(now, p, true)
+			slow.take(now, p, true, false)
 		}
-		l.take(now, p, false)
+		l.take(now, p, false, resent)
 	}
 }
 
@@ -235,9 +247,9 @@ func (s *Scheduler) rates() (typical, total float64) {
 	return typical, typical * max(usable, 1)
 }
 
-func (s *Scheduler) unassign(l *Lane) {
+func (s *Scheduler) unassign(now time.Time, l *Lane) {
 	for l.assigned.Len() > 0 {
-		s.drop(l, l.assigned.Pop())
+		s.drop(now, l, l.assigned.Pop(), false)
 	}
 }
 
@@ -254,9 +266,9 @@ func (s *Scheduler) abandon(f *flight) {
 }
 
 // drop forgets a flight that has been taken off its lane.
-func (s *Scheduler) drop(l *Lane, f flight) {
+func (s *Scheduler) drop(now time.Time, l *Lane, f flight, counted bool) {
 	s.abandon(&f)
-	l.load -= f.size
+	l.leave(now, f, counted)
 	f.parcel.copies--
 	s.recycle(f.parcel)
 }

@@ -20,9 +20,14 @@ func Read(path string) (string, error) {
 		return "", err
 	}
 	defer file.Close()
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(file, unicode.BOMOverride(transform.Nop)), maxSize+1))
+	text, err := io.ReadAll(io.LimitReader(WithoutMark(file), maxSize+1))
 	if err == nil && len(text) > maxSize {
 		err = fmt.Errorf("%s is larger than 1 MiB", path)
 	}
 	return string(text), err
+}
+
+// WithoutMark drops a byte-order mark, and decodes the UTF-16 that one announces.
+func WithoutMark(in io.Reader) io.Reader {
+	return transform.NewReader(in, unicode.BOMOverride(transform.Nop))
 }

@@ -12,8 +12,8 @@ import (
 // maxDescribed keeps a status short when thousands of operations are in flight.
 const maxDescribed = 8
 
-// Waiting counts the rank's unfinished operations, and says what the oldest are waiting for.
-func (r *Rank) Waiting(now time.Time) (pending int, lines []string) {
+// Waiting says what the rank's oldest operations are waiting for.
+func (r *Rank) Waiting(now time.Duration) (lines []string) {
 	type entry struct {
 		*operation
 		verb     string
@@ -33,10 +33,10 @@ func (r *Rank) Waiting(now time.Time) (pending int, lines []string) {
 		if e.peer != proto.AnySource {
 			peer = fmt.Sprint("rank ", e.peer)
 		}
-		age := now.Sub(e.posted).Round(100 * time.Millisecond)
+		age := (now - e.traced.Submitted).Round(100 * time.Millisecond)
 		lines = append(lines, fmt.Sprintf("%s %s, tag %d, for %v: %s", e.verb, peer, e.tag, age, e.describe()))
 	}
-	return len(entries), lines
+	return lines
 }
 
 func (f *flow) progress() string { return fmt.Sprintf("%d of %d bytes", f.moved, f.plan.Size) }

@@ -15,9 +15,6 @@ import (
 )
 
 const (
-	// maxOperations bounds one client's unfinished operations.
-	maxOperations = 1 << 16
-
 	// Operations and unmatched offers are charged their bytes plus entryCost. Past eagerBudget, offers are kept without
 	// their inline data, which is then fetched like bulk. Past the other bounds they are refused, and before operations
 	// are, since it takes receives to drain them. A rank or a client that holds less than reserve is not locked out by others.
@@ -25,7 +22,7 @@ const (
 	eagerBudget  = 32 << 20
 	maxRankStore = 48 << 20
 	maxOffers    = 96 << 20
-	maxStore     = 128 << 20
+	MaxStore     = 128 << 20
 	reserve      = 64 << 10
 
 	// When this much is waiting on the control stream to a node, offers go without their inline data. Then those with long
@@ -60,7 +57,6 @@ type Client interface {
 type Engine struct {
 	network Network
 	limits  chunk.Limits
-	ended   func(operation string, code proto.Code, bytes int64)
 
 	ranks        map[rankID]*Rank
 	outgoing     map[remoteTransfer]*flow
@@ -80,10 +76,10 @@ type remoteTransfer struct {
 	transfer uint64
 }
 
-// New returns an engine that calls ended once for each send and receive.
-func New(network Network, limits chunk.Limits, ended func(operation string, code proto.Code, bytes int64)) *Engine {
+// New returns an engine with no session.
+func New(network Network, limits chunk.Limits) *Engine {
 	return &Engine{
-		network: network, limits: limits, ended: ended,
+		network: network, limits: limits,
 		ranks: map[rankID]*Rank{}, outgoing: map[remoteTransfer]*flow{}, incoming: map[uint64]*flow{},
 	}
 }
@@ -103,7 +99,7 @@ func (e *Engine) Message(node string, encoded []byte) error {
 	}
 	r := e.ranks[rankID{m.epoch, local}]
 	if r != nil && (!r.has(remote) || r.nodes[remote] != node) {
-		return fmt.Errorf("it does not hold rank %d of group %q", remote, r.group)
+		return fmt.Errorf("it does not hold rank %d of group %q", remote, r.stream.Group)
 	}
 	if r == nil || r.gone[remote] != "" {
 		if m.kind == kindOffer {

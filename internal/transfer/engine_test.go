@@ -3,12 +3,12 @@ package transfer
 import (
 	"slices"
 	"testing"
-	"time"
 
 	"p2pd/chunk"
 	"p2pd/internal/proto"
 	"p2pd/internal/region"
 	"p2pd/internal/stripe"
+	"p2pd/internal/trace"
 )
 
 // recorder is a network that delivers nothing, and a client that answers nothing.
@@ -46,10 +46,10 @@ var (
 
 func rankZero(t testing.TB) (*Rank, *recorder) {
 	r := &recorder{lent: map[stripe.Key]int{}}
-	s := New(r, testLimits, func(string, proto.Code, int64) {}).Attach(r, region.NewTable(0))
+	s := New(r, testLimits).Attach(r, region.NewTable(0))
 	must(t, s.regions.Map(proto.Map{Region: 1, Use: proto.UseSendStaging}, testStaging, nil))
 	must(t, s.regions.Map(proto.Map{Region: 2, Use: proto.UseRecvStaging}, testStaging, nil))
-	return s.Open("job", 9, 0, append([]string{"here"}, slices.Repeat([]string{"there"}, 12)...)), r
+	return s.Open(trace.Counting().Open(trace.Track{Group: "job", Epoch: 9}), append([]string{"here"}, slices.Repeat([]string{"there"}, 12)...)), r
 }
 
 func must(t testing.TB, err error) {
@@ -67,7 +67,7 @@ func TestSendersThatStallLeaveStagingForTheNext(t *testing.T) {
 	rank, r := rankZero(t)
 	for src := 1; src <= 12; src++ {
 		lent := len(r.lent)
-		must(t, rank.Recv(time.Time{}, proto.Recv{Op: uint64(src), Src: src}))
+		must(t, rank.Recv(proto.Recv{Op: uint64(src), Src: src}))
 		must(t, rank.engine.Message("there", offerOf(src, 1, 0, 1<<30).append(nil)))
 		must(t, rank.session.Accept(proto.Accept{Op: uint64(src), Place: proto.Place{Where: proto.Staged}}))
 		if len(r.lent) == lent {
@@ -94,8 +94,8 @@ func TestUnreceivedMessagesAreBounded(t *testing.T) {
 	if refusal := r.told[0]; refusal.code != proto.Limit || refusal.seq != seq {
 		t.Fatalf("the sender was told %+v", refusal)
 	}
-	must(t, rank.Recv(time.Time{}, proto.Recv{Op: 1, Src: 1, Tag: 1}))
-	must(t, rank.Recv(time.Time{}, proto.Recv{Op: 2, Src: 1, Tag: int64(seq - 1)}))
+	must(t, rank.Recv(proto.Recv{Op: 1, Src: 1, Tag: 1}))
+	must(t, rank.Recv(proto.Recv{Op: 2, Src: 1, Tag: int64(seq - 1)}))
 	if len(r.matched) != 2 || !r.matched[0].Inline || r.matched[1].Inline {
 		t.Fatal("the first message should have kept its data, and the last should be fetched again")
 	}
@@ -110,13 +110,13 @@ func TestAFullStoreLocksOutNeitherReceivesNorOtherRanks(t *testing.T) {
 		return len(r.told) == told
 	}
 	for epoch := range uint64(4) {
-		rank.engine.Attach(r, region.NewTable(0)).Open("hog", epoch, 0, rank.nodes)
+		rank.engine.Attach(r, region.NewTable(0)).Open(trace.Counting().Open(trace.Track{Epoch: epoch}), rank.nodes)
 		for seq := uint64(1); offer(epoch, seq); {
 			seq++
 		}
 	}
 	hog := rank.engine.ranks[rankID{0, 0}]
-	if must(t, hog.Recv(time.Time{}, proto.Recv{Op: 1, Src: 1})); !offer(9, 1) || len(r.matched) != 1 || rank.engine.Stored() > maxStore {
+	if must(t, hog.Recv(proto.Recv{Op: 1, Src: 1})); !offer(9, 1) || len(r.matched) != 1 || rank.engine.Stored() > MaxStore {
 		t.Fatalf("%d receives matched, with %d bytes stored: %+v", len(r.matched), rank.engine.Stored(), r.told[len(r.told)-1])
 	}
 }
@@ -125,7 +125,7 @@ func TestABurstDuringAnOutageCostsOnlyItsOwnSends(t *testing.T) {
 	rank, r := rankZero(t)
 	send := func(op uint64, backlog, meta int) {
 		r.backlog = backlog
-		must(t, rank.Send(time.Time{}, proto.Send{Op: op, Dst: 1, Seq: op, Size: 4, Data: testStaging[:4], Meta: testStaging[:meta]}))
+		must(t, rank.Send(proto.Send{Op: op, Dst: 1, Seq: op, Size: 4, Data: testStaging[:4], Meta: testStaging[:meta]}))
 	}
 	send(1, 0, 10)
 	send(2, longBacklog, 10)
@@ -139,7 +139,7 @@ func TestPayloadsWaitForAClientThatIsBehind(t *testing.T) {
 	rank, r := rankZero(t)
 	m := offerOf(1, 1, 0, 4)
 	m.inline, m.data, r.behind = true, testStaging[:4], true
-	must(t, rank.Recv(time.Time{}, proto.Recv{Op: 1, Src: 1}))
+	must(t, rank.Recv(proto.Recv{Op: 1, Src: 1}))
 	if must(t, rank.engine.Message("there", m.append(nil))); r.matched[0].Inline {
 		t.Fatal("the payload was added to what it has not read")
 	}
@@ -147,7 +147,7 @@ func TestPayloadsWaitForAClientThatIsBehind(t *testing.T) {
 
 func TestClosingKeepsTheSlotsThatTheClientHasYetToDrain(t *testing.T) {
 	rank, r := rankZero(t)
-	must(t, rank.Recv(time.Time{}, proto.Recv{Op: 1, Src: 1}))
+	must(t, rank.Recv(proto.Recv{Op: 1, Src: 1}))
 	must(t, rank.engine.Message("there", offerOf(1, 1, 0, 100_000).append(nil)))
 	must(t, rank.session.Accept(proto.Accept{Op: 1, Place: proto.Place{Where: proto.Staged}}))
 	rank.engine.Landed(stripe.Key{Transfer: 1})
@@ -161,10 +161,10 @@ func TestClosingKeepsTheSlotsThatTheClientHasYetToDrain(t *testing.T) {
 
 func TestOperationsInFlightAreBounded(t *testing.T) {
 	rank, r := rankZero(t)
-	for op := range uint64(maxOperations + 1) {
-		must(t, rank.Recv(time.Time{}, proto.Recv{Op: op, Src: 1}))
+	for op := range uint64(proto.MaxOperations + 1) {
+		must(t, rank.Recv(proto.Recv{Op: op, Src: 1}))
 	}
-	if len(r.done) != 1 || r.done[0].Op != maxOperations || r.done[0].Code != proto.Limit {
+	if len(r.done) != 1 || r.done[0].Op != proto.MaxOperations || r.done[0].Code != proto.Limit {
 		t.Fatalf("the client was told %+v", r.done)
 	}
 }
@@ -183,8 +183,8 @@ func FuzzMessages(f *testing.F) {
 		[]byte(message{kind: kindOutcome, name: name{9, 0, 1, 1}}.append(nil)))
 	f.Fuzz(func(t *testing.T, first, second []byte) {
 		rank, r := rankZero(t)
-		must(t, rank.Recv(time.Time{}, proto.Recv{Op: 1, Src: 1}))
-		must(t, rank.Send(time.Time{}, proto.Send{Op: 2, Dst: 1, Seq: 1, Size: 5 << 20, Place: proto.Place{Where: proto.Staged}}))
+		must(t, rank.Recv(proto.Recv{Op: 1, Src: 1}))
+		must(t, rank.Send(proto.Send{Op: 2, Dst: 1, Seq: 1, Size: 5 << 20, Place: proto.Place{Where: proto.Staged}}))
 		for _, msg := range [][]byte{first, second} {
 			_ = rank.engine.Message("there", msg)
 			_ = rank.session.Accept(proto.Accept{Op: 1, Place: proto.Place{Where: proto.Staged}})

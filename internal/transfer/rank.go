@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"p2pd/internal/proto"
+	"p2pd/internal/trace"
 )
 
 // Rank is one session's place in one group.
@@ -11,8 +12,8 @@ type Rank struct {
 	engine  *Engine
 	session *Session
 	rankID
-	group string
-	nodes []string // by rank
+	stream *trace.Stream
+	nodes  []string // by rank
 
 	peers  map[int]*peer
 	match  matcher
@@ -28,10 +29,10 @@ type peer struct {
 	out, in pipe
 }
 
-// Open gives a session its rank in the group with the given epoch. nodes holds each rank's node.
-func (s *Session) Open(group string, epoch uint64, rank int, nodes []string) *Rank {
+// Open gives a session the rank that the stream names. nodes holds each rank's node.
+func (s *Session) Open(stream *trace.Stream, nodes []string) *Rank {
 	r := &Rank{
-		engine: s.engine, session: s, rankID: rankID{epoch, rank}, group: group, nodes: nodes,
+		engine: s.engine, session: s, rankID: rankID{stream.Epoch, stream.Rank}, stream: stream, nodes: nodes,
 		peers: map[int]*peer{}, gone: map[int]string{},
 	}
 	s.engine.ranks[r.rankID] = r

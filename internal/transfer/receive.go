@@ -12,11 +12,11 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
-	"time"
 
 	"p2pd/chunk"
 	"p2pd/internal/proto"
 	"p2pd/internal/stripe"
+	"p2pd/internal/trace"
 )
 
 // offer is a message that another rank wants to send.
@@ -44,9 +44,10 @@ type recv struct {
 }
 
 // Recv posts a receive.
-func (r *Rank) Recv(now time.Time, f proto.Recv) error {
-	op := &recv{operation: operation{id: f.Op, rank: r, peer: f.Src, tag: f.Tag, posted: now, cost: entryCost}}
-	if ok, err := r.session.admit(&op.operation, "recv", 0); !ok {
+func (r *Rank) Recv(f proto.Recv) error {
+	op := &recv{operation: operation{id: f.Op, rank: r, peer: f.Src, tag: f.Tag, cost: entryCost}}
+	op.traced.Operation = trace.Recv
+	if ok, err := r.session.admit(&op.operation, 0); !ok {
 		return err
 	}
 	r.session.recvs[f.Op] = op
@@ -81,7 +82,7 @@ func (r *Rank) offered(m message) error {
 	switch total := e.stored + cost; {
 	case r.stored+cost > maxRankStore:
 		reason = r.who(r.rank) + " has too many unreceived messages waiting for it"
-	case total > maxStore || total > maxOffers && r.stored+cost > reserve:
+	case total > MaxStore || total > maxOffers && r.stored+cost > reserve:
 		reason = fmt.Sprintf("the daemon of node %q holds too many unreceived messages, for all of its ranks together", r.nodes[r.rank])
 	}
 	if reason != "" {
@@ -117,6 +118,10 @@ func (op *recv) pair(o *offer) {
 		o.inline, o.data = false, nil
 	}
 	op.peer, op.node, op.plan, op.handedOver = o.src, r.nodes[o.src], o.plan, o.inline
+	op.traced.Seq, op.traced.Bytes = o.seq, o.plan.Size
+	if op.traced.Meet(o.src); o.inline {
+		op.traced.Start()
+	}
 	r.session.client.Matched(proto.Matched{Op: op.id, Src: o.src, Seq: o.seq, Size: o.plan.Size, Inline: o.inline, Meta: o.meta, Data: o.data})
 	o.meta, o.data = nil, nil
 }
@@ -160,6 +165,7 @@ func (op *recv) widen() {
 func (op *recv) begin(offset int64, s slot) {
 	s.lent = true
 	op.slots[offset] = s
+	op.traced.Start()
 	op.rank.engine.network.Expect(op.node, op.key(offset), s.memory)
 }
 
@@ -275,7 +281,7 @@ func (op *recv) finish(code proto.Code, reason string) {
 	delete(r.engine.incoming, op.transfer)
 	delete(r.session.recvs, op.id)
 	r.session.charge(-op.cost)
-	r.engine.ended("recv", code, op.plan.Size)
+	op.traced.End(code)
 	if code != proto.OK { // a client that has said Delivered needs no answer
 		r.session.client.Done(proto.Done{Op: op.id, Code: code, Text: reason})
 	}

@@ -12,12 +12,12 @@ package transfer
 import (
 	"bytes"
 	"fmt"
-	"time"
 
 	"p2pd/chunk"
 	"p2pd/internal/proto"
 	"p2pd/internal/region"
 	"p2pd/internal/stripe"
+	"p2pd/internal/trace"
 )
 
 type send struct {
@@ -30,7 +30,7 @@ type send struct {
 }
 
 // Send posts a send.
-func (r *Rank) Send(now time.Time, f proto.Send) error {
+func (r *Rank) Send(f proto.Send) error {
 	s, e := r.session, r.engine
 	inline := f.Place.Where == proto.Inline
 	if f.Size < 0 || len(f.Meta) > proto.MaxMeta || inline && (f.Size != int64(len(f.Data)) || f.Size > proto.MaxInline) || !inline && f.Size == 0 {
@@ -48,11 +48,12 @@ func (r *Rank) Send(now time.Time, f proto.Send) error {
 		return fmt.Errorf("message %d to rank %d is under way already", f.Seq, f.Dst)
 	}
 	op := &send{name: name{r.epoch, r.rank, f.Dst, f.Seq}}
-	op.operation = operation{id: f.Op, rank: r, peer: f.Dst, tag: f.Tag, posted: now, cost: entryCost}
+	op.operation = operation{id: f.Op, rank: r, peer: f.Dst, tag: f.Tag, cost: entryCost}
+	op.traced.Operation, op.traced.Seq, op.traced.Bytes = trace.Send, f.Seq, f.Size
 	if inline {
 		op.cost += len(f.Data)
 	}
-	if ok, err := s.admit(&op.operation, "send", len(f.Meta)); !ok {
+	if ok, err := s.admit(&op.operation, len(f.Meta)); !ok {
 		return err
 	}
 	p := r.peer(f.Dst)
@@ -64,6 +65,7 @@ func (r *Rank) Send(now time.Time, f proto.Send) error {
 		op.plan = chunk.Split(f.Size, 1, e.limits)
 		if offer.inline = f.Size == 0 || e.network.Backlog(op.node) < busyBacklog; offer.inline {
 			offer.data = f.Data
+			op.traced.Start()
 		}
 	} else {
 		op.plan = chunk.Split(f.Size, e.network.Width(op.node), e.limits)
@@ -88,6 +90,7 @@ func (r *Rank) credited(m message) error {
 	}
 	if op.transfer == 0 {
 		op.transfer = m.transfer
+		op.traced.Meet(op.peer)
 		r.engine.outgoing[remoteTransfer{op.node, m.transfer}] = &op.flow
 		op.pipe.setWindow(op.told)
 	}
@@ -117,6 +120,7 @@ func (op *send) filled(offset int64) {
 	if op.Staged {
 		c.Backing = stripe.Backing{File: op.pipe.side.staging.File, Offset: s.at}
 	}
+	op.traced.Start()
 	op.rank.engine.network.Put(op.node, c)
 }
 
@@ -180,6 +184,6 @@ func (op *send) finish(code proto.Code, reason string) {
 	delete(r.peer(op.peer).sends, op.name.seq)
 	delete(r.session.sends, op.id)
 	r.session.charge(-op.cost)
-	r.engine.ended("send", code, op.plan.Size)
+	op.traced.End(code)
 	r.session.client.Done(proto.Done{Op: op.id, Code: code, Text: reason})
 }

@@ -4,10 +4,10 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"time"
 
 	"p2pd/internal/proto"
 	"p2pd/internal/region"
+	"p2pd/internal/trace"
 )
 
 // Session is one attached client. An error from its methods means that the client broke the protocol.
@@ -29,7 +29,7 @@ type operation struct {
 	peer   int
 	tag    int64
 	order  uint64
-	posted time.Time
+	traced trace.Op
 	cost   int
 }
 
@@ -70,24 +70,26 @@ func (s *Session) Cancel(f proto.Cancel) (waiting bool) {
 }
 
 // admit checks and charges a new operation. If it reports false, the client has been told why.
-func (s *Session) admit(op *operation, kind string, offerSize int) (bool, error) {
+func (s *Session) admit(op *operation, offerSize int) (bool, error) {
 	if s.sends[op.id] != nil || s.recvs[op.id] != nil {
 		return false, fmt.Errorf("operation %d is under way already", op.id)
 	}
 	var code proto.Code
 	var reason string
-	r := op.rank
-	anySource := kind == "recv" && op.peer == proto.AnySource
+	r, kind := op.rank, op.traced.Operation
+	op.traced.ID, op.traced.Peer, op.traced.Tag = op.id, op.peer, op.tag
+	r.stream.Submit(&op.traced)
+	anySource := kind == trace.Recv && op.peer == proto.AnySource
 	switch {
 	case !anySource && !r.has(op.peer):
 		code, reason = proto.Invalid, fmt.Sprintf("the group has ranks 0 to %d", len(r.nodes)-1)
 	case r.gone[op.peer] != "":
 		code, reason = proto.PeerLost, r.gone[op.peer]
-	case len(s.sends)+len(s.recvs) >= maxOperations:
-		code, reason = proto.Limit, fmt.Sprintf("this client has %d operations in flight, which is the limit", maxOperations)
-	case kind == "send" && !s.engine.hasRoomFor(r.nodes[op.peer], offerSize):
+	case len(s.sends)+len(s.recvs) >= proto.MaxOperations:
+		code, reason = proto.Limit, fmt.Sprintf("this client has %d operations in flight, which is the limit", proto.MaxOperations)
+	case kind == trace.Send && !s.engine.hasRoomFor(r.nodes[op.peer], offerSize):
 		code, reason = proto.Limit, fmt.Sprintf("too many messages are on their way to node %q%s", r.nodes[op.peer], r.reach(op.peer))
-	case s.engine.stored+op.cost > maxStore && s.stored+op.cost > reserve:
+	case s.engine.stored+op.cost > MaxStore && s.stored+op.cost > reserve:
 		code, reason = proto.Limit, "the daemon's memory for operations in flight is full"
 	default:
 		s.operations++
@@ -95,7 +97,7 @@ func (s *Session) admit(op *operation, kind string, offerSize int) (bool, error)
 		s.charge(op.cost)
 		return true, nil
 	}
-	s.engine.ended(kind, code, 0)
+	op.traced.End(code)
 	s.client.Done(proto.Done{Op: op.id, Code: code, Text: reason})
 	return false, nil
 }

@@ -39,6 +39,7 @@ def test_frames_match_the_vectors_that_go_is_held_to():
         "push": _wire.push(7, b"data"),
         "abstain": _wire.abstain(1, 2, "why"),
         "meet": _wire.meet(9, "b", ["10.0.0.2:7461", "[fd00::2]:7461"]),
+        "profile": _wire.profile(9, '{"action":"stop"}'),
         "status": _wire.status(8, "jöb"),
     }
     assert written == {name: vectors[name] for name in written}

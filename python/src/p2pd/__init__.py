@@ -25,6 +25,7 @@ from ._errors import (
 )
 from ._future import Future
 from ._group import Group
+from ._profile import Profile
 
 __all__ = [
     "AbortedError",
@@ -38,6 +39,7 @@ __all__ = [
     "LimitError",
     "MismatchError",
     "PeerLostError",
+    "Profile",
     "RefusedError",
     "TimeoutError",
     "connect",

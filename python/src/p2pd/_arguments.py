@@ -8,7 +8,7 @@ from ._errors import InvalidError
 DEFAULT_TIMEOUT = 1800.0
 
 
-def seconds(timeout: Any) -> float:
+def seconds(timeout: Any, name: str = "timeout") -> float:
     """Return a timeout as a float. None is the default, since every wait has a deadline."""
     if timeout is None:
         return DEFAULT_TIMEOUT
@@ -17,7 +17,7 @@ def seconds(timeout: Any) -> float:
             return float(timeout)
     except TypeError:
         pass
-    raise InvalidError(f"timeout must be a number of seconds from 0, not {timeout!r}")
+    raise InvalidError(f"{name} must be a number of seconds from 0, not {timeout!r}")
 
 
 def integer(name: str, value: Any, lowest: int, highest: int) -> int:

@@ -1,6 +1,7 @@
 """The connection to this node's daemon."""
 
 import os
+import sys
 import weakref
 from typing import Any
 
@@ -10,6 +11,7 @@ from ._channel import Channel
 from ._errors import InvalidError
 from ._group import Group
 from ._operation import Question
+from ._profile import Folder, Nodes, Profile, names
 
 _MAX_GROUP_SIZE = 1 << 14
 _MAX_TEXT = 1 << 10
@@ -55,11 +57,38 @@ class Daemon:
         return Group(self._channel, self, op.number, name, rank, op.result["nodes"])
 
     def status(self, group: str | None = None, *, timeout: float | None = DEFAULT_TIMEOUT) -> dict[str, Any]:
-        """Return what `p2pd status --json` prints, with only the named group if one is given."""
+        """Return what `p2pd status --json` prints. A named group is diagnosed on all its nodes, and others left out."""
         name = _text("group", group or "")
         op = Question("status", lambda op: _wire.status(op, name))
         self._channel.run(op, seconds(timeout))
         return dict(op.result)
+
+    def profile(
+        self,
+        nodes: Nodes = None,
+        *,
+        all_nodes: bool = False,
+        dump_to: Folder | None = None,
+        every: float | None = None,
+        format: str = "perfetto",
+        buffer: int | None = None,
+        duration: float | None = None,
+        operations_only: bool = False,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Profile:
+        """Start to record this node, the named ones, or all.
+
+        With `dump_to`, stopping writes the trace there. With `every` too, so does a thread at that interval, into
+        numbered folders, and each time it empties the buffers. Each node holds at most `buffer` bytes.
+        """
+        start = {
+            "nodes": names(nodes),
+            "all": bool(all_nodes),
+            "buffer_bytes": 0 if buffer is None else integer("buffer", buffer, 1, 2**62),
+            "seconds": 0 if duration is None else min(seconds(duration, "duration") or -1, sys.maxsize),
+            "operations_only": bool(operations_only),
+        }
+        return Profile(self, start, dump_to, every, format, seconds(timeout))
 
     def close(self) -> None:
         """Leave every group, which cancels its operations, and end the connection. It may be repeated."""

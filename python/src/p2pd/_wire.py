@@ -36,7 +36,8 @@ WELCOME, FATAL, DONE, MATCHED, COPY, ARRIVED, STAGE, RESULT, PULL = range(64, 73
     _PUSH,
     _ABSTAIN,
     _MEET,
-) = range(1, 18)
+    _PROFILE,
+) = range(1, 19)
 
 Place = tuple[int, int, int]
 """How a payload passes, and for SHARED its region and offset."""
@@ -125,6 +126,10 @@ def status(op: int, group: str) -> bytes:
 
 def meet(op: int, node: str, addresses: list[str]) -> bytes:
     return _frame(_MEET, OP.pack(op), _text(node), _text(" ".join(addresses)))
+
+
+def profile(op: int, request: str) -> bytes:
+    return _frame(_PROFILE, OP.pack(op), _text(request))
 
 
 def collective(

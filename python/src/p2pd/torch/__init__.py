@@ -11,18 +11,27 @@ import torch
 import torch.distributed as dist
 from torch._C._dynamo import eval_frame
 
+from .._daemon import Daemon
 from .._errors import InvalidError
 from ._backend import Backend, Named
-from ._member import DEVICES, NAME
+from ._member import DEVICES, NAME, widest_group
 from ._process_group import ProcessGroup
 from ._work import Work
 
-__all__: list[str] = []
+__all__ = ["daemon"]
 
 _RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 _OLDEST, _FIRST_WITH_BACKENDS, _FIRST_WITH_WHOLE_WORK = (2, 11), (2, 14), (2, 16)
 # A group's name in errors and in `p2pd status` lists its global ranks, if they are few.
 _MAX_LISTED = 8
+
+
+def daemon() -> Daemon:
+    """Return the connection of this process's largest p2pd group, for `status` and `profile`. Do not close it.
+
+    Unlike `p2pd.connect`, this finds a job's own daemon.
+    """
+    return widest_group()._daemon
 
 
 def _create(opts: Any, _options: object) -> Any:

@@ -13,6 +13,7 @@ from torch._C._distributed_c10d import Store
 from .._call import Call
 from .._collective import Collective
 from .._errors import InvalidError
+from .._group import Group
 from .._operation import Operation
 from . import _interrupt
 from ._helpers import helpers
@@ -28,6 +29,12 @@ _EXIT_PATIENCE = 5.0
 
 # C++ does not keep the Python half of a backend alive in every release.
 _members: set["Member"] = set()
+
+
+def widest_group() -> Group:
+    if not _members:
+        raise InvalidError("this process has no p2pd group: call init_process_group first")
+    return max((member._group for member in _members.copy()), key=lambda group: group.size)
 
 
 def only(items: Sequence[Any]) -> Any:

@@ -1,0 +1,104 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"math"
+	"slices"
+	"strconv"
+
+	"github.com/dustin/go-humanize"
+
+	"p2pd/client"
+
+	"p2pd/internal/proto"
+)
+
+// maxListed keeps the tables of a large job to a screen or two. The JSON has everything.
+const maxListed = 12
+
+func printSummary(out io.Writer, s client.Summary) {
+	recorded := len(slices.DeleteFunc(slices.Clone(s.Nodes), func(n client.RecordingStatus) bool { return n.Error != "" }))
+	fmt.Fprintf(out, "%s recorded on %s\n", secondsText(s.Seconds), count(recorded, "node"))
+	printGaps(out, s.Nodes)
+	switch w := s.Straggler; {
+	case len(s.Operations) == 0:
+		fmt.Fprintln(out, "No rank had an operation.")
+	case w == nil:
+		fmt.Fprintln(out, "No rank held up the others.")
+	case w.Node == "":
+		printProse(out, "", fmt.Sprintf("Others waited %s for rank %d of %q, whose node was not recorded.", secondsText(w.Seconds), w.Rank, w.Group))
+	default:
+		printProse(out, "", fmt.Sprintf("Others waited %s for rank %d of %q, on node %q, which itself waited %s.",
+			secondsText(w.Seconds), w.Rank, w.Group, w.Node, secondsText(w.OwnSeconds)))
+	}
+	var notes []string
+	printListing(out, "Operations, from submission to end", s.Operations, []string{"OPERATION", "COUNT", "TOTAL", "MIN", "MEAN", "P50", "P90", "P99", "MAX"},
+		func(o proto.OperationSummary) []string {
+			row := []string{o.Operation, strconv.Itoa(o.Count)}
+			for _, seconds := range []float64{o.Total, o.Min, o.Mean, o.P50, o.P90, o.P99, o.Max} {
+				row = append(row, secondsText(seconds))
+			}
+			if o.Errors+o.Unfinished > 0 {
+				notes = append(notes, fmt.Sprintf("%s: %d failed, and %d more had not ended", o.Operation, o.Errors, o.Unfinished))
+			}
+			return row
+		})
+	for _, note := range notes {
+		printProse(out, "  ", note)
+	}
+	printListing(out, "Ranks that others waited for", s.Waits, []string{"GROUP", "RANK", "NODE", "WAITED FOR", "ITSELF WAITED"}, func(w proto.WaitSummary) []string {
+		if w.Node == "" {
+			return []string{w.Group, strconv.Itoa(w.Rank), "-", secondsText(w.Seconds), "-"}
+		}
+		return []string{w.Group, strconv.Itoa(w.Rank), w.Node, secondsText(w.Seconds), secondsText(w.OwnSeconds)}
+	})
+	queues := slices.SortedStableFunc(slices.Values(s.Queues), func(a, b proto.QueueSummary) int {
+		return cmp.Or(cmp.Compare(min(len(a.Peer), 1), min(len(b.Peer), 1)), cmp.Compare(b.TimeWeightedMean, a.TimeWeightedMean))
+	})
+	printListing(out, "Queue lengths, longest first", queues, []string{"QUEUE", "MEAN", "STD", "P50", "P75", "MAX", "BY TIME", "AT LIMIT"}, queueRow)
+	links := slices.SortedStableFunc(slices.Values(s.Links), func(a, b proto.LinkSummary) int { return cmp.Compare(busyRate(a), busyRate(b)) })
+	printListing(out, "Links, slowest first", links, []string{"LINK", "INTERFACE", "CHUNKS", "RESENT", "SENT", "WHILE BUSY"}, func(l proto.LinkSummary) []string {
+		return []string{linkName(l.Node, l.Peer, l.Tag), l.Interface, strconv.Itoa(l.Chunks), strconv.Itoa(l.Resent), bytesText(l.Bytes), speedText(busyRate(l))}
+	})
+}
+
+func printListing[T any](out io.Writer, title string, items []T, header []string, row func(T) []string) {
+	if len(items) == 0 {
+		return
+	}
+	rows := [][]string{header}
+	for _, item := range items[:min(len(items), maxListed)] {
+		rows = append(rows, row(item))
+	}
+	if printSection(out, title, rows); len(items) > maxListed {
+		fmt.Fprintf(out, "  and %d more, which --json has\n", len(items)-maxListed)
+	}
+}
+
+func queueRow(q proto.QueueSummary) []string {
+	name := fmt.Sprintf("%s, rank %d", q.Group, q.Rank)
+	if q.Peer != "" {
+		name = linkName(q.Node, q.Peer, q.Tag)
+	}
+	row := []string{name}
+	for _, length := range []float64{q.Mean, q.Std, q.P50, q.P75, q.Max, q.TimeWeightedMean} {
+		row = append(row, humanize.FtoaWithDigits(math.Round(100*length)/100, 2))
+	}
+	return append(row, secondsText(q.SecondsAtLimit))
+}
+
+func linkName(node, peer string, tag int) string {
+	if tag == 0 {
+		return fmt.Sprintf("%s to %s, any link", node, peer)
+	}
+	return fmt.Sprintf("%s to %s, link %d", node, peer, tag)
+}
+
+func busyRate(l proto.LinkSummary) float64 {
+	if l.BusySeconds == 0 {
+		return 0
+	}
+	return float64(l.Bytes) / l.BusySeconds
+}

@@ -1,0 +1,68 @@
+package daemon
+
+import (
+	"p2pd/internal/collective"
+	"p2pd/internal/proto"
+	"p2pd/internal/schedule"
+	"p2pd/internal/trace"
+	"p2pd/internal/transfer"
+	"p2pd/internal/version"
+	"p2pd/metrics"
+)
+
+func (d *Daemon) newMetrics() *metrics.Collector {
+	collector := metrics.New(version.String(), d.snapshot)
+	operations, causes := []string{"join", trace.Send.String(), trace.Recv.String()}, []string{}
+	for kind := schedule.Barrier; kind.Valid(); kind++ {
+		operations = append(operations, kind.String())
+	}
+	for code := proto.Cancelled; code <= proto.Failed; code++ {
+		causes = append(causes, code.String())
+	}
+	collector.Declare(operations, causes)
+	return collector
+}
+
+func (d *Daemon) count(operation string, code proto.Code, bytes int64) {
+	if code == proto.OK {
+		d.metrics.Succeeded(operation, bytes)
+	} else {
+		d.metrics.Failed(operation, code.String())
+	}
+}
+
+func (d *Daemon) ended(r *trace.Record) {
+	operation := r.Operation.String()
+	if d.count(operation, r.Code, r.Bytes); r.Code == proto.OK {
+		d.metrics.Took(operation, r.Started-r.Submitted, r.Ended-r.Submitted)
+	}
+}
+
+func (d *Daemon) snapshot() metrics.Snapshot {
+	live, lost := d.cluster.Members()
+	s := metrics.Snapshot{Members: len(live), LostMembers: len(lost)}
+	s.Refused = map[string]int64{"link": d.links.Refused(), "gossip": d.cluster.Refused(), "socket": d.refused.Load()}
+	for _, l := range d.links.Links() {
+		s.Links = append(s.Links, metrics.Link{
+			Peer: l.Peer, Tag: l.Tag, Role: string(l.Role), Transport: string(l.Transport), Interface: l.Interface,
+			SentBytes: l.SentBytes, SentChunks: l.SentChunks, ReceivedBytes: l.ReceivedBytes, ReceivedChunks: l.ReceivedChunks,
+			State: stateOf(l), Rate: l.Rate, RTT: l.RTT, Retransmits: l.Retransmits, ResentChunks: l.ResentChunks, Queued: l.Queued,
+		})
+	}
+	d.mu.Lock()
+	defer d.unlock()
+	s.Clients = d.clients
+	s.Memory = []metrics.Memory{
+		{Pool: "transfers", Used: int64(d.engine.Stored()), Limit: transfer.MaxStore},
+		{Pool: "collectives", Used: int64(d.collectives.Stored()), Limit: collective.MaxStore},
+		{Pool: "recordings", Used: d.recordedBytes(), Limit: maxRecordedBytes},
+	}
+	for session := range d.sessions {
+		for _, m := range session.members {
+			if m.formed {
+				s.Streams = append(s.Streams, metrics.Stream{Group: m.claim.Group, Rank: m.claim.Rank, Queued: m.stream.Queued, Pending: m.stream.Pending, Oldest: m.stream.Age()})
+			}
+		}
+	}
+	return s
+}

@@ -1,0 +1,168 @@
+package diagnose
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize/english"
+
+	"p2pd/internal/proto"
+)
+
+const (
+	// Anyone, as the start of a chain, means every rank that waits.
+	Anyone = -1
+	// maxTold keeps a chain short enough for an error.
+	maxTold, maxRootsTold = 8, 3
+)
+
+// Trace follows the waits of a rank, or of Anyone. If its root is itself waiting in another group, that place is returned too.
+func (g *Group) Trace(from int) (d proto.Diagnosis, next *Place) {
+	d = proto.Diagnosis{Name: g.name, Ranks: g.ranks, Roots: []int{}}
+	if !g.formed() {
+		return g.forming(d), nil
+	}
+	starts := []int{from}
+	if from == Anyone {
+		starts = g.waiters()
+	}
+	if len(starts) == 0 || !g.has(starts[0]) || len(g.ranks[starts[0]].WaitsFor) == 0 {
+		return d, nil
+	}
+	roots, before := g.search(starts)
+	if len(roots) == 0 {
+		path, circle := g.circle(starts[0])
+		d.Roots = slices.Sorted(slices.Values(circle))
+		d.Cause = fmt.Sprintf("%s: the waits form a circle, so one of %s must do something else first", tell(path), list(d.Roots))
+		return d, nil
+	}
+	var path []int
+	for rank := roots[0]; rank != Anyone; rank = before[rank] {
+		path = append(path, rank)
+	}
+	slices.Reverse(path)
+	told := []string{tell(path)}
+	if d.Roots = slices.Sorted(slices.Values(roots)); len(roots) > 1 {
+		told = append(told, "the others are held up by "+list(d.Roots))
+	}
+	for _, rank := range slices.Backward(roots[:min(len(roots), maxRootsTold)]) { // the chain's own root comes last, as it may lead on
+		told = append(told, g.explain(rank))
+	}
+	if d.Cause = strings.Join(told, "; "); g.reports[roots[0]] != nil && !g.isStuck(roots[0]) {
+		next = g.reports[roots[0]].Elsewhere
+	}
+	return d, next
+}
+
+func (g *Group) forming(d proto.Diagnosis) proto.Diagnosis {
+	for rank, r := range g.reports {
+		if r == nil {
+			d.Roots = append(d.Roots, rank)
+		}
+	}
+	if d.Cause = "every rank has claimed its place, but not every node has confirmed"; len(d.Roots) > 0 {
+		d.Cause = "the group is waiting for " + list(d.Roots) + " to join"
+	}
+	return d
+}
+
+// waiters lists first those for whom nobody waits, since their chains are the longest.
+func (g *Group) waiters() []int {
+	awaited := map[int]bool{}
+	for _, r := range g.ranks {
+		for _, rank := range r.WaitsFor {
+			awaited[rank] = true
+		}
+	}
+	var heads, rest []int
+	for rank, r := range g.ranks {
+		switch {
+		case r.State != "waiting":
+		case awaited[rank]:
+			rest = append(rest, rank)
+		default:
+			heads = append(heads, rank)
+		}
+	}
+	return append(heads, rest...)
+}
+
+// search returns the ranks that the starts lead to and that wait for nobody, and for each rank, the one that led to it.
+func (g *Group) search(starts []int) (roots []int, before map[int]int) {
+	before = map[int]int{}
+	for _, start := range starts {
+		if _, seen := before[start]; seen {
+			continue
+		}
+		before[start] = Anyone
+		for queue := []int{start}; len(queue) > 0; queue = queue[1:] {
+			awaited := g.ranks[queue[0]].WaitsFor
+			if len(awaited) == 0 {
+				roots = append(roots, queue[0])
+			}
+			for _, rank := range awaited {
+				if _, seen := before[rank]; !seen {
+					before[rank], queue = queue[0], append(queue, rank)
+				}
+			}
+		}
+	}
+	return roots, before
+}
+
+// circle needs every rank that start leads to to be waiting. The path ends with the rank that it meets twice.
+func (g *Group) circle(start int) (path, circle []int) {
+	at := map[int]int{}
+	for rank := start; ; rank = g.ranks[rank].WaitsFor[0] {
+		if first, seen := at[rank]; seen {
+			return append(path, rank), path[first:]
+		}
+		at[rank], path = len(path), append(path, rank)
+	}
+}
+
+func (g *Group) explain(rank int) string {
+	status, r := g.ranks[rank], g.reports[rank]
+	who := fmt.Sprintf("rank %d on node %q", rank, status.Node)
+	switch {
+	case status.State == "unreachable":
+		return fmt.Sprintf("%s cannot be asked: %s", who, g.survey.Silent[status.Node])
+	case status.State == "gone":
+		return who + " has left the group"
+	case status.State == "frozen":
+		return fmt.Sprintf("%s has not answered its daemon for %v: its process is stopped or frozen", who, r.Unanswered.Round(100*time.Millisecond))
+	case r.Elsewhere != nil && r.Elsewhere.Epoch == 0:
+		return fmt.Sprintf("%s is waiting for group %q to form", who, r.Elsewhere.Group)
+	case r.Elsewhere != nil:
+		return fmt.Sprintf("%s is waiting in group %q, as its rank %d", who, r.Elsewhere.Group, r.Elsewhere.Rank)
+	case r.Last == nil:
+		return who + " has not begun any operation in the group"
+	case r.Pending > 0:
+		return fmt.Sprintf("%s is busy (last operation: %v)", who, r.Last)
+	}
+	return fmt.Sprintf("%s has nothing in flight (last operation: %v)", who, r.Last)
+}
+
+func tell(path []int) string {
+	text := fmt.Sprintf("rank %d waits for rank %d", path[0], path[1])
+	if len(path) > maxTold {
+		return fmt.Sprintf("%s, which through %d more waits for rank %d", text, len(path)-3, path[len(path)-1])
+	}
+	for _, rank := range path[2:] {
+		text += fmt.Sprintf(", which waits for rank %d", rank)
+	}
+	return text
+}
+
+func list(ranks []int) string {
+	var named []string
+	for _, rank := range ranks[:min(len(ranks), maxTold)] {
+		named = append(named, fmt.Sprint(rank))
+	}
+	if len(ranks) > maxTold {
+		named = append(named, fmt.Sprint(len(ranks)-maxTold, " more"))
+	}
+	return english.PluralWord(len(ranks), "rank", "") + " " + english.WordSeries(named, "and")
+}

@@ -1,0 +1,104 @@
+package trace
+
+import (
+	"time"
+
+	"p2pd/internal/proto"
+	"p2pd/internal/wire"
+)
+
+// Kind is what a record describes.
+type Kind uint8
+
+// The kinds.
+const (
+	KindOperation Kind = iota + 1
+	KindChunkOut
+	KindChunkIn
+	KindReduction
+)
+
+// Flags qualify a record.
+type Flags uint8
+
+// The flags.
+const (
+	Started    Flags = 1 << iota // its first byte moved
+	Met                          // the other side showed up
+	Unfinished                   // it was still pending when it was read
+	Resent                       // an earlier copy of this chunk was given up
+	Wasted                       // this copy of the chunk was not the one that counted
+)
+
+// Record is something that has happened. It has no pointers, so the garbage collector never reads a recording.
+type Record struct {
+	Kind      Kind
+	Operation Operation
+	Code      proto.Code
+	Flags     Flags
+	Track     int32 // its place in the list that comes with the records
+
+	// What never started leaves its queue when it ends.
+	Submitted, Started, Ended time.Duration
+	// Waited is, for an operation, how long it waited for Peer. For an outgoing chunk, it is how long its link has had no room since the last.
+	Waited time.Duration
+	// Number counts an operation in its stream, and names a chunk's transfer.
+	Number uint64
+	// Seq is a message's or a collective's number, or a chunk's offset.
+	Seq   uint64
+	Bytes int64
+	// Tag is a message's tag. For an outgoing chunk, it is the nanoseconds for which that waited to be given a link.
+	Tag int64
+	// Peer is the other rank, or the last one to call a collective, or -1. For a chunk it counts the copies.
+	Peer int
+}
+
+// RecordSize is a record's size in memory, and at least that on the wire.
+const RecordSize = 80
+
+func (r *Record) conclude(now time.Duration) {
+	if r.Ended = now; r.Flags&Started == 0 {
+		r.Started = now
+	}
+	if r.Flags&Met == 0 {
+		r.Waited = now - r.Submitted
+	}
+}
+
+// Append encodes records for another node.
+func Append(w wire.Writer, records ...Record) wire.Writer {
+	for _, r := range records {
+		w = w.U8(uint8(r.Kind)).U8(uint8(r.Operation)).U8(uint8(r.Code)).U8(uint8(r.Flags)).Int(int(r.Track)).
+			I64(int64(r.Submitted)).I64(int64(r.Started)).I64(int64(r.Ended)).I64(int64(r.Waited)).
+			U64(r.Number).U64(r.Seq).I64(r.Bytes).I64(r.Tag).I64(int64(r.Peer))
+	}
+	return w
+}
+
+// Parse undoes Append.
+func Parse(to []Record, encoded []byte) []Record {
+	in := wire.NewReader(encoded)
+	duration := func() time.Duration { return time.Duration(in.I64()) }
+	for range len(encoded) / RecordSize {
+		to = append(to, Record{
+			Kind(in.U8()), Operation(in.U8()), proto.Code(in.U8()), Flags(in.U8()), int32(in.Int()),
+			duration(), duration(), duration(), duration(), in.U64(), in.U64(), in.I64(), in.I64(), int(in.I64()),
+		})
+	}
+	return to
+}
+
+// Track is where records belong: a stream, which has a Group, or a link, which has a Peer. Reductions have the zero value.
+type Track struct {
+	Group string `json:"group,omitempty"`
+	Epoch uint64 `json:"epoch,omitempty"`
+	Rank  int    `json:"rank,omitempty"`
+	Size  int    `json:"size,omitempty"`
+	// Client is the same for all the streams of one connection.
+	Client uint64 `json:"client,omitempty"`
+
+	Peer      string `json:"peer,omitempty"`
+	Tag       int    `json:"tag,omitempty"`
+	Transport string `json:"transport,omitempty"`
+	Interface string `json:"interface,omitempty"`
+}

@@ -1,0 +1,185 @@
+package trace
+
+import (
+	"slices"
+	"time"
+)
+
+const (
+	// A recording is full when all but this part of it is used. The rest is for what was under way just then.
+	reserveShare = 8
+	// maxTrackBytes, at trackCost and its names for each track, and maxUnfinished keep a Cut within one control message.
+	maxTrackBytes, trackCost = 512 << 10, 192
+	maxUnfinished            = 16 << 10
+	// maxPeriods bounds the list of pauses. Further ones are not listed, though nothing is recorded in them.
+	maxPeriods = 1024
+)
+
+// Period is a time for which a recording was running.
+type Period struct{ From, Until time.Duration }
+
+// Recording holds all that was under way at some time while it ran. So the length of every queue is known for
+// all that time. When it is full it keeps the oldest, and counts the rest until Release makes room.
+type Recording struct {
+	tracker    *Tracker
+	withChunks bool
+
+	ring       []Record
+	head, tail uint64 // counts of the records released and added
+	tracks     []Track
+	trackIndex map[Track]int32
+	trackBytes int
+
+	paused, full bool
+	periods      []Period // the last is open unless it is paused or full
+	until        time.Duration
+	dropped      int64
+}
+
+// Cut describes a recording as it was at some time. Its records are those numbered from First up to End, and Unfinished.
+type Cut struct {
+	At         time.Duration
+	First, End uint64
+	Unfinished []Record `json:"-"`
+	Tracks     []Track
+	Periods    []Period
+	Dropped    int64
+}
+
+// Record starts a recording of at most the given bytes. Chunks and reductions are most of it, and may be left out.
+func (t *Tracker) Record(bytes int64, withChunks bool) *Recording {
+	r := &Recording{tracker: t, withChunks: withChunks, ring: make([]Record, bytes/RecordSize), trackIndex: map[Track]int32{}}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	r.periods = []Period{{From: t.Now()}}
+	t.recordings[r] = true
+	t.listening.Store(true)
+	return r
+}
+
+// Discard ends the recording.
+func (r *Recording) Discard() {
+	t := r.tracker
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.recordings, r)
+	t.listening.Store(len(t.recordings) > 0)
+}
+
+// Pause stops or resumes the recording.
+func (r *Recording) Pause(paused bool) {
+	r.tracker.mu.Lock()
+	defer r.tracker.mu.Unlock()
+	r.set(paused, r.full)
+}
+
+// Used returns the count of records held, and of those dropped.
+func (r *Recording) Used() (records, dropped int64) {
+	r.tracker.mu.Lock()
+	defer r.tracker.mu.Unlock()
+	return int64(r.tail - r.head), r.dropped
+}
+
+func (r *Recording) running() bool { return !r.paused && !r.full }
+
+func (r *Recording) set(paused, full bool) {
+	before, now := r.running(), r.tracker.Now()
+	switch r.paused, r.full = paused, full; {
+	case before && !r.running():
+		r.until, r.periods[len(r.periods)-1].Until = now, now
+	case !before && r.running() && len(r.periods) < maxPeriods:
+		r.periods = append(r.periods, Period{From: now})
+	}
+}
+
+func (r *Recording) covers(record Record) bool { return r.running() || record.Submitted < r.until }
+
+func (r *Recording) add(track Track, record Record) {
+	if record.Kind != KindOperation && !r.withChunks || r.paused && !r.covers(record) {
+		return
+	}
+	used, size := int(r.tail-r.head), len(r.ring)
+	if !r.covers(record) || used == size || !r.place(track, &record) {
+		r.dropped++
+		return
+	}
+	r.ring[r.tail%uint64(size)] = record
+	if r.tail++; used+1 >= size-size/reserveShare {
+		r.set(r.paused, true)
+	}
+}
+
+// place reports false if there is no room for a new track.
+func (r *Recording) place(track Track, record *Record) bool {
+	index, known := r.trackIndex[track]
+	if !known {
+		cost := trackCost + len(track.Group) + len(track.Peer)
+		if r.trackBytes+cost > maxTrackBytes {
+			return false
+		}
+		index = int32(len(r.tracks))
+		r.tracks, r.trackIndex[track], r.trackBytes = append(r.tracks, track), index, r.trackBytes+cost
+	}
+	record.Track = index
+	return true
+}
+
+// Cut describes the recording as it is now, with the operations that are still pending.
+func (r *Recording) Cut() Cut {
+	t := r.tracker
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	c := Cut{At: t.Now(), First: r.head, End: r.tail, Periods: slices.Clone(r.periods), Dropped: r.dropped}
+	if r.running() {
+		c.Periods[len(c.Periods)-1].Until = c.At
+	}
+	for s := range t.streams {
+		r.place(s.Track, &Record{}) // an idle rank belongs in the picture too
+		for op := range s.All() {
+			record := op.Record
+			record.Flags |= Unfinished
+			switch record.conclude(c.At); {
+			case !r.covers(record):
+			case len(c.Unfinished) < maxUnfinished && r.place(s.Track, &record):
+				c.Unfinished = append(c.Unfinished, record)
+			default:
+				c.Dropped++
+			}
+		}
+	}
+	c.Tracks = slices.Clone(r.tracks)
+	return c
+}
+
+// Read returns records by their numbers, as far as it holds them.
+func (r *Recording) Read(first, end uint64) (records []Record) {
+	r.tracker.mu.Lock()
+	defer r.tracker.mu.Unlock()
+	for i := first; i >= r.head && i < min(end, r.tail); i++ {
+		records = append(records, r.ring[i%uint64(len(r.ring))])
+	}
+	return records
+}
+
+// Release forgets what a cut held, of which only At, End and Dropped are used. The next cut starts where that one ended.
+func (r *Recording) Release(c Cut) {
+	r.tracker.mu.Lock()
+	defer r.tracker.mu.Unlock()
+	r.head, r.dropped = min(max(r.head, c.End), r.tail), max(0, r.dropped-c.Dropped)
+	open := len(r.periods) - 1
+	var periods []Period
+	for i, p := range r.periods {
+		if p.Until > c.At || i == open && r.running() {
+			periods = append(periods, Period{max(p.From, c.At), p.Until})
+		}
+	}
+	r.periods = periods
+
+	tracks := r.tracks
+	r.tracks, r.trackIndex, r.trackBytes = nil, map[Track]int32{}, 0
+	for i := r.head; i < r.tail; i++ {
+		record := &r.ring[i%uint64(len(r.ring))]
+		r.place(tracks[record.Track], record)
+	}
+	r.set(r.paused, int(r.tail-r.head) >= len(r.ring)-len(r.ring)/reserveShare)
+}

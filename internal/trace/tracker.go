@@ -1,0 +1,64 @@
+package trace
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// Tracker holds one node's streams and recordings.
+type Tracker struct {
+	// Now must be above 0, and never go back.
+	Now     func() time.Duration
+	ended   func(*Record)
+	streams map[*Stream]bool
+
+	listening atomic.Bool // there is a recording, so that otherwise nothing takes mu
+	// mu guards the recordings. Nothing else is locked or called under it.
+	mu         sync.Mutex
+	recordings map[*Recording]bool
+}
+
+// New returns a tracker that calls ended once for each operation.
+func New(now func() time.Duration, ended func(*Record)) *Tracker {
+	return &Tracker{Now: now, ended: ended, streams: map[*Stream]bool{}, recordings: map[*Recording]bool{}}
+}
+
+// Open starts a rank's stream.
+func (t *Tracker) Open(track Track) *Stream {
+	s := &Stream{Track: track, tracker: t}
+	t.streams[s] = true
+	return s
+}
+
+// Listening reports whether Add may have a use for a record.
+func (t *Tracker) Listening() bool { return t.listening.Load() }
+
+// Add offers every recording something that has just ended.
+func (t *Tracker) Add(track Track, record Record) {
+	if !t.Listening() {
+		return
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for r := range t.recordings {
+		r.add(track, record)
+	}
+}
+
+// Reduce runs work, which makes so many bytes of the result of the collective with the given number.
+func (t *Tracker) Reduce(operation Operation, seq uint64, bytes int64, work func()) {
+	if !t.Listening() {
+		work()
+		return
+	}
+	began := t.Now()
+	work()
+	t.Add(Track{}, Record{Kind: KindReduction, Operation: operation, Seq: seq, Bytes: bytes, Submitted: began, Started: began, Ended: t.Now()})
+}
+
+// Counting returns a tracker for simulations, whose clock advances by one each time that it is read.
+func Counting() *Tracker {
+	var now time.Duration
+	return New(func() time.Duration { now++; return now }, func(*Record) {})
+}
