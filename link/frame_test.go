@@ -18,7 +18,8 @@ func TestAHelloIsReadWholeOrNotAtAll(t *testing.T) {
 	encoded := exampleHello.encode()
 	for cut := 4; cut <= len(encoded); cut++ {
 		got, err := readHello(bytes.NewReader(append([]byte{byte(cut - 4), 0, 0, 0}, encoded[4:cut]...)))
-		if whole := cut == len(encoded); (err == nil) != whole || whole && !reflect.DeepEqual(got, exampleHello) {
+		const release = 4 // its length, which an earlier build does not send
+		if whole := cut >= len(encoded)-release; (err == nil) != whole || whole && !reflect.DeepEqual(got, exampleHello) {
 			t.Fatalf("cut at %d gave %+v, %v", cut, got, err)
 		}
 	}

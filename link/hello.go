@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/netip"
 
+	"p2pd/internal/version"
 	"p2pd/internal/wire"
 )
 
@@ -48,13 +49,15 @@ type hello struct {
 
 	verdict verdict
 	reason  string
+
+	release string // for `p2pd doctor`; empty if the speaker does not say
 }
 
 func (h hello) encode() []byte {
 	body := wire.Writer(nil).Int(h.minVersion).Int(h.maxVersion).
 		Text(h.node).U64(h.incarnation).U64(h.bundle).Text(h.peerNode).U64(h.peerBundle).
 		Int(h.tag).U64(h.generation).Bool(h.plaintext).Addresses(h.addresses).
-		U8(uint8(h.verdict)).Text(h.reason)
+		U8(uint8(h.verdict)).Text(h.reason).Text(h.release)
 	return wire.Writer(nil).Bytes(body)
 }
 
@@ -89,7 +92,9 @@ func readHello(from io.Reader) (hello, error) {
 	if r.Err() == nil && (h.node == "" || h.tag < 0) {
 		return hello{}, errors.New("hello has no node or no tag")
 	}
-	return h, r.Err()
+	err := r.Err()
+	h.release = r.Text() // it is optional
+	return h, err
 }
 
 func writeHello(c conn, h hello) error {
@@ -103,6 +108,6 @@ func writeHello(c conn, h hello) error {
 func (e *Endpoint) introduce() hello {
 	return hello{
 		minVersion: minVersion, maxVersion: maxVersion,
-		node: e.config.Node, incarnation: e.config.Incarnation, addresses: e.advertised,
+		node: e.config.Node, incarnation: e.config.Incarnation, addresses: e.advertised, release: version.Release,
 	}
 }
