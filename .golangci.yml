@@ -30,10 +30,11 @@ linters:
     depguard:
       rules:
         leaves:
-          files: ["**/chunk/*", "**/metrics/*", "**/internal/**", "!**/internal/{daemon,collective,transfer,testbed}/*", "!$test"]
+          files: ["**/chunk/*", "**/metrics/*", "**/internal/**", "!**/internal/{daemon,doctor,collective,transfer,testbed}/*", "!$test"]
           deny: &layers
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
+            - pkg: p2pd/internal/doctor
             - pkg: p2pd/internal/collective
             - pkg: p2pd/internal/transfer
             - pkg: p2pd/rendezvous
@@ -47,6 +48,7 @@ linters:
           deny:
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
+            - pkg: p2pd/internal/doctor
             - pkg: p2pd/internal/collective
             - pkg: p2pd/internal/transfer
             - pkg: p2pd/metrics
@@ -55,6 +57,15 @@ linters:
           deny:
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
+            - pkg: p2pd/internal/doctor
+            - pkg: p2pd/metrics
+        doctor:
+          files: ["**/internal/doctor/*", "!$test"]
+          deny:
+            - pkg: p2pd/client
+            - pkg: p2pd/internal/daemon
+            - pkg: p2pd/internal/collective
+            - pkg: p2pd/internal/transfer
             - pkg: p2pd/metrics
         daemon:
           files: ["**/internal/daemon/*", "!$test"]

@@ -38,6 +38,7 @@ var examples = map[string]frame{
 	"meet":        &Meet{9, "b", "10.0.0.2:7461 [fd00::2]:7461"},
 	"profile":     &Profile{9, `{"action":"stop"}`},
 	"collective":  &Collective{7, 1, 2, Call{4, 1, 3, "int8", 1, 0, []int64{1, 2}}, []int64{3}, []int64{4}, Place{Where: Staged}, Place{Shared, 3, 4096}, 9, true, []byte("data")},
+	"doctor":      &Doctor{9},
 	"pull":        &Pull{7},
 	"push":        &Push{7, []byte("data")},
 	"abstain":     &Abstain{1, 2, "why"},

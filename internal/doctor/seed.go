@@ -1,0 +1,134 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"p2pd/internal/hostport"
+	"p2pd/internal/probe"
+	"p2pd/rendezvous"
+)
+
+const (
+	// resolveTimeout is what joining allows.
+	resolveTimeout = 5 * time.Second
+	// maxLinkPorts bounds the ports at which a seed is asked for its name. A cluster usually has one.
+	maxLinkPorts = 4
+)
+
+func (e *exam) visitSeed(ctx context.Context, v *visit, seed string) {
+	addresses := resolve(ctx, v, seed)
+	if len(addresses) == 0 {
+		return
+	}
+	others := slices.DeleteFunc(slices.Clone(addresses), func(at netip.AddrPort) bool { return e.isOwn(at, e.GossipPort) })
+	gossip, err := e.probeGossip(ctx, addresses)
+	if err != nil {
+		v.cannotProbe(err)
+		return
+	}
+	best := bestGossip(gossip)
+	// A name may stand for several nodes, and one with another key is a fault even if the rest can be joined.
+	if i := slices.IndexFunc(gossip, func(g gossiped) bool { return g.TCP.Outcome == probe.WrongKey }); i >= 0 {
+		best = gossip[i]
+	}
+	switch {
+	case best.TCP.Outcome == probe.Works:
+		e.visitJoinable(ctx, v, best)
+	case best.TCP.Outcome == probe.Refused && len(others) == 0 && !e.Running && !e.Beside:
+		v.findings.warn("gossip", fmt.Sprintf("%v is this node's own address, and its daemon is not running", best.at),
+			"Start `p2pd serve` here. To join another node, give that one's address.")
+	default:
+		e.explainSeed(ctx, v, best)
+	}
+}
+
+func resolve(ctx context.Context, v *visit, seed string) (addresses []netip.AddrPort) {
+	host, ports, err := hostport.Parse(seed, rendezvous.DefaultGossipPort)
+	if err != nil {
+		v.findings.fail("name", err.Error(), "Correct --join.")
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, resolveTimeout)
+	defer cancel()
+	ips, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	if err != nil {
+		v.findings.fail("name", "the name does not resolve: "+err.Error(), "Correct --join, add the name to DNS or /etc/hosts, or give the address.")
+	}
+	for _, ip := range ips {
+		addresses = append(addresses, netip.AddrPortFrom(ip.Unmap(), ports[0]))
+	}
+	return addresses
+}
+
+func (e *exam) explainSeed(ctx context.Context, v *visit, g gossiped) {
+	switch outcome := g.TCP.Outcome; {
+	case outcome == probe.HungUp && e.isLinkPort(ctx, g.at):
+		v.findings.fail("gossip", fmt.Sprintf("%v is a link port, and --join needs the gossip port", g.at),
+			fmt.Sprintf("Give the port that is --gossip-port there. With none, --join uses %d.", rendezvous.DefaultGossipPort))
+	case outcome == probe.WrongKey && e.keyless:
+		v.findings.ok("gossip", fmt.Sprintf("%v answers; the other checks need the key", g.at))
+	default:
+		text, remedy := e.explain(attempt{Result: g.TCP, service: "gossip", protocol: "TCP", at: g.at})
+		v.findings.fail("gossip", text, remedy)
+	}
+}
+
+func (e *exam) isLinkPort(ctx context.Context, at netip.AddrPort) bool {
+	paths, _ := e.probeLinks(ctx, at) // with none, the hang-up is reported as it is
+	return slices.ContainsFunc(paths, func(p probe.Path) bool { return p.TCP.Outcome >= probe.WrongKey })
+}
+
+func (e *exam) visitJoinable(ctx context.Context, v *visit, g gossiped) {
+	m := e.whoIs(ctx, g)
+	switch {
+	case slices.ContainsFunc(e.Live, func(live rendezvous.Member) bool { return live.Name == m.Name }):
+		v.findings.ok("join", fmt.Sprintf("it is node %s, a member", m.Name)) // and is probed as one
+		return
+	case m.Name == "":
+		v.findings.ok("join", "it is in a cluster of "+count(len(g.Members), "node"))
+	default:
+		v.findings.ok("join", fmt.Sprintf("it is node %s, in a cluster of %s", m.Name, count(len(g.Members), "node")))
+	}
+	e.visitNode(ctx, v, m, []gossiped{g})
+}
+
+// whoIs finds a seed among the members that it lists. Gossip does not say which is the speaker, so if the address does
+// not settle it, the link ports that the members use are asked. If that fails too, the result has those and no name.
+func (e *exam) whoIs(ctx context.Context, g gossiped) rendezvous.Member {
+	holders := slices.DeleteFunc(slices.Clone(g.Members), func(m rendezvous.Member) bool {
+		return !slices.ContainsFunc(m.Addresses, func(a rendezvous.Address) bool { return a.Gossip() == g.at })
+	})
+	if len(holders) == 1 {
+		return holders[0]
+	}
+	if len(g.Members) == 1 {
+		return g.Members[0]
+	}
+	var all []rendezvous.Address
+	for _, m := range g.Members {
+		all = append(all, m.Addresses...)
+	}
+	samePort := slices.DeleteFunc(slices.Clone(all), func(a rendezvous.Address) bool { return a.GossipPort != g.at.Port() })
+	var unnamed rendezvous.Member
+	var links []netip.AddrPort
+	if len(samePort) > 0 { // otherwise the port is a forwarded one
+		all = samePort
+	}
+	for _, a := range all {
+		if a.IP = g.at.Addr(); len(links) < maxLinkPorts && !slices.Contains(links, a.Link()) {
+			unnamed.Addresses, links = append(unnamed.Addresses, a), append(links, a.Link())
+		}
+	}
+	paths, _ := e.probeLinks(ctx, links...) // visitNode meets the same error
+	for _, m := range g.Members {
+		if slices.ContainsFunc(paths, func(p probe.Path) bool { return p.Node == m.Name }) {
+			return m
+		}
+	}
+	return unnamed
+}
