@@ -18,6 +18,7 @@ type Config struct {
 	Name    string
 	Cluster string
 	Keys    [][]byte
+	KeyFile string // where Keys came from, for the doctor to check
 	Seeds   []string
 
 	// Private makes it one job's own: see private.go.

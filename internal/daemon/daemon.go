@@ -48,6 +48,7 @@ type Daemon struct {
 	started   time.Time
 	tracker   *trace.Tracker
 	gathering *semaphore.Weighted // bytes of recordings that are being exported
+	checkup   checkup
 
 	stopping chan struct{}
 	deserted chan struct{}
@@ -160,6 +161,7 @@ func (d *Daemon) SetKeys(keys [][]byte) error {
 	if err := d.links.SetKeys(keys); err != nil {
 		return err
 	}
+	d.checkup.newKeys.Store(&keys)
 	return d.cluster.SetKeys(keys)
 }
 

@@ -78,6 +78,10 @@ func (s *session) handle(kind proto.Kind, body []byte) error {
 		var f proto.Profile
 		f.Parse(&r)
 		return s.locked(&r, func() error { s.profile(f); return nil })
+	case proto.KindDoctor:
+		var f proto.Doctor
+		f.Parse(&r)
+		return s.locked(&r, func() error { s.inquire(f.Op, s.daemon.checkUp); return nil })
 	case proto.KindMap:
 		return s.mapRegion(&r)
 	case proto.KindUnmap:
