@@ -76,7 +76,12 @@ func serveCommand() *cobra.Command {
 		Long: "Run the daemon.\n\nEach flag has a variable (P2PD_KEY_FILE) and a key in the configuration file (key-file).\nA flag beats a variable, which beats the file. SIGHUP reads the key file again.",
 		RunE: func(cmd *cobra.Command, _ []string) error { return s.serve(cmd) },
 	}
-	flags, c := cmd.Flags(), &s.config
+	s.declareAll(cmd.Flags())
+	return cmd
+}
+
+func (s *serveSettings) declareAll(flags *pflag.FlagSet) {
+	c := &s.config
 	flags.SortFlags = false
 	flags.StringVar(&s.file, "config", "", "TOML `file` of settings")
 	flags.StringVar(&s.keyFile, "key-file", "", "`file` of cluster keys (default: your own, made if it is missing)")
@@ -98,7 +103,6 @@ func serveCommand() *cobra.Command {
 	flags.StringVar(&s.private, "private", "", "serve only the `job` that starts this daemon, and end with it")
 	_ = flags.MarkHidden("private") // the PyTorch backend's business
 	flags.TextVar(&s.level, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
-	return cmd
 }
 
 func (s *serveSettings) serve(cmd *cobra.Command) error {
@@ -130,6 +134,7 @@ func (s *serveSettings) serve(cmd *cobra.Command) error {
 			return err
 		}
 	}
+	config.KeyFile = s.keyFile
 	if config.Keys, err = keyfile.Load(s.keyFile); err != nil {
 		return err
 	}
