@@ -12,6 +12,7 @@ from pathlib import Path
 import collectives
 import endurance
 import pytorch
+import recording
 import speed
 from report import Report
 
@@ -22,6 +23,7 @@ CASES = {
     "rails": speed.rails,
     "slow-rail": speed.slow_rail,
     "wan": speed.wan,
+    "recording": recording.cost,
     "cut": endurance.cut_rail,
     "beside-bulk": endurance.beside_bulk,
     "footprint": endurance.footprint,

@@ -3,9 +3,7 @@ package main
 import (
 	"fmt"
 	"io"
-	"regexp"
 	"strings"
-	"unicode/utf8"
 
 	"p2pd/internal/proto"
 	"p2pd/internal/version"
@@ -13,9 +11,6 @@ import (
 
 // reportWidth fits the narrowest usual terminal, and a ticket that the report is pasted into.
 const reportWidth = 80
-
-// unbreakable is a word, in which a command in backquotes counts as one so that it can be copied.
-var unbreakable = regexp.MustCompile("(?:`[^`]*`|\\S)+")
 
 func printReports(out io.Writer, reports []report) {
 	for _, r := range reports {
@@ -50,17 +45,5 @@ func printReports(out io.Writer, reports []report) {
 
 // printWrapped indents the later lines as far as the lead.
 func printWrapped(out io.Writer, lead, text string) {
-	line := lead
-	for i, word := range unbreakable.FindAllString(printable(text), -1) {
-		switch {
-		case i == 0:
-		case utf8.RuneCountInString(line+" "+word) > reportWidth:
-			fmt.Fprintln(out, line)
-			line = strings.Repeat(" ", len(lead))
-		default:
-			line += " "
-		}
-		line += word
-	}
-	fmt.Fprintln(out, line)
+	fmt.Fprintln(out, lead+wrap(printable(text), reportWidth, strings.Repeat(" ", len(lead))))
 }

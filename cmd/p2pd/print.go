@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -110,14 +111,19 @@ func printSection(out io.Writer, title string, rows [][]string) {
 
 // printProse wraps only for a terminal, so that a line can be found whole in a file.
 func printProse(out io.Writer, indent, text string) {
-	hanging := indent + columnGap
-	if text = printable(text); indent == "" {
-		hanging = ""
-	}
+	text = printable(text)
 	if width, _, ok := terminalSize(out); ok {
-		text = wordwrap.WrapString(text, uint(max(width-len(hanging), 1)))
+		text = wrap(text, width, indent+columnGap)
 	}
-	fmt.Fprintln(out, indent+strings.ReplaceAll(text, "\n", "\n"+hanging))
+	fmt.Fprintln(out, indent+text)
+}
+
+var backquoted = regexp.MustCompile("`[^`]*`")
+
+// wrap indents the later lines of printable text. It keeps a command in backquotes on one line, so that it can be copied.
+func wrap(text string, width int, indent string) string {
+	text = backquoted.ReplaceAllStringFunc(text, func(command string) string { return strings.ReplaceAll(command, " ", "\x00") })
+	return strings.NewReplacer("\x00", " ", "\n", "\n"+indent).Replace(wordwrap.WrapString(text, uint(max(width-len(indent), 1))))
 }
 
 func printJSON(out io.Writer, value any) error {

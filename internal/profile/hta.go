@@ -69,8 +69,9 @@ func (c *Capture) writeRank(out io.Writer, streams []*stream) error {
 	w := beginTrace(out, fields{"schemaVersion": 1, "distributedInfo": fields{"backend": "p2pd", "rank": first.htaRank, "world_size": first.Size}})
 	host := thread{process: 1}
 	w.write(host.metadata("process_name", fields{"name": "p2pd on " + first.node.Node.Node})) // HTA would ignore an event in this place
-	// HTA keeps times in the narrowest type that holds them, and then adds them. So they count from 1970, as torch's once did.
-	base, correlation := time.Duration(c.origin.UnixNano()), 0
+	// HTA keeps each column in the narrowest type that holds it, and then adds times and puts indices among correlations.
+	// So both start high: times count from 1970, as torch's once did.
+	base, correlation := time.Duration(c.origin.UnixNano()), 1<<16
 	for _, s := range streams {
 		// HTA orders a stream's events by whole microseconds, and ties in any way. So each gets one of its own.
 		launched, last := map[*trace.Record]int{}, int64(0)

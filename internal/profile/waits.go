@@ -24,12 +24,21 @@ func (c *Capture) waits() []proto.WaitSummary {
 		number uint64
 	}
 	awaited, streams, own := map[rank]*proto.WaitSummary{}, map[rank]*stream{}, map[client][]trace.Period{}
+	submissions := map[client][]time.Duration{}
+	for _, s := range c.streams() {
+		for _, r := range s.operations {
+			submissions[client{s.node, s.Client}] = append(submissions[client{s.node, s.Client}], r.Submitted)
+		}
+	}
+	for _, times := range submissions {
+		slices.Sort(times)
+	}
 	for _, s := range c.streams() {
 		streams[rank{s.Epoch, s.Rank}] = s
 		byPeer := map[int][]trace.Period{}
 		for _, r := range s.operations {
 			if r.Peer >= 0 && r.Peer != s.Rank {
-				wait := trace.Period{From: r.Submitted, Until: r.Submitted + r.Waited}
+				wait := blocked(r, submissions[client{s.node, s.Client}])
 				byPeer[r.Peer], own[client{s.node, s.Client}] = append(byPeer[r.Peer], wait), append(own[client{s.node, s.Client}], wait)
 			}
 		}
@@ -53,6 +62,13 @@ func (c *Capture) waits() []proto.WaitSummary {
 		return cmp.Or(cmp.Compare(b.Seconds-b.OwnSeconds, a.Seconds-a.OwnSeconds), cmp.Compare(a.Group, b.Group), cmp.Compare(a.Rank, b.Rank))
 	})
 	return all
+}
+
+// blocked leaves out the part of a wait after which its client still submitted more, as it does past a receive that it posted far ahead.
+func blocked(r *trace.Record, submissions []time.Duration) trace.Period {
+	until := r.Submitted + r.Waited
+	before, _ := slices.BinarySearch(submissions, until)
+	return trace.Period{From: min(until, max(r.Submitted, submissions[max(before-1, 0)])), Until: until}
 }
 
 // covered returns the recorded time that lies in at least one of the periods.

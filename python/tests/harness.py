@@ -52,13 +52,19 @@ class Node:
         with self._log.open("w") as log:
             command = [site.binary, "serve", f"--name={name}", f"--key-file={site.key}", *ports, *flags]
             self.process = site.spawn(command, self, stderr=log)
-        self.gossip = "127.0.0.1:" + until(lambda: re.search(r"gossip_port=(\d+)", self.log()), "the daemon")[1]
+        ready = until(lambda: re.search(r"gossip_port=(\d+) http_port=(\d+)", self.log()), "the daemon")
+        self.gossip, self.http = (f"127.0.0.1:{port}" for port in ready.groups())
 
     def log(self):
         return self._log.read_text()
 
     def status(self):
         return json.loads(self.cli("status", "--json").communicate()[0])
+
+    def run(self, *arguments):
+        out, error = (command := self.cli(*arguments)).communicate()
+        assert command.returncode == 0, error
+        return out
 
     def cli(self, *arguments, wrap=()):
         return self.site.spawn(

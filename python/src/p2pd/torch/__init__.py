@@ -5,7 +5,7 @@ torch.distributed.init_process_group("p2pd")
 """
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -31,7 +31,7 @@ def daemon() -> Daemon:
 
     Unlike `p2pd.connect`, this finds a job's own daemon.
     """
-    return widest_group()._daemon
+    return cast("Daemon", widest_group()._owner)
 
 
 def _create(opts: Any, _options: object) -> Any:

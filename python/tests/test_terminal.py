@@ -1,0 +1,85 @@
+"""What a person sees of a job that is stuck."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+from harness import form, missing, output, until
+
+import p2pd
+
+
+def test_status_and_a_timeout_name_a_frozen_trainer(site):
+    a, b = site.pair()
+    trainer = b.trainer("g = p2pd.connect().group('job', 1, 2); f = g.irecv(0); print(); input()")
+    group = a.connect().group("job", 0, 2)
+    trainer.stdout.readline()
+    trainer.send_signal(signal.SIGSTOP)
+    group.isend(np.ones(1 << 20), 1)
+    cause = 'rank 0 waits for rank 1; rank 1 on node "b" has not answered its daemon for'
+    until(lambda: cause in a.run("status"), "the diagnosis")
+    view = b.run("status", "--group", "job")
+    assert re.search(r"0 +a +waits for 1 +1 +send #1 to rank 1, queued for [\d.]+s", view), view
+    assert re.search(r"1 +b +frozen \(root\)", view), view
+    with pytest.raises(p2pd.TimeoutError, match=cause):
+        group.recv(1, timeout=0.5)
+    assert 'has a rank in group "other"' in a.cli("status", "--group", "other").communicate()[1]
+
+
+def test_status_says_who_has_not_joined(site):
+    a, b = site.pair()
+    b.trainer("p2pd.connect().group('job', 1, 3)")
+    [diagnosis] = until(lambda: json.loads(a.run("status", "--group=job", "--json"))["diagnoses"], "the claim")
+    assert [rank["state"] for rank in diagnosis["ranks"]] == ["missing", "joining", "missing"]
+    assert diagnosis["cause"] == "the group is waiting for ranks 0 and 2 to join"
+
+
+def test_commands_find_the_daemons_of_a_users_jobs(site, bare):
+    jobs, clients = [secrets.token_hex(8) for _ in range(2)], []
+    for job in jobs:
+        command = [site.binary, "serve", f"--private={job}", f"--key-file={site.key}"]
+        with subprocess.Popen(["setsid", "-f", *command], env=os.environ | bare, stderr=subprocess.PIPE) as starter:
+            assert starter.stderr.read() == b""
+        site.clients.append(p2pd.connect(f"@p2pd-{job}"))
+        clients.append(site.clients[-1].group(f"of {job}", 0, 1))
+    assert set(re.findall(r"a job's own at @p2pd-(\w+)", output(site.binary, "status"))) == set(jobs)
+    for job in jobs:
+        assert f"Group of {job}" in output(site.binary, "top", "--group", f"of {job}", "--interval=1ms")
+    refusal = subprocess.run([site.binary, "profile", "start"], capture_output=True, text=True, check=False).stderr
+    assert all(f"--socket @p2pd-{job}" in refusal for job in jobs)
+
+
+def test_top_draws_bars_fits_its_window_and_gives_it_back(site):
+    if not shutil.which("tmux"):
+        missing("it needs tmux")
+    a, b = site.pair("--links=4")
+    ranks = form("job\x1b[2J", a, b)
+
+    def tmux(*words):
+        return output("tmux", "-u", "-f", os.devnull, "-S", site.folder / "tmux", *words)
+
+    def screen_under_load():
+        send = ranks[0].isend(np.ones(1 << 20), 1)
+        ranks[1].recv(0)
+        send.wait()
+        return tmux("capture-pane", "-p")
+
+    command = f"echo before; {site.binary} top --socket {a.socket} --interval 0.1; echo ended with $?; read line"
+    tmux("new-session", "-d", "-x", "80", "-y", "24", command)
+    try:
+        view = until(lambda: re.search(r"(?s).*(\n +b +\d +out .*bit/s █.*){4}", screen_under_load()), "four bars")[0]
+        assert r"job\x1b[2J" in view
+        tmux("resize-window", "-x", "60", "-y", "8")
+        assert until(
+            lambda: re.match(r"(?s)node a, .*more lines; q quits\n$", tmux("capture-pane", "-p")), "a short view"
+        )
+        tmux("send-keys", "q")
+        until(lambda: "before\nended with 0" in tmux("capture-pane", "-p", "-S", "-"), "the shell's screen")
+    finally:
+        tmux("kill-server")
