@@ -3,18 +3,17 @@
 import statistics
 from pathlib import Path
 
+import p2pd
 from contenders import Job
 from netlab import Cluster, Lab
 from report import Report
-
-import p2pd
 
 # The cost is far below the noise of one turn, so it takes many short ones.
 PAIRS_PER_TURN = 40
 
 
 def _slowdown(job: Job, daemon: p2pd.Daemon, pairs: int, recording: bool) -> float:
-    """Return the median ratio of neighbouring turns' times: one with a recording, if that is asked for, and one without."""
+    """Return the median ratio of neighbouring turns' times: one with a recording, if asked for, to one without."""
 
     def turn(recorded: bool) -> float:
         with daemon.profile(all_nodes=True) as profile:

@@ -164,6 +164,17 @@ func TestPeriodicDumpsHoldEachOperationOnce(t *testing.T) {
 	}
 }
 
+func TestARecordingWithNoDurationDoesNotStopByItself(t *testing.T) {
+	d := Start(t, 2, daemon.Config{}).Connect(0)
+	for range 200 {
+		p := startProfile(t, d, client.ProfileOptions{All: true, Buffer: 64 << 10})
+		if nodes, err := p.Pause(Context(t)); err != nil || nodes[0].State != "paused" || nodes[1].State != "paused" {
+			t.Fatal(nodes, err)
+		}
+		Must(t, p.Discard(Context(t)))
+	}
+}
+
 func TestAFullBufferSaysWhatItDropped(t *testing.T) {
 	cluster := Start(t, 1, daemon.Config{})
 	g, p := cluster.Group("job", 0, 0), startProfile(t, cluster.Connect(0), client.ProfileOptions{Buffer: 64 << 10})

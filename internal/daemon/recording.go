@@ -113,9 +113,7 @@ func (d *Daemon) record(id recordingID, o order) (*recording, error) {
 	}
 	r := &recording{Recording: d.tracker.Record(o.Bytes, !o.OperationsOnly), started: o, state: proto.Recording}
 	r.lease = d.after(o.Lease, func() { d.discard(id) })
-	if r.stop = d.after(o.Duration, func() { r.enter(proto.Stopped) }); o.Duration == 0 {
-		r.stop.Stop()
-	}
+	r.stop = d.after(cmp.Or(o.Duration, maxDuration), func() { r.enter(proto.Stopped) })
 	d.recordings[id] = r
 	return r, nil
 }

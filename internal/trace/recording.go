@@ -130,15 +130,16 @@ func (r *Recording) Cut() Cut {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	c := Cut{At: t.Now(), First: r.head, End: r.tail, Periods: slices.Clone(r.periods), Dropped: r.dropped}
+	until := r.until // so that one that has stopped gives the same each time
 	if r.running() {
-		c.Periods[len(c.Periods)-1].Until = c.At
+		until, c.Periods[len(c.Periods)-1].Until = c.At, c.At
 	}
 	for s := range t.streams {
 		r.place(s.Track, &Record{}) // an idle rank belongs in the picture too
 		for op := range s.All() {
 			record := op.Record
 			record.Flags |= Unfinished
-			switch record.conclude(c.At); {
+			switch record.conclude(max(until, record.Started, record.Submitted+record.Waited)); {
 			case !r.covers(record):
 			case len(c.Unfinished) < maxUnfinished && r.place(s.Track, &record):
 				c.Unfinished = append(c.Unfinished, record)

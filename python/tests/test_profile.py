@@ -69,7 +69,8 @@ def test_hta_finds_the_same_queue_lengths(site, tmp_path):
     [trace] = profile.dump(tmp_path)
     assert "ncclKernel" not in trace.read_text()
     assert events(trace, "X", "reduce")
-    kernel = next(e for e in json.load(gzip.open(files[0]))["traceEvents"] if e["name"] == "ncclKernel_all_reduce")
+    exported = json.loads(gzip.decompress(files[0].read_bytes()))
+    kernel = next(e for e in exported["traceEvents"] if e["name"] == "ncclKernel_all_reduce")
     assert (kernel["args"]["operation"], kernel["args"]["group"]) == ("all_reduce", ODD_NAME)
 
     analysis = TraceAnalysis(trace_dir=str(tmp_path / "hta"))
