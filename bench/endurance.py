@@ -18,7 +18,7 @@ SMALL_TRANSFERS, IN_FLIGHT = 200_000, 256
 _POLL = 0.01
 
 
-def _pair(cluster: Cluster, name: str) -> list[p2pd.Group]:
+def pair(cluster: Cluster, name: str) -> list[p2pd.Group]:
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(lambda rank: p2pd.connect(cluster.socket(rank + 1)).group(name, rank, 2), (0, 1)))
 
@@ -37,7 +37,7 @@ def cut_rail(binary: Path, turns: int, report: Report) -> None:
     """The fastest rail silently drops everything from the middle of a transfer until 5 s later."""
     data, stalls, returns = os.urandom(TENSOR), [], []
     with Lab("rails", binary) as lab:
-        sender, receiver = _pair(Cluster(lab).start(), "cut")
+        sender, receiver = pair(Cluster(lab).start(), "cut")
 
         def transfer(cut: bool) -> float:
             out, start, stall = bytearray(TENSOR), lab.sent_bytes(1), 0.0
@@ -119,7 +119,7 @@ def footprint(binary: Path, turns: int, report: Report) -> None:
         def descriptors() -> int:
             return sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids)
 
-        ranks, idle = _pair(cluster, "small"), 2 * turns
+        ranks, idle = pair(cluster, "small"), 2 * turns
         before = _processor_seconds(pids[0])
         time.sleep(idle)
         report.at_most("idle with a group, % of a core", (_processor_seconds(pids[0]) - before) / idle * 100, 1)

@@ -145,6 +145,9 @@ func (w *chrome) stream(process int, s *stream) {
 		if r.Started > r.Submitted {
 			w.write(row.slice("queued", "queued", r.Submitted, r.Started, nil))
 		}
+		if r.Flags&trace.Started != 0 {
+			w.write(row.slice("transfer", "transfer", r.Started, r.Ended, nil))
+		}
 		key := arrowKey{epoch: s.Epoch, seq: r.Seq, src: s.Rank, dst: r.Peer}
 		if r.Operation == trace.Recv {
 			key.src, key.dst = key.dst, key.src
