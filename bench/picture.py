@@ -70,10 +70,9 @@ def draw(events: list[dict[str, Any]]) -> str:
     drawn = [(name, colour) for name, colour in COLOURS.items() if colour in "".join(shapes)]
     for i, (name, colour) in enumerate(drawn):
         left = LEFT + 190 * i
-        shapes.append(
-            f'<path d="M{left} {bottom + 32}h14" stroke="{colour}"/><text x="{left + 20}" y="{bottom + 36}">{LEGEND[name]}</text>'
-        )
-    size = f'width="{LEFT + WIDTH + 30}" height="{bottom + 50}"'
+        shapes.append(f'<path d="M{left} {bottom + 32}h14" stroke="{colour}"/>')
+        shapes.append(f'<text x="{left + 20}" y="{bottom + 36}">{LEGEND[name]}</text>')
+    size = f'width="{LEFT + WIDTH + 50}" height="{bottom + 50}"'
     style = 'font-family="sans-serif" font-size="11" stroke-width="14"'
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}><rect {size} fill="white"/>{"".join(shapes)}</svg>\n'
