@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"os"
 	"slices"
 
 	"p2pd/internal/dtype"
@@ -28,6 +29,7 @@ type collective struct {
 // workArea serves one group for as long as that has collectives in flight. Daemon.mu guards it.
 type workArea struct {
 	region uint64
+	file   *os.File
 	memory []byte
 	group  *Group
 	users  int
@@ -210,8 +212,7 @@ func (d *Daemon) lendWorkArea(g *Group) (*workArea, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer file.Close()
-	w := &workArea{region: newRegion(), memory: memory, group: g, users: 1}
+	w := &workArea{region: newRegion(), file: file, memory: memory, group: g, users: 1}
 	d.writeLocked(file, proto.Map{Region: w.region, Size: proto.WorkSize, Use: proto.UseWork})
 	d.workAreas = append(d.workAreas, w)
 	return w, nil

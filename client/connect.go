@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"net"
 	"os"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"time"
@@ -24,7 +25,13 @@ const welcomeTimeout = 10 * time.Second
 // Option changes how [Connect] works.
 type Option func(*options)
 
-type options struct{ socket string }
+type options struct {
+	socket   string
+	observer bool
+}
+
+// AsObserver keeps the connection from holding a job's own daemon open once the job has ended.
+func AsObserver() Option { return func(o *options) { o.observer = true } }
 
 // WithSocket names the daemon's socket, in place of P2PD_SOCKET and the usual places.
 func WithSocket(path string) Option { return func(o *options) { o.socket = path } }
@@ -39,19 +46,36 @@ func Connect(ctx context.Context, opts ...Option) (*Daemon, error) {
 	if err != nil {
 		return nil, &failure{errors.Join(ErrDaemon, ctx.Err()), err.Error()}
 	}
-	d := &Daemon{
-		socket: socket, frames: proto.Scanner{Read: socket.Read}, ended: make(chan struct{}),
-		ops: map[uint64]*operation{}, groups: map[*Group]bool{}, regions: map[*Shared]bool{}, staging: map[proto.Use][]byte{},
+	c, err := greet(ctx, socket)
+	if err != nil {
+		return nil, &failure{errors.Join(ErrDaemon, ctx.Err()), fmt.Sprintf("the daemon at %s did not accept this client: %v", socket.path, err)}
 	}
-	if err := d.greet(ctx); err != nil {
-		socket.Close()
-		return nil, &failure{errors.Join(ErrDaemon, ctx.Err()), fmt.Sprintf("the daemon at %v did not accept this client: %v", socket.RemoteAddr(), err)}
+	d := &Daemon{
+		path: socket.path, node: c.welcome.Node, ended: make(chan struct{}),
+		ops: map[uint64]*operation{}, groups: map[uint64]*Group{}, regions: map[*Shared]bool{}, staging: map[proto.Use]stagingArea{},
+	}
+	d.adopt(c)
+	if o.observer {
+		d.write(proto.Observe{Only: true})
 	}
 	go d.read()
 	return d, nil
 }
 
-func find(ctx context.Context, named string) (*net.UnixConn, error) {
+// connection is a socket to the daemon, and once that has answered, what it said.
+type connection struct {
+	*net.UnixConn
+	path    string
+	frames  proto.Scanner
+	welcome proto.Welcome
+}
+
+func (d *Daemon) adopt(c *connection) {
+	d.socket.Store(c)
+	d.maxRegions = c.welcome.Regions
+}
+
+func find(ctx context.Context, named string) (*connection, error) {
 	paths := []string{named}
 	if named == "" {
 		paths = append(proto.UserSockets(), proto.SystemSocket)
@@ -64,7 +88,10 @@ func find(ctx context.Context, named string) (*net.UnixConn, error) {
 		case err == nil && own && !proto.SameUser(socket): // anyone can make a folder in /tmp, or take an abstract name
 			socket.Close()
 		case err == nil:
-			return socket, nil
+			if !strings.HasPrefix(path, "@") {
+				path, _ = filepath.Abs(path) // for when it must connect again
+			}
+			return &connection{UnixConn: socket, path: path, frames: proto.Scanner{Read: socket.Read}}, nil
 		case errors.Is(err, fs.ErrPermission) && !own:
 			return nil, fmt.Errorf("permission denied at %s: this user must be in the socket's group, usually %q", path, proto.SystemGroup)
 		case !own && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ECONNREFUSED):
@@ -75,18 +102,32 @@ func find(ctx context.Context, named string) (*net.UnixConn, error) {
 		strings.Join(paths, " or "))
 }
 
-func (d *Daemon) greet(ctx context.Context) error {
+// greet closes a connection that it cannot use.
+func greet(ctx context.Context, c *connection) (*connection, error) {
+	if err := c.exchangeHellos(ctx); err != nil {
+		c.Close()
+		return nil, err
+	}
+	return c, nil
+}
+
+// refusal is the daemon's answer to a hello that it will not have.
+type refusal string
+
+func (r refusal) Error() string { return string(r) }
+
+func (c *connection) exchangeHellos(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, welcomeTimeout)
 	defer cancel()
-	disarm := context.AfterFunc(ctx, func() { d.socket.Close() })
+	disarm := context.AfterFunc(ctx, func() { c.Close() })
 	var rights []byte
 	if pidfd, err := unix.PidfdOpen(os.Getpid(), 0); err == nil { // old kernels have none, and the socket alone must do
 		defer unix.Close(pidfd)
 		rights = unix.UnixRights(pidfd)
 	}
 	hello := proto.Hello{Magic: proto.Magic, MinVersion: proto.MinVersion, MaxVersion: proto.MaxVersion}
-	_, _, writeErr := d.socket.WriteMsgUnix(hello.Append(nil), rights, nil)
-	kind, body, err := d.frames.Next()
+	_, _, writeErr := c.WriteMsgUnix(hello.Append(nil), rights, nil)
+	kind, body, err := c.frames.Next()
 	if !disarm() {
 		return errors.New("it does not answer")
 	}
@@ -95,12 +136,10 @@ func (d *Daemon) greet(ctx context.Context) error {
 	case err != nil:
 		return cmp.Or(writeErr, err)
 	case kind == proto.KindFatal:
-		return errors.New(r.Text())
+		return refusal(r.Text())
 	case kind != proto.KindWelcome:
 		return errors.New("it does not speak p2pd's protocol")
 	}
-	var welcome proto.Welcome
-	welcome.Parse(&r)
-	d.node, d.maxRegions = welcome.Node, welcome.Regions
+	c.welcome.Parse(&r)
 	return r.Err()
 }

@@ -7,9 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -40,24 +40,27 @@ type (
 //
 // One goroutine reads the socket. It alone copies payloads and ends operations, so no copy outlives its operation.
 type Daemon struct {
-	socket     *net.UnixConn
+	socket     atomic.Pointer[connection] // it changes under writing
+	path       string
 	node       string
-	frames     proto.Scanner
-	maxRegions int // further shared memory is staged like any other
+	parting    *proto.Parting // what a daemon that will restart said last
+	maxRegions int            // further shared memory is staged like any other
 	ended      chan struct{}
+	hungUp     atomic.Bool // the daemon has been told that this client leaves
 
 	// writing orders frames, and guards what must agree with that order. It is taken before mu.
 	writing   sync.Mutex
 	frame     []byte
+	posted    uint64           // operations
 	regions   map[*Shared]bool // those that the daemon has mapped
 	workAreas []*workArea
 
 	mu      sync.Mutex
 	ops     map[uint64]*operation
-	groups  map[*Group]bool
+	groups  map[uint64]*Group
 	lastOp  uint64
 	inline  int64 // bytes of unfinished inline sends
-	staging map[proto.Use][]byte
+	staging map[proto.Use]stagingArea
 	cause   error // why the connection has ended, or is ending
 }
 
@@ -91,13 +94,13 @@ func (d *Daemon) Close() error {
 	d.mu.Lock()
 	d.cause = cmp.Or[error](d.cause, &failure{ErrDaemon, "the connection was closed"})
 	var leaves []frame
-	for g := range d.groups {
+	for _, g := range d.groups {
 		leaves = append(leaves, proto.Leave{Group: g.id})
 	}
 	d.mu.Unlock()
 	d.settle("the connection was closed", func(*operation) bool { return true })
-	d.write(leaves...)
-	_ = d.socket.CloseWrite() // it fails only if the connection has ended
+	d.hungUp.Store(d.write(leaves...))
+	_ = d.socket.Load().CloseWrite() // it fails only if the connection has ended
 	<-d.ended
 	return nil
 }
@@ -109,6 +112,7 @@ func (d *Daemon) settle(reason string, which func(*operation) bool) {
 	d.mu.Lock()
 	for _, op := range d.ops {
 		if which(op) {
+			op.givenUp = cmp.Or(op.givenUp, proto.Cancelled)
 			pending, cancels = append(pending, op), append(cancels, proto.Cancel{Op: op.id, Code: proto.Cancelled, Reason: reason})
 		}
 	}
@@ -119,25 +123,33 @@ func (d *Daemon) settle(reason string, which func(*operation) bool) {
 	}
 }
 
-type frame interface{ Append([]byte) []byte }
-
-// write ignores errors: the reader meets them too, with the daemon's last words.
-func (d *Daemon) write(frames ...frame) {
-	d.writing.Lock()
-	defer d.writing.Unlock()
-	d.writeLocked(nil, frames...)
+type stagingArea struct {
+	file   *os.File
+	memory []byte
 }
 
-func (d *Daemon) writeLocked(file *os.File, frames ...frame) {
+type frame interface{ Append([]byte) []byte }
+
+// write reports false on an error. The reader meets that too, with the daemon's last words.
+func (d *Daemon) write(frames ...frame) bool {
+	d.writing.Lock()
+	defer d.writing.Unlock()
+	return d.writeLocked(nil, frames...)
+}
+
+// writeLocked reports false if the daemon had gone.
+func (d *Daemon) writeLocked(file *os.File, frames ...frame) bool {
+	var err error
 	d.frame = d.frame[:0]
 	for _, f := range frames {
 		d.frame = f.Append(d.frame)
 	}
 	if file == nil {
-		_, _ = d.socket.Write(d.frame)
+		_, err = d.socket.Load().Write(d.frame)
 	} else {
-		_, _, _ = d.socket.WriteMsgUnix(d.frame, unix.UnixRights(int(file.Fd())), nil)
+		_, _, err = d.socket.Load().WriteMsgUnix(d.frame, unix.UnixRights(int(file.Fd())), nil)
 	}
+	return err == nil
 }
 
 func (d *Daemon) ask(ctx context.Context, what string, result any, request func(op uint64) frame) error {
@@ -157,26 +169,32 @@ func (d *Daemon) abort(cause error) {
 	d.mu.Lock()
 	d.cause = cmp.Or[error](d.cause, &failure{ErrDaemon, cause.Error()})
 	d.mu.Unlock()
-	d.socket.Close()
+	d.socket.Load().Close()
 }
 
-func (d *Daemon) read() {
-	var err error
-	for err == nil {
+// serve acts on frames until the connection ends. released says that the daemon has let go of this client's memory.
+func (d *Daemon) serve() (released bool, err error) {
+	for frames := &d.socket.Load().frames; err == nil; {
 		var kind proto.Kind
 		var body []byte
-		if kind, body, err = d.frames.Next(); err == nil {
+		if kind, body, err = frames.Next(); err == nil {
 			err = d.dispatch(kind, body)
 		}
 	}
-	// The daemon closes its end only after it has let go of this client's memory. In any other case it may still hold it.
-	released := errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, errFatal)
 	switch {
 	case errors.Is(err, errFatal):
-	case released:
-		err = errors.New("the daemon has died, or has dropped this client and logged why")
-	default:
-		err = fmt.Errorf("the connection to the daemon failed: %w", err)
+		return true, err
+	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, syscall.ECONNRESET):
+		return true, d.reconnect()
+	}
+	return false, fmt.Errorf("the connection to the daemon failed: %w", err)
+}
+
+func (d *Daemon) read() {
+	var released bool
+	var err error
+	for err == nil {
+		released, err = d.serve()
 	}
 	d.abort(err)
 
@@ -195,10 +213,12 @@ func (d *Daemon) read() {
 		}
 		d.finish(op, cause)
 	}
-	for _, memory := range d.staging {
-		shm.Unmap(memory)
+	for _, s := range d.staging {
+		s.file.Close()
+		shm.Unmap(s.memory)
 	}
 	for _, w := range d.workAreas {
+		w.file.Close()
 		shm.Unmap(w.memory)
 	}
 	for s := range d.regions {
@@ -211,8 +231,18 @@ var errFatal = errors.New("the daemon closed the connection")
 
 func (d *Daemon) dispatch(kind proto.Kind, body []byte) error {
 	r := wire.NewReader(body)
-	if kind == proto.KindFatal {
+	switch kind {
+	case proto.KindFatal:
 		return fmt.Errorf("%w: %s", errFatal, r.Text())
+	case proto.KindParting:
+		d.parting = new(proto.Parting)
+		d.parting.Parse(&r)
+		return r.Err()
+	case proto.KindGone:
+		var f proto.Gone
+		f.Parse(&r)
+		d.noteGone(f)
+		return r.Err()
 	}
 	peek := r
 	d.mu.Lock()

@@ -29,6 +29,12 @@ type Group struct {
 	nodes       []string
 	sent        map[int]uint64 // the last sequence number, by destination; guarded by Daemon.writing
 	collectives uint64         // how many have been started; likewise
+	left        bool           // while the daemon was away, which it has yet to be told; likewise
+
+	// The reading goroutine keeps these, for taking the rank up again with another run of the daemon.
+	record            proto.GroupRecord
+	matched, doubtful map[int]uint64
+	gone              map[int]proto.Departure
 }
 
 // GroupOption changes how [Daemon.Group] works.
@@ -59,17 +65,22 @@ func (d *Daemon) join(ctx context.Context, what string, f proto.Join) (*Group, e
 		rand.Read(f.Nonce)
 		return f, nil
 	})
-	if <-op.done; op.err != nil {
-		return nil, op.err
-	}
-	var result proto.JoinResult
-	if err := json.Unmarshal([]byte(op.result), &result); err != nil {
+	<-op.done
+	return op.joined, op.err
+}
+
+func (d *Daemon) formed(f proto.Join, result string) (*Group, error) {
+	record := proto.GroupRecord{Name: f.Name, Token: f.Token, Rank: f.Rank, Nonce: f.Nonce}
+	if err := json.Unmarshal([]byte(result), &record.JoinResult); err != nil {
 		return nil, err
 	}
-	g := &Group{daemon: d, id: op.id, name: f.Name, rank: f.Rank, nodes: result.Nodes, sent: map[int]uint64{}}
+	g := &Group{
+		daemon: d, id: f.Op, name: f.Name, rank: f.Rank, nodes: record.Nodes, record: record,
+		sent: map[int]uint64{}, matched: map[int]uint64{}, gone: map[int]proto.Departure{},
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.groups[g] = true
+	d.groups[g.id] = g
 	return g, nil
 }
 
@@ -92,12 +103,19 @@ func (g *Group) Close() error {
 	defer frozen.Stop()
 	own := func(op *operation) bool { return op.group == g }
 	d.settle("the group was closed", own)
-	d.write(proto.Leave{Group: g.id})
+	d.writing.Lock()
+	d.leaveLocked(g)
+	d.writing.Unlock()
 	d.settle("the group was closed", own) // those that were started meanwhile
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	delete(d.groups, g)
 	return nil
+}
+
+func (d *Daemon) leaveLocked(g *Group) {
+	if g.left = true; d.writeLocked(nil, proto.Leave{Group: g.id}) {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		delete(d.groups, g.id)
+	}
 }
 
 // Message is what a receive got.

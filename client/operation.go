@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,6 +32,12 @@ type operation struct {
 	what  func() string
 	group *Group
 
+	// These are for posting it again. Daemon.writing guards the first three.
+	request         frame
+	order           uint64
+	posted, matched bool
+	givenUp         proto.Code // guarded by Daemon.mu
+
 	payload    payload
 	shared     []*Shared
 	collective *collective
@@ -44,6 +51,7 @@ type operation struct {
 	own    error       // why this client gave up
 	done   chan struct{}
 	result string
+	joined *Group
 	err    error
 }
 
@@ -84,10 +92,12 @@ func (d *Daemon) submit(ctx context.Context, op *operation, request func() (fram
 		d.finish(op, err)
 		return
 	}
+	d.posted++
+	op.request, op.order = f, d.posted
 	d.mu.Lock()
 	d.ops[op.id] = op
 	d.mu.Unlock()
-	d.writeLocked(nil, f)
+	op.posted = d.writeLocked(nil, f)
 }
 
 func codeFor(ctx context.Context) proto.Code {
@@ -104,7 +114,7 @@ func (d *Daemon) cancel(op *operation, code proto.Code, written <-chan struct{})
 		d.mu.Unlock()
 		return
 	default:
-		op.frozen = time.AfterFunc(confirmTimeout, d.giveUp)
+		op.frozen, op.givenUp = time.AfterFunc(confirmTimeout, d.giveUp), cmp.Or(op.givenUp, code)
 	}
 	d.mu.Unlock()
 	<-written
@@ -117,7 +127,9 @@ func (d *Daemon) reject(op *operation, err error) {
 	if errors.Is(err, ErrMismatch) {
 		code = proto.Mismatch
 	}
-	op.own = err
+	d.mu.Lock()
+	op.own, op.givenUp = err, code
+	d.mu.Unlock()
 	d.write(proto.Cancel{Op: op.id, Code: code, Reason: proto.Clip(reason)})
 }
 
@@ -128,8 +140,12 @@ func (d *Daemon) done(op *operation, f proto.Done) {
 	case f.Code != proto.OK:
 		d.finish(op, errorFor(f.Code, f.Text))
 	default:
+		var err error
+		if join, joined := op.request.(proto.Join); joined {
+			op.joined, err = d.formed(join, f.Text)
+		}
 		op.result = f.Text
-		d.finish(op, nil)
+		d.finish(op, err)
 	}
 }
 
@@ -141,6 +157,9 @@ func (d *Daemon) finish(op *operation, err error) {
 	c := op.collective
 	if c != nil && err == nil {
 		copy(c.final, c.out.Data)
+		if f, posted := op.request.(proto.Collective); posted {
+			op.group.record.Written = max(op.group.record.Written, f.Seq)
+		}
 	}
 	for _, s := range op.shared {
 		s.release()
@@ -159,7 +178,7 @@ func (d *Daemon) finish(op *operation, err error) {
 }
 
 func (d *Daemon) matched(op *operation, f proto.Matched) {
-	op.source = f.Src
+	op.source, op.matched, op.group.matched[f.Src] = f.Src, true, max(op.group.matched[f.Src], f.Seq)
 	var err error
 	if op.payload, err = op.choose(f.Meta, f.Size); err == nil && f.Inline {
 		if _, err = op.payload.WriteAt(f.Data, 0); err == nil {
@@ -189,7 +208,7 @@ func (d *Daemon) copy(op *operation, f proto.Copy) {
 		use, move = proto.UseRecvStaging, op.payload.WriteAt
 	}
 	d.mu.Lock()
-	slot := d.staging[use][f.Slot:][:f.Length]
+	slot := d.staging[use].memory[f.Slot:][:f.Length]
 	d.mu.Unlock()
 	if _, err := move(slot, f.Offset); err != nil {
 		d.reject(op, err)
@@ -211,15 +230,14 @@ func (d *Daemon) place(op *operation, staging proto.Use) (proto.Place, error) {
 	if whole, ok := op.payload.(*spans); ok && len(whole.parts) == 1 && d.shareIfShared(op, whole.parts[0], &place) {
 		return place, nil
 	}
-	if d.staging[staging] == nil {
+	if d.staging[staging].memory == nil {
 		file, memory, err := allocate(proto.StagingSize)
 		if err != nil {
 			return proto.Place{}, err
 		}
-		defer file.Close()
 		d.writeLocked(file, proto.Map{Region: uint64(staging), Size: proto.StagingSize, Use: staging})
 		d.mu.Lock()
-		d.staging[staging] = memory
+		d.staging[staging] = stagingArea{file, memory}
 		d.mu.Unlock()
 	}
 	return proto.Place{Where: proto.Staged}, nil

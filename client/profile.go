@@ -21,7 +21,7 @@ type ProfileOptions struct {
 	// Nodes are those to record, unless All are.
 	Nodes []string
 	All   bool
-	// Buffer is the most bytes that each node holds. The default is 16 MiB, or less with more than 16 nodes.
+	// Buffer is the most bytes that each node holds. The default is 16 MiB, or less with more than 4 nodes.
 	Buffer int64
 	// Duration stops it by itself.
 	Duration time.Duration

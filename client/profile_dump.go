@@ -62,6 +62,9 @@ func (p *Profile) DumpEvery(ctx context.Context, folder string, interval time.Du
 	if interval <= 0 {
 		return &failure{ErrInvalid, "the interval between dumps must be above 0"}
 	}
+	if _, err := options.format(); err != nil {
+		return err
+	}
 	if _, err := p.act(ctx, proto.ProfileStatus, options.Nodes); err != nil {
 		return err
 	}
@@ -94,9 +97,9 @@ func (p *Profile) DumpEvery(ctx context.Context, folder string, interval time.Du
 }
 
 func (p *Profile) dump(ctx context.Context, folder string, options DumpOptions, drain bool) (dumped Dumped, err error) {
-	format := cmp.Or(options.Format, proto.FormatPerfetto)
-	if format != proto.FormatPerfetto && format != proto.FormatHTA {
-		return dumped, &failure{ErrInvalid, fmt.Sprintf("there is no format %q: use perfetto or hta", format)}
+	format, err := options.format()
+	if err != nil {
+		return dumped, err
 	}
 	var drafts []*renameio.PendingFile
 	defer func() {
@@ -124,7 +127,22 @@ func (p *Profile) dump(ctx context.Context, folder string, options DumpOptions, 
 			err = draft.CloseAtomicallyReplace()
 		}
 	}
+	if err == nil && format == proto.FormatHTA && len(drafts) > 0 {
+		earlier, _ := fs.Glob(os.DirFS(folder), "p2pd-rank-*.json.gz") // HTA would take them for ranks of this dump
+		for _, name := range earlier {
+			if path := filepath.Join(folder, name); !slices.Contains(dumped.Files, path) {
+				err = errors.Join(err, os.Remove(path))
+			}
+		}
+	}
 	return dumped, err
+}
+
+func (o DumpOptions) format() (string, error) {
+	if !slices.Contains([]string{"", proto.FormatPerfetto, proto.FormatHTA}, o.Format) {
+		return "", &failure{ErrInvalid, fmt.Sprintf("there is no format %q: use perfetto or hta", o.Format)}
+	}
+	return cmp.Or(o.Format, proto.FormatPerfetto), nil
 }
 
 func (p *Profile) export(ctx context.Context, request proto.ProfileRequest, take func(file string, data []byte) error) ([]RecordingStatus, error) {

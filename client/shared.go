@@ -81,8 +81,10 @@ func (s *Shared) Close() error {
 	}
 	for d := range daemons {
 		d.writing.Lock()
+		if d.regions[s] {
+			d.writeLocked(nil, proto.Unmap{Region: s.id})
+		}
 		delete(d.regions, s)
-		d.writeLocked(nil, proto.Unmap{Region: s.id})
 		d.writing.Unlock()
 	}
 	shm.Unmap(s.memory)
@@ -101,14 +103,20 @@ func (d *Daemon) shareIfShared(op *operation, data []byte, place *proto.Place) b
 	}
 	s := allShared.open[i]
 	s.users++
-	s.daemons[d] = true
 	allShared.Unlock()
-	if !d.regions[s] {
-		d.regions[s] = true
-		d.writeLocked(s.file, proto.Map{Region: s.id, Size: int64(len(s.memory))})
-	}
+	d.share(s)
 	op.shared, *place = append(op.shared, s), proto.Place{Where: proto.Shared, Region: s.id, Offset: int64(address(data) - address(s.memory))}
 	return true
+}
+
+// share needs d.writing.
+func (d *Daemon) share(s *Shared) {
+	if !d.regions[s] {
+		allShared.Lock()
+		s.daemons[d], d.regions[s] = true, true
+		allShared.Unlock()
+		d.writeLocked(s.file, proto.Map{Region: s.id, Size: int64(len(s.memory))})
+	}
 }
 
 func (s *Shared) release() {

@@ -12,7 +12,18 @@ import (
 	"p2pd/internal/stripe"
 )
 
-var errBundleGone = errors.New("its daemon has restarted, or had given up on this node")
+// ErrRestarted is the cause of a [Handler]'s Down when another incarnation of the peer has answered.
+var ErrRestarted = errors.New("its daemon has restarted")
+
+var errBundleGone = errors.New("it had given up on this node")
+
+// whyGone explains that the peer, in the given incarnation, no longer has this bundle.
+func (b *bundle) whyGone(incarnation uint64) error {
+	if incarnation != b.theirIncarnation {
+		return ErrRestarted
+	}
+	return errBundleGone
+}
 
 func (e *Endpoint) acceptTCP() {
 	gate.AcceptAll(e.tcp, func(socket net.Conn) {
@@ -100,8 +111,9 @@ func (e *Endpoint) place(h hello) (*bundle, hello) {
 		return nil, reply
 	}
 	p := e.peer(h.node)
-	superseded := p.bundle != nil && p.bundle.theirs != 0 && p.bundle.theirs != h.bundle
-	if superseded {
+	var superseded error
+	if p.bundle != nil && p.bundle.theirs != 0 && p.bundle.theirs != h.bundle {
+		superseded = p.bundle.whyGone(h.incarnation)
 		p.bundle.end()
 	}
 	if len(h.addresses) > 0 {
@@ -110,8 +122,8 @@ func (e *Endpoint) place(h hello) (*bundle, hello) {
 	b := e.bundleFor(p)
 	b.theirs, b.theirIncarnation, reply.bundle = h.bundle, h.incarnation, b.id
 	e.mu.Unlock()
-	if superseded {
-		e.handler.Down(h.node, errBundleGone)
+	if superseded != nil {
+		e.handler.Down(h.node, superseded)
 	}
 	return b, reply
 }

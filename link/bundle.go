@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
+	"syscall"
 	"time"
 
 	"p2pd/internal/netif"
@@ -234,6 +236,9 @@ func (b *bundle) tendControl(now time.Time) {
 		doubted = func(p *path) bool { return p.local == info.local.Addr() || p.remote.Addr() == info.remote.Addr() }
 	}
 	b.controlSince, b.patience = now, min(max(2*b.patience, controlPatience), maxControlPatience)
+	if b.watched && slices.ContainsFunc(b.paths.all, func(p *path) bool { return errors.Is(p.err, syscall.ECONNREFUSED) }) {
+		b.patience = controlPatience // its host is up and its daemon may be back at any moment, with a job waiting
+	}
 	b.dialControl(b.paths.forControl(doubted))
 }
 

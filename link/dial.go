@@ -129,13 +129,13 @@ func (b *bundle) dial(p *path, tag int, generation uint64) {
 func (b *bundle) accepted(reply hello) error {
 	switch {
 	case reply.verdict == unknown:
-		b.doomed = errBundleGone
+		b.doomed = b.whyGone(reply.incarnation)
 		b.poke()
-		return errBundleGone
+		return b.doomed
 	case reply.verdict != welcome:
 		return errors.New(reply.reason)
 	case b.theirs != 0 && b.theirs != reply.bundle:
-		return errBundleGone // the next hello names b.theirs, and settles which of the two is current
+		return b.whyGone(reply.incarnation) // the next hello names b.theirs, and settles which of the two is current
 	}
 	b.theirs, b.theirIncarnation = reply.bundle, reply.incarnation
 	return nil

@@ -66,6 +66,14 @@ func (e conflictError) Unwrap() error { return ErrConflict }
 
 // Claim starts to claim a rank.
 func (g *Groups) Claim(c Claim, holder Holder) (*Seat, error) {
+	s, err := g.seat(c, holder)
+	if err == nil {
+		s.announce(g.network.Nodes()...)
+	}
+	return s, err
+}
+
+func (g *Groups) seat(c Claim, holder Holder) (*Seat, error) {
 	if err := c.validate(); err != nil {
 		return nil, err
 	}
@@ -81,7 +89,6 @@ func (g *Groups) Claim(c Claim, holder Holder) (*Seat, error) {
 		}
 	}
 	grp.seats[c.Rank] = s
-	s.announce(g.network.Nodes()...)
 	return s, nil
 }
 
@@ -99,7 +106,7 @@ func (g *Groups) Up(node string) {
 	}
 }
 
-// Down says that messages to and from a node may have been lost. Its ranks are gone for good.
+// Down says that messages to and from a node may have been lost. Its ranks are gone for good, unless a seat awaits it.
 func (g *Groups) Down(node string, cause error) {
 	for _, grp := range g.sortedGroups() {
 		for rank := range grp.waiting {

@@ -15,9 +15,10 @@ type Seat struct {
 	claim
 	holder Holder
 
-	roster *roster // once placed
-	gone   []bool  // by rank
-	formed bool
+	roster  *roster // once placed
+	gone    []bool  // by rank
+	formed  bool
+	awaited map[string]bool // nodes
 
 	hidRival bool   // an earlier claim was not recorded, because it conflicts with this one
 	refusal  string // one that came while it was placed, and holds if the group does not form
@@ -142,7 +143,7 @@ func (s *Seat) lose(node string, cause error) {
 	if s.unanswered != nil && slices.Contains(s.proposal.nodes, node) {
 		s.abort()
 	}
-	if s.roster == nil {
+	if s.roster == nil || s.formed && s.awaited[node] {
 		return
 	}
 	if !s.formed && s.roster.nodes[0] == node {

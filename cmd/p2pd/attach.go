@@ -63,7 +63,7 @@ func inspecting(cmd *cobra.Command, run func(cmd *cobra.Command, all daemons, ar
 
 // findDaemons attaches to the named daemon, or else to the usual one and to those that this user's jobs have started.
 func findDaemons(ctx context.Context, socket string) (all daemons, err error) {
-	usual, err := client.Connect(ctx, client.WithSocket(socket))
+	usual, err := client.Connect(ctx, client.WithSocket(socket), client.AsObserver())
 	if err == nil {
 		all = append(all, found{Daemon: usual})
 	}
@@ -71,7 +71,7 @@ func findDaemons(ctx context.Context, socket string) (all daemons, err error) {
 		return all, err
 	}
 	for _, private := range proto.PrivateSockets() {
-		if d, err := client.Connect(ctx, client.WithSocket(private)); err == nil { // otherwise it is another user's, or has just ended
+		if d, err := client.Connect(ctx, client.WithSocket(private), client.AsObserver()); err == nil { // otherwise it is another user's, or has just ended
 			all = append(all, found{d, private})
 		}
 	}

@@ -17,10 +17,19 @@ import (
 	"p2pd/internal/version"
 )
 
+// errTerminated is the cause of the context after SIGTERM, which unlike SIGINT tells a daemon that it will be started again.
+var errTerminated = fmt.Errorf("%w by SIGTERM", context.Canceled)
+
 func main() {
 	cobra.EnableCommandSorting = false
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop) // a second signal ends the process at once
+	ctx, cancel := context.WithCancelCause(context.Background())
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	go func() {
+		cause := map[os.Signal]error{syscall.SIGTERM: errTerminated}[<-signals]
+		signal.Stop(signals) // a second signal ends the process at once
+		cancel(cause)
+	}()
 	os.Exit(run(ctx, os.Args[1:], os.Stdout, os.Stderr))
 }
 

@@ -57,6 +57,8 @@ func onRecording(cmd *cobra.Command, byDefault string, run func(cmd *cobra.Comma
 			return err
 		case f.name == "":
 			return errors.New("--recording needs a name")
+		case cmd.Flags().Changed("node") && len(f.nodes) == 0:
+			return errors.New("--node needs a name")
 		case f.all && len(f.nodes) > 0:
 			return errors.New("give --node or --all, not both")
 		}
@@ -70,7 +72,7 @@ func startCommand() *cobra.Command {
 	var options client.ProfileOptions
 	cmd := &cobra.Command{Use: "start", Short: "Start a recording", Args: takes(0, 0)}
 	cmd.Flags().Var(parsed(&options.Duration, parseDuration, "10m"), "duration", "`time` after which it stops by itself")
-	cmd.Flags().Var(parsed(&options.Buffer, parseSize, ""), "buffer", "`size` of the most that each node holds (default: 16MiB, or less with over 16 nodes)")
+	cmd.Flags().Var(parsed(&options.Buffer, parseSize, ""), "buffer", "`size` of the most that each node holds (default: 16MiB, or less with over 4 nodes)")
 	cmd.Flags().BoolVar(&options.OperationsOnly, "operations-only", false, "leave out chunks and reductions, so that the buffer lasts longer")
 	return onRecording(cmd, "this one", func(cmd *cobra.Command, d *client.Daemon, f recordingFlags, _ []string) error {
 		options.Name, options.Nodes, options.All = f.name, f.nodes, f.all

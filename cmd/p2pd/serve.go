@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/docker/go-units"
 	"github.com/spf13/cobra"
@@ -64,6 +65,7 @@ func (s *linkSettings) resolve(flags *pflag.FlagSet) daemon.Config {
 
 type serveSettings struct {
 	linkSettings
+	drainTimeout  time.Duration
 	file, keyFile string
 	private       string
 	level         slog.Level
@@ -99,6 +101,8 @@ func (s *serveSettings) declareAll(flags *pflag.FlagSet) {
 	flags.Uint16Var(&c.GossipPort, "gossip-port", rendezvous.DefaultGossipPort, "TCP and UDP `port` for gossip")
 	flags.Uint16Var(&c.HTTPPort, "http-port", defaultHTTPPort, "`port` for /metrics, /healthz and /readyz")
 	flags.Var(parsed(&c.Grace, parseDuration, "30s"), "grace", "`time` for which a peer may be out of reach before operations with it fail")
+	flags.Var(parsed(&s.drainTimeout, parseDuration, "20s"), "drain-timeout", "`time` that operations which have begun get to finish after SIGTERM")
+	flags.Var(parsed(&c.RestartWait, parseWait, "120s"), "restart-wait", "`time` for which clients and peers wait for this daemon after SIGTERM, or 0")
 	flags.Var(parsed(&c.Idle, parseDuration, "30s"), "idle", "`time` for which unused links stay open")
 	flags.StringVar(&s.private, "private", "", "serve only the `job` that starts this daemon, and end with it")
 	_ = flags.MarkHidden("private") // the PyTorch backend's business
@@ -162,7 +166,7 @@ func (s *serveSettings) supervise(ctx context.Context, d *daemon.Daemon, reload 
 	for {
 		select {
 		case <-ctx.Done():
-			log.Info("stopping")
+			s.stop(ctx, d, log)
 			return nil
 		case <-d.Deserted():
 			log.Info("stopping: the job's last client has left")

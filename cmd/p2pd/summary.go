@@ -25,6 +25,8 @@ func printSummary(out io.Writer, s client.Summary) {
 	switch w := s.Straggler; {
 	case len(s.Operations) == 0:
 		fmt.Fprintln(out, "No rank had an operation.")
+	case w == nil && s.UnrecordedRanks > 0:
+		printProse(out, "", fmt.Sprintf("It takes every rank to tell who sets the pace, and this lacks %d: record with --all.", s.UnrecordedRanks))
 	case w == nil:
 		fmt.Fprintln(out, "No rank held up the others.")
 	case w.Node == "":

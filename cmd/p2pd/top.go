@@ -26,7 +26,7 @@ func topCommand() *cobra.Command {
 	var interval time.Duration
 	cmd := &cobra.Command{Use: "top", Short: "Show the status live, with the speed of each link", Args: takes(0, 0)}
 	group := cmd.Flags().String("group", "", "show every rank of the group with this `name`")
-	frames := cmd.Flags().Int("frames", 0, "`number` of views after which to end (default: until q, or one if the output is no terminal)")
+	frames := cmd.Flags().Uint("frames", 0, "`number` of views after which to end (default: until q, or one if the output is no terminal)")
 	cmd.Flags().Var(parsed(&interval, parseDuration, "1s"), "interval", "`time` between views")
 	return inspecting(cmd, func(cmd *cobra.Command, all daemons, _ []string) error {
 		d, status, err := all.choose(cmd.Context(), *group)
@@ -44,7 +44,7 @@ func topCommand() *cobra.Command {
 		if !screen.live {
 			*frames = cmp.Or(*frames, 1)
 		}
-		for shown := 0; shown < *frames || *frames == 0; {
+		for shown := uint(0); shown < *frames || *frames == 0; {
 			if screen.live {
 				screen.show(view.print)
 			}

@@ -56,9 +56,9 @@ func (r *run) compare(rank int, made proto.Call) {
 
 // advance announces the runs whose turn it is. Whatever may have made room for one calls it last.
 func (g *group) advance() {
-	for g.fault == nil {
+	for g.fault == nil && g.resumed == nil {
 		r := g.runs[g.announced+1]
-		if g.pull(); r == nil || r.failure == nil && (r.arrived < len(g.local()) || g.live >= maxLive || r.lacksInput()) {
+		if g.pull(); r == nil || r.failure == nil && (g.frozen || r.arrived < len(g.local()) || g.live >= maxLive || r.lacksInput()) {
 			return
 		}
 		if r.failure == nil && r.wouldCrowd() {
@@ -89,19 +89,21 @@ func (r *run) announce() {
 		r.kernel, _ = reduce.For(r.first.DType, reduce.Op(r.first.Reduction))
 	}
 	payloads := r.pack()
-	m := message{kind: kindReady, seq: r.seq, call: r.first, balance: r.ownBalance(), carried: payloads != nil, latest: r.latest}
-	about := func(node int) message {
-		if m.counts = r.countsFor(node); m.carried {
-			m.payload = payloads[node]
-		}
-		return m
-	}
+	r.peers[g.node].balance = r.ownBalance()
 	for node := range g.Names {
 		if node != g.node {
-			g.tell(node, about(node))
+			g.tell(node, r.readyFor(node, payloads))
 		}
 	}
-	r.ready(g.node, about(g.node))
+	r.ready(g.node, r.readyFor(g.node, payloads))
+}
+
+func (r *run) readyFor(node int, payloads [][]byte) message {
+	m := message{kind: kindReady, seq: r.seq, call: r.first, balance: r.peers[r.group.node].balance, counts: r.countsFor(node), latest: r.latest}
+	if m.carried = payloads != nil; m.carried {
+		m.payload = payloads[node]
+	}
+	return m
 }
 
 func (g *group) heardReady(from int, m message) error {
@@ -125,7 +127,7 @@ func (g *group) heardReady(from int, m message) error {
 
 func (r *run) ready(node int, m message) {
 	p := &r.peers[node]
-	p.ready, p.counts, p.carried, p.payload = true, m.counts, m.carried, m.payload
+	p.ready, p.balance, p.counts, p.carried, p.payload = true, m.balance, m.counts, m.carried, m.payload
 	r.readies, r.balance = r.readies+1, r.balance+m.balance
 	if r.readies < len(r.peers) || r.disputed {
 		return
@@ -137,7 +139,7 @@ func (r *run) ready(node int, m message) {
 		}
 		return
 	}
-	if r.agreed = true; r.failure != nil {
+	if r.agreed, r.group.agreed = true, max(r.group.agreed, r.seq); r.failure != nil {
 		r.group.fail(*r.failure)
 		return
 	}
@@ -157,7 +159,7 @@ func (r *run) ready(node int, m message) {
 func (g *group) heardFail(from int, m message) {
 	r := g.run(m.seq)
 	switch {
-	case r == nil && g.fault == nil: // it has succeeded here
+	case r == nil && g.fault == nil && m.seq <= g.agreed: // it has succeeded here
 		g.fail(m.failure)
 	case r != nil && !r.peers[from].failed:
 		r.peers[from].failed = true

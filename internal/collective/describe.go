@@ -23,6 +23,17 @@ func (r *Rank) Waiting(now time.Duration) (lines []string) {
 	return lines
 }
 
+func (g *group) laggard(seq uint64) int {
+	if r := g.runs[seq]; r != nil {
+		for rank, node := range g.NodeOf {
+			if !r.peers[node].ready && g.called[rank] < seq {
+				return rank
+			}
+		}
+	}
+	return -1
+}
+
 func (r *run) describe() string {
 	g := r.group
 	var named []string

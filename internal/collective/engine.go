@@ -94,6 +94,9 @@ func (e *Engine) Message(node string, encoded []byte) error {
 	if !member || from == g.node {
 		return fmt.Errorf("it holds no rank of the group with epoch %d", m.epoch)
 	}
+	if g.lost[from] {
+		return nil // it says again what matters once it has rejoined
+	}
 	switch m.kind {
 	case kindReady:
 		return g.heardReady(from, m)
@@ -112,7 +115,7 @@ func (e *Engine) Message(node string, encoded []byte) error {
 // Down says that messages to and from a node may have been lost.
 func (e *Engine) Down(node string, cause error) {
 	for _, g := range e.groups {
-		if lost, member := g.nodeNumbers[node]; member && len(g.runs) > 0 {
+		if lost, member := g.nodeNumbers[node]; member && len(g.runs) > 0 && !g.lost[lost] {
 			g.fail(failure{proto.PeerLost, fmt.Sprintf("%s was lost with its node: %v", g.who(g.Ranks[lost][0]), cause)})
 		}
 	}

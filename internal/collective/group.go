@@ -23,12 +23,17 @@ type group struct {
 	runs      map[uint64]*run
 	announced uint64 // the other nodes have been sent a ready or a failure for every run up to this one
 	live      int    // runs that are announced and have not ended
+	agreed    uint64 // the last run that was
 	stored    int
 	holding   bool   // some client has held an input back
 	reported  uint64 // the sum of the last roll call
 
 	executing   []*execution // in order
 	held, freed int64        // bytes of their tasks, and bytes freed since a step last found no room
+
+	frozen  bool
+	lost    map[int]bool   // nodes
+	resumed map[int]uint64 // until the ranks here are all back: how many collectives each had ended
 
 	fault  *failure // why no more collectives can start
 	broken bool     // the other nodes have been told so
@@ -49,7 +54,7 @@ func (s *Session) Open(stream *trace.Stream, nodes []string) *Rank {
 	if g == nil {
 		g = &group{
 			engine: s.engine, epoch: epoch, Placement: schedule.Place(nodes), nodeNumbers: map[string]int{},
-			called: make([]uint64, len(nodes)), runs: map[uint64]*run{},
+			called: make([]uint64, len(nodes)), runs: map[uint64]*run{}, lost: map[int]bool{},
 		}
 		for number, name := range g.Names {
 			g.nodeNumbers[name] = number
@@ -58,6 +63,7 @@ func (s *Session) Open(stream *trace.Stream, nodes []string) *Rank {
 		s.engine.groups[epoch] = g
 	}
 	g.open++
+	stream.Laggard = g.laggard
 	return &Rank{session: s, group: g, number: rank, stream: stream}
 }
 
@@ -134,8 +140,9 @@ func (g *group) sortedRuns() (runs []*run) {
 }
 
 func (g *group) tell(node int, m message) {
-	m.epoch = g.epoch
-	g.engine.tell(g.Names[node], m)
+	if m.epoch = g.epoch; !g.lost[node] {
+		g.engine.tell(g.Names[node], m)
+	}
 }
 
 func (g *group) broadcast(m message) {

@@ -34,6 +34,7 @@ type run struct {
 
 type peer struct {
 	ready, failed, carried bool
+	balance                uint64
 	counts                 []int64
 	payload                []byte
 	stream                 *stream

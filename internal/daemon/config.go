@@ -13,6 +13,8 @@ import (
 // DefaultChunks trades the cost per chunk against the time that the last chunk of a transfer takes on one link.
 var DefaultChunks = chunk.Limits{Min: 128 << 10, Max: 1 << 20}
 
+const defaultGrace = 30 * time.Second
+
 // Config is everything that `p2pd serve` can be told. A port of 0 picks a free one.
 type Config struct {
 	Name    string
@@ -38,6 +40,8 @@ type Config struct {
 	Chunks      chunk.Limits
 	Plaintext   bool
 	Grace, Idle time.Duration
+	// RestartWait is how long clients and peers wait for this daemon after Drain. If it is 0, Drain is Close.
+	RestartWait time.Duration
 
 	Log *slog.Logger
 }

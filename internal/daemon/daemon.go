@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"p2pd/internal/collective"
+	"p2pd/internal/fifo"
 	"p2pd/internal/gate"
 	"p2pd/internal/loopback"
 	"p2pd/internal/quiet"
@@ -34,21 +35,22 @@ const tickDelay = 50 * time.Millisecond
 
 // Daemon is one running node.
 type Daemon struct {
-	config    Config
-	warnings  *quiet.Logger
-	links     *link.Endpoint
-	self      *loopback.Bundle
-	cluster   *rendezvous.Cluster
-	metrics   *metrics.Collector
-	socket    *socket
-	http      *http.Server
-	httpAddr  netip.AddrPort
-	greeting  gate.Gate    // clients that have not said hello
-	refused   atomic.Int64 // those that were not welcomed
-	started   time.Time
-	tracker   *trace.Tracker
-	gathering *semaphore.Weighted // bytes of recordings that are being exported
-	checkup   checkup
+	config      Config
+	warnings    *quiet.Logger
+	links       *link.Endpoint
+	self        *loopback.Bundle
+	cluster     *rendezvous.Cluster
+	metrics     *metrics.Collector
+	socket      *socket
+	http        *http.Server
+	httpAddr    netip.AddrPort
+	greeting    gate.Gate    // clients that have not said hello
+	refused     atomic.Int64 // those that were not welcomed
+	started     time.Time
+	incarnation uint64
+	tracker     *trace.Tracker
+	gathering   *semaphore.Weighted // bytes of recordings that are being exported
+	checkup     checkup
 
 	stopping chan struct{}
 	deserted chan struct{}
@@ -77,19 +79,23 @@ type Daemon struct {
 	recordings  map[recordingID]*recording
 	profiles    map[profileKey]*profiling
 	exports     map[exportKey]*pager
+	parties     map[uint64]*party // by epoch
+	emptied     fifo.Queue[emptied]
+	draining    bool
+	silent      bool // it has handed everything back, and tells nobody what becomes of it here
 }
 
 // Start returns a daemon that is ready for clients.
 func Start(config Config) (_ *Daemon, err error) {
 	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
-	config.Chunks = cmp.Or(config.Chunks, DefaultChunks)
+	config.Chunks, config.Grace = cmp.Or(config.Chunks, DefaultChunks), cmp.Or(config.Grace, defaultGrace)
 	d := &Daemon{
 		config: config, warnings: quiet.New(config.Log), stopping: make(chan struct{}), deserted: make(chan struct{}),
 		known: map[string]rendezvous.Member{}, sessions: map[*session]bool{},
 		asked: map[uint64]asked{}, recordings: map[recordingID]*recording{}, profiles: map[profileKey]*profiling{}, exports: map[exportKey]*pager{},
-		started: time.Now(), gathering: semaphore.NewWeighted(maxGathered),
+		parties: map[uint64]*party{}, started: time.Now(), gathering: semaphore.NewWeighted(maxGathered),
 	}
-	d.lastID = uint64(d.started.UnixMicro())
+	d.incarnation, d.lastID = uint64(d.started.UnixNano()), uint64(d.started.UnixMicro())
 	d.greeting.Limit = maxClients
 	advertised, err := parseAdvertised(config.Advertise)
 	if err = errors.Join(err, config.Chunks.Validate()); err != nil {
@@ -111,9 +117,8 @@ func Start(config Config) (_ *Daemon, err error) {
 	if d.socket, err = listenSocket(config); err != nil {
 		return nil, err
 	}
-	incarnation := uint64(time.Now().UnixNano())
 	d.links, err = link.Listen(link.Config{
-		Node: config.Name, Incarnation: incarnation, Keys: config.Keys, Cluster: config.Cluster,
+		Node: config.Name, Incarnation: d.incarnation, Keys: config.Keys, Cluster: config.Cluster,
 		Bind: config.Bind, Port: config.LinkPort, Interfaces: config.Interfaces, Transports: config.Transports,
 		Links: config.Links, Plaintext: config.Plaintext, Grace: config.Grace, Idle: config.Idle, Log: config.Log,
 		Trace: d.crossed,
@@ -126,7 +131,7 @@ func Start(config Config) (_ *Daemon, err error) {
 		return nil, err
 	}
 	d.cluster, err = rendezvous.Join(rendezvous.Config{
-		Node: config.Name, Incarnation: incarnation, Keys: config.Keys, Cluster: config.Cluster,
+		Node: config.Name, Incarnation: d.incarnation, Keys: config.Keys, Cluster: config.Cluster,
 		Bind: config.Bind, Port: config.GossipPort, Seeds: config.Seeds, Log: config.Log,
 		Addresses: func(gossipPort uint16) ([]rendezvous.Address, error) { return d.addresses(advertised, gossipPort) },
 		Identify: func(ctx context.Context, at rendezvous.Address) (string, uint64, error) {

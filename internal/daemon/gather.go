@@ -14,6 +14,8 @@ import (
 const (
 	// maxGathered bounds the buffers of all the nodes of one recording, and of all that are being exported through one daemon.
 	maxGathered = 256 << 20
+	// An export takes some six times the memory of its records, so by default there are fewer.
+	defaultGathered = 64 << 20
 	// clockSamples is enough for one of them to have waited in no queue.
 	clockSamples = 8
 	// Pages come from a few nodes at once, and may share a slow link with a job.

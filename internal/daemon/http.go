@@ -92,5 +92,10 @@ func (d *Daemon) ready() error {
 	if i := slices.IndexFunc(problems, func(err error) bool { return errors.Is(err, rendezvous.ErrWrongKey) }); i >= 0 && len(live) == 1 {
 		return problems[i]
 	}
-	return d.healthy()
+	d.mu.Lock()
+	defer d.unlock()
+	if d.draining || d.stopped() {
+		return errStopping
+	}
+	return nil
 }

@@ -31,6 +31,7 @@ type member struct {
 	stream  *trace.Stream    // likewise
 	result  proto.JoinResult
 	expired []proto.Done // timeouts that wait for their diagnosis
+	party   *party       // once placed
 	formed  bool
 }
 
@@ -57,6 +58,7 @@ func (s *session) join(f proto.Join) error {
 }
 
 func (s *session) leave(f proto.Leave) {
+	delete(s.unresumed, f.Group)
 	if m := s.members[f.Group]; m != nil {
 		m.leave("has left the group", true, "the group was closed")
 	}
@@ -73,20 +75,25 @@ func (m *member) Placed(epoch uint64, nodes []string) {
 	s := m.session
 	m.stream = s.daemon.tracker.Open(trace.Track{Group: m.claim.Group, Epoch: epoch, Rank: m.claim.Rank, Size: len(nodes), Client: s.number})
 	m.rank, m.part = s.transfers.Open(m.stream, nodes), s.collectives.Open(m.stream, nodes)
-	m.result = proto.JoinResult{Epoch: epoch, Nodes: nodes}
+	m.result, m.party = proto.JoinResult{Epoch: epoch, Nodes: nodes}, s.daemon.partyOf(epoch, nodes)
+	m.party.members[m.claim.Rank] = m
 }
 
 func (m *member) Unplaced() {
 	m.rank.Close("")
 	m.part.Close("", "")
 	m.stream.Close()
-	m.rank, m.part, m.stream = nil, nil, nil
+	m.party.leave(m, proto.Departure{Rank: m.claim.Rank})
+	m.rank, m.part, m.stream, m.party = nil, nil, nil, nil
 }
 
 func (m *member) Formed() {
-	m.formed = true
+	m.formed, m.result.Attempt = true, m.seat.Attempt()
 	m.session.daemon.count("join", proto.OK, 0)
 	m.session.reply(m.op, m.result)
+	for _, gone := range m.party.gone {
+		queue(m.session, proto.Gone{Group: m.op, Departure: gone})
+	}
 }
 
 func (m *member) Refused(reason string) { m.fail(proto.Refused, reason) }
@@ -94,6 +101,9 @@ func (m *member) Refused(reason string) { m.fail(proto.Refused, reason) }
 func (m *member) Gone(rank int, cause string, orderly bool) {
 	m.rank.Gone(rank, cause, orderly)
 	m.part.Gone(rank, cause)
+	m.party.noteGone(proto.Departure{Rank: rank, Cause: cause, Orderly: orderly})
+	m.party.settle()
+	queue(m.session, proto.Gone{Group: m.op, Departure: m.party.gone[rank]})
 }
 
 func (m *member) fail(code proto.Code, reason string) {
@@ -108,6 +118,7 @@ func (m *member) leave(farewell string, orderly bool, reason string) {
 		m.rank.Close(reason)
 		m.part.Close(reason, farewell)
 		m.stream.Close()
+		defer m.party.leave(m, proto.Departure{Rank: m.claim.Rank, Cause: farewell, Orderly: orderly})
 	}
 	m.seat.Leave(farewell, orderly)
 	delete(m.session.members, m.op)

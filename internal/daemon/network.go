@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"fmt"
 
 	"p2pd/internal/proto"
@@ -14,6 +15,7 @@ const (
 	forGroups
 	forCollectives
 	forQueries
+	forRestarts
 )
 
 // maxScratch is the most that is kept of the buffer in which that byte is put in front.
@@ -29,6 +31,9 @@ func (d *Daemon) via(node string) transfer.Network {
 
 // tell needs d.mu.
 func (d *Daemon) tell(node string, service byte, msg []byte) {
+	if d.silent {
+		return
+	}
 	d.scratch = append(append(d.scratch[:0], service), msg...)
 	d.via(node).Send(node, d.scratch)
 	d.told = true
@@ -48,7 +53,10 @@ func (n network) Revoke(node string, key link.Key)           { n.via(node).Revok
 func (n network) Width(node string) int                      { return n.via(node).Width(node) }
 func (n network) Appetite(node string, size int64) int64     { return n.via(node).Appetite(node, size) }
 func (n network) Backlog(node string) int                    { return n.via(node).Backlog(node) }
-func (n network) Unreachable(node string) error              { return n.via(node).Unreachable(node) }
+
+func (n network) Unreachable(node string) error {
+	return cmp.Or(n.restarting(node), n.via(node).Unreachable(node))
+}
 
 // collectiveNetwork is the collectives' way out.
 type collectiveNetwork struct{ network }
@@ -78,6 +86,8 @@ func (h handler) Message(node string, msg []byte) {
 		err = h.collectives.Message(node, msg[1:])
 	case forQueries:
 		err = h.heardQuery(node, msg[1:])
+	case forRestarts:
+		err = h.heardNotice(node, msg[1:])
 	default:
 		err = fmt.Errorf("unknown service %d", msg[0])
 	}
@@ -107,10 +117,11 @@ func (h handler) Landed(_ string, key link.Key) {
 func (h handler) Down(node string, cause error) {
 	h.mu.Lock()
 	defer h.unlock()
-	if h.groups.Watches(node) {
+	held := h.groups.Watches(node)
+	h.awaitRestart(node, cause)
+	if h.groups.Down(node, cause); held && !h.groups.Watches(node) {
 		h.warnings.Warn("lost a node that held ranks", "peer", node, "cause", cause)
 	}
-	h.groups.Down(node, cause)
 	h.collectives.Down(node, cause)
 	if h.bench != nil && h.bench.node == node {
 		h.bench.finish(proto.PeerLost, cause.Error())

@@ -38,7 +38,7 @@ func queue[F interface{ Append([]byte) []byte }](s *session, frame F) {
 	if len(o.queued) > maxUnread {
 		o.fail(errNeverReads)
 	}
-	if !o.failed {
+	if !o.failed && !s.daemon.silent {
 		o.queued = frame.Append(o.queued)
 	}
 	o.mu.Unlock()

@@ -23,7 +23,12 @@ func (d *Daemon) Deserted() <-chan struct{} { return d.deserted }
 
 // noteIfDeserted needs d.mu. From then on no client is let in, so one that comes too late starts another daemon.
 func (d *Daemon) noteIfDeserted() {
-	if d.config.Private && len(d.sessions) == 0 && !closed(d.deserted) {
+	for s := range d.sessions {
+		if !s.observing {
+			return
+		}
+	}
+	if d.config.Private && !closed(d.deserted) {
 		close(d.deserted)
 	}
 }

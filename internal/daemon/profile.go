@@ -6,6 +6,7 @@ package daemon
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -25,8 +26,8 @@ const (
 	namedDuration, namedRetention = 10 * time.Minute, time.Hour
 	maxDuration                   = 365 * 24 * time.Hour
 
-	// A lease is as long as a peer may be out of reach, and is renewed this often within that time.
-	defaultLease, renewalsPerLease = 30 * time.Second, 5
+	// A lease is as long as a peer may be out of reach.
+	renewalsPerLease = 5
 )
 
 // profileKey names a recording: a user's by its name, and a connection's by its id.
@@ -53,7 +54,7 @@ type profiling struct {
 
 type profiled struct {
 	name    string
-	absent  error // why it is not asked at all
+	absent  error // why it is not asked at all; it changes under both locks
 	reading profile.Reading
 	// drained and drainedAt are from the last export that is to be released.
 	drained   *trace.Cut
@@ -141,6 +142,11 @@ func (p *profiling) act(ctx context.Context, nodes []*profiled, action string) (
 		if err == nil && action == proto.ProfileStart {
 			n.reading, _ = p.daemon.readClock(ctx, n.name) // the reading at the export will do alone
 		}
+		if action == proto.ProfileStart && errors.As(err, new(declined)) {
+			p.daemon.mu.Lock()
+			n.absent = err
+			p.daemon.unlock()
+		}
 		result.Nodes[i] = statusOf(n, answer, err)
 	})
 	switch {
@@ -162,7 +168,7 @@ func (p *profiling) tell(ctx context.Context, n *profiled, o order) (answer obey
 
 func statusOf(n *profiled, answer obeyed, err error) proto.RecordingStatus {
 	if err != nil {
-		return proto.RecordingStatus{Node: n.name, State: proto.Unreachable, Error: err.Error()}
+		return proto.RecordingStatus{Node: n.name, State: proto.Missing, Error: err.Error()}
 	}
 	answer.Status.Owner = ""
 	return answer.Status

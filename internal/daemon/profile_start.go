@@ -56,8 +56,8 @@ func (s *session) planProfile(request proto.ProfileRequest) (*profiling, error) 
 	asked := int64(len(slices.DeleteFunc(slices.Clone(nodes), func(n *profiled) bool { return n.absent != nil })))
 	most := maxGathered / max(1, asked)
 	o := order{
-		Action: proto.ProfileStart, Bytes: cmp.Or(request.BufferBytes, max(minBuffer, min(defaultBuffer, most))), OperationsOnly: request.OperationsOnly,
-		Duration: time.Duration(request.Seconds * float64(time.Second)), Lease: cmp.Or(d.config.Grace, defaultLease),
+		Action: proto.ProfileStart, Bytes: cmp.Or(request.BufferBytes, max(minBuffer, min(defaultBuffer, defaultGathered/max(1, asked)))), OperationsOnly: request.OperationsOnly,
+		Duration: time.Duration(request.Seconds * float64(time.Second)), Lease: d.config.Grace,
 		Owner: fmt.Sprintf("a client of user %d on node %q", s.user, d.config.Name),
 	}
 	if request.Name != "" {

@@ -42,6 +42,11 @@ type query struct {
 	body, bulk []byte
 }
 
+// declined is the answer of a node that will not do as it was asked.
+type declined string
+
+func (d declined) Error() string { return string(d) }
+
 // asked is a question that awaits its answer.
 type asked struct {
 	node   string
@@ -67,7 +72,7 @@ func (d *Daemon) ask(ctx context.Context, patience time.Duration, node string, a
 	select {
 	case q := <-answer:
 		if q.failure != "" {
-			return nil, errors.New(q.failure)
+			return nil, declined(q.failure)
 		}
 		return q.bulk, json.Unmarshal(q.body, result)
 	case <-ctx.Done():

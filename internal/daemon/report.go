@@ -54,6 +54,12 @@ func (m *member) place() diagnose.Place {
 	return place
 }
 
+// justExpired returns an operation whose timeout may be the cause of those that follow it on other ranks.
+func (m *member) justExpired(now time.Duration) (trace.Op, bool) {
+	op, expired := m.stream.Expired()
+	return op, expired && op.Ended-op.Submitted >= minExplained && now-op.Ended < 2*explainTimeout
+}
+
 // waited returns the age of the oldest operation, or of the claim while the group forms.
 func (m *member) waited() time.Duration {
 	if !m.formed {
@@ -72,7 +78,7 @@ func (m *member) report(now time.Duration) diagnose.Report {
 	if since := time.Duration(s.owesSince.Load()); since != 0 {
 		r.Unanswered = now - since
 	}
-	if op, expired := m.stream.Expired(); expired && op.Ended-op.Submitted >= minExplained && now-op.Ended < 2*explainTimeout {
+	if op, expired := m.justExpired(now); expired {
 		r.Waits = append(r.Waits, waitOf(op.Record))
 	}
 	for op := range m.stream.All() {
@@ -83,7 +89,13 @@ func (m *member) report(now time.Duration) diagnose.Report {
 	}
 	longest := diagnose.MinWait
 	for _, other := range s.members {
-		if waited := other.waited(); other != m && waited > longest {
+		waited := other.waited()
+		if other.formed {
+			if op, expired := other.justExpired(now); expired {
+				waited = max(waited, now-op.Submitted)
+			}
+		}
+		if other != m && waited > longest {
 			longest, r.Elsewhere = waited, new(other.place())
 		}
 	}

@@ -58,6 +58,14 @@ func (s *session) handle(kind proto.Kind, body []byte) error {
 		var f proto.Join
 		f.Parse(&r)
 		return s.locked(&r, func() error { return s.join(f) })
+	case proto.KindResume:
+		var f proto.Resume
+		f.Parse(&r)
+		return s.locked(&r, func() error { return s.resume(f) })
+	case proto.KindObserve:
+		var f proto.Observe
+		f.Parse(&r)
+		return s.locked(&r, func() error { s.observing = f.Only; return nil })
 	case proto.KindLeave:
 		var f proto.Leave
 		f.Parse(&r)
@@ -107,7 +115,11 @@ func (s *session) inGroup(r *wire.Reader, op, group uint64, act func(*member) er
 		if m := s.members[group]; m != nil && m.formed {
 			return act(m)
 		}
-		s.Done(proto.Done{Op: op, Code: proto.Invalid, Text: "the group is closed"})
+		if reason, lost := s.unresumed[group]; lost {
+			s.Done(proto.Done{Op: op, Code: proto.PeerLost, Text: reason})
+		} else {
+			s.Done(proto.Done{Op: op, Code: proto.Invalid, Text: "the group is closed"})
+		}
 		return nil
 	})
 }

@@ -58,17 +58,18 @@ type session struct {
 	// owesSince is the time of the first frame that has asked for an answer since the client last said anything, or 0.
 	owesSince atomic.Int64
 
-	transfers   *transfer.Session
-	unexplained map[uint64]bool // operations that have timed out, which the client has yet to be told
-	members     map[uint64]*member
-	collectives *collective.Session
-	regions     *region.Table
-	allowance   int // how many regions of tensors it may map
-	welcomed    bool
-	inquiries   map[uint64]context.CancelFunc // those whose answer is awaited
-	inquiring   int                           // those that run, cancelled or not
-	meeting     bool                          // an introduction is under way
-	meetOp      uint64                        // its operation, until that has been answered
+	transfers           *transfer.Session
+	unexplained         map[uint64]bool   // operations that have timed out, which the client has yet to be told
+	unresumed           map[uint64]string // groups that could not be taken up again, and why
+	members             map[uint64]*member
+	collectives         *collective.Session
+	regions             *region.Table
+	allowance           int // how many regions of tensors it may map
+	welcomed, observing bool
+	inquiries           map[uint64]context.CancelFunc // those whose answer is awaited
+	inquiring           int                           // those that run, cancelled or not
+	meeting             bool                          // an introduction is under way
+	meetOp              uint64                        // its operation, until that has been answered
 }
 
 func (s *session) Matched(f proto.Matched) { demand(s, f) }
@@ -99,13 +100,14 @@ func (d *Daemon) attach(accepted net.Conn) {
 	conn, err := fdio.New(socket)
 	d.mu.Lock()
 	defer d.unlock()
-	if err != nil || d.stopped() || !d.socket.admits(socket) {
+	if err != nil || d.stopped() || d.draining || !d.socket.admits(socket) {
 		d.refused.Add(1)
 		socket.Close()
 		return
 	}
 	s := &session{daemon: d, socket: socket, conn: conn, members: map[uint64]*member{}, inquiries: map[uint64]context.CancelFunc{}}
 	s.number, s.user, s.unexplained = d.newID(), proto.PeerUser(socket), map[uint64]bool{}
+	s.unresumed = map[uint64]string{}
 	s.ctx, s.hangUp = context.WithCancel(context.Background())
 	s.outbox.conn, s.outbox.broken = conn, s.interrupt
 	if s.allowance = fewRegions; d.regions+manyRegions <= regionBudget {
@@ -182,7 +184,11 @@ func (s *session) hello(kind proto.Kind, body []byte) error {
 	}
 	d.clients++
 	s.welcomed = true
-	queue(s, proto.Welcome{Version: min(f.MaxVersion, proto.MaxVersion), Node: d.config.Name, Regions: s.allowance})
+	welcome := proto.Welcome{Version: min(f.MaxVersion, proto.MaxVersion), Node: d.config.Name, Regions: s.allowance}
+	if !d.config.Private { // nothing starts a job's own daemon again
+		welcome.GraceMilliseconds = d.config.Grace.Milliseconds()
+	}
+	queue(s, welcome)
 	return nil
 }
 
@@ -229,7 +235,7 @@ func (s *session) watchProcess(pidfd *os.File) error {
 func (s *session) end(cause error) {
 	d := s.daemon
 	farewell := "died, or exited without closing the group"
-	left := errors.Is(cause, io.EOF) || errors.Is(cause, syscall.ECONNRESET) || errors.Is(cause, errDied)
+	left := errors.Is(cause, io.EOF) || errors.Is(cause, syscall.ECONNRESET) || errors.Is(cause, errDied) || errors.Is(cause, errRestarting)
 	switch {
 	case errors.Is(cause, errStopping):
 		farewell = "was lost with its node: its daemon is stopping"
@@ -248,7 +254,9 @@ func (s *session) end(cause error) {
 	s.transfers.Detach()
 	regions := s.regions.Clear()
 	delete(d.sessions, s)
-	d.noteIfDeserted()
+	if !s.observing { // one that only watched may have come before the job's first rank
+		d.noteIfDeserted()
+	}
 	d.regions -= s.allowance
 	if s.welcomed {
 		d.clients--

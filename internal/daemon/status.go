@@ -65,7 +65,7 @@ func (d *Daemon) reachProblems() []string {
 	}
 	live, lost := d.cluster.Members()
 	for _, m := range append(live, slices.DeleteFunc(lost, func(m rendezvous.Member) bool { return !d.groups.Watches(m.Name) })...) {
-		if err := d.links.Unreachable(m.Name); err != nil {
+		if err := cmp.Or(d.restarting(m.Name), d.links.Unreachable(m.Name)); err != nil {
 			problems = append(problems, fmt.Sprintf("node %q is %v", m.Name, err))
 		}
 	}

@@ -29,13 +29,19 @@ func (g *Group) Trace(from int) (d proto.Diagnosis, next *Place) {
 		starts = g.waiters()
 	}
 	if len(starts) == 0 || !g.has(starts[0]) || len(g.ranks[starts[0]].WaitsFor) == 0 {
-		return d, nil
+		return g.listening(d), nil
 	}
 	roots, before := g.search(starts)
 	if len(roots) == 0 {
 		path, circle := g.circle(starts[0])
 		d.Roots = slices.Sorted(slices.Values(circle))
 		d.Cause = fmt.Sprintf("%s: the waits form a circle, so one of %s must do something else first", tell(path), list(d.Roots))
+		// The daemon knows what a rank has posted, not what it is blocked in.
+		if i := slices.IndexFunc(circle, g.hasGoneOn); i >= 0 {
+			d.Roots = []int{circle[i]}
+			d.Cause = fmt.Sprintf("%s; but rank %d on node %q has gone on since it posted that, so it may be doing something else (last operation: %v)",
+				tell(path), circle[i], g.ranks[circle[i]].Node, g.ranks[circle[i]].Last)
+		}
 		return d, nil
 	}
 	var path []int
@@ -54,6 +60,24 @@ func (g *Group) Trace(from int) (d proto.Diagnosis, next *Place) {
 		next = g.reports[roots[0]].Elsewhere
 	}
 	return d, next
+}
+
+func (g *Group) hasGoneOn(rank int) bool {
+	return g.ranks[rank].Last != nil && g.ranks[rank].Last.State == proto.OK.String()
+}
+
+// listening tells of receives from any rank, which point at nobody.
+func (g *Group) listening(d proto.Diagnosis) proto.Diagnosis {
+	var ranks []int
+	for rank, r := range g.reports {
+		if r != nil && slices.Contains(r.Waits, Wait{Peer: proto.AnySource}) {
+			ranks = append(ranks, rank)
+		}
+	}
+	if len(ranks) > 0 {
+		d.Cause = "a message from any rank is awaited by " + list(ranks)
+	}
+	return d
 }
 
 func (g *Group) forming(d proto.Diagnosis) proto.Diagnosis {

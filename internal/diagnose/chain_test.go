@@ -6,6 +6,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"p2pd/internal/proto"
 )
 
 func waitingFor(rank int) Report { return Report{Pending: 1, Waits: []Wait{{Peer: rank}}} }
@@ -27,6 +29,8 @@ func groupOf(silent map[string]string, reports ...Report) *Group {
 
 func TestTheRootOfAChainIsFound(t *testing.T) {
 	absent, moving := Report{Size: -1}, Report{Pending: 1, Waits: []Wait{{Peer: 1, Met: true}}}
+	ahead := waitingFor(0)
+	ahead.Last = &proto.OperationStatus{Operation: "barrier", State: "ok"}
 	for name, c := range map[string]struct {
 		group *Group
 		roots []int
@@ -40,7 +44,8 @@ func TestTheRootOfAChainIsFound(t *testing.T) {
 		"a frozen receiver":            {groupOf(nil, moving, Report{Pending: 1, Unanswered: time.Minute}), []int{1}, "has not answered its daemon for 1m0s"},
 		"a silent node":                {groupOf(map[string]string{"n1": "it is down"}, calling(1), absent), []int{1}, `rank 1 on node "n1" cannot be asked: it is down`},
 		"a rank that left is not late": {groupOf(nil, calling(1), absent, Report{}), []int{2}, "rank 0 waits for rank 2"},
-		"any source":                   {groupOf(nil, waitingFor(-1), Report{}), nil, ""},
+		"any source":                   {groupOf(nil, waitingFor(-1), Report{}), nil, "from any rank is awaited by rank 0"},
+		"a receive posted ahead":       {groupOf(nil, waitingFor(1), ahead), []int{1}, "has gone on since"},
 	} {
 		d, _ := c.group.Trace(Anyone)
 		if !slices.Equal(d.Roots, c.roots) || !strings.Contains(d.Cause, c.cause) || c.cause == "" && d.Cause != "" {

@@ -71,6 +71,25 @@ func TestTheStragglerIsTheEndOfAChainAndOverlappingWaitsCountOnce(t *testing.T) 
 	}
 }
 
+func TestNobodyIsBlamedOnPartOfTheEvidence(t *testing.T) {
+	wait := func(peer int, length time.Duration) trace.Record {
+		return trace.Record{Operation: trace.Recv, Peer: peer, Waited: length, Started: length, Ended: length}
+	}
+	if s := New(zero, []*Node{nodeWith(0, 0, wait(1, 2*second))}).Summary(1); s.Straggler != nil || s.UnrecordedRanks != 2 {
+		t.Errorf("a rank that was not recorded may have waited longer itself: %+v", s)
+	}
+	filled := nodeWith(1, 0, wait(2, second))
+	filled.Periods[0].Until = second
+	if s := New(zero, []*Node{nodeWith(0, 0, wait(1, 9*second)), filled, nodeWith(2, 0)}).Summary(1); s.Straggler.Rank != 2 {
+		t.Errorf("rank 1 waited for all of the time that its buffer lasted: %+v", s.Waits)
+	}
+	idle, itsPeer := nodeWith(0, 0, wait(1, 10*second)), nodeWith(1, 0)
+	idle.Periods[0].From, idle.Tracks[0].Epoch, itsPeer.Tracks[0].Epoch = 1, 2, 2
+	if s := New(zero, []*Node{idle, itsPeer, nodeWith(0, 0, wait(2, 3*second)), nodeWith(2, 0)}).Summary(1); s.Straggler.Rank != 2 {
+		t.Errorf("an idle job comes before the one that is running: %+v", s.Waits)
+	}
+}
+
 func TestMergingCorrectsTheClockOfEachHostAndKeepsProcessesApart(t *testing.T) {
 	folder := t.TempDir()
 	write := func(name, text string) string {

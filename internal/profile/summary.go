@@ -12,7 +12,7 @@ import (
 
 // Summary gives the statistics. A rank's queue counts as being at its limit from queueLimit operations on.
 func (c *Capture) Summary(queueLimit int) proto.Summary {
-	s := proto.Summary{Nodes: c.statuses, Operations: c.operations(), Waits: c.waits(), Queues: []proto.QueueSummary{}, Links: []proto.LinkSummary{}}
+	s := proto.Summary{Nodes: c.statuses, Operations: c.operations(), Queues: []proto.QueueSummary{}, Links: []proto.LinkSummary{}}
 	for _, n := range c.nodes {
 		s.Seconds = max(s.Seconds, n.span().Seconds())
 		for _, st := range n.streams {
@@ -34,9 +34,7 @@ func (c *Capture) Summary(queueLimit int) proto.Summary {
 			s.Queues, s.Links = append(s.Queues, q), append(s.Links, n.describeLink(l))
 		}
 	}
-	if len(s.Waits) > 0 && s.Waits[0].Seconds-s.Waits[0].OwnSeconds > stragglerShare*s.Seconds {
-		s.Straggler = &s.Waits[0]
-	}
+	c.findWaits(&s)
 	return s
 }
 

@@ -2,6 +2,7 @@ package profile
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"time"
 
@@ -9,66 +10,113 @@ import (
 	"p2pd/internal/trace"
 )
 
-// stragglerShare is the part of a recording by which a rank must be waited for more than it waits, to be named.
-// A rank in the middle of a chain is waited for too, but waits just as long itself.
-const stragglerShare = 0.05
+const (
+	// stragglerShare is the part of the time by which a rank must be waited for more than it waits, to be named.
+	// A rank in the middle of a chain is waited for too, but waits just as long itself.
+	stragglerShare = 0.05
+	// leastWait keeps the trip of a small message from counting as a wait for its receiver.
+	leastWait = time.Millisecond
+)
 
-// waits compares no clocks: each daemon knows who came last to each of its operations, and how much later.
-func (c *Capture) waits() []proto.WaitSummary {
-	type rank struct {
-		epoch  uint64
-		number int
-	}
-	type client struct {
-		node   *node
-		number uint64
-	}
-	awaited, streams, own := map[rank]*proto.WaitSummary{}, map[rank]*stream{}, map[client][]trace.Period{}
-	submissions := map[client][]time.Duration{}
-	for _, s := range c.streams() {
-		for _, r := range s.operations {
-			submissions[client{s.node, s.Client}] = append(submissions[client{s.node, s.Client}], r.Submitted)
+// process is one client, with all of its streams.
+type process struct {
+	node        *node
+	submissions []time.Duration
+	waits       []trace.Period
+}
+
+// share is the part of its node's recording that the periods cover. Nodes whose buffers filled recorded for different times.
+func (p *process) share(periods []trace.Period) float64 {
+	return p.node.covered(periods).Seconds() / max(p.node.span(), 1).Seconds()
+}
+
+// active tells a process that is working from one that has sat in a wait since before the recording, perhaps in another job.
+func (p *process) active() bool {
+	return len(p.submissions) > 0 && len(p.node.Periods) > 0 && p.submissions[len(p.submissions)-1] >= p.node.Periods[0].From
+}
+
+// blocked leaves out the part of a wait after which the process still submitted more, as it does past a receive that it posted far ahead.
+func (p *process) blocked(r *trace.Record) trace.Period {
+	until := r.Submitted + r.Waited
+	before, _ := slices.BinarySearch(p.submissions, until)
+	return trace.Period{From: min(until, max(r.Submitted, p.submissions[max(before-1, 0)])), Until: until}
+}
+
+type rankID struct {
+	epoch uint64
+	rank  int
+}
+
+func (c *Capture) processes() map[rankID]*process {
+	byRank := map[rankID]*process{}
+	for _, streams := range c.clients() {
+		p := &process{node: streams[0].node}
+		for _, s := range streams {
+			byRank[rankID{s.Epoch, s.Rank}] = p
+			for _, r := range s.operations {
+				p.submissions = append(p.submissions, r.Submitted)
+			}
 		}
+		slices.Sort(p.submissions)
 	}
-	for _, times := range submissions {
-		slices.Sort(times)
-	}
+	return byRank
+}
+
+// awaited is a rank that others waited for.
+type awaited struct {
+	proto.WaitSummary
+	share, excess float64 // the largest of any waiter, and that less its own
+	byActive      bool
+}
+
+// findWaits compares no clocks: each daemon knows who came last to each of its operations, and how much later.
+func (c *Capture) findWaits(summary *proto.Summary) {
+	processes, found, sizes := c.processes(), map[rankID]*awaited{}, map[uint64]int{}
 	for _, s := range c.streams() {
-		streams[rank{s.Epoch, s.Rank}] = s
-		byPeer := map[int][]trace.Period{}
+		waiter, byPeer := processes[rankID{s.Epoch, s.Rank}], map[int][]trace.Period{}
 		for _, r := range s.operations {
-			if r.Peer >= 0 && r.Peer != s.Rank {
-				wait := blocked(r, submissions[client{s.node, s.Client}])
-				byPeer[r.Peer], own[client{s.node, s.Client}] = append(byPeer[r.Peer], wait), append(own[client{s.node, s.Client}], wait)
+			if sizes[s.Epoch] = s.Size; r.Peer >= 0 && r.Peer != s.Rank && r.Waited >= leastWait {
+				byPeer[r.Peer], waiter.waits = append(byPeer[r.Peer], waiter.blocked(r)), append(waiter.waits, waiter.blocked(r))
 			}
 		}
 		for peer, waits := range byPeer {
-			w := cmp.Or(awaited[rank{s.Epoch, peer}], &proto.WaitSummary{Group: s.Group, Rank: peer})
-			w.Seconds, w.Waiters, awaited[rank{s.Epoch, peer}] = max(w.Seconds, s.node.covered(waits).Seconds()), w.Waiters+1, w
+			a := cmp.Or(found[rankID{s.Epoch, peer}], &awaited{WaitSummary: proto.WaitSummary{Group: s.Group, Rank: peer}})
+			a.Seconds, a.share = max(a.Seconds, s.node.covered(waits).Seconds()), max(a.share, waiter.share(waits))
+			a.Waiters, a.byActive, found[rankID{s.Epoch, peer}] = a.Waiters+1, a.byActive || waiter.active(), a
 		}
 	}
-	ownSeconds := map[client]float64{}
-	for who, waits := range own {
-		ownSeconds[who] = who.node.covered(waits).Seconds()
-	}
-	all := []proto.WaitSummary{}
-	for who, w := range awaited {
-		if s := streams[who]; s != nil {
-			w.Node, w.OwnSeconds = s.node.Node.Node, ownSeconds[client{s.node, s.Client}]
+	for id, a := range found {
+		own := 1 - a.share // of one that was not recorded, the most that it can have been
+		if p := processes[id]; p != nil {
+			own = p.share(p.waits)
+			a.Node, a.OwnSeconds = p.node.Node.Node, own*p.node.span().Seconds()
 		}
-		all = append(all, *w)
+		a.excess = a.share - own
 	}
-	slices.SortFunc(all, func(a, b proto.WaitSummary) int {
-		return cmp.Or(cmp.Compare(b.Seconds-b.OwnSeconds, a.Seconds-a.OwnSeconds), cmp.Compare(a.Group, b.Group), cmp.Compare(a.Rank, b.Rank))
-	})
-	return all
+	summary.Waits = []proto.WaitSummary{}
+	for i, a := range slices.SortedFunc(maps.Values(found), compareAwaited) {
+		if summary.Waits = append(summary.Waits, a.WaitSummary); i == 0 && a.excess > stragglerShare {
+			summary.Straggler = &a.WaitSummary
+		}
+	}
+	for _, size := range sizes {
+		summary.UnrecordedRanks += size
+	}
+	for id := range processes {
+		if sizes[id.epoch] > 0 {
+			summary.UnrecordedRanks--
+		}
+	}
 }
 
-// blocked leaves out the part of a wait after which its client still submitted more, as it does past a receive that it posted far ahead.
-func blocked(r *trace.Record, submissions []time.Duration) trace.Period {
-	until := r.Submitted + r.Waited
-	before, _ := slices.BinarySearch(submissions, until)
-	return trace.Period{From: min(until, max(r.Submitted, submissions[max(before-1, 0)])), Until: until}
+func compareAwaited(a, b *awaited) int {
+	weight := func(a *awaited) float64 {
+		if a.byActive && a.excess > stragglerShare {
+			return a.excess + 1
+		}
+		return a.excess
+	}
+	return cmp.Or(cmp.Compare(weight(b), weight(a)), cmp.Compare(a.Group, b.Group), cmp.Compare(a.Rank, b.Rank))
 }
 
 // covered returns the recorded time that lies in at least one of the periods.

@@ -2,9 +2,6 @@ package proto
 
 import "p2pd/internal/wire"
 
-// KindDoctor is the kind of a Doctor frame.
-const KindDoctor Kind = 19
-
 // Doctor asks the daemon to check its host and its peers. It names no address: a client cannot aim the probes.
 type Doctor struct{ Op uint64 }
 

@@ -65,10 +65,10 @@ type ProfileResult struct {
 
 // The states of a recording on one node.
 const (
-	Recording   = "recording"
-	Paused      = "paused"
-	Stopped     = "stopped"
-	Unreachable = "unreachable"
+	Recording = "recording"
+	Paused    = "paused"
+	Stopped   = "stopped"
+	Missing   = "missing"
 )
 
 // RecordingStatus describes a recording on one node.
@@ -76,7 +76,7 @@ type RecordingStatus struct {
 	Node string `json:"node"`
 	// Owner says who started it, and through which node.
 	Owner string `json:"owner,omitempty"`
-	// State is recording, paused, stopped, or unreachable, for the reason in Error.
+	// State is recording, paused, stopped, or missing, for the reason in Error.
 	State   string `json:"state"`
 	Error   string `json:"error,omitempty"`
 	Records int64  `json:"records"`

@@ -110,6 +110,9 @@ const (
 	KindAbstain
 	KindMeet
 	KindProfile
+	KindDoctor
+	KindResume
+	KindObserve
 )
 
 // Frames from the daemon.
@@ -123,6 +126,8 @@ const (
 	KindStage
 	KindResult
 	KindPull
+	KindGone
+	KindParting
 )
 
 const lengthSize = 4

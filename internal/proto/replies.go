@@ -7,6 +7,8 @@ type Welcome struct {
 	Version int
 	Node    string
 	Regions int
+	// GraceMilliseconds is for how long the client should try to connect again if the daemon dies.
+	GraceMilliseconds int64
 }
 
 // Fatal says why the daemon is closing the connection.
@@ -41,10 +43,10 @@ type Copy struct {
 type Arrived struct{ Op uint64 }
 
 func (f Welcome) Append(to []byte) []byte {
-	return finish(to, begin(to, KindWelcome).Int(f.Version).Text(f.Node).Int(f.Regions))
+	return finish(to, begin(to, KindWelcome).Int(f.Version).Text(f.Node).Int(f.Regions).I64(f.GraceMilliseconds))
 }
 
-func (f *Welcome) Parse(r *wire.Reader) { *f = Welcome{r.Int(), r.Text(), r.Int()} }
+func (f *Welcome) Parse(r *wire.Reader) { *f = Welcome{r.Int(), r.Text(), r.Int(), r.I64()} }
 
 func (f Fatal) Append(to []byte) []byte { return finish(to, begin(to, KindFatal).Text(f.Reason)) }
 

@@ -205,3 +205,10 @@ func (f Meet) Append(to []byte) []byte {
 }
 
 func (f *Meet) Parse(r *wire.Reader) { *f = Meet{r.U64(), r.Text(), r.Text()} }
+
+// Observe says that the client only watches, so that it does not keep a job's own daemon running.
+type Observe struct{ Only bool }
+
+func (f Observe) Append(to []byte) []byte { return finish(to, begin(to, KindObserve).Bool(f.Only)) }
+
+func (f *Observe) Parse(r *wire.Reader) { *f = Observe{r.Bool()} }

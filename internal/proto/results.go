@@ -7,8 +7,9 @@ import (
 
 // JoinResult is the JSON result of Join.
 type JoinResult struct {
-	Epoch uint64   `json:"epoch"`
-	Nodes []string `json:"nodes"` // by rank
+	Epoch   uint64   `json:"epoch"`
+	Attempt uint64   `json:"attempt"`
+	Nodes   []string `json:"nodes"` // by rank
 }
 
 // StatusResult is the JSON result of Status.

@@ -5,7 +5,9 @@ type Summary struct {
 	Seconds    float64            `json:"seconds"`
 	Nodes      []RecordingStatus  `json:"nodes"`
 	Operations []OperationSummary `json:"operations"`
-	// Waits is sorted by Seconds less OwnSeconds. Straggler is the first of them, if it stands out.
+	// UnrecordedRanks counts those that take part in the operations, on nodes that were not recorded.
+	UnrecordedRanks int `json:"unrecorded_ranks"`
+	// Waits starts with the rank that is waited for most, beyond what it waits itself. Straggler is that, if it stands out.
 	Waits     []WaitSummary  `json:"waits"`
 	Straggler *WaitSummary   `json:"straggler"`
 	Queues    []QueueSummary `json:"queues"`

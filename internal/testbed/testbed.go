@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -36,6 +37,7 @@ type Cluster struct {
 	t       testing.TB
 	config  daemon.Config
 	Daemons []*daemon.Daemon
+	configs []daemon.Config // with the ports that each took
 }
 
 // Start runs daemons with the given settings, and waits until each knows the others.
@@ -70,11 +72,27 @@ func (c *Cluster) Add(change func(*daemon.Config)) *daemon.Daemon {
 	change(&config)
 	d, err := daemon.Start(config)
 	Must(c.t, err)
+	config.LinkPort, config.GossipPort, _ = d.Ports()
+	c.configs = append(c.configs, config)
 	if c.Daemons = append(c.Daemons, d); len(c.Daemons) == 1 {
 		_, gossip, _ := d.Ports()
 		c.config.Seeds = []string{fmt.Sprint("localhost:", gossip)}
 	}
 	return d
+}
+
+// Revive starts a daemon that has ended again, where it was.
+func (c *Cluster) Revive(node int) {
+	c.t.Helper()
+	var err error
+	Await(c.t, "its ports, which a connection may have taken meanwhile", func() bool {
+		var d *daemon.Daemon
+		if d, err = daemon.Start(c.configs[node]); err == nil {
+			c.Daemons[node] = d
+		}
+		return !errors.Is(err, syscall.EADDRINUSE)
+	})
+	Must(c.t, err)
 }
 
 // SocketPath is short, which one under testing's own temporary folder may not be.

@@ -56,15 +56,6 @@ type Record struct {
 // RecordSize is a record's size in memory, and at least that on the wire.
 const RecordSize = 80
 
-func (r *Record) conclude(now time.Duration) {
-	if r.Ended = now; r.Flags&Started == 0 {
-		r.Started = now
-	}
-	if r.Flags&Met == 0 {
-		r.Waited = now - r.Submitted
-	}
-}
-
 // Append encodes records for another node.
 func Append(w wire.Writer, records ...Record) wire.Writer {
 	for _, r := range records {

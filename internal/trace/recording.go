@@ -139,7 +139,7 @@ func (r *Recording) Cut() Cut {
 		for op := range s.All() {
 			record := op.Record
 			record.Flags |= Unfinished
-			switch record.conclude(max(until, record.Started, record.Submitted+record.Waited)); {
+			switch s.conclude(&record, max(until, record.Started, record.Submitted+record.Waited)); {
 			case !r.covers(record):
 			case len(c.Unfinished) < maxUnfinished && r.place(s.Track, &record):
 				c.Unfinished = append(c.Unfinished, record)

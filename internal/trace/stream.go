@@ -55,15 +55,18 @@ type Stream struct {
 	// Pending counts the operations that have not ended, and Queued those of them that have not started.
 	Pending, Queued int
 
+	// Laggard names a rank that has not called the collective with the given number, or returns -1.
+	Laggard func(seq uint64) int
+
 	submitted uint64
 	last      Record // once it has ended
-	expired   Op     // the last that timed out, until another is submitted
+	expired   Op     // the last that timed out, until one succeeds
 }
 
 // Submit adds an operation, of which the caller has filled in what it knows.
 func (s *Stream) Submit(op *Op) {
 	s.submitted++
-	s.Pending, s.Queued, s.expired.Ended = s.Pending+1, s.Queued+1, 0
+	s.Pending, s.Queued = s.Pending+1, s.Queued+1
 	op.stream, op.Kind, op.Number, op.Submitted = s, KindOperation, s.submitted, s.tracker.Now()
 	if op.older, s.newest = s.newest, op; op.older == nil {
 		s.oldest = op
@@ -94,7 +97,7 @@ func (op *Op) End(code proto.Code) {
 		s.Queued--
 	}
 	op.Code = code
-	op.conclude(s.tracker.Now())
+	s.conclude(&op.Record, s.tracker.Now())
 	s.Pending--
 	if op.older == nil {
 		s.oldest = op.younger
@@ -111,9 +114,23 @@ func (op *Op) End(code proto.Code) {
 	}
 	if code == proto.TimedOut {
 		s.expired = *op
+	} else if code == proto.OK {
+		s.expired.Ended = 0
 	}
 	s.tracker.ended(&op.Record)
 	s.tracker.Add(s.Track, op.Record)
+}
+
+func (s *Stream) conclude(r *Record, now time.Duration) {
+	if r.Ended = now; r.Flags&Started == 0 {
+		r.Started = now
+	}
+	if r.Flags&Met != 0 {
+		return
+	}
+	if r.Waited = now - r.Submitted; r.Operation.Collective() && s.Laggard != nil {
+		r.Peer = s.Laggard(r.Seq)
+	}
 }
 
 // All yields the operations that have not ended, oldest first.
@@ -132,7 +149,7 @@ func (s *Stream) Last() (Record, bool) {
 	return s.last, s.submitted > 0
 }
 
-// Expired returns the operation that timed out last, unless the rank has gone on since.
+// Expired returns the operation that timed out last, unless one has succeeded since.
 func (s *Stream) Expired() (Op, bool) { return s.expired, s.expired.Ended != 0 }
 
 // Age returns how long the oldest operation has been pending, or 0.

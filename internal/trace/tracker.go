@@ -14,7 +14,7 @@ type Tracker struct {
 	streams map[*Stream]bool
 
 	listening atomic.Bool // there is a recording, so that otherwise nothing takes mu
-	// mu guards the recordings. Nothing else is locked or called under it.
+	// mu guards the recordings. Nothing else is locked under it.
 	mu         sync.Mutex
 	recordings map[*Recording]bool
 }

@@ -6,6 +6,7 @@
 package transfer
 
 import (
+	"cmp"
 	"fmt"
 
 	"p2pd/chunk"
@@ -101,10 +102,8 @@ func (e *Engine) Message(node string, encoded []byte) error {
 	if r != nil && (!r.has(remote) || r.nodes[remote] != node) {
 		return fmt.Errorf("it does not hold rank %d of group %q", remote, r.stream.Group)
 	}
-	if r == nil || r.gone[remote] != "" {
-		if m.kind == kindOffer {
-			e.tell(node, message{kind: kindOutcome, name: m.name, code: proto.PeerLost, reason: fmt.Sprintf("rank %d is no longer in the group", local)})
-		}
+	// A rank that is not here has left, which the sender will hear, or has yet to resume, and is then offered it again.
+	if r == nil || r.gone[remote] != "" || m.kind == kindOffer && r.away[node] {
 		return nil
 	}
 	switch m.kind {
@@ -118,6 +117,8 @@ func (e *Engine) Message(node string, encoded []byte) error {
 		return r.credited(m)
 	case kindOutcome:
 		r.decided(m)
+	case kindSever:
+		r.Gone(remote, cmp.Or(m.reason, "is cut off"), false)
 	}
 	return nil
 }

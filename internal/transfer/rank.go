@@ -18,8 +18,10 @@ type Rank struct {
 	peers  map[int]*peer
 	match  matcher
 	stored int
-	gone   map[int]string // ranks that are no more, and why
-	broken string         // why a receive from any source can no longer be trusted to end
+	gone   map[int]string  // ranks that are no more, and why
+	away   map[string]bool // nodes that are restarting
+	frozen bool            // this one is
+	broken string          // why a receive from any source can no longer be trusted to end
 }
 
 // peer is what a rank has in flight with one other rank.
@@ -27,13 +29,17 @@ type peer struct {
 	sends   map[uint64]*send  // by sequence number
 	offers  map[uint64]*offer // matched or not, by sequence number
 	out, in pipe
+
+	// matched is the last message from it that was. doubtful is the last to it that an earlier daemon may have offered.
+	matched, doubtful uint64
+	severed           string
 }
 
 // Open gives a session the rank that the stream names. nodes holds each rank's node.
 func (s *Session) Open(stream *trace.Stream, nodes []string) *Rank {
 	r := &Rank{
 		engine: s.engine, session: s, rankID: rankID{stream.Epoch, stream.Rank}, stream: stream, nodes: nodes,
-		peers: map[int]*peer{}, gone: map[int]string{},
+		peers: map[int]*peer{}, gone: map[int]string{}, away: map[string]bool{},
 	}
 	s.engine.ranks[r.rankID] = r
 	return r

@@ -53,7 +53,7 @@ func (r *Rank) Recv(f proto.Recv) error {
 	r.session.recvs[f.Op] = op
 	key := envelope{f.Src, f.Tag}
 	switch o := r.match.offers.first(key); {
-	case o != nil:
+	case o != nil && !r.frozen:
 		op.pair(o)
 	case f.Src == proto.AnySource && r.broken != "":
 		op.finish(proto.PeerLost, r.broken)
@@ -65,11 +65,15 @@ func (r *Rank) Recv(f proto.Recv) error {
 
 func (r *Rank) offered(m message) error {
 	p, e := r.peer(m.src), r.engine
+	if m.doubtful && m.seq <= p.matched {
+		r.sever(m.src, fmt.Sprintf("%q or %q", r.nodes[m.src], r.nodes[r.rank]))
+		return nil
+	}
 	if p.offers[m.seq] != nil {
 		return fmt.Errorf("it offered message %d twice", m.seq)
 	}
 	o := &offer{name: m.name, tag: m.tag, plan: m.plan, window: m.window, inline: m.inline, meta: m.meta, data: m.data}
-	if op := r.match.recvFor(m.src, m.tag); op != nil {
+	if op := r.match.recvFor(m.src, m.tag); op != nil && !r.frozen {
 		p.offers[m.seq] = o
 		op.pair(o)
 		return nil
@@ -114,6 +118,8 @@ func (op *recv) pair(o *offer) {
 	r.match.removeOffer(o)
 	r.charge(o, 0)
 	op.offer, o.recv = o, op
+	p := r.peer(o.src)
+	p.matched = max(p.matched, o.seq)
 	if len(o.data) > 0 && r.session.client.Behind() {
 		o.inline, o.data = false, nil
 	}

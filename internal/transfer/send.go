@@ -11,6 +11,7 @@ package transfer
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 
 	"p2pd/chunk"
@@ -23,10 +24,13 @@ import (
 type send struct {
 	operation
 	flow
-	name     name
-	told     int64      // the window that the receiver was last told of
-	giveUp   proto.Code // why the client cancelled, if it did
-	ownCause string
+	name name
+	meta []byte
+	// offered is false while its node is away. doubtful says that it was offered before a crash.
+	inline, offered, doubtful bool
+	told                      int64      // the window that the receiver was last told of
+	giveUp                    proto.Code // why the client cancelled, if it did
+	ownCause                  string
 }
 
 // Send posts a send.
@@ -47,8 +51,8 @@ func (r *Rank) Send(f proto.Send) error {
 	if p := r.peers[f.Dst]; p != nil && p.sends[f.Seq] != nil {
 		return fmt.Errorf("message %d to rank %d is under way already", f.Seq, f.Dst)
 	}
-	op := &send{name: name{r.epoch, r.rank, f.Dst, f.Seq}}
-	op.operation = operation{id: f.Op, rank: r, peer: f.Dst, tag: f.Tag, cost: entryCost}
+	op := &send{name: name{r.epoch, r.rank, f.Dst, f.Seq}, meta: bytes.Clone(f.Meta), inline: inline}
+	op.operation = operation{id: f.Op, rank: r, peer: f.Dst, tag: f.Tag, cost: entryCost + len(f.Meta)}
 	op.traced.Operation, op.traced.Seq, op.traced.Bytes = trace.Send, f.Seq, f.Size
 	if inline {
 		op.cost += len(f.Data)
@@ -59,21 +63,25 @@ func (r *Rank) Send(f proto.Send) error {
 	p := r.peer(f.Dst)
 	s.sends[f.Op], p.sends[f.Seq] = op, op
 	op.open(op, &p.out, b)
-	op.node = r.nodes[f.Dst]
-	offer := message{kind: kindOffer, name: op.name, tag: f.Tag, meta: f.Meta}
-	if inline {
-		op.plan = chunk.Split(f.Size, 1, e.limits)
-		if offer.inline = f.Size == 0 || e.network.Backlog(op.node) < busyBacklog; offer.inline {
-			offer.data = f.Data
-			op.traced.Start()
-		}
-	} else {
-		op.plan = chunk.Split(f.Size, e.network.Width(op.node), e.limits)
-		op.told = op.appetite()
+	op.node, op.doubtful, op.plan = r.nodes[f.Dst], f.Seq <= p.doubtful, chunk.Split(f.Size, 1, e.limits)
+	if !r.frozen && !r.away[op.node] {
+		op.offer()
 	}
-	offer.plan, offer.window = op.plan, op.told
-	e.tell(op.node, offer)
 	return nil
+}
+
+func (op *send) offer() {
+	e := op.rank.engine
+	m := message{kind: kindOffer, name: op.name, tag: op.tag, meta: op.meta, doubtful: op.doubtful}
+	if !op.inline {
+		op.plan = chunk.Split(op.plan.Size, e.network.Width(op.node), e.limits)
+		op.told = op.appetite()
+	} else if m.inline = op.plan.Size == 0 || e.network.Backlog(op.node) < busyBacklog; m.inline {
+		m.data = op.Memory
+		op.traced.Start()
+	}
+	m.plan, m.window, op.offered = op.plan, op.told, true
+	e.tell(op.node, m)
 }
 
 func (op *send) appetite() int64 {
@@ -164,6 +172,14 @@ func (op *send) cancel(code proto.Code, reason string) bool {
 		return false
 	}
 	op.giveUp, op.ownCause = code, reason
+	switch {
+	case !op.offered && op.doubtful:
+		op.rank.session.Abandon(op.id)
+		return false
+	case !op.offered:
+		op.finish(code, cmp.Or(reason, op.describe()))
+		return false
+	}
 	op.close(op.rank.engine.network.Recall)
 	op.rank.engine.tell(op.node, message{kind: kindWithdraw, name: op.name, code: code, reason: reason})
 	return true

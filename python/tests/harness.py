@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -48,12 +49,29 @@ class Node:
         self.site, self.name = site, name
         self.socket = site.folder / f"{name}.sock"
         self._log = site.folder / f"{name}.log"
-        ports = ["--bind=127.0.0.1", "--link-port=0", "--gossip-port=0", "--http-port=0"]
+        self._flags = ["--bind=127.0.0.1", "--link-port=0", "--gossip-port=0", "--http-port=0", *flags]
+        self.start()
+
+    def start(self):
+        """After the first time, it takes the same ports."""
         with self._log.open("w") as log:
-            command = [site.binary, "serve", f"--name={name}", f"--key-file={site.key}", *ports, *flags]
-            self.process = site.spawn(command, self, stderr=log)
-        ready = until(lambda: re.search(r"gossip_port=(\d+) http_port=(\d+)", self.log()), "the daemon")
-        self.gossip, self.http = (f"127.0.0.1:{port}" for port in ready.groups())
+            command = [self.site.binary, "serve", f"--name={self.name}", f"--key-file={self.site.key}", *self._flags]
+            self.process = self.site.spawn(command, self, stderr=log)
+        ready = until(
+            lambda: re.search("link_port=([0-9]+) gossip_port=([0-9]+) http_port=([0-9]+)", self.log()), "the daemon"
+        )
+        self._flags += [
+            f"--{name}-port={port}" for name, port in zip(("link", "gossip", "http"), ready.groups(), strict=True)
+        ]
+        self.gossip, self.http = (f"127.0.0.1:{port}" for port in ready.groups()[1:])
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        assert self.process.wait() == (-how if how == signal.SIGKILL else 0)
+
+    def restart(self, how=signal.SIGTERM):
+        self.stop(how)
+        self.start()
 
     def log(self):
         return self._log.read_text()

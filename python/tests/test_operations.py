@@ -25,6 +25,7 @@ def test_frames_match_the_vectors_that_go_is_held_to():
         "map": _wire.map_region(3, 1 << 33, _wire.RECV_STAGING),
         "unmap": _wire.unmap_region(3),
         "join": _wire.join(1, 2, 4, b"0123456789abcdef", "jöb", "secret"),
+        "resume": _wire.resume(1, "{}"),
         "leave": _wire.leave(1),
         "send inline": _wire.send(5, 1, 3, -7, 9, 4, (_wire.INLINE, 0, 0), b"meta", b"data"),
         "send shared": _wire.send(5, 1, 3, 7, 9, 1 << 33, (_wire.SHARED, 3, 4096), b"meta", b""),
@@ -44,10 +45,12 @@ def test_frames_match_the_vectors_that_go_is_held_to():
     }
     assert written == {name: vectors[name] for name in written}
     for name, parse, expected in [
-        ("welcome", _wire.parse_welcome, (1, "a", 1000)),
+        ("welcome", _wire.parse_welcome, (1, "a", 1000, 30)),
+        ("gone", _wire.parse_gone, (1, 2, True, "why")),
+        ("parting", _wire.parse_parting, (120, {1, 5})),
         ("fatal", _wire.parse_text, "why"),
         ("done", _wire.parse_done, (_wire.PEER_LOST, "why")),
-        ("matched", _wire.parse_matched, (2, 4, b"meta", b"data")),
+        ("matched", _wire.parse_matched, (2, 9, 4, b"meta", b"data")),
         ("copy", _wire.parse_copy, (1 << 32, 1 << 20, 16384)),
         ("stage", _wire.parse_stage, (2, 1 << 32, 1 << 19, 4096, True)),
         ("result", _wire.parse_result, b"data"),

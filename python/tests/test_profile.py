@@ -64,8 +64,12 @@ def test_hta_finds_the_same_queue_lengths(site, tmp_path):
                 future.wait()
         world[1].irecv(0)
         until(lambda: daemons[1].status(ODD_NAME)["groups"][0]["queued"], "one that never starts")
+    (tmp_path / "hta").mkdir()
+    (tmp_path / "hta/p2pd-rank-9.json.gz").touch()
     files = profile.dump(tmp_path / "hta", format="hta")
-    assert sorted(file.name for file in files) == [f"p2pd-rank-{rank}.json.gz" for rank in range(3)]
+    assert sorted(file.name for file in (tmp_path / "hta").iterdir()) == [
+        f"p2pd-rank-{rank}.json.gz" for rank in range(3)
+    ]
     [trace] = profile.dump(tmp_path)
     assert "ncclKernel" not in trace.read_text()
     assert events(trace, "X", "reduce")
@@ -115,6 +119,16 @@ def test_one_node_alone_can_name_the_rank_that_others_waited_for(nodes):
         (2, ""),
         (2, "b"),
     ]
+
+
+def test_the_summary_of_a_stuck_collective_names_who_has_not_called(site):
+    a, b = site.pair()
+    ranks = form("stuck", a, b, b)
+    with a.connect().profile(all_nodes=True) as profile:
+        ranks[0].ibarrier()
+        with pytest.raises(p2pd.TimeoutError):
+            ranks[1].ibarrier().wait(0.3)
+    assert profile.summary()["straggler"]["rank"] == 2
 
 
 def test_a_merged_trace_has_each_transfer_inside_the_call_that_made_it(nodes, ranks, tmp_path):

@@ -10,7 +10,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from harness import form, missing, output, until
+from harness import form, form_over, missing, output, until
 
 import p2pd
 
@@ -55,6 +55,19 @@ def test_commands_find_the_daemons_of_a_users_jobs(site, bare):
     assert all(f"--socket @p2pd-{job}" in refusal for job in jobs)
 
 
+def test_top_does_not_keep_a_jobs_daemon_alive(site, bare):
+    job = secrets.token_hex(8)
+    command = [site.binary, "serve", f"--private={job}", f"--key-file={site.key}"]
+    with subprocess.Popen(command, env=os.environ | bare, stderr=subprocess.PIPE) as daemon:
+        assert daemon.stderr.read() == b""
+        rank = p2pd.connect(f"@p2pd-{job}")
+        with subprocess.Popen([site.binary, "top", "--frames=6000", "--interval=10ms"], stdout=subprocess.PIPE) as top:
+            assert top.stdout.readline()
+            rank.close()
+            assert top.communicate()[0].count(b"p2pd") < 5000
+        assert daemon.wait() == 0
+
+
 def test_top_draws_bars_fits_its_window_and_gives_it_back(site):
     if not shutil.which("tmux"):
         missing("it needs tmux")
@@ -83,3 +96,13 @@ def test_top_draws_bars_fits_its_window_and_gives_it_back(site):
         until(lambda: "before\nended with 0" in tmux("capture-pane", "-p", "-S", "-"), "the shell's screen")
     finally:
         tmux("kill-server")
+
+
+def test_a_timeout_leads_through_a_group_that_timed_out_just_before(site):
+    a, b = site.pair()
+    middle = b.connect()
+    first, second = form_over("first", [a.connect(), middle]), form_over("second", [middle, a.connect()])
+    earlier = second[0].ibarrier(timeout=0.4)
+    with pytest.raises(p2pd.TimeoutError, match='in group "second", as its rank 0; there, rank 0 waits for rank 1'):
+        first[0].barrier(timeout=0.6)
+    assert earlier.done()

@@ -3,6 +3,8 @@
 A thread that waits for an operation reads the socket itself if no other is reading, so a blocking call costs no
 switch of threads. That thread is the leader. It alone copies payloads and ends operations, so no copy outlives its
 operation. A background thread leads while operations are in flight and nobody waits.
+
+When the daemon restarts or dies there is an outage, in which nobody leads and the background thread connects again.
 """
 
 import contextlib
@@ -12,12 +14,14 @@ import queue
 import socket
 import threading
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, sleep
 
-from . import _wire
+from . import _socket, _wire
 from ._errors import DaemonError, Error, InvalidError
 from ._memory import Memory
 from ._operation import Operation
+from ._outage import Outage
+from ._record import Record
 from ._stream import Stream
 
 # How often a leader looks up from the socket: a timeout may be this late.
@@ -27,18 +31,24 @@ _TICK = 0.02
 _SPIN = 400e-6
 # How long the daemon gets to confirm a cancellation. It spends up to 2 seconds asking the peer.
 _CONFIRM_TIMEOUT = 5.0
+# How often an idle connection looks whether its daemon has gone, since other ranks may be waiting for it to be back.
+_IDLE_TICK = 0.2
 _REENTERED = "a signal handler cannot use the connection whose call it interrupted: connect again, or set a flag"
 _FROZEN = f"the daemon has not answered for {_CONFIRM_TIMEOUT:g} s: it is frozen or overloaded"
 
 
 class Channel:
-    def __init__(self, connection: socket.socket, regions: int) -> None:
-        self._stream = Stream(connection)
+    def __init__(self, attached: _socket.Attached) -> None:
+        self._attached = attached
+        self._stream = Stream(attached.connection)
+        self._parting: tuple[float, set[int]] | None = None  # what a daemon that will restart said last
+        self._outage: Outage | None = None
         # This guards writing, the memory and the table of operations. It is never held across a wait.
         self.lock = threading.RLock()
-        self.memory = Memory(self.write, self.later, regions)
+        self.memory = Memory(self, attached.regions)
         self.operations: dict[int, Operation] = {}
-        self.groups: set[int] = set()
+        self.groups: dict[int, Record] = {}
+        self.left: list[int] = []  # the groups that were closed with no daemon to hear it
         self.inline_bytes = 0
         self._last_number = 0
         self._next_due = math.inf
@@ -57,7 +67,7 @@ class Channel:
 
     def write(self, frame: bytes, fd: int = -1) -> None:
         with self.lock:
-            if not self.ended:
+            if not self.ended and not self._stream.broken:
                 self._stream.write(frame, fd)
                 if self._stream.backlog:
                     self.serve_in_background()
@@ -77,12 +87,15 @@ class Channel:
                 raise op.failure(DaemonError, self._cause)
             op.number = self._last_number = self._last_number + 1
             try:
-                frame = op.request(self)
+                frame = op.frame = op.request(self)
                 self.operations[op.number] = op
                 self.inline_bytes += op.inline_size
                 if op.due < self._next_due:  # noqa: PLR1730 - this is on the path of every message
                     self._next_due = op.due
+                op.posted = True
                 self.write(frame)
+                if self._stream.broken:
+                    op.posted = False
             except BaseException as error:
                 op.abstain(self, str(error) or type(error).__name__)
                 if op.number in self.operations:
@@ -108,7 +121,7 @@ class Channel:
         with self.lock:
             if not op.done and not op.given_up:
                 self.write(_wire.cancel(op.number, code, reason))
-                self.expect_end(op)
+                self.expect_end(op, code)
 
     def limit(self, op: Operation, timeout: float) -> None:
         """Give a deadline to an operation that has none."""
@@ -117,10 +130,10 @@ class Channel:
                 op.timeout, op.due = timeout, monotonic() + timeout
                 self._next_due = min(self._next_due, op.due)
 
-    def expect_end(self, op: Operation) -> None:
+    def expect_end(self, op: Operation, code: int = _wire.CANCELLED) -> None:
         """Take it that the daemon is frozen unless it ends the operation soon."""
         with self.lock:
-            op.given_up, op.due = True, monotonic() + _CONFIRM_TIMEOUT
+            op.given_up, op.due = code, monotonic() + _CONFIRM_TIMEOUT
             self._next_due = min(self._next_due, op.due)
         self.serve_in_background()
 
@@ -148,9 +161,11 @@ class Channel:
             self._serving.add(me)
             while not finished() and not self.ended:
                 wait = _TICK if until == math.inf else min(_TICK, max(0.0, until - monotonic()))
-                if self._leader.setdefault(None, me) != me:
+                if self._outage:
+                    self._bide(me, wait)
+                elif self._leader.setdefault(None, me) != me:
                     self._follow(me, finished, wait)
-                elif not finished() and not self.ended:
+                elif not finished() and not self.ended and not self._outage:
                     self._lead(wait, spin_until)
                 if not wait:
                     return
@@ -183,14 +198,14 @@ class Channel:
             heard = self._stream.read(wait * 1000, spin_until, self._act)
         except (EOFError, ConnectionResetError):
             # The daemon closes its end only after it has let go of this client's memory.
-            self._end("the daemon has died, or has dropped this client and logged why", released=True)
+            self._lose_daemon()
             return
         if monotonic() >= self._next_due:
             self._expire(heard)
 
     def _act(self, kind: int, buffer: bytes, at: int) -> None:
-        if kind == _wire.FATAL:
-            self._cause = self._cause or f"the daemon closed the connection: {_wire.parse_text(buffer, at)}"
+        if kind == _wire.FATAL or kind >= _wire.GONE:
+            self._take_notice(kind, buffer, at)
             return
         op = self.operations.get(_wire.OP.unpack_from(buffer, at)[0])
         if op is None:
@@ -202,6 +217,42 @@ class Channel:
                 op.on_frame(self, kind, buffer, at)
             except Exception as error:  # noqa: BLE001 - it becomes the operation's error, at both ends
                 op.reject(self, error)
+
+    def _take_notice(self, kind: int, buffer: bytes, at: int) -> None:
+        if kind == _wire.FATAL:
+            self._cause = self._cause or f"the daemon closed the connection: {_wire.parse_text(buffer, at)}"
+        elif kind == _wire.PARTING:
+            self._parting = _wire.parse_parting(buffer, at)
+        elif kind == _wire.GONE:
+            group, rank, orderly, cause = _wire.parse_gone(buffer, at)
+            if record := self.groups.get(group):
+                record.gone[rank] = {"rank": rank, "orderly": orderly, "cause": cause}
+
+    def _lose_daemon(self) -> None:
+        wait, unfinished = self._parting or (self._attached.grace, None)
+        cause = f"the daemon has {'stopped' if self._parting else 'died'} on node {self._attached.node!r}"
+        with self.lock:
+            if self._cause or not wait:
+                self._end(cause, released=True)
+                return
+            self._stream.broken = True
+            self._outage = Outage(self, self._attached.path, cause, wait, unfinished)
+        self.serve_in_background()
+
+    def _bide(self, me: int, wait: float) -> None:
+        """Take one turn of an outage. No signal handler interrupts the background thread, so that alone acts."""
+        if me != self._thread.ident or not (outage := self._outage):
+            self.serve_in_background()
+        elif cause := outage.step(self._cause):
+            self._end(cause, released=True)
+        if self._outage:
+            sleep(wait)
+
+    def adopt(self, attached: _socket.Attached) -> None:
+        """End an outage. The lock is held until the new daemon has been told everything."""
+        self._stream.close()
+        self._attached, self._stream = attached, Stream(attached.connection)
+        self._parting = self._outage = None
 
     def _expire(self, heard: bool) -> None:
         now = monotonic()
@@ -221,7 +272,7 @@ class Channel:
                 for region in () if released else op.regions:
                     region.detach()
                 self.finish(op, op.failure(DaemonError, self._cause))
-            self.ended = True
+            self.ended, self._outage = True, None
             self._stream.close()
             self.memory.close()
         self._jobs.put(None)
@@ -236,8 +287,12 @@ class Channel:
             self.serve(op)
 
     def leave(self, group: int) -> None:
-        self.groups.discard(group)
-        self.write(_wire.leave(group))
+        with self.lock:
+            self.write(_wire.leave(group))
+            if self._stream.broken:
+                self.left.append(group)
+            else:
+                self.groups.pop(group, None)
 
     def close_when_idle(self) -> None:
         """Close once the operations in flight have ended, now that nobody can start another."""
@@ -252,6 +307,8 @@ class Channel:
         if self.interrupted():
             self.later(self.close)
             return
+        # If the daemon is back, telling it spares the other ranks the wait for this one.
+        self._serve(lambda: not self._outage, monotonic() + _IDLE_TICK)
         closing = Closing()
         self._cause = self._cause or "the connection was closed"
         self.settle(self._cause)
@@ -290,18 +347,30 @@ class Channel:
             self._in_background = True
             self._jobs.put(None)
 
+    def _has_work(self) -> bool:
+        return bool(self.operations or self._stream.backlog or self._outage)
+
+    def _look_up(self) -> None:
+        with self.lock:
+            news = not self.ended and self._stream.has_news()
+        if news:
+            self._serve(self._has_work, monotonic() + _TICK)
+
     def _work(self) -> None:
         while not (self.ended and self._jobs.empty()):
-            job = self._jobs.get()
+            try:
+                job = self._jobs.get(timeout=_IDLE_TICK)
+            except queue.Empty:
+                job = self._look_up
             try:
                 if job:
                     job()
             except Exception:
                 logging.getLogger("p2pd").exception("a future's callback failed")
             del job  # it may hold the last reference to a tensor
-            self._serve(lambda: not (self.operations or self._stream.backlog) or not self._jobs.empty())
+            self._serve(lambda: not self._has_work() or not self._jobs.empty())
             with self.lock:
-                self._in_background = bool(self.operations or self._stream.backlog)
+                self._in_background = self._has_work()
                 if self._in_background and self._jobs.empty():
                     self._jobs.put(None)
 

@@ -7,25 +7,24 @@ from . import _buffer, _call, _wire
 from ._call import Call
 from ._operation import Operation
 from ._piece import Piece, overlap
+from ._record import EVERYONE, Record
 
 if TYPE_CHECKING:
     from ._channel import Channel
 
 _UNUSED = (_wire.STAGED, 0, 0)
-# A group's record of what it has sent to each rank counts its collectives under this key.
-_EVERYONE = -1
 
 
 class Collective(Operation):
-    def __init__(self, group: int, name: str, sent: dict[int, int], call: Call) -> None:
-        self.group, self._name, self._sent, self._kind = group, name, sent, call.kind
+    def __init__(self, record: Record, call: Call) -> None:
+        self.group, self._record, self._kind = record.number, record, call.kind
         self._call: Call | None = call
         self._inline = call.in_size <= _wire.MAX_INLINE and call.out_size <= _wire.MAX_INLINE
         self._final: Piece | None = None  # if set, where the result is copied at the end
-        self._work = self._seq = 0
+        self._work = 0
 
     def describe(self) -> str:
-        return f"{_call.NAMES[self._kind]} in group {self._name!r}"
+        return f"{_call.NAMES[self._kind]} in group {self._record.name!r}"
 
     def _untangle(self, call: Call) -> bool:
         """Return whether the input and the output still overlap.
@@ -71,15 +70,18 @@ class Collective(Operation):
         agreed = (call.kind, call.reduction, call.root, call.element, call.size)
         sizes = (call.blocks, call.sends, call.receives)
         places = (source, target, work, held, data)
-        return _wire.collective(self.number, self.group, self._seq, agreed, call.dtype, sizes, *places)
+        return _wire.collective(self.number, self.group, self.collective, agreed, call.dtype, sizes, *places)
 
     def _take_number(self) -> None:
-        self._seq = self._sent[_EVERYONE] = self._sent.get(_EVERYONE, 0) + 1
+        self.collective = self._record.sent[EVERYONE] = self._record.sent.get(EVERYONE, 0) + 1
 
     def abstain(self, channel: "Channel", reason: str) -> None:
-        if not self._seq:
+        if not self.collective:
             self._take_number()
-        channel.write(_wire.abstain(self.group, self._seq, reason))
+        channel.write(_wire.abstain(self.group, self.collective, reason))
+
+    def has_begun(self, orderly: bool) -> bool:
+        return self.posted and not (orderly or self._inline)
 
     def on_frame(self, channel: "Channel", kind: int, buffer: bytes, at: int) -> None:
         call = self._call
@@ -108,6 +110,8 @@ class Collective(Operation):
         super().on_done(channel, code, text)
 
     def release(self, channel: "Channel") -> None:
+        if self.done and not self.error and self.collective > self._record.written:
+            self._record.written = self.collective
         super().release(channel)
         self._call = self._final = None
         if not self._inline:

@@ -10,12 +10,11 @@ from ._arguments import DEFAULT_TIMEOUT, integer, seconds
 from ._channel import Channel
 from ._errors import InvalidError
 from ._group import Group
-from ._operation import Question
+from ._operation import Join, Question
 from ._profile import Folder, Nodes, Profile, names
 
 _MAX_GROUP_SIZE = 1 << 14
 _MAX_TEXT = 1 << 10
-_NONCE_SIZE = 16
 # A daemon that is not frozen says hello at once.
 _WELCOME_TIMEOUT = 10.0
 
@@ -44,17 +43,14 @@ class Daemon:
         """
         size = integer("size", size, 1, _MAX_GROUP_SIZE)
         rank = integer("rank", rank, 0, size - 1)
-        name, secret, nonce = _text("name", name), _text("token", token or ""), os.urandom(_NONCE_SIZE)
-        op = Question(
-            f"join group {name!r} as rank {rank} of {size}", lambda op: _wire.join(op, rank, size, nonce, name, secret)
-        )
+        op = Join(_text("name", name), rank, size, _text("token", token or ""))
         try:
             self._channel.run(op, seconds(timeout))
         except BaseException:
             self._channel.leave(op.number)  # it may have formed just as the wait was interrupted
             raise
-        self._channel.groups.add(op.number)
-        return Group(self._channel, self, op.number, name, rank, op.result["nodes"])
+        assert op.record
+        return Group(self._channel, self, op.record, rank, op.result["nodes"])
 
     def status(self, group: str | None = None, *, timeout: float | None = DEFAULT_TIMEOUT) -> dict[str, Any]:
         """Return what `p2pd status --json` prints. A named group is diagnosed on all its nodes, and others left out."""
@@ -112,10 +108,10 @@ def _text(name: str, value: Any) -> str:
 
 def connect(socket: str | os.PathLike[str] | None = None, *, timeout: float | None = _WELCOME_TIMEOUT) -> Daemon:
     """Attach to the daemon: at `socket`, or else P2PD_SOCKET, or else the user's own socket and then the system's."""
-    connection, node, regions = _socket.attach(None if socket is None else os.fspath(socket), seconds(timeout))
-    channel = Channel(connection, regions)
+    attached = _socket.attach(None if socket is None else os.fspath(socket), seconds(timeout))
+    channel = Channel(attached)
     _channels.add(channel)
-    return Daemon(channel, node)
+    return Daemon(channel, attached.node)
 
 
 def _close_all() -> None:

@@ -12,6 +12,7 @@ from ._errors import InvalidError
 from ._future import Future
 from ._operation import Operation, Recv, Send
 from ._payload import library
+from ._record import Record
 
 _MIN_TAG, _MAX_TAG = -(2**63), 2**63 - 1
 
@@ -22,19 +23,17 @@ class Group(Collectives):
     A tensor is a NumPy array, a PyTorch tensor or any buffer, with any strides. A dict of them travels as one message.
     """
 
-    def __init__(self, channel: Channel, owner: object, number: int, name: str, rank: int, nodes: list[str]) -> None:
+    def __init__(self, channel: Channel, owner: object, record: Record, rank: int, nodes: list[str]) -> None:
         self._channel = channel
         self._owner = owner  # the connection stays open while a group is held
-        self._number = number
-        self._name = name
+        self._record = record
         self._rank = rank
         self._nodes = tuple(nodes)
-        self._sent: dict[int, int] = {}
 
     @property
     def name(self) -> str:
         """The group's name."""
-        return self._name
+        return self._record.name
 
     @property
     def rank(self) -> int:
@@ -95,9 +94,9 @@ class Group(Collectives):
         if channel.interrupted():
             channel.later(self.close)
             return
-        channel.settle("the group was closed", self._number)
-        channel.leave(self._number)
-        channel.settle("the group was closed", self._number)  # those that other threads started meanwhile
+        channel.settle("the group was closed", self._record.number)
+        channel.leave(self._record.number)
+        channel.settle("the group was closed", self._record.number)  # those that other threads started meanwhile
 
     def __enter__(self) -> "Group":  # noqa: PYI034
         return self
@@ -106,11 +105,11 @@ class Group(Collectives):
         self.close()
 
     def __repr__(self) -> str:
-        return f"<p2pd.Group {self._name!r}, rank {self._rank} of {self.size}>"
+        return f"<p2pd.Group {self._record.name!r}, rank {self._rank} of {self.size}>"
 
     def _send(self, tensor: Any, dst: int, tag: int) -> Send:
         dst = integer("dst", dst, 0, len(self._nodes) - 1)
-        return Send(self._number, self._name, self._sent, dst, integer("tag", tag, _MIN_TAG, _MAX_TAG), tensor)
+        return Send(self._record, dst, integer("tag", tag, _MIN_TAG, _MAX_TAG), tensor)
 
     def _recv(self, src: int | None, tag: int, out: Any, device: Any) -> Recv:
         src = _wire.ANY_SOURCE if src is None else integer("src", src, 0, len(self._nodes) - 1)
@@ -118,18 +117,18 @@ class Group(Collectives):
             if out is not None:
                 raise InvalidError("give out or device, not both")
             device = None if device == "cpu" else library("torch").check_device(device)
-        return Recv(self._number, self._name, src, integer("tag", tag, _MIN_TAG, _MAX_TAG), out, device)
+        return Recv(self._record, src, integer("tag", tag, _MIN_TAG, _MAX_TAG), out, device)
 
     def _call(self, kind: int, out: Any, tensor: Any, root: int = 0) -> Call:
         return Call(kind, self._rank, len(self._nodes), out, tensor, root)
 
     def _run_collective(self, call: Call, timeout: float | None) -> Any:
-        op = Collective(self._number, self._name, self._sent, call)
+        op = Collective(self._record, call)
         self._channel.run(op, seconds(timeout))
         return op.result
 
     def _start_collective(self, call: Call, timeout: float | None) -> Future[Any]:
-        return self._start(Collective(self._number, self._name, self._sent, call), timeout)
+        return self._start(Collective(self._record, call), timeout)
 
     def _start(self, op: Operation, timeout: float | None) -> Future[Any]:
         self._channel.start(op, seconds(timeout))

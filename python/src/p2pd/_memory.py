@@ -1,12 +1,16 @@
 """The memory that one connection has shared with its daemon."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from . import _wire
 from ._errors import LimitError
 from ._operation import Operation
 from ._payload import Payload
 from ._shm import Region, region_holding
+
+if TYPE_CHECKING:
+    from ._channel import Channel
 
 
 class _WorkArea:
@@ -19,12 +23,9 @@ class _WorkArea:
 class Memory:
     """The channel's lock guards it."""
 
-    def __init__(
-        self, write: Callable[[bytes, int], None], later: Callable[[Callable[[], None]], None], regions: int
-    ) -> None:
+    def __init__(self, channel: "Channel", regions: int) -> None:
         self._max_regions = regions  # further tensors are staged like any other
-        self._write = write
-        self._later = later
+        self._write, self._later, self._lock = channel.write, channel.later, channel.lock
         self._staging: dict[int, Region] = {}
         self._mapped: set[int] = set()
         self._work_areas: list[_WorkArea] = []
@@ -78,8 +79,17 @@ class Memory:
         self._write(_wire.map_region(region.number, region.size, region.use), region.fd)
 
     def _unmap(self, number: int) -> None:
-        self._write(_wire.unmap_region(number), -1)
-        self._mapped.discard(number)
+        with self._lock:
+            if number in self._mapped:  # a daemon that has restarted may never have had it
+                self._write(_wire.unmap_region(number), -1)
+                self._mapped.discard(number)
+
+    def share_again(self, regions: int, pending: Iterable[Operation]) -> None:
+        """Give a new daemon the staging, the work areas and the tensors in use. It gets others when they next are."""
+        used = {region.number: region for op in pending for region in op.regions}
+        self._max_regions, self._mapped = regions, set(used)
+        for region in (*self._staging.values(), *(area.region for area in self._work_areas), *used.values()):
+            self._map(region)
 
     def close(self) -> None:
         while self._staging:

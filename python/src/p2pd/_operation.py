@@ -1,11 +1,13 @@
 """What each kind of operation says to the daemon, and does when the daemon answers."""
 
 import json
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from . import _errors, _payload, _wire
 from ._payload import Payload
+from ._record import Record
 from ._shm import Region
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ _ERRORS = {
     _wire.LIMIT: _errors.LimitError,
     _wire.INVALID: _errors.InvalidError,
 }
+_NONCE_SIZE = 16
 _INLINE = (_wire.INLINE, 0, 0)
 
 
@@ -31,7 +34,7 @@ class Operation:
     group = 0
     timeout = 0.0
     due = 0.0
-    given_up = False
+    given_up = 0  # the code with which it was
     done = False
     result: Any = None
     error: _errors.Error | None = None
@@ -42,6 +45,10 @@ class Operation:
     source: int | None = None
     copied = -1
     callbacks: tuple[Callable[[], None], ...] = ()
+    # For posting it again: its request, whether the daemon was there to get that, and its number if it is a collective.
+    frame = b""
+    posted = False
+    collective = 0
 
     def describe(self) -> str:
         raise NotImplementedError
@@ -52,6 +59,14 @@ class Operation:
 
     def abstain(self, channel: "Channel", reason: str) -> None:
         """Learn that the request may not have been written. The channel's lock is held."""
+
+    def has_begun(self, orderly: bool) -> bool:
+        """Tell whether it must fail now that its daemon has gone, which had finished what had begun if `orderly`."""
+        return False
+
+    def give_up(self, channel: "Channel", cause: str) -> None:
+        """End it, as it was asked to, while there is no daemon."""
+        self.on_done(channel, self.given_up, cause)
 
     def failure(self, kind: type[_errors.Error], cause: object) -> _errors.Error:
         return kind(f"{self.describe()}: {cause}")
@@ -76,7 +91,7 @@ class Operation:
 
     def release(self, channel: "Channel") -> None:
         """Let go of tensors, now that it has ended. The channel's lock is held."""
-        self.payload, self.regions = None, ()
+        self.payload, self.regions, self.frame = None, (), b""
 
     def copy(self, channel: "Channel", key: int, move: Callable[[int, int, int], None], *span: int) -> None:
         """Answer a request to copy. If it is acted on twice, the slot may be another chunk's by the second time."""
@@ -89,7 +104,7 @@ class Operation:
         """Give up for a reason of this client's own, which the other end is told."""
         code = _wire.MISMATCH if isinstance(error, _errors.MismatchError) else _wire.FAILED
         channel.write(_wire.cancel(self.number, code, _explain(error)))
-        self.own_error = error
+        self.own_error, self.given_up = error, self.given_up or code
 
 
 def _explain(error: Exception) -> str:
@@ -109,15 +124,37 @@ class Question(Operation):
     def request(self, channel: "Channel") -> bytes:
         return self._frame(self.number)
 
+    def has_begun(self, orderly: bool) -> bool:
+        return self.posted
+
+
+class Join(Operation):
+    def __init__(self, name: str, rank: int, size: int, token: str) -> None:
+        self._name, self._rank, self._size, self._token = name, rank, size, token
+        self._nonce = os.urandom(_NONCE_SIZE)
+        self.record: Record | None = None
+
+    def describe(self) -> str:
+        return f"join group {self._name!r} as rank {self._rank} of {self._size}"
+
+    def request(self, channel: "Channel") -> bytes:
+        return _wire.join(self.number, self._rank, self._size, self._nonce, self._name, self._token)
+
+    def on_done(self, channel: "Channel", code: int, text: str) -> None:
+        if code == _wire.OK:
+            self.record = Record(self.number, self._name, self._token, self._rank, self._nonce, json.loads(text))
+            channel.groups[self.number] = self.record
+        super().on_done(channel, code, text)
+
 
 class Send(Operation):
-    def __init__(self, group: int, name: str, sent: dict[int, int], dst: int, tag: int, value: Any) -> None:
-        self.group, self._name, self._sent, self._dst, self._tag = group, name, sent, dst, tag
+    def __init__(self, record: Record, dst: int, tag: int, value: Any) -> None:
+        self.group, self._record, self._dst, self._tag = record.number, record, dst, tag
         self.payload = Payload(value, False)
         self._meta = self.payload.describe()
 
     def describe(self) -> str:
-        return f"send to rank {self._dst} in group {self._name!r}, tag {self._tag}"
+        return f"send to rank {self._dst} in group {self._record.name!r}, tag {self._tag}"
 
     def request(self, channel: "Channel") -> bytes:
         payload = self.payload
@@ -127,8 +164,13 @@ class Send(Operation):
             place, data, self.inline_size = _INLINE, payload.to_bytes(), size
         else:
             place, data = channel.memory.place(self, payload, _wire.SEND_STAGING), b""
-        seq = self._sent[self._dst] = self._sent.get(self._dst, 0) + 1
+        sent = self._record.sent
+        self._seq = seq = sent[self._dst] = sent.get(self._dst, 0) + 1
         return _wire.send(self.number, self.group, self._dst, self._tag, seq, size, place, self._meta, data)
+
+    def give_up(self, channel: "Channel", cause: str) -> None:
+        doubtful = self._seq <= self._record.doubtful.get(self._dst, 0)
+        super().give_up(channel, f"{cause}, so whether the message arrived is not known" if doubtful else cause)
 
     def on_frame(self, channel: "Channel", kind: int, buffer: bytes, at: int) -> None:
         assert self.payload
@@ -137,8 +179,8 @@ class Send(Operation):
 
 
 class Recv(Operation):
-    def __init__(self, group: int, name: str, src: int, tag: int, out: Any, device: Any) -> None:
-        self.group, self._name, self._src, self._tag, self._device = group, name, src, tag, device
+    def __init__(self, record: Record, src: int, tag: int, out: Any, device: Any) -> None:
+        self.group, self._record, self._src, self._tag, self._device = record.number, record, src, tag, device
         self._meta = None
         if out is not None:
             self.payload = Payload(out, True)
@@ -146,10 +188,13 @@ class Recv(Operation):
 
     def describe(self) -> str:
         source = "any rank" if self._src == _wire.ANY_SOURCE else f"rank {self._src}"
-        return f"receive from {source} in group {self._name!r}, tag {self._tag}"
+        return f"receive from {source} in group {self._record.name!r}, tag {self._tag}"
 
     def request(self, channel: "Channel") -> bytes:
         return _wire.recv(self.number, self.group, self._src, self._tag)
+
+    def has_begun(self, orderly: bool) -> bool:
+        return self.source is not None
 
     def on_frame(self, channel: "Channel", kind: int, buffer: bytes, at: int) -> None:
         if kind == _wire.MATCHED:
@@ -163,8 +208,10 @@ class Recv(Operation):
         else:
             self._deliver(channel, self.payload)
 
-    def _matched(self, channel: "Channel", source: int, size: int, meta: bytes, data: bytes | None) -> None:
-        self.source = source
+    def _matched(self, channel: "Channel", source: int, seq: int, size: int, meta: bytes, data: bytes | None) -> None:
+        self.source, matched = source, self._record.matched
+        if seq > matched.get(source, 0):
+            matched[source] = seq
         payload = self.payload
         if payload is None:
             payload = self.payload = _payload.allocate(meta, self._device)

@@ -26,6 +26,7 @@ Nodes = str | Iterable[str] | None
 Folder = str | os.PathLike[str]
 
 _FORMATS = ("perfetto", "hta")
+_RANK_FILES = "p2pd-rank-*.json.gz"
 _MAX_REQUEST = 4 << 20
 _log = logging.getLogger("p2pd")
 
@@ -33,7 +34,8 @@ _log = logging.getLogger("p2pd")
 class Profile:
     """What `Daemon.profile` starts. Leaving its `with` block stops it, and keeps it for `summary` and `dump`.
 
-    It ends on every node with `close`, with this object, or with this process. A call fails only if no node answers.
+    It ends on every node with `close`, with this process, or with this object unless that is dumping periodically.
+    A call fails only if no node answers.
     """
 
     def __init__(
@@ -154,7 +156,7 @@ class Profile:
                 self.files += self._drain()
             except (Error, OSError) as error:
                 _log.warning("p2pd: a dump failed, and the next will hold its part: %s", error)
-            if all(node["state"] == "stopped" for node in self.nodes.values()):
+            if not any(node["state"] in ("recording", "paused") for node in self.nodes.values()):
                 return
 
     def _end_periodic(self) -> None:
@@ -210,6 +212,9 @@ def _write(folder: Path, pages: Iterator[tuple[str, bytes]]) -> list[Path]:
                 file.write(data)
         for path, draft in drafts.items():
             draft.replace(path)
+        for path in folder.glob(_RANK_FILES) if any(path.match(_RANK_FILES) for path in drafts) else ():
+            if path not in drafts:  # HTA would take an earlier dump's rank for one of these
+                path.unlink()
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import struct
+from typing import NamedTuple
 
 from . import _wire
 from ._arguments import DEFAULT_TIMEOUT
@@ -13,6 +14,20 @@ _SYSTEM_SOCKET = "/run/p2pd/p2pd.sock"
 _CREDENTIALS = struct.Struct("iII")
 _MAX_WELCOME = 4096
 _LEAST_TIMEOUT = 0.001  # to a socket, 0 means non-blocking
+
+
+class Attached(NamedTuple):
+    """A connection that the daemon has welcomed."""
+
+    connection: socket.socket
+    path: str
+    node: str
+    regions: int  # of tensors, that it may map
+    grace: float  # for how long to wait for the daemon if it dies
+
+
+class RefusalError(DaemonError):
+    """The daemon has answered, and will not have this client."""
 
 
 def _user_sockets() -> list[str]:
@@ -43,7 +58,7 @@ def _dial(path: str, own: bool, timeout: float) -> socket.socket | None:
     return connection
 
 
-def _greet(connection: socket.socket) -> tuple[str, int]:
+def _greet(connection: socket.socket) -> tuple[str, int, float]:
     with contextlib.ExitStack() as cleanup:
         pidfds = []
         with contextlib.suppress(OSError, AttributeError):  # old kernels have none, and the socket alone must do
@@ -54,25 +69,27 @@ def _greet(connection: socket.socket) -> tuple[str, int]:
         length = int.from_bytes(stream.read(_wire.LENGTH.size), "little")
         frame = stream.read(length) if length <= _MAX_WELCOME else b""
     if frame[:1] == bytes([_wire.FATAL]):
-        raise ConnectionError(_wire.parse_text(frame, 1))
+        raise ConnectionAbortedError(_wire.parse_text(frame, 1))
     if frame[:1] != bytes([_wire.WELCOME]):
         raise ConnectionError("it does not speak p2pd's protocol")
     return _wire.parse_welcome(frame, 1)[1:]
 
 
-def attach(named: str | None, timeout: float) -> tuple[socket.socket, str, int]:
-    """Return a connection that the daemon has welcomed, its node's name, and how many regions it may map."""
+def attach(named: str | None, timeout: float) -> Attached:
     timeout = min(max(timeout, _LEAST_TIMEOUT), DEFAULT_TIMEOUT)
     named = named or os.environ.get("P2PD_SOCKET")
     paths = [named] if named else [*_user_sockets(), _SYSTEM_SOCKET]
     for path in paths:
         if connection := _dial(path, path.startswith("@") if named else path != _SYSTEM_SOCKET, timeout):
             try:
-                return connection, *_greet(connection)
+                return Attached(
+                    connection, path if path.startswith("@") else os.path.abspath(path), *_greet(connection)
+                )
             except (OSError, struct.error) as error:
                 connection.close()
                 cause = "it does not answer" if isinstance(error, TimeoutError) else error
-                raise DaemonError(f"the daemon at {path} did not accept this client: {cause}") from None
+                kind = RefusalError if isinstance(error, ConnectionAbortedError) else DaemonError
+                raise kind(f"the daemon at {path} did not accept this client: {cause}") from None
     raise DaemonError(
         f"no p2pd daemon is listening at {' or '.join(paths)}: "
         "start one with `p2pd serve`, or set P2PD_SOCKET to its socket"

@@ -22,6 +22,7 @@ class Stream:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self.socket = connection
+        self.broken = False  # a write has found that the daemon has gone
         self.backlog: deque[tuple[memoryview, int]] = deque()
         self._sent: list[int] = []  # how much of the oldest frame has gone and is not yet accounted for
         # What has been read, behind the position of the first frame in it that has not been acted on.
@@ -52,6 +53,7 @@ class Stream:
                 except BlockingIOError:
                     return
                 except OSError:
+                    self.broken = True
                     self._drop_backlog()  # reading finds out why, with the daemon's last words
                     return
             rest = frame[self._sent[0] :]
@@ -88,6 +90,12 @@ class Stream:
         self._act_on_frames(act)
         return True
 
+    def has_news(self) -> bool:
+        """Tell whether there is something to read, or the end. Any thread may ask."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLIN)
+        return bool(poll.poll(0))
+
     def _await(self, wait_ms: float, spin_until: float) -> bool:
         poll = (self._either if self.backlog else self._readable).poll
         while monotonic() < spin_until:
@@ -105,5 +113,6 @@ class Stream:
         return at > start
 
     def close(self) -> None:
+        self.broken = True
         self._drop_backlog()
         self.socket.close()

@@ -1,6 +1,6 @@
 """Frames of the socket protocol. internal/proto is the twin of this file."""
 
-from struct import Struct, pack
+from struct import Struct, pack, unpack_from
 
 VERSION = 1
 MAX_INLINE = 32 << 10
@@ -17,7 +17,7 @@ ANY_SOURCE = -1
 OK, CANCELLED, TIMED_OUT, MISMATCH, PEER_LOST, ABORTED, REFUSED, LIMIT, INVALID, FAILED = range(10)
 TENSORS, SEND_STAGING, RECV_STAGING, WORK = range(4)
 INLINE, STAGED, SHARED = range(3)
-WELCOME, FATAL, DONE, MATCHED, COPY, ARRIVED, STAGE, RESULT, PULL = range(64, 73)
+WELCOME, FATAL, DONE, MATCHED, COPY, ARRIVED, STAGE, RESULT, PULL, GONE, PARTING = range(64, 75)
 (
     _HELLO,
     _MAP,
@@ -37,7 +37,9 @@ WELCOME, FATAL, DONE, MATCHED, COPY, ARRIVED, STAGE, RESULT, PULL = range(64, 73
     _ABSTAIN,
     _MEET,
     _PROFILE,
-) = range(1, 19)
+    _DOCTOR,
+    _RESUME,
+) = range(1, 21)
 
 Place = tuple[int, int, int]
 """How a payload passes, and for SHARED its region and offset."""
@@ -58,6 +60,8 @@ _COPY_BODY = Struct("<Qqqq")
 _COLLECTIVE_HEAD = Struct("<QQQBBiqq")
 _COLLECTIVE_TAIL = Struct("<BQqBQqQ?I")
 _STAGE_BODY = Struct("<qqqq?")
+_GONE_BODY = Struct("<Qi?")
+_PARTING_BODY = Struct("<qI")
 _NO_SIZES = bytes(3 * LENGTH.size)
 
 
@@ -74,6 +78,11 @@ def _text(field: str) -> bytes:
     return _bytes(field.encode(errors="backslashreplace"))
 
 
+def as_sent(text: str) -> str:
+    """Return the text that the daemon gets for this one."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def hello() -> bytes:
     return _frame(_HELLO, _text("p2pd"), _INTS.pack(VERSION, VERSION))
 
@@ -88,6 +97,10 @@ def unmap_region(region: int) -> bytes:
 
 def join(op: int, rank: int, size: int, nonce: bytes, name: str, token: str) -> bytes:
     return _frame(_JOIN, OP.pack(op), _INTS.pack(rank, size), _bytes(nonce), _text(name), _text(token))
+
+
+def resume(group: int, record: str) -> bytes:
+    return _frame(_RESUME, OP.pack(group), _text(record))
 
 
 def leave(group: int) -> bytes:
@@ -170,10 +183,23 @@ def parse_text(buffer: bytes, at: int) -> str:
     return buffer[at + LENGTH.size : at + LENGTH.size + length].decode(errors="replace")
 
 
-def parse_welcome(buffer: bytes, at: int) -> tuple[int, str, int]:
-    """Return the version, the node, and how many regions of tensors the client may map."""
+def parse_welcome(buffer: bytes, at: int) -> tuple[int, str, int, float]:
+    """Return the version, the node, how many regions of tensors the client may map, and how long to wait if it dies."""
     version, length = _INTS.unpack_from(buffer, at)
-    return version, parse_text(buffer, at + LENGTH.size), LENGTH.unpack_from(buffer, at + _INTS.size + length)[0]
+    regions, grace = unpack_from("<iq", buffer, at + _INTS.size + length)
+    return version, parse_text(buffer, at + LENGTH.size), regions, grace / 1000
+
+
+def parse_gone(buffer: bytes, at: int) -> tuple[int, int, bool, str]:
+    """Return the group, the rank, whether it left of its own accord, and the cause."""
+    group, rank, orderly = _GONE_BODY.unpack_from(buffer, at)
+    return group, rank, orderly, parse_text(buffer, at + _GONE_BODY.size)
+
+
+def parse_parting(buffer: bytes, at: int) -> tuple[float, set[int]]:
+    """Return how long to wait for the restart, and the groups in which something that is pending may have begun."""
+    wait, count = _PARTING_BODY.unpack_from(buffer, at)
+    return wait / 1000, set(unpack_from(f"<{count}Q", buffer, at + _PARTING_BODY.size))
 
 
 def parse_done(buffer: bytes, at: int) -> tuple[int, str]:
@@ -182,12 +208,12 @@ def parse_done(buffer: bytes, at: int) -> tuple[int, str]:
     return code, parse_text(buffer, at + _DONE_BODY.size - LENGTH.size) if length else ""
 
 
-def parse_matched(buffer: bytes, at: int) -> tuple[int, int, bytes, bytes | None]:
-    """Return the source, the size, the description, and the data if it is inline."""
-    _, src, _, size, inline, meta_length = _MATCHED_BODY.unpack_from(buffer, at)
+def parse_matched(buffer: bytes, at: int) -> tuple[int, int, int, bytes, bytes | None]:
+    """Return the source, the number, the size, the description, and the data if it is inline."""
+    _, src, seq, size, inline, meta_length = _MATCHED_BODY.unpack_from(buffer, at)
     meta = at + _MATCHED_BODY.size
     data = meta + meta_length + LENGTH.size
-    return src, size, buffer[meta : meta + meta_length], buffer[data : data + size] if inline else None
+    return src, seq, size, buffer[meta : meta + meta_length], buffer[data : data + size] if inline else None
 
 
 def parse_copy(buffer: bytes, at: int) -> tuple[int, int, int]:

@@ -110,7 +110,7 @@ class Member:
         waits, ops = not getattr(opts, "asyncOp", True), []
         for call in calls:
             call.out = None  # so that an operation which has ended holds no tensor
-            op, pieces = Collective(group._number, group.name, group._sent, call), call.source.parts()
+            op, pieces = Collective(group._record, call), call.source.parts()
             if call.target is not call.source:
                 pieces = (*pieces, *call.target.parts())
             if any(piece.ready for piece in pieces):

@@ -1,0 +1,32 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"time"
+
+	"p2pd/internal/daemon"
+)
+
+// stop follows the end of ctx.
+func (s *serveSettings) stop(ctx context.Context, d *daemon.Daemon, log *slog.Logger) {
+	if !errors.Is(context.Cause(ctx), errTerminated) || s.private != "" || s.config.RestartWait == 0 {
+		log.Info("stopping")
+		return
+	}
+	log.Info("stopping for a restart", "drain_timeout", s.drainTimeout, "restart_wait", s.config.RestartWait)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), s.drainTimeout)
+	defer cancel()
+	if groups := d.Drain(ctx); groups > 0 {
+		log.Warn("some operations had not finished in time, and will fail", "groups", groups)
+	}
+}
+
+// parseWait is parseDuration, or 0.
+func parseWait(text string) (time.Duration, error) {
+	if wait, err := time.ParseDuration(text); err == nil && wait == 0 {
+		return 0, nil
+	}
+	return parseDuration(text)
+}

@@ -1,0 +1,229 @@
+"""Jobs whose daemons are restarted, or killed, under them."""
+
+import itertools
+import os
+import re
+import signal
+import urllib.error
+import urllib.request
+
+import numpy as np
+import pytest
+from harness import PATIENCE, form, form_over, until
+
+import p2pd
+
+BULK = 1 << 20
+
+
+def exchange(ranks, value):
+    """Use every way in which bytes pass: inline, staged and shared, as messages and as collectives."""
+    for size, make in itertools.product((1, BULK), (np.empty, p2pd.empty)):
+        arrays = [make(size, np.float32) for _ in ranks]
+        for array in arrays:
+            array[:] = value
+        for future in [rank.iall_reduce(array, timeout=PATIENCE) for rank, array in zip(ranks, arrays, strict=True)]:
+            future.wait()
+        sends = [rank.isend(array, (rank.rank + 1) % rank.size) for rank, array in zip(ranks, arrays, strict=True)]
+        for rank in ranks:
+            assert (rank.recv((rank.rank - 1) % rank.size, timeout=PATIENCE) == value * len(ranks)).all()
+        for send in sends:
+            send.wait()
+
+
+def test_what_waits_across_restarts_happens_once_and_in_order(site):
+    a, b = site.pair()
+    ranks = form("job", a, a, b)
+    exchange(ranks, 1)
+    receives = [ranks[0].irecv(2, tag=1), ranks[2].irecv(0, tag=1), ranks[1].irecv(0, tag=1)]
+    messages = [np.full(size, i) for i, size in enumerate((1, BULK, 1))]
+    sends = [ranks[src].isend(message, dst, tag=2) for src, dst in ((0, 2), (2, 1), (1, 0)) for message in messages]
+    barriers = [ranks[0].ibarrier(), ranks[2].ibarrier()]
+    for node in (a, b, a):
+        node.restart()
+    assert not any(future.done() for future in receives + sends + barriers)
+    ranks[1].barrier(timeout=PATIENCE)
+    for src, dst in ((2, 0), (0, 2), (0, 1)):
+        ranks[src].send(bytes([src, dst]), dst, tag=1)
+    assert [bytes(future.result()) for future in receives] == [b"\2\0", b"\0\2", b"\0\1"]
+    for (src, dst), message in itertools.product(((0, 2), (2, 1), (1, 0)), messages):
+        assert np.array_equal(ranks[dst].recv(src, tag=2), message)
+    for future in sends + barriers:
+        future.wait()
+    with pytest.raises(p2pd.TimeoutError):
+        ranks[2].recv(0, tag=2, timeout=0.05)
+    exchange(ranks, 2)
+
+
+def test_idle_groups_carry_on_after_sigkill(site):
+    a, b = site.pair()
+    ranks = form("job", a, b, b)
+    exchange(ranks, 1)
+    posted = [ranks[0].irecv(1, tag=1), ranks[1].irecv(0, tag=1)]
+    for value, node in enumerate((a, b), 2):
+        node.restart(signal.SIGKILL)
+        exchange(ranks, value)
+    for rank in (0, 1):
+        ranks[rank].send(bytes([rank]), 1 - rank, tag=1)
+    assert [bytes(future.result()) for future in posted] == [b"\1", b"\0"]
+
+
+def stalled_receiver(node, group):
+    """Return a trainer that has stopped itself in the middle of a receive. It prints how that ends."""
+    return node.trainer(f"""
+        import os, signal
+        future = p2pd.connect().group({group!r}, 1, 2).irecv(0, out=bytearray(200 << 20))
+        while future.source is None:
+            pass
+        os.kill(os.getpid(), signal.SIGSTOP)
+        try:
+            print(future.result().count(7))
+        except p2pd.Error as error:
+            print(error)
+    """)
+
+
+def stall(a, b):
+    receiver = stalled_receiver(b, "stalled")
+    sender = a.connect().group("stalled", 0, 2)
+    send = sender.isend(b"\7" * (200 << 20), 1)
+    os.waitpid(receiver.pid, os.WUNTRACED)
+    return sender, send, receiver
+
+
+def readiness(node):
+    try:
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{node.http}/readyz").status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def test_a_matched_transfer_is_finished_before_the_daemon_goes(site):
+    a, b = site.pair()
+    _, send, receiver = stall(a, b)
+    assert readiness(a) == 200
+    a.process.terminate()
+    until(lambda: readiness(a) == 503, "it to stop being ready")
+    receiver.send_signal(signal.SIGCONT)
+    send.wait()
+    assert (receiver.communicate()[0], a.process.wait()) == (f"{200 << 20}\n", 0)
+
+
+@pytest.mark.parametrize(("how", "which"), [(signal.SIGKILL, 0), (signal.SIGKILL, 1), (signal.SIGTERM, 0)])
+def test_a_transfer_that_is_cut_short_names_the_node_and_spares_other_groups(site, how, which):
+    nodes = site.pair("--drain-timeout=300ms")
+    others = form("others", *nodes)
+    sender, send, receiver = stall(*nodes)
+    nodes[which].restart(how)
+    receiver.send_signal(signal.SIGCONT)
+    name = nodes[which].name
+    with pytest.raises(p2pd.Error, match=f'daemon of node[^:]*"{name}"'):
+        send.wait(PATIENCE)
+    assert name in re.findall(r"""['"](\w)['"]""", receiver.communicate()[0])
+    with pytest.raises(p2pd.PeerLostError):  # it must not be taken for the one that was lost
+        sender.send(b"next", 1)
+    exchange(others, 1)
+
+
+def test_a_message_whose_receipt_was_lost_is_not_delivered_twice(site):
+    a, b = site.pair()
+    sender, receiver = form("job", a, b)
+    send = sender.isend(b"once", 1)
+    receiver.irecv(0, tag=9)
+    until(lambda: "waiting to send" in b.run("status"), "the offer")
+    a.process.send_signal(signal.SIGSTOP)
+    assert bytes(receiver.recv(0)) == b"once"
+    a.restart(signal.SIGKILL)
+    for future in (send, receiver.irecv(0)):
+        with pytest.raises(p2pd.PeerLostError, match='"a"'):
+            future.wait(PATIENCE)
+
+
+def test_a_collective_that_some_rank_has_finished_fails_the_group(site):
+    a, b = site.pair()
+    early, late = form("job", a, b)
+    pending = early.iall_reduce(np.ones(1))
+    until(lambda: b.connect().status("job")["diagnoses"][0]["ranks"][0]["pending"], "its call")
+    a.process.send_signal(signal.SIGSTOP)
+    assert late.all_reduce(np.ones(1)) == 2
+    a.restart(signal.SIGKILL)
+    for future in (pending, late.ibarrier()):
+        with pytest.raises(p2pd.PeerLostError, match=r'"a".* ended in the middle of a collective'):
+            future.wait(PATIENCE)
+
+
+def test_timeouts_and_close_work_while_the_daemon_is_away(site):
+    a, b = site.pair()
+    daemon = a.connect()
+    ranks = form_over("job", [daemon, b.connect()])
+    a.stop()
+    with pytest.raises(p2pd.TimeoutError, match="stopped on node 'a'"):
+        ranks[0].barrier(timeout=0.05)
+    assert 'node "a" is restarting' in b.run("status")
+    a.start()
+    with pytest.raises(p2pd.AbortedError):
+        ranks[1].barrier(timeout=PATIENCE)
+    exchange(ranks, 1)
+    a.stop()
+    pending = ranks[0].irecv(1)
+    daemon.close()
+    with pytest.raises(p2pd.CancelledError):
+        pending.wait()
+    until(lambda: not daemon._channel._thread.is_alive(), "its thread to end")
+
+
+def test_sigint_is_no_restart(site):
+    a, b = site.pair()
+    ranks = form("job", a, b)
+    a.stop(signal.SIGINT)
+    for rank, error in zip(ranks, (p2pd.DaemonError, p2pd.PeerLostError), strict=True):
+        with pytest.raises(error, match="stopping"):
+            rank.recv(1 - rank.rank, timeout=PATIENCE)
+
+
+TRAINER = """
+    import hashlib, select, sys, torch, torch.distributed as dist, p2pd.torch
+    torch.set_num_threads(1)
+    dist.init_process_group("p2pd", init_method="file://{store}", rank={rank}, world_size=3)
+
+    def train(goes_on):
+        torch.manual_seed(0)
+        layers = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.Tanh(), torch.nn.Linear(1024, 256))
+        model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
+        optimizer, data, steps = torch.optim.Adam(model.parameters()), torch.Generator().manual_seed({rank}), 0
+        while goes_on(steps):
+            x = torch.randn(8, 256, generator=data)
+            (model(x) - x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            steps += 1
+        return steps, hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in model.parameters())).hexdigest()
+
+    def until_told(steps):
+        if {rank} == 0 and steps % 5 == 4:
+            print("step")
+        told = torch.tensor([bool(select.select([sys.stdin], [], [], 0)[0])])
+        dist.broadcast(told, 0)
+        return not told
+
+    steps, disturbed = train(until_told)
+    print(disturbed, train(lambda done: done < steps)[1])
+    dist.destroy_process_group()
+"""
+
+
+def test_ddp_has_the_same_bits_when_its_daemons_are_restarted_in_turn(site):
+    a, b = site.pair()
+    trainers = [node.trainer(TRAINER.format(store=site.folder / "store", rank=r)) for r, node in enumerate((a, a, b))]
+
+    def last_collective(node):
+        groups = node.status()["groups"]
+        return groups[0]["last"]["number"] if groups and groups[0]["last"] else 0
+
+    assert trainers[0].stdout.readline() == "step\n"
+    for node in (a, b, a, b):
+        before = last_collective(node)
+        node.restart()
+        until(lambda: last_collective(node) > before + 20, "training to go on")  # noqa: B023
+    digests = [digest for trainer in trainers for digest in trainer.communicate("stop\n")[0].split()[-2:]]
+    assert (len(digests), len(set(digests)), len(digests[0])) == (6, 1, 64)
