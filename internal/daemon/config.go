@@ -3,6 +3,7 @@ package daemon
 import (
 	"io/fs"
 	"log/slog"
+	"net"
 	"net/netip"
 	"time"
 
@@ -29,6 +30,7 @@ type Config struct {
 	Socket      string // with @ in front, an abstract one, which only the daemon's own user may use
 	SocketMode  fs.FileMode
 	SocketGroup string
+	Inherited   *net.UnixListener // already bound to Socket, whose file is then left as it is
 
 	Bind                           netip.Addr
 	LinkPort, GossipPort, HTTPPort uint16

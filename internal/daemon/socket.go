@@ -45,6 +45,10 @@ func listenSocket(config Config) (_ *socket, err error) {
 			err = fmt.Errorf("socket %s: %w", path, err)
 		}
 	}()
+	if config.Inherited != nil { // no lock: whoever passed it keeps it listening, which turns a second daemon away
+		s.listener = config.Inherited
+		return s, nil
+	}
 	if s.abstract {
 		s.listener, err = new(net.ListenConfig).Listen(context.Background(), "unix", path)
 		return s, err
@@ -107,11 +111,18 @@ func (s *socket) claim(path string) (err error) {
 	case info.Mode().Type() != fs.ModeSocket:
 		return errors.New("something that is not a socket is there")
 	}
-	if conn, err := new(net.Dialer).DialContext(context.Background(), "unix", path); err == nil {
+	// Only a refusal proves that nobody listens.
+	switch conn, err := new(net.Dialer).DialContext(context.Background(), "unix", path); {
+	case err == nil:
 		conn.Close()
 		return taken
+	case errors.Is(err, unix.EAGAIN): // its backlog is full
+		return taken
+	case errors.Is(err, unix.ECONNREFUSED):
+		return os.Remove(path)
+	default:
+		return fmt.Errorf("it may be another user's live socket, so remove it yourself if it is not: %w", err)
 	}
-	return os.Remove(path)
 }
 
 func setGroup(path, name string) error {
