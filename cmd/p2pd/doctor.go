@@ -40,6 +40,7 @@ func doctorCommand() *cobra.Command {
 	var s serveSettings
 	settings := pflag.NewFlagSet("serve", pflag.ContinueOnError)
 	s.declareAll(settings)
+	settings.VisitAll(acceptAnyItem)
 	settings.Lookup("socket").Usage = "`path` of the daemon's socket (default: your own daemon's or the system's, and those of your jobs)"
 	settings.Lookup("key-file").Usage = "`file` of cluster keys (default: your own)"
 	settings.Lookup("join").Usage = "`host[:port]` of a seed to try, without joining it; may be repeated"

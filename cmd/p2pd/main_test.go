@@ -83,6 +83,9 @@ func TestABadConfigurationNamesTheLineAndTheCause(t *testing.T) {
 		"[serve]\nname = 'a'":             `line 1: "serve" is a table`,
 		"name = ['a', 'b']":               "line 1: name takes one value",
 		"key-file = 'a'\nkey_file = 'b'":  "line 2: key-file is set twice",
+		"\nmax-chunk = '1G'":              "line 2: max-chunk = 1G: not from 4KiB to 8MiB",
+		"links = 500":                     "line 1: links = 500: neither auto nor a number from 1 to 64",
+		"log-level = 'loud'":              "line 1: log-level = loud: not debug, info, warn or error",
 		"socket-mode = 0o660":             "line 1: socket-mode = 432: not an octal mode",
 	} {
 		_, err := p2pd(t, "serve", "--config", fileWith(t, content))

@@ -39,10 +39,10 @@ type linkSettings struct {
 
 func (s *linkSettings) declare(flags *pflag.FlagSet) {
 	size := func(bytes int64) string { return units.BytesSize(float64(bytes)) }
-	flags.StringSliceVar(&s.transports, "transport", []string{"tcp"}, "`kinds` of link to dial: tcp, quic or tcp,quic")
+	declareList(flags, &s.transports, "transport", []string{"tcp"}, checkTransport, "`kinds` of link to dial: tcp, quic or tcp,quic")
 	flags.Var(parsed(&s.config.Links, parseLinks, "auto"), "links", "`number` of data links to each peer, or auto")
-	flags.Var(parsed(&s.config.Chunks.Min, parseSize, size(daemon.DefaultChunks.Min)), "min-chunk", "`size` below which a tensor is not cut")
-	flags.Var(parsed(&s.config.Chunks.Max, parseSize, size(daemon.DefaultChunks.Max)), "max-chunk", "`size` of the largest chunk")
+	flags.Var(parsed(&s.config.Chunks.Min, parseChunk, size(daemon.DefaultChunks.Min)), "min-chunk", "`size` below which a tensor is not cut")
+	flags.Var(parsed(&s.config.Chunks.Max, parseChunk, size(daemon.DefaultChunks.Max)), "max-chunk", "`size` of the largest chunk")
 	flags.BoolVar(&s.encrypt, "encrypt", true, "encrypt TCP data links; they are plain only if both ends say --encrypt=false")
 }
 
@@ -69,13 +69,15 @@ type serveSettings struct {
 	file, keyFile string
 	private       string
 	level         slog.Level
+	liveLevel     slog.LevelVar   // level, as of the last SIGHUP
+	beatsFile     map[string]bool // the settings that a flag or a variable gave
 }
 
 func serveCommand() *cobra.Command {
 	var s serveSettings
 	cmd := &cobra.Command{
 		Use: "serve", Short: "Run the daemon", Args: takes(0, 0),
-		Long: "Run the daemon.\n\nEach flag has a variable (P2PD_KEY_FILE) and a key in the configuration file (key-file).\nA flag beats a variable, which beats the file. SIGHUP reads the key file again.",
+		Long: "Run the daemon.\n\nEach flag has a variable (P2PD_KEY_FILE) and a key in the configuration file (key-file).\nA flag beats a variable, which beats the file. SIGHUP reads the keys and the log level again.",
 		RunE: func(cmd *cobra.Command, _ []string) error { return s.serve(cmd) },
 	}
 	s.declareAll(cmd.Flags())
@@ -87,15 +89,15 @@ func (s *serveSettings) declareAll(flags *pflag.FlagSet) {
 	flags.SortFlags = false
 	flags.StringVar(&s.file, "config", "", "TOML `file` of settings")
 	flags.StringVar(&s.keyFile, "key-file", "", "`file` of cluster keys (default: your own, made if it is missing)")
-	flags.StringSliceVar(&c.Seeds, "join", nil, "`host[:port]` of a node to join; may be repeated")
+	declareList(flags, &c.Seeds, "join", nil, checkSeed, "`host[:port]` of a node to join; may be repeated")
 	flags.StringVar(&c.Name, "name", "", "this node's `name` (default: the hostname)")
 	flags.StringVar(&c.Cluster, "cluster", "", "`name` that keeps apart clusters that share a key")
 	flags.StringVar(&c.Socket, "socket", "", "`path` at which clients attach (default: your own)")
 	flags.Var(parsed(&c.SocketMode, parseMode, ""), "socket-mode", "the socket's `mode` (default: 0600, or 0660 if it has a group)")
 	flags.StringVar(&c.SocketGroup, "socket-group", "", "`group` whose members may attach")
 	s.declare(flags)
-	flags.StringSliceVar(&c.Interfaces, "interface", nil, "`pattern` of interfaces to use, or with ^ in front, not to; may be repeated")
-	flags.StringSliceVar(&c.Advertise, "advertise", nil, "`host[:link_port[:gossip_port]]` at which this node can also be reached; may be repeated")
+	declareList(flags, &c.Interfaces, "interface", nil, checkInterface, "`pattern` of interfaces to use, or with ^ in front, not to; may be repeated")
+	declareList(flags, &c.Advertise, "advertise", nil, checkAdvertised, "`host[:link_port[:gossip_port]]` at which this node can also be reached; may be repeated")
 	flags.Var(parsed(&c.Bind, parseBind, ""), "bind", "the one `address` to listen on (default: all)")
 	flags.Uint16Var(&c.LinkPort, "link-port", defaultLinkPort, "TCP and UDP `port` for links")
 	flags.Uint16Var(&c.GossipPort, "gossip-port", rendezvous.DefaultGossipPort, "TCP and UDP `port` for gossip")
@@ -106,10 +108,12 @@ func (s *serveSettings) declareAll(flags *pflag.FlagSet) {
 	flags.Var(parsed(&c.Idle, parseDuration, "30s"), "idle", "`time` for which unused links stay open")
 	flags.StringVar(&s.private, "private", "", "serve only the `job` that starts this daemon, and end with it")
 	_ = flags.MarkHidden("private") // the PyTorch backend's business
-	flags.TextVar(&s.level, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
+	flags.Var(parsed(&s.level, parseLevel, "info"), "log-level", "least `level` to log: debug, info, warn or error")
 }
 
 func (s *serveSettings) serve(cmd *cobra.Command) error {
+	s.beatsFile = map[string]bool{}
+	cmd.Flags().Visit(func(flag *pflag.Flag) { s.beatsFile[flag.Name] = true })
 	if s.file != "" {
 		if err := applyFile(cmd.Flags(), s.file); err != nil {
 			return err
@@ -119,12 +123,19 @@ func (s *serveSettings) serve(cmd *cobra.Command) error {
 	if s.private != "" {
 		logTo = s.makePrivate(cmd.Flags())
 	}
-	log := slog.New(slog.NewTextHandler(logTo, &slog.HandlerOptions{Level: s.level}))
+	s.liveLevel.Set(s.level)
+	log := slog.New(slog.NewTextHandler(logTo, &slog.HandlerOptions{Level: &s.liveLevel}))
 	quietLibraries(log)
 	config := s.resolve(cmd.Flags())
 	config.Log, config.Socket = log, cmp.Or(config.Socket, proto.UserSockets()[0])
 	config.Seeds, config.Interfaces, config.Advertise = tidy(config.Seeds), tidy(config.Interfaces), tidy(config.Advertise)
 	var err error
+	if config.Inherited, err = inheritedSocket(); err != nil {
+		return err
+	}
+	if config.Inherited != nil {
+		config.Socket = config.Inherited.Addr().String()
+	}
 	if config.Name == "" {
 		if config.Name, err = os.Hostname(); err != nil {
 			return fmt.Errorf("give this node a --name: %w", err)
@@ -163,9 +174,13 @@ func (s *serveSettings) serve(cmd *cobra.Command) error {
 }
 
 func (s *serveSettings) supervise(ctx context.Context, d *daemon.Daemon, reload <-chan os.Signal, log *slog.Logger) error {
+	manager := serviceManager{log: log, silent: s.private != ""}
+	manager.ready()
+	go manager.feedWatchdog(ctx, d.Healthy)
 	for {
 		select {
 		case <-ctx.Done():
+			manager.stopping()
 			s.stop(ctx, d, log)
 			return nil
 		case <-d.Deserted():
@@ -174,15 +189,9 @@ func (s *serveSettings) supervise(ctx context.Context, d *daemon.Daemon, reload 
 		case err := <-d.Failed():
 			return err
 		case <-reload:
-			keys, err := keyfile.Load(s.keyFile)
-			if err == nil {
-				err = d.SetKeys(keys)
-			}
-			if err != nil {
-				log.Error("kept the old keys", "cause", err)
-			} else {
-				log.Info("read the keys again", "keys", len(keys))
-			}
+			manager.reloading()
+			s.reload(d, log)
+			manager.ready()
 		}
 	}
 }

@@ -2,13 +2,18 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
+	"log/slog"
 	"net/netip"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/docker/go-units"
+
+	"p2pd/chunk"
+	"p2pd/internal/stripe"
 )
 
 // value is a flag with a parser of its own.
@@ -50,13 +55,32 @@ func parseSize(text string) (int64, error) {
 	return size, nil
 }
 
+// parseChunk knows the bounds, so that its error can name the line. The daemon checks one size against the other.
+func parseChunk(text string) (int64, error) {
+	size, err := parseSize(text)
+	if err == nil && (size < chunk.Align || size > chunk.MaxSize) {
+		err = fmt.Errorf("not from %s to %s", units.BytesSize(chunk.Align), units.BytesSize(chunk.MaxSize))
+	}
+	return size, err
+}
+
+func parseLevel(text string) (level slog.Level, err error) {
+	if strings.EqualFold(text, "warning") { // as Python and syslog spell it
+		return slog.LevelWarn, nil
+	}
+	if level.UnmarshalText([]byte(text)) != nil {
+		return 0, errors.New("not debug, info, warn or error")
+	}
+	return level, nil
+}
+
 func parseLinks(text string) (int, error) {
 	if strings.EqualFold(text, "auto") {
 		return 0, nil
 	}
 	links, err := strconv.Atoi(text)
-	if err != nil || links < 1 {
-		return 0, errors.New("neither auto nor a number from 1")
+	if err != nil || links < 1 || links > stripe.MaxLinks {
+		return 0, fmt.Errorf("neither auto nor a number from 1 to %d", stripe.MaxLinks)
 	}
 	return links, nil
 }
@@ -91,15 +115,4 @@ func parseBind(text string) (netip.Addr, error) {
 		return netip.Addr{}, nil
 	}
 	return addr.Unmap(), nil
-}
-
-// tidy drops the spaces and empty items that lists typed by hand have.
-func tidy(items []string) []string {
-	var tidied []string
-	for _, item := range items {
-		if item = strings.TrimSpace(item); item != "" {
-			tidied = append(tidied, item)
-		}
-	}
-	return tidied
 }
