@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,6 +23,11 @@ PATIENCE = 60
 def missing(reason):
     """Skip, but not in CI, which must run everything."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def needs(*programs):
+    if absent := [program for program in programs if not shutil.which(program)]:
+        missing(f"it needs {' and '.join(absent)}")
 
 
 def until(done, what, timeout=PATIENCE):
