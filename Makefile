@@ -1,14 +1,33 @@
 # Everything that these need beyond Go, Python and make goes into .venv and .tools.
 PYTHON ?= python3
 GOLANGCI_LINT_VERSION := v2.15.0
+DIST ?= dist
+ARCHITECTURES ?= amd64 arm64
 
+release := $(shell sed -n 's/^const Release = "\(.*\)"/\1/p' internal/version/version.go)
+UV ?= .tools/uv/bin/uv
 venv := .venv/installed
 golangci_lint := .tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 
-.PHONY: build test test-go test-arm64 test-python test-slow lint simulate fuzz bench
+.PHONY: build binaries dist test test-go test-arm64 test-python test-slow lint simulate fuzz bench
 
 build:
 	CGO_ENABLED=0 go build -o bin/p2pd ./cmd/p2pd
+
+binaries:
+	for a in $(ARCHITECTURES); do \
+		CGO_ENABLED=0 GOOS=linux GOARCH=$$a go build -trimpath -ldflags='-s -w' -o $(DIST)/p2pd-linux-$$a ./cmd/p2pd || exit; \
+	done
+
+# Needs dpkg-deb.
+dist: binaries $(UV)
+	rm -f $(DIST)/p2pd_*.deb $(DIST)/p2pd_tensor-*.whl
+	for shell in bash zsh fish; do CGO_ENABLED=0 go run -trimpath ./cmd/p2pd completion $$shell >$(DIST)/p2pd.$$shell || exit; done
+	for a in $(ARCHITECTURES); do \
+		deploy/debian/build $(DIST) $(release) $$a && \
+		GOARCH=$$a GOFLAGS=-trimpath $(UV) build --quiet --wheel python --out-dir $(DIST) || exit; \
+	done
+	cd $(DIST) && sha256sum p2pd* >SHA256SUMS
 
 test: test-go test-python
 
@@ -54,6 +73,11 @@ $(venv): python/pyproject.toml
 	.venv/bin/pip install --quiet uv
 	.venv/bin/uv pip install --quiet --python .venv/bin/python --editable 'python[test,lint]'
 	touch $@
+
+# Apart from .venv, so that a release does not fetch PyTorch.
+.tools/uv/bin/uv:
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/pip install --quiet uv
 
 $(golangci_lint):
 	GOBIN=$(abspath $(@D)) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)

@@ -1,0 +1,178 @@
+"""What `make dist` builds, installed in a container with a real systemd. It needs Debian's packages and PyPI."""
+
+import json
+import platform
+import shutil
+import subprocess
+from importlib.metadata import version
+
+import pytest
+from container import boot, bootstrap
+from harness import PATIENCE, ROOT, needs, output, until
+
+from netlab import Cluster, Lab, address
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+MACHINE = platform.machine()
+ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[MACHINE]
+INSTALL = f"dpkg --install /dist/p2pd_*_{ARCHITECTURE}.deb"
+TRAINER = "setpriv --reuid=trainer --regid=trainer --init-groups"
+PAYLOAD = 32 << 20
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    needs("dpkg-deb")
+    folder = tmp_path_factory.mktemp("dist")
+    folder.chmod(0o755)
+    output("make", "dist", f"DIST={folder}", cwd=ROOT)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def lab(namespaces, binary):
+    with Lab("rails", binary) as lab:
+        lab.run(1, "ip", "route", "add", address(2, rail=2), "dev", "eth1")  # so that eth2's links must bind to it
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def peer(lab):
+    cluster = Cluster(lab)
+    cluster.serve(2)
+    return cluster
+
+
+@pytest.fixture(scope="module")
+def machine(dist, lab, tmp_path_factory):
+    needs("mmdebstrap", "systemd-nspawn")
+    bootstrap(root := tmp_path_factory.mktemp("container") / "root")
+    with boot(root, lab, 1, f"--bind-ro={dist}:/dist") as container:
+        container.run(f"python3 -m venv /opt/venv; /opt/venv/bin/pip install --no-index /dist/*_{MACHINE}.whl")
+        yield container
+    shutil.rmtree(root)
+
+
+@pytest.fixture
+def service(machine, lab, peer):
+    """Installed and started as the manual says."""
+    assert "systemctl enable --now p2pd" in machine.run(INSTALL)
+    assert machine.show("ActiveState") == "inactive"
+    shutil.copy(lab.key, machine.root / "etc/p2pd/key")
+    (machine.root / "etc/p2pd/p2pd.toml").write_text(f'join = ["{address(2)}"]\ntransport = "tcp,quic"\n')
+    machine.run("useradd --groups p2pd trainer; systemctl enable --now p2pd")
+    until(lambda: len(status(machine)["members"]) == 2, "the two to meet")
+    yield machine
+    print(machine.run("journalctl --unit p2pd --lines 30"))
+    machine.run("dpkg --purge p2pd; userdel --force trainer; rm -rf /etc/p2pd /etc/systemd/system/p2pd.* /tmp/*")
+    assert not machine.succeeds("pgrep -x p2pd || test -e /run/p2pd")
+
+
+def status(machine):
+    return json.loads(machine.run(f"{TRAINER} p2pd status --json"))
+
+
+def test_the_checksums_cover_static_binaries_packages_and_wheels(dist):
+    checked = output("sha256sum", "--check", "SHA256SUMS", cwd=dist)
+    assert (checked.count(".deb: OK"), checked.count(".whl: OK")) == (2, 2)
+    for architecture in ("amd64", "arm64"):
+        build = output("go", "version", "-m", dist / f"p2pd-linux-{architecture}").split()
+        assert {f"GOARCH={architecture}", "CGO_ENABLED=0"} <= set(build)
+        assert (dist / f"p2pd_{version('p2pd-tensor')}_{architecture}.deb").exists()
+
+
+def test_the_package_and_the_wheel_run_the_demo(service):
+    for program in ("/usr/bin/p2pd", "/opt/venv/bin/p2pd"):
+        assert "every byte is identical" in service.run(f"{TRAINER} {program} demo")
+    assert "__start_p2pd" in service.run("bash -c '. /usr/share/bash-completion/completions/p2pd; complete -p p2pd'")
+
+
+def test_only_the_group_attaches_and_only_root_reads_the_key(service):
+    assert service.run("stat -c '%U %G %a' /run/p2pd/p2pd.sock /etc/p2pd/key") == "p2pd p2pd 660\nroot root 600"
+    refusal = service.run("! setpriv --reuid=nobody --regid=nogroup --clear-groups p2pd status")
+    assert 'group, usually "p2pd"' in refusal
+
+
+def test_the_hardened_daemon_does_everything(service, lab, peer):
+    state = service.run(f"cat /proc/{service.show('MainPID')}/status")
+    assert all(line in state for line in ("Seccomp:\t2", "NoNewPrivs:\t1", "CapBnd:\t0000000000000000"))
+    service.run(f"{TRAINER} p2pd profile start --all; head -c {PAYLOAD} /dev/urandom >/tmp/sent")
+    got = lab.folder / "got"
+    receiving = lab.spawn(2, lab.binary, "recv", got, "--from=h1", f"--socket={peer.socket(2)}")
+    service.run(f"{TRAINER} p2pd send /tmp/sent --to h2")
+    assert receiving.wait(PATIENCE) == 0
+    assert got.read_bytes() == (service.root / "tmp/sent").read_bytes()
+
+    service.run(f"{TRAINER} p2pd bench h2 --duration 1")
+    used = [link for link in status(service)["links"] if link["sent_bytes"]]
+    assert {link["transport"] for link in used} == {"tcp", "quic"}
+    assert {link["interface"] for link in used} == {"eth1", "eth2", "eth3"}
+    assert "%eth2" in service.run("ss --tcp --numeric")
+
+    service.run(f"{TRAINER} p2pd profile dump /tmp/profile")
+    assert "h2" in service.run("cat /tmp/profile/*")
+    (report,) = json.loads(service.run(f"{TRAINER} p2pd doctor --json"))["reports"]
+    assert report["daemon"]
+    assert [finding for finding in report["findings"] if finding["level"] != "ok"] == []
+
+
+def test_the_hardened_daemon_sees_a_client_die_while_its_child_holds_the_socket(service):
+    # Python's own fork would close the child's socket.
+    script = "import ctypes, os, p2pd; g = p2pd.connect().group('forks', 0, 1); "
+    script += "ctypes.PyDLL(None).fork() or os.read(0, 1); os._exit(0)"
+    command = service.command(f'{TRAINER} /opt/venv/bin/python -c "{script}"')
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as client:
+        assert client.wait() == 0
+        until(lambda: not status(service)["groups"], "the rank to be given up")
+
+
+def test_an_upgrade_restarts_the_daemon_and_keeps_its_socket(service):
+    pid, files = service.show("MainPID"), service.run(inodes := "stat -c %i /run/p2pd /run/p2pd/p2pd.sock")
+    service.run(INSTALL)
+    assert service.show("MainPID") not in (pid, "0")
+    assert service.run(inodes) == files
+    second = "! p2pd serve --key-file /etc/p2pd/key --socket /run/p2pd/p2pd.sock"
+    assert "another daemon is serving it" in service.run(second)
+    service.run("systemctl stop p2pd")
+    assert service.show("Result") == "success"
+    assert "another daemon is serving it" in service.run(second)
+    assert status(service)["node"] == "h1"
+
+
+def test_it_runs_without_the_socket_unit_and_comes_back_from_sigkill(service):
+    service.run("systemctl stop p2pd p2pd.socket; systemctl mask p2pd.socket; systemctl start p2pd")
+    service.run("systemctl kill --kill-whom=main --signal=KILL p2pd")
+    until(lambda: service.show("NRestarts") == "1" and service.show("ActiveState") == "active", "a restart")
+    assert status(service)["node"] == "h1"
+
+
+def test_a_reload_sets_the_log_level_and_new_keys_need_a_restart(service):
+    service.run(
+        "p2pd keygen /tmp/new; cat /tmp/new >>/etc/p2pd/key; echo 'log-level = \"debug\"' >>/etc/p2pd/p2pd.toml"
+    )
+    service.run("systemctl reload p2pd")
+    until(lambda: service.succeeds("journalctl --unit p2pd | grep 'restart the service.*keys=1'"), "the reload")
+    assert "log_level=DEBUG" in service.run("journalctl --unit p2pd")
+    service.run("systemctl restart p2pd")
+    assert "2 keys" in service.run("p2pd doctor || true")
+
+
+def test_the_watchdog_replaces_a_frozen_daemon(service):
+    fed = service.show("WatchdogTimestampMonotonic")
+    until(lambda: service.show("WatchdogTimestampMonotonic") != fed, "the watchdog to be fed")
+    service.run("systemctl kill --kill-whom=main --signal=STOP p2pd")
+    until(lambda: service.show("NRestarts") == "1", "a restart")
+    assert "Watchdog timeout" in service.run("journalctl --unit p2pd")
+    assert status(service)["node"] == "h1"
+
+
+def test_the_image_runs_the_demo_as_its_user(dist, namespaces, tmp_path):
+    needs("buildah")
+    buildah = ["buildah", f"--root={tmp_path}/store", f"--runroot={tmp_path}/run", "--storage-driver=vfs"]
+    output(*buildah, "build", "--isolation=chroot", "--file", ROOT / "deploy/Dockerfile", "--tag=p2pd", dist)
+    image = json.loads(output(*buildah, "inspect", "--type=image", "p2pd"))["OCIv1"]["config"]
+    assert image["User"] == "7460:7460"
+    name = output(*buildah, "from", "--pull=never", "p2pd").strip()
+    demo = output(*buildah, "run", "--isolation=chroot", name, "--", *image["Entrypoint"], "demo")
+    assert "every byte is identical" in demo
