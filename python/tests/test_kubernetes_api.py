@@ -1,0 +1,134 @@
+"""The manifests before a real API server, which enforces Pod Security. No kubelet runs them."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import yaml
+from harness import ROOT, output, until
+
+from netlab import Lab, address
+
+MANIFESTS = ROOT / "deploy" / "kubernetes"
+PROGRAMS = ["etcd", "kube-apiserver", "kubectl", "openssl"]
+ENFORCE = "pod-security.kubernetes.io/enforce"
+# Enough of the Prometheus Operator's definition for a PodMonitor to be stored. Its fields are not checked.
+POD_MONITORS = """
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: podmonitors.monitoring.coreos.com}
+spec:
+  group: monitoring.coreos.com
+  scope: Namespaced
+  names: {kind: PodMonitor, plural: podmonitors}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
+"""
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not all(map(shutil.which, PROGRAMS)), reason=f"it needs {PROGRAMS}")]
+
+
+class Server:
+    def __init__(self, lab):
+        self._lab, folder = lab, lab.folder
+        output("openssl", "genrsa", "-out", signer := folder / "accounts.key")
+        (folder / "tokens").write_text("token,admin,1,system:masters\n")
+        with (folder / "servers.log").open("w") as log:
+            lab.spawn(1, "etcd", f"--data-dir={folder}/etcd", stderr=log)
+            lab.spawn(
+                1,
+                "kube-apiserver",
+                "--etcd-servers=http://127.0.0.1:2379",
+                "--bind-address=127.0.0.1",
+                f"--advertise-address={address(1)}",
+                f"--cert-dir={folder}",
+                f"--token-auth-file={folder}/tokens",
+                f"--service-account-key-file={signer}",
+                f"--service-account-signing-key-file={signer}",
+                "--service-account-issuer=test",
+                "--service-cluster-ip-range=198.19.0.0/24",
+                "--disable-admission-plugins=ServiceAccount",  # no controller makes the default ones
+                "--allow-privileged",
+                stderr=log,
+            )
+        until(lambda: self.attempt("get", "--raw=/readyz").returncode == 0, "the API server")
+
+    def attempt(self, *arguments, given=None):
+        folder = self._lab.folder
+        access = ["--server=https://127.0.0.1:6443", "--token=token", f"--certificate-authority={folder}/apiserver.crt"]
+        command = self._lab.on(1, "kubectl", "--kubeconfig=/dev/null", f"--cache-dir={folder}", *access, *arguments)
+        return subprocess.run(command, input=given, capture_output=True, text=True, check=False)
+
+    def run(self, *arguments, given=None):
+        done = self.attempt(*arguments, given=given)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    def refusal(self, namespace, workload):
+        """Return why a pod of the workload would be refused, or nothing."""
+        template = json.loads(self.run("get", workload, "--namespace", namespace, "--output=json"))["spec"]["template"]
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "trial"}, "spec": template["spec"]}
+        return self.attempt("create", "-n", namespace, "--dry-run=server", "-f-", given=json.dumps(pod)).stderr
+
+    def refusal_at(self, level, namespace, workload):
+        self.run("label", "--overwrite", "namespace", namespace, f"{ENFORCE}={level}")
+        return until(lambda: f'"{level}:' in (text := self.refusal(namespace, workload)) and text, "the new level")
+
+
+@pytest.fixture(scope="module")
+def server(namespaces, binary):
+    with Lab("open", binary, hosts=1) as lab:
+        yield Server(lab)
+
+
+def apply(server, folder):
+    server.run("apply", "--filename", folder / "namespace.yaml")
+    server.run("apply", "--kustomize", folder, "--dry-run=server", "--validate=strict")
+    server.run("apply", "--kustomize", folder)
+
+
+def admitted(server, namespace, workload):
+    return until(lambda: server.refusal(namespace, workload) == "", f"a pod of {workload} to be admitted")
+
+
+def test_the_daemons_pods_are_admitted_at_the_stated_level_and_not_at_baseline(server, tmp_path):
+    apply(server, MANIFESTS)
+    admitted(server, "p2pd", "daemonset/p2pd")
+    daemons = json.loads(server.run("get", "daemonset/p2pd", "--namespace=p2pd", "--output=json"))
+    settings = daemons["spec"]["template"]["spec"]["volumes"][1]["projected"]
+    assert settings["defaultMode"] == 0o440
+    secret = settings["sources"][1]["secret"]
+    (key := tmp_path / "key").write_text("a key")
+    server.run("-n", "p2pd", "create", "secret", "generic", "p2pd-key", f"--from-file={key}")  # as the manual says
+    stored = json.loads(server.run("get", "secret", secret["name"], "--namespace=p2pd", "--output=json"))
+    assert [item["key"] for item in secret["items"]] == list(stored["data"])
+    server.run("get", "configmap", settings["sources"][0]["configMap"]["name"], "--namespace=p2pd")
+    refusal = server.refusal_at("baseline", "p2pd", "daemonset/p2pd")
+    assert all(reason in refusal for reason in ("host namespaces", "hostPath"))
+
+
+def test_both_options_apply(server, tmp_path):
+    folder = shutil.copytree(MANIFESTS, tmp_path / "kubernetes")
+    kustomization = folder / "kustomization.yaml"
+    kustomization.write_text(kustomization.read_text().replace("# - options/", "- options/"))
+    server.run("apply", "-f-", given=POD_MONITORS)
+    until(lambda: server.attempt("get", "podmonitors").returncode == 0, "the definition")
+    apply(server, folder)
+    admitted(server, "p2pd", "daemonset/p2pd")
+    daemons, monitor = yaml.safe_load(server.run("get", "daemonset,podmonitor", "-n", "p2pd", "-o", "yaml"))["items"]
+    template = daemons["spec"]["template"]
+    assert {init["name"] for init in template["spec"]["initContainers"]} == {"sysctl", "own-socket-folder"}
+    assert monitor["spec"]["selector"]["matchLabels"] == template["metadata"]["labels"]
+
+
+def test_only_its_host_path_keeps_the_example_from_the_restricted_level(server):
+    apply(server, MANIFESTS / "example")
+    admitted(server, "p2pd-example", "job/ddp")
+    refusal = server.refusal_at("restricted", "p2pd-example", "job/ddp")
+    assert refusal.strip().endswith(
+        'latest": restricted volume types (volume "p2pd" uses restricted volume type "hostPath")'
+    )
