@@ -107,7 +107,7 @@ func (e *exam) checkKernel(f *findings, k kernel, paths []probe.Path) {
 func (e *exam) checkTCPBuffers(f *findings, k kernel, paths []probe.Path) {
 	have, links := min(k.tcpReceive, k.tcpSend), cmp.Or(e.Links, stripe.InitialLinks)
 	if have == 0 {
-		f.warn("buffers", "TCP's limits cannot be read", "Let the process read /proc/sys/net/ipv4, or compare tcp_rmem and tcp_wmem with docs/configuration.md.")
+		f.warn("buffers", "TCP's limits cannot be read", "Let the process read /proc/sys/net/ipv4, or compare tcp_rmem and tcp_wmem with docs/operating.md.")
 		return
 	}
 	speed := func(p probe.Path) float64 {
