@@ -13,6 +13,7 @@ import collectives
 import endurance
 import pytorch
 import recording
+import restarts
 import speed
 from report import Report
 
@@ -38,6 +39,7 @@ CASES = {
     "torch-latency": pytorch.latency,
     "ddp-cloud": pytorch.ddp_cloud,
     "ddp-open": pytorch.ddp_unshaped,
+    "restarts": restarts.pause,
     "cuda": pytorch.cuda,
 }
 
