@@ -46,7 +46,7 @@ type Daemon struct {
 	parting    *proto.Parting // what a daemon that will restart said last
 	maxRegions int            // further shared memory is staged like any other
 	ended      chan struct{}
-	hungUp     atomic.Bool // the daemon has been told that this client leaves
+	impatient  atomic.Bool // it will wait for no daemon to come back
 
 	// writing orders frames, and guards what must agree with that order. It is taken before mu.
 	writing   sync.Mutex
@@ -88,6 +88,7 @@ func (d *Daemon) Bench(ctx context.Context, node string, duration time.Duration)
 }
 
 // Close leaves every group, which cancels its operations, and ends the connection. It may be repeated.
+// If the daemon is away, it waits up to 5 seconds to tell it.
 func (d *Daemon) Close() error {
 	frozen := time.AfterFunc(confirmTimeout, d.giveUp)
 	defer frozen.Stop()
@@ -99,7 +100,7 @@ func (d *Daemon) Close() error {
 	}
 	d.mu.Unlock()
 	d.settle("the connection was closed", func(*operation) bool { return true })
-	d.hungUp.Store(d.write(leaves...))
+	d.write(leaves...)
 	_ = d.socket.Load().CloseWrite() // it fails only if the connection has ended
 	<-d.ended
 	return nil
@@ -130,11 +131,11 @@ type stagingArea struct {
 
 type frame interface{ Append([]byte) []byte }
 
-// write reports false on an error. The reader meets that too, with the daemon's last words.
-func (d *Daemon) write(frames ...frame) bool {
+// write ignores errors: the reader meets them too, with the daemon's last words.
+func (d *Daemon) write(frames ...frame) {
 	d.writing.Lock()
 	defer d.writing.Unlock()
-	return d.writeLocked(nil, frames...)
+	d.writeLocked(nil, frames...)
 }
 
 // writeLocked reports false if the daemon had gone.
@@ -169,6 +170,7 @@ func (d *Daemon) abort(cause error) {
 	d.mu.Lock()
 	d.cause = cmp.Or[error](d.cause, &failure{ErrDaemon, cause.Error()})
 	d.mu.Unlock()
+	d.impatient.Store(true)
 	d.socket.Load().Close()
 }
 

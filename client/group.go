@@ -29,7 +29,7 @@ type Group struct {
 	nodes       []string
 	sent        map[int]uint64 // the last sequence number, by destination; guarded by Daemon.writing
 	collectives uint64         // how many have been started; likewise
-	left        bool           // while the daemon was away, which it has yet to be told; likewise
+	left        bool           // though the daemon may have yet to hear it; likewise
 
 	// The reading goroutine keeps these, for taking the rank up again with another run of the daemon.
 	record            proto.GroupRecord
@@ -104,18 +104,11 @@ func (g *Group) Close() error {
 	own := func(op *operation) bool { return op.group == g }
 	d.settle("the group was closed", own)
 	d.writing.Lock()
-	d.leaveLocked(g)
+	g.left = true
+	d.writeLocked(nil, proto.Leave{Group: g.id})
 	d.writing.Unlock()
 	d.settle("the group was closed", own) // those that were started meanwhile
 	return nil
-}
-
-func (d *Daemon) leaveLocked(g *Group) {
-	if g.left = true; d.writeLocked(nil, proto.Leave{Group: g.id}) {
-		d.mu.Lock()
-		defer d.mu.Unlock()
-		delete(d.groups, g.id)
-	}
 }
 
 // Message is what a receive got.

@@ -30,7 +30,10 @@ func (d *Daemon) reconnect() error {
 		wait, how = time.Duration(d.parting.WaitMilliseconds)*time.Millisecond, "stopped"
 	}
 	lost := fmt.Sprintf("the daemon has %s on node %q", how, d.node)
-	if wait == 0 || d.hungUp.Load() {
+	d.mu.Lock()
+	over := d.cause != nil && len(d.groups) == 0
+	d.mu.Unlock()
+	if wait == 0 || over {
 		return errors.New(lost)
 	}
 	d.takeStock(lost)
@@ -46,7 +49,7 @@ func (d *Daemon) reconnect() error {
 		} else if errors.As(err, new(refusal)) {
 			return fmt.Errorf("%s, and its successor does not accept this client: %w", lost, err)
 		}
-		if closing := d.endGivenUp(lost); closing {
+		if closing := d.endGivenUp(lost); closing && len(d.openGroups()) == 0 || d.impatient.Load() {
 			return errors.New(lost)
 		}
 	}
@@ -67,7 +70,7 @@ func (d *Daemon) takeStock(lost string) {
 	d.socket.Load().Close()
 	orderly := func(g *Group) bool { return d.parting != nil && !slices.Contains(d.parting.Unfinished, int64(g.id)) }
 	for _, g := range d.openGroups() {
-		if g.record.Ended = g.collectives; !orderly(g) {
+		if g.record.Ended = g.collectives; !orderly(g) || slices.Contains(d.parting.Doubtful, int64(g.id)) {
 			g.doubtful = maps.Clone(g.sent)
 		}
 	}
@@ -122,8 +125,13 @@ func (d *Daemon) takeUp(c *connection) error {
 	d.remap()
 	posted := map[*Group]uint64{} // the last collective
 	for _, g := range d.openGroups() {
-		d.writeLocked(nil, proto.Resume{Group: g.id, State: g.state()})
-		posted[g] = g.record.Ended
+		g.left = g.left || closing // which spares the other ranks the wait for it
+		if d.writeLocked(nil, proto.Resume{Group: g.id, State: g.state()}); !g.left {
+			posted[g] = g.record.Ended
+		}
+	}
+	if closing {
+		return errors.New("the connection was closed")
 	}
 	abstain := func(g *Group, through uint64) {
 		for ; posted[g] < through; posted[g]++ {
@@ -131,9 +139,6 @@ func (d *Daemon) takeUp(c *connection) error {
 		}
 	}
 	for _, op := range d.pending() {
-		if closing {
-			break
-		}
 		if f, isCollective := op.request.(proto.Collective); isCollective {
 			if _, open := posted[op.group]; open {
 				abstain(op.group, f.Seq-1)
@@ -143,12 +148,7 @@ func (d *Daemon) takeUp(c *connection) error {
 		op.posted = d.writeLocked(nil, op.request)
 	}
 	for g := range posted {
-		if abstain(g, g.collectives); g.left || closing {
-			d.leaveLocked(g)
-		}
-	}
-	if closing { // the other ranks are spared the wait for these
-		return errors.New("the connection was closed")
+		abstain(g, g.collectives)
 	}
 	return nil
 }
@@ -175,7 +175,7 @@ func (d *Daemon) remap() {
 // state needs Daemon.writing.
 func (g *Group) state() string {
 	record := g.record
-	record.Gone = slices.Collect(maps.Values(g.gone))
+	record.Gone, record.Left = slices.Collect(maps.Values(g.gone)), g.left
 	for rank := range g.nodes {
 		if peer := (proto.PeerRecord{Rank: rank, Matched: g.matched[rank], Doubtful: g.doubtful[rank]}); peer.Matched+peer.Doubtful > 0 {
 			record.Peers = append(record.Peers, peer)
@@ -188,7 +188,9 @@ func (g *Group) state() string {
 func (d *Daemon) noteGone(f proto.Gone) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if g := d.groups[f.Group]; g != nil {
+	if g := d.groups[f.Group]; f.Rank == proto.OwnRank {
+		delete(d.groups, f.Group)
+	} else if g != nil {
 		g.gone[f.Rank] = f.Departure
 	}
 }

@@ -173,6 +173,22 @@ func TestADaemonThatDoesNotComeBackIsNamedAtBothEnds(t *testing.T) {
 	Fails(t, failure(here), client.ErrDaemon, `node "n0"`, "not back within 200ms")
 }
 
+func TestAGroupCanBeJoinedAgainBeforeItsDaemonIsBack(t *testing.T) {
+	t.Parallel()
+	cluster, ctx := Start(t, 1, daemon.Config{RestartWait: time.Minute}), Context(t)
+	d := cluster.Connect(0)
+	g, err := d.Group(ctx, "job", 0, 1)
+	Must(t, err)
+	cluster.Daemons[0].Drain(ctx)
+	Must(t, g.Close())
+	var joining errgroup.Group
+	joining.Go(func() error { _, err := d.Group(ctx, "job", 0, 1); return err })
+	_, err = d.Status(briefly(t), "") // by its end the join has been posted
+	Fails(t, err, nil, "stopped")
+	cluster.Revive(0)
+	Must(t, joining.Wait())
+}
+
 func TestAGroupThatIsFormingFormsAfterARestart(t *testing.T) {
 	t.Parallel()
 	cluster, ctx := Start(t, 2, daemon.Config{RestartWait: time.Minute}), Context(t)

@@ -3,6 +3,7 @@ package daemon
 import (
 	"context"
 	"errors"
+	"syscall"
 	"time"
 
 	"p2pd/internal/proto"
@@ -65,6 +66,12 @@ func (p *party) drain() bool {
 		m.rank.Freeze()
 		over = over && m.formed
 	}
+	for node, n := range p.nodes {
+		if !n.lost && n.ranks > 0 && errors.Is(d.links.Unreachable(node), syscall.ECONNREFUSED) { // it has crashed, and will answer no pause
+			p.await(node, d.patience())
+			p.lose(node, false)
+		}
+	}
 	p.settle()
 	// No node can agree on a collective that one of them has not announced. One that is lost has announced nothing that is open.
 	own := p.position()
@@ -119,6 +126,8 @@ func (d *Daemon) handBack() {
 		for _, m := range s.members {
 			if m.formed && !m.party.parted {
 				parting.Unfinished = append(parting.Unfinished, int64(m.op))
+			} else if m.formed && m.rank.HasDoubts() {
+				parting.Doubtful = append(parting.Doubtful, int64(m.op))
 			}
 		}
 		queue(s, parting)

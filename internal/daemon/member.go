@@ -18,6 +18,8 @@ const (
 	maxGroups = 4096
 	// maxNamed is how many ranks or nodes an error lists.
 	maxNamed = 16
+
+	leftOrderly = "has left the group"
 )
 
 // member joins a client's claim of a rank to its transfers. It is the claim's rendezvous.Holder.
@@ -60,8 +62,9 @@ func (s *session) join(f proto.Join) error {
 func (s *session) leave(f proto.Leave) {
 	delete(s.unresumed, f.Group)
 	if m := s.members[f.Group]; m != nil {
-		m.leave("has left the group", true, "the group was closed")
+		m.leave(leftOrderly, true, "the group was closed")
 	}
+	queue(s, proto.Gone{Group: f.Group, Departure: proto.Departure{Rank: proto.OwnRank}})
 }
 
 func (s *session) abstain(f proto.Abstain) error {
@@ -77,6 +80,9 @@ func (m *member) Placed(epoch uint64, nodes []string) {
 	m.rank, m.part = s.transfers.Open(m.stream, nodes), s.collectives.Open(m.stream, nodes)
 	m.result, m.party = proto.JoinResult{Epoch: epoch, Nodes: nodes}, s.daemon.partyOf(epoch, nodes)
 	m.party.members[m.claim.Rank] = m
+	m.rank.OnCut = func(rank int, cause string) {
+		queue(s, proto.Gone{Group: m.op, Departure: proto.Departure{Rank: rank, Cause: cause, Cut: true}})
+	}
 }
 
 func (m *member) Unplaced() {

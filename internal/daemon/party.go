@@ -5,6 +5,7 @@ package daemon
 //	pause   from a node that is draining, again and again: start nothing new with me
 //	paused  this is how far I have come, and what I am still receiving from you
 //	parted  all that had begun is over, and I am going
+//	back    my first rank has resumed: wait so long for the others, of which I will then give up those that have not
 //	sync    after a restart, once each way: all my ranks are here, and this is what I still need to hear
 //	thaw    I have had every node's sync
 //	absent  in answer to a sync: I know nothing of this group, and no client can still come to tell me
@@ -122,12 +123,14 @@ func (d *Daemon) heardNotice(node string, msg []byte) error {
 	case "parted":
 		p.await(node, n.Wait)
 		p.lose(node, true)
+	case "back":
+		p.await(node, n.Wait)
 	case "sync":
 		p.heardSync(node, n)
 	case "thaw":
 		from.halts = from.away != nil
 	case "absent":
-		p.dropNode(node, "has left the group")
+		p.dropNode(node, leftOrderly)
 	default:
 		return fmt.Errorf("unknown notice %.32q", n.Kind)
 	}
@@ -148,7 +151,11 @@ func (p *party) await(node string, wait time.Duration) {
 	var timer *time.Timer
 	timer = p.daemon.after(wait, func() {
 		if n.away == timer {
-			p.dropNode(node, fmt.Sprintf("was lost with its node: it was not back within %v of its daemon's end", wait))
+			cause := "was lost with its node: it was not back within %v of its daemon's end"
+			if node == p.daemon.config.Name {
+				cause = "has not come back within %v of its daemon's restart: it has probably exited"
+			}
+			p.dropNode(node, fmt.Sprintf(cause, wait))
 		}
 	})
 	p.expect(node, timer)

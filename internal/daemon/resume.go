@@ -25,6 +25,9 @@ func (s *session) resume(f proto.Resume) error {
 	if err := s.reseat(f.Group, record); err != nil {
 		s.unresumed[f.Group] = "the rank could not be taken up after its daemon's restart: " + err.Error()
 	}
+	if record.Left {
+		s.leave(proto.Leave{Group: f.Group})
+	}
 	return nil
 }
 
@@ -50,13 +53,20 @@ func (s *session) reseat(number uint64, record proto.GroupRecord) (err error) {
 	p := m.party
 	p.resuming = true
 	for node, n := range p.nodes {
-		if n.lost = node != d.config.Name; n.away == nil {
-			p.await(node, d.patience())
+		switch n.lost = node != d.config.Name; {
+		case n.away != nil || n.ranks == 0:
+		case n.lost:
+			p.await(node, d.patience()+d.config.Grace)
+			p.tell(node, notice{Kind: "back", Wait: d.config.Grace + queryTimeout})
+		default:
+			p.await(node, d.config.Grace)
 		}
 		m.seat.Await(node, true)
 	}
 	for _, gone := range slices.Concat(p.departures(), record.Gone) {
-		if gone.Rank != record.Rank {
+		if gone.Cut {
+			m.rank.Cut(gone.Rank, gone.Cause)
+		} else if gone.Rank != record.Rank {
 			p.drop(gone)
 		}
 	}

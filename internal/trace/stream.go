@@ -112,9 +112,10 @@ func (op *Op) End(code proto.Code) {
 	if op.older, op.younger = nil, nil; op.Number == s.submitted {
 		s.last = op.Record
 	}
-	if code == proto.TimedOut {
+	switch code {
+	case proto.TimedOut:
 		s.expired = *op
-	} else if code == proto.OK {
+	case proto.OK:
 		s.expired.Ended = 0
 	}
 	s.tracker.ended(&op.Record)

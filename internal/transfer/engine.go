@@ -118,7 +118,7 @@ func (e *Engine) Message(node string, encoded []byte) error {
 	case kindOutcome:
 		r.decided(m)
 	case kindSever:
-		r.Gone(remote, cmp.Or(m.reason, "is cut off"), false)
+		r.Cut(remote, cmp.Or(m.reason, "is cut off"))
 	}
 	return nil
 }

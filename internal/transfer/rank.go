@@ -9,6 +9,9 @@ import (
 
 // Rank is one session's place in one group.
 type Rank struct {
+	// OnCut, if set, hears of each rank that is cut off.
+	OnCut func(rank int, cause string)
+
 	engine  *Engine
 	session *Session
 	rankID

@@ -66,7 +66,7 @@ func (r *Rank) Recv(f proto.Recv) error {
 func (r *Rank) offered(m message) error {
 	p, e := r.peer(m.src), r.engine
 	if m.doubtful && m.seq <= p.matched {
-		r.sever(m.src, fmt.Sprintf("%q or %q", r.nodes[m.src], r.nodes[r.rank]))
+		r.sever(m.src, r.nodes[m.src], r.nodes[r.rank])
 		return nil
 	}
 	if p.offers[m.seq] != nil {

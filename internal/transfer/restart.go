@@ -6,10 +6,11 @@ package transfer
 // If it cannot, the two ranks are severed: a later message must never be taken for one that was lost.
 
 import (
-	"fmt"
 	"maps"
 	"slices"
 	"strconv"
+
+	"github.com/dustin/go-humanize/english"
 
 	"p2pd/internal/proto"
 )
@@ -70,11 +71,11 @@ func (r *Rank) Lose(node string, orderly bool) {
 			case op.giveUp != proto.OK:
 				r.session.Abandon(op.id)
 			case op.offered:
-				op.offered, op.doubtful = false, !orderly
+				op.offered, op.doubtful = false, op.doubtful || !orderly
 			}
 		}
 		if cut {
-			r.sever(rank, strconv.Quote(node))
+			r.sever(rank, node)
 		}
 	}
 }
@@ -94,13 +95,40 @@ func (r *Rank) Rejoin(node string) {
 	}
 }
 
-// sever ends all traffic with a rank, because a message was under way when the daemon of the given node ended.
-func (r *Rank) sever(rank int, quoted string) {
-	p := r.peer(rank)
-	p.severed = fmt.Sprintf("is cut off: the daemon of node %s ended while a message between the two ranks was under way", quoted)
-	if r.Gone(rank, p.severed, false); !r.away[r.nodes[rank]] {
+// HasDoubts reports whether a send that is pending was offered before some daemon's crash.
+func (r *Rank) HasDoubts() bool {
+	for _, op := range r.session.sends {
+		if op.rank == r && op.doubtful {
+			return true
+		}
+	}
+	return false
+}
+
+// sever cuts a rank off, because a message was under way when the daemon of one of the nodes ended.
+func (r *Rank) sever(rank int, nodes ...string) {
+	named := english.WordSeries(quoted(slices.Compact(nodes)), "or")
+	if r.Cut(rank, "is cut off: the daemon of node "+named+" ended while a message between the two ranks was under way"); !r.away[r.nodes[rank]] {
 		r.tellSevered(rank)
 	}
+}
+
+func quoted(names []string) []string {
+	for i, name := range names {
+		names[i] = strconv.Quote(name)
+	}
+	return names
+}
+
+// Cut ends all messages with a rank for good. That is told to the rank whenever its node rejoins, and to OnCut now.
+func (r *Rank) Cut(rank int, cause string) {
+	if !r.has(rank) {
+		return
+	}
+	if r.peer(rank).severed = cause; r.OnCut != nil && r.gone[rank] == "" {
+		r.OnCut(rank, cause)
+	}
+	r.Gone(rank, cause, false)
 }
 
 func (r *Rank) tellSevered(rank int) {

@@ -132,12 +132,14 @@ class Site:
 
     def close(self):
         for process in self._processes:
+            process.send_signal(signal.SIGCONT)
+        for client in self.clients:  # first, since they would wait a while for a daemon that has gone
+            client.close()
+        for process in self._processes:
             process.kill()
             process.wait()
             for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
                 pipe.close()
-        for client in self.clients:
-            client.close()
 
 
 def form(name, *nodes):

@@ -46,8 +46,8 @@ def test_frames_match_the_vectors_that_go_is_held_to():
     assert written == {name: vectors[name] for name in written}
     for name, parse, expected in [
         ("welcome", _wire.parse_welcome, (1, "a", 1000, 30)),
-        ("gone", _wire.parse_gone, (1, 2, True, "why")),
-        ("parting", _wire.parse_parting, (120, {1, 5})),
+        ("gone", _wire.parse_gone, (1, 2, True, "why", True)),
+        ("parting", _wire.parse_parting, (120, {1, 5}, {7})),
         ("fatal", _wire.parse_text, "why"),
         ("done", _wire.parse_done, (_wire.PEER_LOST, "why")),
         ("matched", _wire.parse_matched, (2, 9, 4, b"meta", b"data")),

@@ -6,6 +6,7 @@ import re
 import signal
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -71,7 +72,7 @@ def test_idle_groups_carry_on_after_sigkill(site):
 def stalled_receiver(node, group):
     """Return a trainer that has stopped itself in the middle of a receive. It prints how that ends."""
     return node.trainer(f"""
-        import os, signal
+        import os, signal, sys
         future = p2pd.connect().group({group!r}, 1, 2).irecv(0, out=bytearray(200 << 20))
         while future.source is None:
             pass
@@ -80,6 +81,7 @@ def stalled_receiver(node, group):
             print(future.result().count(7))
         except p2pd.Error as error:
             print(error)
+        sys.stdin.read()
     """)
 
 
@@ -137,6 +139,11 @@ def test_a_message_whose_receipt_was_lost_is_not_delivered_twice(site):
     for future in (send, receiver.irecv(0)):
         with pytest.raises(p2pd.PeerLostError, match='"a"'):
             future.wait(PATIENCE)
+    for node in (b, a):
+        node.restart()
+    for future in (sender.isend(b"next", 1), receiver.irecv(0)):
+        with pytest.raises(p2pd.PeerLostError, match="cut off"):
+            future.wait(PATIENCE)
 
 
 def test_a_collective_that_some_rank_has_finished_fails_the_group(site):
@@ -179,3 +186,80 @@ def test_sigint_is_no_restart(site):
     for rank, error in zip(ranks, (p2pd.DaemonError, p2pd.PeerLostError), strict=True):
         with pytest.raises(error, match="stopping"):
             rank.recv(1 - rank.rank, timeout=PATIENCE)
+
+
+def test_doubt_about_a_message_outlives_the_senders_daemon(site):
+    a, b = site.pair()
+    receiver = b.trainer("""
+        import os, signal
+        group = p2pd.connect().group("job", 1, 2)
+        first = group.irecv(0)
+        group.barrier()
+        os.kill(os.getpid(), signal.SIGSTOP)
+        print(first.result().decode())
+        try:
+            print(group.recv(0).decode())
+        except p2pd.PeerLostError:
+            print("cut off")
+    """)
+    sender = a.connect().group("job", 0, 2)
+    sender.barrier()
+    os.waitpid(receiver.pid, os.WUNTRACED)
+    send = sender.isend(b"once", 1)
+    until(lambda: "have arrived" in b.run("status"), "the match")
+    b.restart(signal.SIGKILL)
+    until(lambda: "restarting" in a.run("status"), "the crash to be noticed")
+    a.restart()
+    receiver.send_signal(signal.SIGCONT)
+    assert receiver.communicate()[0] == "once\ncut off\n"
+    with pytest.raises(p2pd.PeerLostError):
+        send.wait(PATIENCE)
+
+
+def test_a_group_can_be_joined_again_before_its_daemon_is_back(site):
+    a, b = site.pair()
+    daemons = [a.connect(), b.connect()]
+    old = form_over("job", daemons)
+    a.stop(signal.SIGKILL)
+    for rank in old:
+        rank.close()
+    with ThreadPoolExecutor(1) as pool:
+        new = pool.submit(form_over, "job", daemons)
+        until(lambda: daemons[0]._channel.operations, "the join")
+        a.start()
+        exchange(new.result(), 1)
+
+
+@pytest.mark.parametrize("how", ["closes", "closes unheard", "dies"])
+def test_a_rank_that_goes_around_a_restart_spares_the_others_of_its_node(site, how):
+    a, b = site.pair("--grace=2s" if how == "dies" else "--grace=1h")
+    leaver = a.trainer("group = p2pd.connect().group('job', 2, 3); print(); input(); group.close(); print(); input()")
+    with ThreadPoolExecutor(2) as pool:
+        ranks = list(pool.map(lambda rank, node: node.connect().group("job", rank, 3), (0, 1), (a, b)))
+    leaver.stdout.readline()
+    if how == "closes unheard":
+        a.process.send_signal(signal.SIGSTOP)
+        print(file=leaver.stdin, flush=True)
+        leaver.stdout.readline()
+    a.stop(signal.SIGKILL if how == "closes unheard" else signal.SIGTERM)
+    if how == "dies":
+        leaver.kill()
+    else:
+        leaver.stdin.write("\n\n")
+        leaver.stdin.flush()
+    a.start()
+    ranks[0].isend(b"still here", 1)
+    assert bytes(ranks[1].recv(0, timeout=PATIENCE)) == b"still here"
+    with pytest.raises(p2pd.PeerLostError, match="has probably exited" if how == "dies" else "has left"):
+        ranks[1].recv(2, timeout=PATIENCE)
+
+
+def test_a_peer_that_has_crashed_does_not_hold_up_a_drain(site):
+    a, b = site.pair("--drain-timeout=1h")
+    ranks = form("job", a, b)
+    waiting = ranks[0].ibarrier()
+    b.stop(signal.SIGKILL)
+    a.restart()
+    b.start()
+    ranks[1].barrier(timeout=PATIENCE)
+    waiting.wait()

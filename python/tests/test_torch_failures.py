@@ -56,7 +56,7 @@ def losing_the_daemon(rank):
 
 
 def test_a_lost_daemon_fails_the_future_of_a_collective_that_had_not_started(site):
-    run(on(*[Node(site, "a")] * 2), losing_the_daemon)
+    run(on(*[Node(site, "a", "--grace=1s")] * 2), losing_the_daemon)
 
 
 def interrupted(rank, wait):

@@ -33,6 +33,7 @@ _SPIN = 400e-6
 _CONFIRM_TIMEOUT = 5.0
 # How often an idle connection looks whether its daemon has gone, since other ranks may be waiting for it to be back.
 _IDLE_TICK = 0.2
+_CLOSED = "the connection was closed"
 _REENTERED = "a signal handler cannot use the connection whose call it interrupted: connect again, or set a flag"
 _FROZEN = f"the daemon has not answered for {_CONFIRM_TIMEOUT:g} s: it is frozen or overloaded"
 
@@ -41,19 +42,18 @@ class Channel:
     def __init__(self, attached: _socket.Attached) -> None:
         self._attached = attached
         self._stream = Stream(attached.connection)
-        self._parting: tuple[float, set[int]] | None = None  # what a daemon that will restart said last
+        self._parting: tuple[float, set[int], set[int]] | None = None  # what a daemon that will restart said last
         self._outage: Outage | None = None
         # This guards writing, the memory and the table of operations. It is never held across a wait.
         self.lock = threading.RLock()
         self.memory = Memory(self, attached.regions)
         self.operations: dict[int, Operation] = {}
         self.groups: dict[int, Record] = {}
-        self.left: list[int] = []  # the groups that were closed with no daemon to hear it
         self.inline_bytes = 0
         self._last_number = 0
         self._next_due = math.inf
         self._cause: str | None = None  # why the connection has ended, or is ending
-        self.ended = False
+        self._closing = self.ended = False
 
         # A dict in place of a lock: a thread that is interrupted at any point can still tell whether it holds it.
         self._leader: dict[None, int] = {}
@@ -83,8 +83,8 @@ class Channel:
         with self.lock:
             if op.done:  # cancelled while it waited for its turn
                 return
-            if self._cause:
-                raise op.failure(DaemonError, self._cause)
+            if self._cause or self._closing:
+                raise op.failure(DaemonError, self._cause or _CLOSED)
             op.number = self._last_number = self._last_number + 1
             try:
                 frame = op.frame = op.request(self)
@@ -224,19 +224,23 @@ class Channel:
         elif kind == _wire.PARTING:
             self._parting = _wire.parse_parting(buffer, at)
         elif kind == _wire.GONE:
-            group, rank, orderly, cause = _wire.parse_gone(buffer, at)
-            if record := self.groups.get(group):
-                record.gone[rank] = {"rank": rank, "orderly": orderly, "cause": cause}
+            group, rank, orderly, cause, cut = _wire.parse_gone(buffer, at)
+            if rank == _wire.OWN_RANK:
+                with self.lock:
+                    self.groups.pop(group, None)
+            elif record := self.groups.get(group):
+                record.gone[rank] = {"rank": rank, "orderly": orderly, "cause": cause, "cut": cut}
 
     def _lose_daemon(self) -> None:
-        wait, unfinished = self._parting or (self._attached.grace, None)
+        everything = set(self.groups)
+        wait, unfinished, doubtful = self._parting or (self._attached.grace, everything, everything)
         cause = f"the daemon has {'stopped' if self._parting else 'died'} on node {self._attached.node!r}"
         with self.lock:
             if self._cause or not wait:
                 self._end(cause, released=True)
                 return
             self._stream.broken = True
-            self._outage = Outage(self, self._attached.path, cause, wait, unfinished)
+            self._outage = Outage(self, self._attached.path, cause, wait, unfinished, doubtful)
         self.serve_in_background()
 
     def _bide(self, me: int, wait: float) -> None:
@@ -288,11 +292,9 @@ class Channel:
 
     def leave(self, group: int) -> None:
         with self.lock:
+            if record := self.groups.get(group):
+                record.left = True
             self.write(_wire.leave(group))
-            if self._stream.broken:
-                self.left.append(group)
-            else:
-                self.groups.pop(group, None)
 
     def close_when_idle(self) -> None:
         """Close once the operations in flight have ended, now that nobody can start another."""
@@ -307,18 +309,21 @@ class Channel:
         if self.interrupted():
             self.later(self.close)
             return
-        # If the daemon is back, telling it spares the other ranks the wait for this one.
-        self._serve(lambda: not self._outage, monotonic() + _IDLE_TICK)
+        self._closing = True
+        self.settle(_CLOSED)
+        # Other ranks would wait for these until the daemon has heard that they leave, so it gets a while to come back.
+        for group in list(self.groups):
+            self.leave(group)
+        self._serve(lambda: not self.groups, monotonic() + _CONFIRM_TIMEOUT)
         closing = Closing()
-        self._cause = self._cause or "the connection was closed"
-        self.settle(self._cause)
+        self._cause = self._cause or _CLOSED
         with self.lock:
             if self.ended:
                 return
-            for group in list(self.groups):
-                self.leave(group)
             self.operations[closing.number] = closing
             self.expect_end(closing)
+            if self.groups:  # it has had its time
+                closing.due = self._next_due = monotonic()
         self._serve(lambda: not self._stream.backlog)
         with self.lock, contextlib.suppress(OSError):  # the daemon may have closed first
             self._stream.socket.shutdown(socket.SHUT_WR)

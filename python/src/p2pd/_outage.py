@@ -17,14 +17,16 @@ _REDIAL_TIMEOUT = 1.0
 
 
 class Outage:
-    def __init__(self, channel: "Channel", path: str, cause: str, wait: float, unfinished: set[int] | None) -> None:
-        """Note where each group stands. In the `unfinished` ones, or without that in all, the daemon was cut short."""
+    def __init__(
+        self, channel: "Channel", path: str, cause: str, wait: float, unfinished: set[int], doubtful: set[int]
+    ) -> None:
+        """Note where each group stands. The last two arguments are those of a parting frame."""
         self._channel, self._path, self._cause, self._wait = channel, path, cause, wait
         self._until = monotonic() + wait
-        orderly = set() if unfinished is None else channel.groups.keys() - unfinished
+        orderly = channel.groups.keys() - unfinished
         for number, record in channel.groups.items():
             record.ended = record.sent.get(EVERYONE, 0)
-            if number not in orderly:
+            if number in unfinished or number in doubtful:
                 record.doubtful = record.sent.copy()
         self._begun = []
         for op in channel.operations.values():
@@ -71,21 +73,18 @@ class Outage:
             channel.write(frame)
         for op in pending:
             op.posted, op.copied = True, -1
-        left, channel.left = channel.left, []
-        for group in left:
-            channel.leave(group)
         return None
 
     def _replay(self, pending: list[Operation]) -> Iterator[bytes]:
         """A collective that has ended here meanwhile still takes its number."""
-        records = self._channel.groups
+        records = {number: record for number, record in self._channel.groups.items() if not record.left}
         posted = {number: record.ended for number, record in records.items()}
 
         def abstain(group: int, through: int) -> Iterator[bytes]:
             for seq in range(posted[group] + 1, through + 1):
                 yield _wire.abstain(group, seq, "it was given up while its daemon restarted")
 
-        for record in records.values():
+        for record in self._channel.groups.values():
             yield record.resume()
         for op in pending:
             if op.collective and op.group in records:

@@ -24,6 +24,7 @@ class Record:
         self.gone: dict[int, dict[str, Any]] = {}
         # Of the collectives, the one up to which the daemon had ended all, and the last that may have given output.
         self.ended = self.written = 0
+        self.left = False  # it has been closed, which the daemon has yet to confirm
 
     def resume(self) -> bytes:
         peers = [
@@ -31,4 +32,4 @@ class Record:
             for rank in (self.matched.keys() | self.doubtful.keys()) - {EVERYONE}
         ]
         changing = {"ended": self.ended, "written": self.written, "peers": peers, "gone": list(self.gone.values())}
-        return _wire.resume(self.number, json.dumps(self._fixed | changing))
+        return _wire.resume(self.number, json.dumps(self._fixed | changing | {"left": self.left}))

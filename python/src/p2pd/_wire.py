@@ -12,7 +12,7 @@ STAGING_SIZE = 48 << 20
 WORK_SIZE = 30 << 20
 MAX_WORK_AREAS = 16
 MAX_BLOCK = 1 << 48
-ANY_SOURCE = -1
+ANY_SOURCE = OWN_RANK = -1
 
 OK, CANCELLED, TIMED_OUT, MISMATCH, PEER_LOST, ABORTED, REFUSED, LIMIT, INVALID, FAILED = range(10)
 TENSORS, SEND_STAGING, RECV_STAGING, WORK = range(4)
@@ -60,7 +60,7 @@ _COPY_BODY = Struct("<Qqqq")
 _COLLECTIVE_HEAD = Struct("<QQQBBiqq")
 _COLLECTIVE_TAIL = Struct("<BQqBQqQ?I")
 _STAGE_BODY = Struct("<qqqq?")
-_GONE_BODY = Struct("<Qi?")
+_GONE_BODY = Struct("<Qi?I")
 _PARTING_BODY = Struct("<qI")
 _NO_SIZES = bytes(3 * LENGTH.size)
 
@@ -190,16 +190,19 @@ def parse_welcome(buffer: bytes, at: int) -> tuple[int, str, int, float]:
     return version, parse_text(buffer, at + LENGTH.size), regions, grace / 1000
 
 
-def parse_gone(buffer: bytes, at: int) -> tuple[int, int, bool, str]:
-    """Return the group, the rank, whether it left of its own accord, and the cause."""
-    group, rank, orderly = _GONE_BODY.unpack_from(buffer, at)
-    return group, rank, orderly, parse_text(buffer, at + _GONE_BODY.size)
+def parse_gone(buffer: bytes, at: int) -> tuple[int, int, bool, str, bool]:
+    """Return the group, the rank, whether it left of its own accord, the cause, and whether it is only cut off."""
+    group, rank, orderly, length = _GONE_BODY.unpack_from(buffer, at)
+    cause = parse_text(buffer, at + _GONE_BODY.size - LENGTH.size)
+    return group, rank, orderly, cause, bool(buffer[at + _GONE_BODY.size + length])
 
 
-def parse_parting(buffer: bytes, at: int) -> tuple[float, set[int]]:
-    """Return how long to wait for the restart, and the groups in which something that is pending may have begun."""
+def parse_parting(buffer: bytes, at: int) -> tuple[float, set[int], set[int]]:
+    """Return how long to wait, the groups in which something pending may have begun, and those with doubtful sends."""
     wait, count = _PARTING_BODY.unpack_from(buffer, at)
-    return wait / 1000, set(unpack_from(f"<{count}Q", buffer, at + _PARTING_BODY.size))
+    *unfinished, doubts = unpack_from(f"<{count}QI", buffer, at + _PARTING_BODY.size)
+    doubtful = unpack_from(f"<{doubts}Q", buffer, at + _PARTING_BODY.size + count * OP.size + LENGTH.size)
+    return wait / 1000, set(unfinished), set(doubtful)
 
 
 def parse_done(buffer: bytes, at: int) -> tuple[int, str]:
