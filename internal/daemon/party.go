@@ -8,7 +8,7 @@ package daemon
 //	back    my first rank has resumed: wait so long for the others, of which I will then give up those that have not
 //	sync    after a restart, once each way: all my ranks are here, and this is what I still need to hear
 //	thaw    I have had every node's sync
-//	absent  in answer to a sync: I know nothing of this group, and no client can still come to tell me
+//	absent  in answer to a sync: I know nothing of this group, and my clients have had their time to tell me
 //
 // drain.go is the side that goes, and resume.go the side that comes back. Daemon.mu guards it all.
 
@@ -56,6 +56,7 @@ type partner struct {
 	away   *time.Timer // it is draining or lost, and has until then to be back
 	lost   bool        // its daemon has gone, and has not synced since
 	halts  bool        // collectives wait for its thaw
+	asking bool        // a timer will repeat the sync
 	owed   bool        // it waits for this node's
 	synced uint64      // the run with which this node has synced
 	paused *notice     // its last answer to this node's pause
@@ -106,7 +107,7 @@ func (d *Daemon) heardNotice(node string, msg []byte) error {
 	}
 	p := d.parties[n.Epoch]
 	if p == nil {
-		if n.Kind == "sync" && time.Since(d.started) > d.patience() {
+		if n.Kind == "sync" && time.Since(d.started) > d.config.Grace {
 			d.tellNotice(node, notice{Kind: "absent", Epoch: n.Epoch})
 		}
 		return nil

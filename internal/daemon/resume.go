@@ -13,6 +13,9 @@ import (
 	"p2pd/rendezvous"
 )
 
+// syncInterval is how often a node that was lost is asked whether it has the group.
+const syncInterval = time.Second
+
 // resume gives a client back a rank that it had with this node's last daemon. If it cannot, the rank's operations say why.
 func (s *session) resume(f proto.Resume) error {
 	var record proto.GroupRecord
@@ -93,15 +96,30 @@ func (p *party) complete() {
 	}
 }
 
+// canSync is false while a rank may still resume, even if those that have are gone again.
+func (p *party) canSync() bool {
+	return p.nodes[p.daemon.config.Name].ranks == 0 || !p.resuming && !p.daemon.draining
+}
+
+// sync asks again until the node answers, since one that has just started does not know whether a client will bring it this group.
 func (p *party) sync(node string) {
-	if d := p.daemon; len(p.members) == 0 || !p.resuming && !d.draining {
+	d, n := p.daemon, p.nodes[node]
+	if p.canSync() {
 		p.tell(node, notice{Kind: "sync", Run: d.incarnation, Position: p.position(), Gone: p.departures()})
+	}
+	if !n.asking {
+		n.asking = true
+		d.after(syncInterval, func() {
+			if n.asking = false; n.lost && n.away != nil && !d.stopped() {
+				p.sync(node)
+			}
+		})
 	}
 }
 
 func (p *party) heardSync(node string, heard notice) {
 	d, n := p.daemon, p.nodes[node]
-	if n.synced == heard.Run {
+	if n.synced == heard.Run || p.parted {
 		return
 	}
 	if !n.lost && len(p.members) > 0 { // there was no link to fail when it restarted
@@ -115,7 +133,7 @@ func (p *party) heardSync(node string, heard notice) {
 			p.drop(gone)
 		}
 	}
-	if len(p.members) > 0 && (p.resuming || d.draining) || n.synced == heard.Run {
+	if !p.canSync() {
 		return // this node's own sync comes later, and is answered
 	}
 	n.synced = heard.Run

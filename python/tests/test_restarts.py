@@ -263,3 +263,34 @@ def test_a_peer_that_has_crashed_does_not_hold_up_a_drain(site):
     b.start()
     ranks[1].barrier(timeout=PATIENCE)
     waiting.wait()
+
+
+def test_a_rank_that_is_back_late_is_not_shut_out_by_one_that_came_and_left(site):
+    a, b = site.pair()
+    late = a.trainer("group = p2pd.connect().group('job', 2, 3); print(); print(group.recv(1).decode())")
+    with ThreadPoolExecutor(2) as pool:
+        leaver, peer = pool.map(lambda rank, node: node.connect().group("job", rank, 3), (0, 1), (a, b))
+    late.stdout.readline()
+    late.send_signal(signal.SIGSTOP)
+    a.stop()
+    leaver.close()
+    a.start()
+    with pytest.raises(p2pd.PeerLostError, match="has left"):
+        peer.recv(0, timeout=PATIENCE)
+    with pytest.raises(p2pd.TimeoutError):  # by then its node has asked again
+        peer.send(b"early", 2, timeout=1.2)
+    late.send_signal(signal.SIGCONT)
+    peer.send(b"hello", 2, timeout=PATIENCE)
+    assert late.communicate()[0] == "hello\n"
+
+
+def test_a_trainer_that_died_while_its_daemon_was_away_is_found_out(site):
+    a, b = site.pair("--grace=1s", "--restart-wait=1h")
+    trainer = a.trainer("group = p2pd.connect().group('job', 1, 2); print(); input()")
+    survivor = b.connect().group("job", 0, 2)
+    trainer.stdout.readline()
+    a.stop()
+    trainer.kill()
+    a.start()
+    with pytest.raises(p2pd.PeerLostError, match='rank 1 on node "a"'):
+        survivor.barrier(timeout=PATIENCE)
