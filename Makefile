@@ -33,7 +33,7 @@ test: test-go test-python
 
 # RACE=1 adds the race detector, which needs a C compiler. The tests of scale and of allocation run only without it.
 test-go:
-	go test ./...
+	go test $(if $(RACE),./internal/daemon,./...)
 	$(if $(RACE),go test -race ./...)
 
 # Needs qemu-user.
