@@ -1,19 +1,6 @@
 package daemon
 
-// A party is a group as one node has it, and what lets that outlive a daemon. Its nodes exchange notices:
-//
-//	pause   from a node that is draining, again and again: start nothing new with me
-//	paused  this is how far I have come, and what I am still receiving from you
-//	parted  all that had begun is over, and I am going
-//	back    my first rank has resumed: wait so long for the others, of which I will then give up those that have not
-//	sync    after a restart, once each way: all my ranks are here, and this is what I still need to hear
-//	thaw    I have had every node's sync
-//	absent  in answer to a sync: I know nothing of this group, and my clients have had their time to tell me
-//
-// drain.go is the side that goes, and resume.go the side that comes back. Daemon.mu guards it all.
-
 import (
-	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
@@ -26,16 +13,7 @@ import (
 // maxCause keeps the departures of the largest group within one control message.
 const maxCause = 200
 
-type notice struct {
-	Kind     string
-	Epoch    uint64
-	Run      uint64              `json:",omitempty"` // the sender's incarnation
-	Wait     time.Duration       `json:",omitempty"`
-	Position collective.Position `json:",omitzero"`
-	Busy     int                 `json:",omitempty"`
-	Gone     []proto.Departure   `json:",omitempty"`
-}
-
+// party is a group as one node has it, and what lets that outlive a daemon. Daemon.mu guards it.
 type party struct {
 	daemon  *Daemon
 	epoch   uint64
@@ -77,16 +55,6 @@ func (d *Daemon) partyOf(epoch uint64, roster []string) *party {
 	return p
 }
 
-func (p *party) tell(node string, n notice) {
-	n.Epoch = p.epoch
-	p.daemon.tellNotice(node, n)
-}
-
-func (d *Daemon) tellNotice(node string, n notice) {
-	encoded, _ := json.Marshal(n) // it cannot fail
-	d.tell(node, forRestarts, encoded)
-}
-
 // collectives calls f with any one rank, since they all share the node's state.
 func (p *party) collectives(f func(*collective.Rank)) {
 	for _, m := range p.members {
@@ -98,45 +66,6 @@ func (p *party) collectives(f func(*collective.Rank)) {
 func (p *party) position() (position collective.Position) {
 	p.collectives(func(r *collective.Rank) { position = r.Position() })
 	return position
-}
-
-func (d *Daemon) heardNotice(node string, msg []byte) error {
-	var n notice
-	if err := json.Unmarshal(msg, &n); err != nil {
-		return err
-	}
-	p := d.parties[n.Epoch]
-	if p == nil {
-		if n.Kind == "sync" && time.Since(d.started) > d.config.Grace {
-			d.tellNotice(node, notice{Kind: "absent", Epoch: n.Epoch})
-		}
-		return nil
-	}
-	from := p.nodes[node]
-	if from == nil {
-		return fmt.Errorf("it holds no rank of the group with epoch %d", n.Epoch)
-	}
-	switch n.Kind {
-	case "pause":
-		p.heardPause(node, n.Wait)
-	case "paused":
-		from.paused = &n
-	case "parted":
-		p.await(node, n.Wait)
-		p.lose(node, true)
-	case "back":
-		p.await(node, n.Wait)
-	case "sync":
-		p.heardSync(node, n)
-	case "thaw":
-		from.halts = from.away != nil
-	case "absent":
-		p.dropNode(node, leftOrderly)
-	default:
-		return fmt.Errorf("unknown notice %.32q", n.Kind)
-	}
-	p.settle()
-	return nil
 }
 
 // patience is the longest that a client waits for its daemon, or a node for another.
