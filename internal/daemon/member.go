@@ -76,6 +76,9 @@ func (s *session) abstain(f proto.Abstain) error {
 
 func (m *member) Placed(epoch uint64, nodes []string) {
 	s := m.session
+	if old := s.daemon.parties[epoch]; old != nil && len(old.members) == 0 && !m.formed {
+		delete(s.daemon.parties, epoch) // clients that use their nonces again get the same epoch
+	}
 	m.stream = s.daemon.tracker.Open(trace.Track{Group: m.claim.Group, Epoch: epoch, Rank: m.claim.Rank, Size: len(nodes), Client: s.number})
 	m.rank, m.part = s.transfers.Open(m.stream, nodes), s.collectives.Open(m.stream, nodes)
 	m.result, m.party = proto.JoinResult{Epoch: epoch, Nodes: nodes}, s.daemon.partyOf(epoch, nodes)

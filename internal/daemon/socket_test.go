@@ -85,7 +85,7 @@ func TestAClientThatMisbehavesIsToldWhyAndHarmsNoOther(t *testing.T) {
 	Must(t, err)
 	region := proto.Map{Region: 5, Size: 4096}
 	sendFrom := func(offset, size int64) proto.Send {
-		return proto.Send{Op: 2, Group: 1, Size: size, Place: proto.Place{Where: proto.Shared, Region: 5, Offset: offset}}
+		return proto.Send{Op: 2, Group: 1, Seq: 1, Size: size, Place: proto.Place{Where: proto.Shared, Region: 5, Offset: offset}}
 	}
 	for want, misbehave := range map[string]func(*rawClient){
 		"outside the limit":          func(c *rawClient) { c.write(junk("GET / HTTP/1.1\r\n\r\n")) },
