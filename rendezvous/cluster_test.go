@@ -146,8 +146,11 @@ func TestAnotherClusterWithTheSameKeyIsNotJoinedAtALostNodesAddress(t *testing.T
 		config := onLoopback(name)
 		config.Port = b.Port()
 		heir := start(t, config)
-		if a.rejoinSome(); heir.sees(a) != (name == "b") {
-			t.Fatalf("joining %s: %v", name, heir.sees(a))
+		// The joiner has merged the other's state when its call returns. The other merges only after it has answered.
+		if a.rejoinSome(); name == "b" {
+			await(t, "b to be joined", func() bool { return heir.sees(a) })
+		} else if a.sees(heir) {
+			t.Fatal("the stranger was joined")
 		}
 		heir.Close()
 	}
