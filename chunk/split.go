@@ -1,7 +1,11 @@
-// Package chunk cuts a run of bytes into equal chunks. It does no I/O.
+// Package chunk cuts a run of bytes into equal chunks, and compresses them without loss. It does no I/O.
 //
 // A [Plan] is two integers, so the two ends of a transfer agree on every
 // boundary by exchanging a size and a count.
+//
+// [Encode] and [Decode] work on blocks of up to [BlockSize] bytes, each of which
+// stands alone. They and [Compressible] are safe for concurrent use, and
+// allocate nothing while they are in steady use.
 package chunk
 
 import "fmt"

@@ -1,0 +1,108 @@
+package chunk
+
+import "bytes"
+
+// An encoded plane starts with one of these. Its decoded length is known from outside.
+const (
+	planeRaw      = iota // the bytes
+	planeConstant        // the byte that they all equal
+	planeHuffman         // a length, then that many bytes: a huff0 table and four streams
+	planeSparse          // a count, then two planes of that length, neither sparse: gaps and values
+)
+
+const (
+	// lengthSize is the size of a length or a count.
+	lengthSize = 3
+
+	// minCodedPlane is the shortest plane that is Huffman-coded or sparse. Below it the table costs too much.
+	minCodedPlane = 64
+
+	// rawBits is the entropy above which a plane stays raw. Coding the mantissas of weights would
+	// halve the speed to save less than 1%.
+	rawBits = 7.75
+)
+
+type planeEncoder struct {
+	huffman      huffmanEncoder
+	nonzero      [BlockSize / markedBytes]uint64
+	gaps, values [maxPairs]byte
+}
+
+type planeDecoder struct {
+	huffman      huffmanDecoder
+	gaps, values [maxPairs]byte
+}
+
+// append adds at most one byte more than the plane has, and writes no further.
+func (e *planeEncoder) append(dst, plane []byte) []byte { return e.appendAs(dst, plane, true) }
+
+func (e *planeEncoder) appendAs(dst, plane []byte, maybeSparse bool) []byte {
+	if len(plane) > 1 && bytes.Equal(plane[1:], plane[:len(plane)-1]) {
+		return append(dst, planeConstant, plane[0])
+	}
+	if len(plane) >= minCodedPlane {
+		var s sample
+		var counts histogram
+		sampled := s.take(plane)
+		counts.count(sampled)
+		if maybeSparse && counts.sparse(len(sampled)) {
+			if gaps, values, ok := e.pairs(plane); ok {
+				dst = appendLength(append(dst, planeSparse), len(gaps))
+				return e.appendAs(e.appendAs(dst, gaps, false), values, false)
+			}
+		}
+		if counts.entropy() <= rawBits {
+			if coded, ok := e.huffman.encode(plane, &counts); ok && lengthSize+len(coded) < len(plane) {
+				return append(appendLength(append(dst, planeHuffman), len(coded)), coded...)
+			}
+		}
+	}
+	return append(append(dst, planeRaw), plane...)
+}
+
+// read decodes a plane as long as room from the start of src. The plane is room, or a part of src if it is raw.
+func (d *planeDecoder) read(room, src []byte) (plane, rest []byte, err error) {
+	if len(src) > 0 && src[0] == planeSparse {
+		rest, err = d.readSparse(room, src[1:])
+		return room, rest, err
+	}
+	return d.readDense(room, src)
+}
+
+func (d *planeDecoder) readDense(room, src []byte) (plane, rest []byte, err error) {
+	if len(src) == 0 {
+		return nil, nil, errMalformed
+	}
+	switch kind, src := src[0], src[1:]; {
+	case kind == planeRaw && len(src) >= len(room):
+		return src[:len(room)], src[len(room):], nil
+	case kind == planeConstant && len(src) > 0:
+		fill(room, src[0])
+		return room, src[1:], nil
+	case kind == planeHuffman && len(room) >= minCodedPlane:
+		if length, src, ok := cutLength(src); ok && length <= len(src) {
+			return room, src[length:], d.huffman.decode(room, src[:length])
+		}
+	}
+	return nil, nil, errMalformed
+}
+
+func fill(plane []byte, value byte) {
+	if value == 0 || len(plane) == 0 {
+		clear(plane)
+		return
+	}
+	plane[0] = value
+	for done := 1; done < len(plane); done *= 2 {
+		copy(plane[done:], plane[:done])
+	}
+}
+
+func appendLength(dst []byte, n int) []byte { return append(dst, byte(n), byte(n>>8), byte(n>>16)) }
+
+func cutLength(src []byte) (n int, rest []byte, ok bool) {
+	if len(src) < lengthSize {
+		return 0, nil, false
+	}
+	return int(src[0]) | int(src[1])<<8 | int(src[2])<<16, src[lengthSize:], true
+}
