@@ -11,19 +11,16 @@ const benchSize = 64 << 20
 
 // benchEach runs a benchmark on the blocks of each kind of data. P2PD_BENCH_BFLOAT16 may name a file of real weights.
 func benchEach(b *testing.B, run func(b *testing.B, blocks, encoded [][]byte)) {
-	for _, kind := range []struct {
-		name string
-		make maker
-	}{{"bfloat16", bfloat16Weights}, {"float32", float32Weights}, {"difference", difference}, {"random", noise}} {
-		b.Run(kind.name, func(b *testing.B) {
+	for _, name := range []string{"bfloat16", "float32", "difference", "random"} {
+		b.Run(name, func(b *testing.B) {
 			var data []byte
-			if path := os.Getenv("P2PD_BENCH_BFLOAT16"); kind.name == "bfloat16" && path != "" {
+			if path := os.Getenv("P2PD_BENCH_BFLOAT16"); name == "bfloat16" && path != "" {
 				var err error
 				if data, err = os.ReadFile(path); err != nil {
 					b.Fatal(err)
 				}
 			} else {
-				data = kind.make(benchSize)
+				data = kindNamed(name).make(benchSize)
 			}
 			blocks := slices.Collect(slices.Chunk(data, BlockSize))
 			encoded, size := make([][]byte, len(blocks)), 0

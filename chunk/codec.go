@@ -104,7 +104,10 @@ func Decode(block, encoded []byte) error {
 	}
 	d := decoders.Get().(*decoder)
 	defer decoders.Put(d)
+	return d.decodeChecked(block, encoded)
+}
 
+func (d *decoder) decodeChecked(block, encoded []byte) error {
 	if err := d.decode(block, encoded[checksumSize], encoded[headerSize:]); err != nil {
 		return err
 	}

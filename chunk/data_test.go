@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/x448/float16"
 )
@@ -70,30 +71,36 @@ func text(size int) []byte {
 	return data[:size]
 }
 
-// kinds are data of each sort, with the most that a block of it may shrink to.
-var kinds = []struct {
+// A kind is a sort of data, with the ratio that a whole block of it must reach.
+type kind struct {
 	name  string
 	width int
 	ratio float64
 	make  maker
-}{
+}
+
+func kindNamed(name string) kind {
+	return kinds[slices.IndexFunc(kinds, func(k kind) bool { return k.name == name })]
+}
+
+var kinds = []kind{
 	{"bfloat16", 2, 0.667, bfloat16Weights},
 	{"float32", 4, 0.834, float32Weights},
-	{"float16", 2, 0.86, dense(2, func(r *rand.Rand) uint64 { return uint64(half(r).Bits()) })},
-	{"float64", 8, 0.895, dense(8, func(r *rand.Rand) uint64 { return math.Float64bits(weight(r)) })},
-	{"float8", 1, 0.72, dense(1, func(r *rand.Rand) uint64 { return uint64(half(r).Bits() >> 8) })},
-	{"int8", 1, 0.82, dense(1, func(r *rand.Rand) uint64 { return uint64(int64(1000 * weight(r))) })},
+	{"float16", 2, 0.85, dense(2, func(r *rand.Rand) uint64 { return uint64(half(r).Bits()) })},
+	{"float64", 8, 0.875, dense(8, func(r *rand.Rand) uint64 { return math.Float64bits(weight(r)) })},
+	{"float8", 1, 0.70, dense(1, func(r *rand.Rand) uint64 { return uint64(half(r).Bits() >> 8) })},
+	{"int8", 1, 0.81, dense(1, func(r *rand.Rand) uint64 { return uint64(int64(1000 * weight(r))) })},
 	{"float32 from bfloat16", 4, 0.335, dense(4, func(r *rand.Rand) uint64 { return asBfloat16(weight(r)) << 16 })},
 	{"float32 from float16", 4, 0.44, dense(4, func(r *rand.Rand) uint64 { return asFloat32(float64(half(r).Float32())) })},
 	{"labels in int32", 4, 0.215, dense(4, func(r *rand.Rand) uint64 { return r.Uint64N(100) })},
 	{"tokens in int64", 8, 0.255, dense(8, func(r *rand.Rand) uint64 { return r.Uint64N(50257) })},
 	{"difference", 2, 0.025, difference},
 	{"difference at random", 2, 0.05, oneIn(33, 2, (*rand.Rand).Uint64)},
-	{"dense difference", 4, 0.62, dense(4, func(r *rand.Rand) uint64 {
+	{"dense difference", 4, 0.60, dense(4, func(r *rand.Rand) uint64 {
 		before := weight(r)
 		return asFloat32(before) ^ asFloat32(before+1e-3*weight(r))
 	})},
-	{"sparse float32", 4, 0.08, oneIn(20, 4, func(r *rand.Rand) uint64 { return asFloat32(weight(r)) })},
+	{"sparse float32", 4, 0.07, oneIn(20, 4, func(r *rand.Rand) uint64 { return asFloat32(weight(r)) })},
 	{"half-pruned bfloat16", 2, 0.47, oneIn(2, 2, func(r *rand.Rand) uint64 { return asBfloat16(weight(r)) })},
 	{"zeros", 1, 0.0001, func(size int) []byte { return make([]byte, size) }},
 	{"ones", 4, 0.001, dense(4, func(*rand.Rand) uint64 { return asFloat32(1) })},

@@ -18,8 +18,11 @@ const (
 	// jumpTableSize holds the 16-bit lengths of all streams but the last.
 	jumpTableSize = 2 * (streamCount - 1)
 
-	// maxCodedSize has room for the table, the longest code for every byte, and the last store of a whole word.
-	maxCodedSize = 512 + BlockSize*maxCodeBits/8
+	// maxTableSize is a length byte and up to 127 more.
+	maxTableSize = 128
+
+	// maxCodedSize has room for the tables, the longest code for every byte, and two words for the end of each stream.
+	maxCodedSize = maxTableSize + jumpTableSize + BlockSize*maxCodeBits/8 + streamCount*16
 
 	// minGuessedPlane is the shortest plane whose code is built from its sample. Shorter ones are quick to count.
 	minGuessedPlane = 4 * sampleSize
@@ -47,6 +50,7 @@ type huffmanEncoder struct {
 	tables huff0.Scratch
 	counts histogram
 	codes  codebook
+	table  [maxTableSize]byte
 	coded  [maxCodedSize]byte
 }
 
@@ -85,6 +89,7 @@ func (e *huffmanEncoder) encodeByCounts(plane []byte) (coded []byte, ok bool) {
 	if e.tables.BuildCTable((*[256]uint32)(&e.counts)) != nil {
 		return nil, false
 	}
+	e.tables.Out = e.table[:0] // or it allocates each time
 	table, err := e.tables.AppendTable(e.coded[:0])
 	if err != nil {
 		return nil, false

@@ -1,0 +1,57 @@
+//go:build !race
+
+// The race detector makes pools drop their contents, and would rightly object to the scribbling.
+
+package chunk
+
+import (
+	"errors"
+	"sync"
+	"sync/atomic"
+	"testing"
+)
+
+func TestSteadyUseAllocatesNothing(t *testing.T) {
+	dst, decoded := make([]byte, 0, BlockSize+MaxOverhead), make([]byte, BlockSize)
+	for _, kind := range kinds {
+		block := kind.make(BlockSize)
+		allocations := testing.AllocsPerRun(3, func() {
+			Compressible(block)
+			if err := Decode(decoded, Encode(dst, block)); err != nil {
+				t.Fatal(err)
+			}
+		})
+		if allocations != 0 {
+			t.Errorf("%s takes %v allocations", kind.name, allocations)
+		}
+	}
+}
+
+func TestABlockThatChangesMeanwhileDoesNoHarm(t *testing.T) {
+	const size = 64 << 10
+	var versions [][]byte
+	for _, kind := range kinds {
+		versions = append(versions, kind.make(size))
+	}
+	shared, private := make([]byte, size), make([]byte, size)
+	var done atomic.Bool
+	var scribbler sync.WaitGroup
+	scribbler.Go(func() {
+		for i := 0; !done.Load(); i++ {
+			copy(shared, versions[i%len(versions)])
+		}
+	})
+	defer scribbler.Wait()
+	defer done.Store(true)
+
+	for range 200 {
+		Compressible(shared)
+		encoded := Encode(nil, shared)
+		if err := Decode(private, encoded); err != nil {
+			t.Fatal(err)
+		}
+		if err := Decode(shared, encoded); err != nil && !errors.Is(err, errChecksum) {
+			t.Fatal(err)
+		}
+	}
+}
