@@ -52,6 +52,8 @@ type bundle struct {
 	scheduler    stripe.Scheduler
 	landing      stripe.Landing
 	growth       stripe.Growth
+	squeeze      stripe.Squeeze
+	peerStrained bool // its last receipt asked for no compression
 	sending      bool // it wants data links
 	sendingSince time.Time
 	demand       int // the most chunks that it has had at once since then
@@ -107,6 +109,7 @@ func (b *bundle) run() {
 		case <-timer.C:
 		}
 		b.survey()
+		b.measureHeadroom()
 		next, err := b.tick()
 		b.endpoint.Flush()
 		if err != nil {

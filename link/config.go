@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"slices"
 	"time"
 
 	"p2pd/internal/netif"
@@ -59,6 +60,8 @@ type Config struct {
 	Links int
 	// Plaintext lets TCP data links carry checksummed plain text, if the peer says so too.
 	Plaintext bool
+	// Compress defaults to Auto.
+	Compress Compression
 
 	// Grace is how long a peer may be out of reach before its bundle fails, and
 	// Idle is how long unused links stay open. Each defaults to 30 seconds.
@@ -81,6 +84,9 @@ func (c Config) validate() error {
 		if transport != TCP && transport != QUIC {
 			return fmt.Errorf("unknown transport %q: use tcp, quic or both", transport)
 		}
+	}
+	if !slices.Contains([]Compression{"", Auto, On, Off}, c.Compress) {
+		return fmt.Errorf("unknown compression %q: use auto, on or off", c.Compress)
 	}
 	return netif.Filter(c.Interfaces).Validate()
 }

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"p2pd/internal/gate"
+	"p2pd/internal/headroom"
 	"p2pd/internal/netif"
 	"p2pd/internal/ports"
 	"p2pd/internal/quiet"
@@ -51,6 +52,7 @@ type Endpoint struct {
 	gate       gate.Gate
 	refused    atomic.Int64
 	interfaces netif.Cache
+	headroom   headroom.Meter
 
 	ctx     context.Context // ends with Close
 	cancel  context.CancelFunc
@@ -68,6 +70,7 @@ type Endpoint struct {
 	lastBundle uint64
 	incoming   int // data links, over all bundles
 	senders    int // bundles that want data links
+	savings    Savings
 }
 
 // peer is what outlives a bundle.
@@ -84,7 +87,7 @@ func Listen(config Config) (*Endpoint, error) {
 	}
 	config.Incarnation = cmp.Or(config.Incarnation, uint64(time.Now().UnixNano()))
 	config.Grace, config.Idle = cmp.Or(config.Grace, defaultGrace), cmp.Or(config.Idle, defaultIdle)
-	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
+	config.Log, config.Compress = cmp.Or(config.Log, slog.New(slog.DiscardHandler)), cmp.Or(config.Compress, Auto)
 	if len(config.Transports) == 0 {
 		config.Transports = []Transport{TCP}
 	}

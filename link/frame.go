@@ -18,6 +18,9 @@ const (
 	chunkTrailerSize  = 13
 	receiptSize       = 5
 	checksumSize      = 4
+
+	// These flags are the top bits of a chunk's length and of a receipt's kind.
+	packedFlag, strainedFlag = 1 << 31, 1 << 7
 )
 
 var errCorrupt = errors.New("checksum mismatch: the network corrupted data")
@@ -39,15 +42,22 @@ type chunkHeader struct {
 	key     Key
 	attempt uint32
 	length  int
+	packed  bool
 }
 
 func (h chunkHeader) encode(buf []byte) []byte {
-	return seal(wire.Writer(buf[:0]).U64(h.key.Transfer).I64(h.key.Offset).U32(h.attempt).Int(h.length))
+	length := uint32(h.length)
+	if h.packed {
+		length |= packedFlag
+	}
+	return seal(wire.Writer(buf[:0]).U64(h.key.Transfer).I64(h.key.Offset).U32(h.attempt).U32(length))
 }
 
 func parseChunkHeader(p []byte) (chunkHeader, error) {
 	r, err := unseal(p)
-	h := chunkHeader{key: Key{Transfer: r.U64(), Offset: r.I64()}, attempt: r.U32(), length: r.Int()}
+	h := chunkHeader{key: Key{Transfer: r.U64(), Offset: r.I64()}, attempt: r.U32()}
+	length := r.U32()
+	h.length, h.packed = int(length&^packedFlag), length&packedFlag != 0
 	if err == nil && (h.length <= 0 || h.length > chunk.MaxSize) {
 		err = fmt.Errorf("chunk of %d bytes is outside the limit of %d", uint32(h.length), chunk.MaxSize)
 	}
@@ -85,7 +95,7 @@ func (r receipt) encode(buf []byte) []byte { return seal(wire.Writer(buf[:0]).U8
 func parseReceipt(p []byte) (receipt, error) {
 	r, err := unseal(p)
 	kind := receipt(r.U8())
-	if err == nil && kind > garbled {
+	if err == nil && kind&^strainedFlag > garbled {
 		err = fmt.Errorf("unknown receipt %d", kind)
 	}
 	return kind, errors.Join(err, r.Err())

@@ -37,7 +37,7 @@ func TestEveryFlippedBitInADataFrameIsNoticed(t *testing.T) {
 			}
 		}
 	}
-	check(chunkHeader{Key{Transfer: 1, Offset: 2}, 3, 4}.encode(nil), chunkHeaderSize, func(p []byte) error { _, err := parseChunkHeader(p); return err })
+	check(chunkHeader{Key{Transfer: 1, Offset: 2}, 3, 4, true}.encode(nil), chunkHeaderSize, func(p []byte) error { _, err := parseChunkHeader(p); return err })
 	check(chunkTrailer{true, 5}.encode(nil), chunkTrailerSize, func(p []byte) error { _, err := parseChunkTrailer(p); return err })
 	check(missed.encode(nil), receiptSize, func(p []byte) error { _, err := parseReceipt(p); return err })
 }
@@ -59,7 +59,7 @@ func FuzzFrames(f *testing.F) {
 		if h, err := parseChunkHeader(p); err == nil && (h.length <= 0 || h.length > 8<<20) {
 			t.Fatalf("a chunk of %d bytes passed", h.length)
 		}
-		if kind, err := parseReceipt(p); err == nil && kind > garbled {
+		if kind, err := parseReceipt(p); err == nil && kind&^strainedFlag > garbled {
 			t.Fatalf("receipt %d passed", kind)
 		}
 		_, _ = parseChunkTrailer(p)

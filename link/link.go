@@ -41,7 +41,8 @@ type link struct {
 	writing   sync.Mutex // guards batch, and the conn's writing half
 	batch     []byte
 
-	sent, received counters
+	sent, received counters // as on the wire
+	saved          int64
 }
 
 type counters struct{ bytes, chunks int64 }

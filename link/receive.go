@@ -3,7 +3,7 @@ package link
 // How a chunk arrives:
 //
 //	readChunks  its header names the memory that was lent for it, and this link becomes its one writer
-//	readBody    the bytes go straight there, or nowhere if the chunk is unwanted or the link is evicted
+//	readBody    the bytes go straight there, or through the codec, or nowhere if the chunk is unwanted or the link is evicted
 //	readChunk   the trailer vouches for them; a receipt goes back, and the handler hears of it
 
 import (
@@ -29,6 +29,8 @@ type chunkReader struct {
 	*link
 	frame, scratch []byte
 	answered       time.Time
+	wire           int   // the bytes of the current chunk, as they came
+	own            lease // for buffers, which nobody takes back
 }
 
 func (l *link) readChunks() error {
@@ -55,14 +57,14 @@ func (r *chunkReader) readChunk(header chunkHeader) error {
 	}
 	var landed, done bool
 	begun := r.answered
-	intact, err := r.readBody(memory, header.length)
+	intact, err := r.readBody(memory, header)
 	unused := missed
 	if errors.Is(err, errGarbled) {
 		unused, err = garbled, nil
 	}
 	if err == nil {
 		err = r.report(func(now time.Time) error {
-			r.received.add(header.length)
+			r.received.add(r.wire)
 			landed, done = b.landing.End(r.link, header.key, intact)
 			r.trace(stripe.Trip{Key: header.key, Size: int64(header.length), Attempt: header.attempt, Counted: landed, Put: begun, Assigned: begun, Begun: begun, Ended: now})
 			return nil
@@ -98,11 +100,33 @@ func (r *chunkReader) begin(header chunkHeader) ([]byte, error) {
 }
 
 // readBody consumes a chunk's bytes and trailer, and reports whether memory now holds the chunk.
-func (r *chunkReader) readBody(memory []byte, length int) (intact bool, err error) {
+func (r *chunkReader) readBody(memory []byte, header chunkHeader) (intact bool, err error) {
+	if r.wire = 0; header.packed {
+		intact, err = r.readPacked(memory, header.length)
+	} else {
+		intact, err = r.readPlain(memory, header.length, &r.lease)
+	}
+	undecoded := errors.Is(err, errGarbled)
+	if err != nil && !undecoded {
+		return false, err
+	}
+	if _, err := io.ReadFull(r.conn, r.frame[:chunkTrailerSize]); err != nil {
+		return false, err
+	}
+	trailer, err := parseChunkTrailer(r.frame[:chunkTrailerSize])
+	intact = err == nil && trailer.whole && intact
+	if err == nil && undecoded || intact && trailer.sum != r.lease.sum.Sum64() {
+		return false, errGarbled
+	}
+	return intact, err
+}
+
+// readPlain consumes length bytes, and reports whether all went into memory.
+func (r *chunkReader) readPlain(memory []byte, length int, under *lease) (intact bool, err error) {
 	for read := 0; read < length; {
 		var n int
 		if memory != nil {
-			n, err = r.conn.readLent(&r.lease, memory[read:])
+			n, err = r.conn.readLent(under, memory[read:])
 		} else {
 			n, err = r.discard(length - read)
 		}
@@ -116,15 +140,8 @@ func (r *chunkReader) readBody(memory []byte, length int) (intact bool, err erro
 			return false, err
 		}
 	}
-	if _, err := io.ReadFull(r.conn, r.frame[:chunkTrailerSize]); err != nil {
-		return false, err
-	}
-	trailer, err := parseChunkTrailer(r.frame[:chunkTrailerSize])
-	intact = err == nil && trailer.whole && memory != nil
-	if intact && trailer.sum != r.lease.sum.Sum64() {
-		return false, errGarbled
-	}
-	return intact, err
+	r.wire += length
+	return memory != nil, nil
 }
 
 func (r *chunkReader) discard(most int) (int, error) {
@@ -135,7 +152,9 @@ func (r *chunkReader) discard(most int) (int, error) {
 }
 
 func (r *chunkReader) answer(kind receipt) error {
-	r.answered = time.Now()
+	if r.answered = time.Now(); r.bundle.endpoint.strained() {
+		kind |= strainedFlag
+	}
 	if _, err := r.conn.Write(kind.encode(r.frame)); err != nil {
 		return err
 	}

@@ -3,7 +3,7 @@ package link
 // How a chunk leaves:
 //
 //	put           the scheduler queues it, and assigns it to a link that has room
-//	writeChunks   that link writes header, bytes and trailer
+//	writeChunks   that link writes header, bytes and trailer; pack.go has the bytes that are compressed
 //	readReceipts  the peer's receipt frees the room, and the handler hears of it
 
 import (
@@ -40,45 +40,61 @@ func (l *link) writeChunks() error {
 			e.mu.Unlock()
 			return nil
 		}
-		attempt, ok := b.scheduler.Next(time.Now(), l.lane)
+		now := time.Now()
+		attempt, ok := b.scheduler.Next(now, l.lane)
+		squeeze := ok && l.squeezes(now)
 		if ok {
 			l.lease.renew()
-			l.sent.add(len(attempt.Data))
 		}
 		e.mu.Unlock()
 		if !ok {
 			<-l.wake
 			continue
 		}
-		if err := l.writeChunk(attempt, frame); err != nil {
+		if err := l.writeChunk(attempt, attempt.Base != nil || squeeze && l.compressible(attempt.Data), frame); err != nil {
 			return err
 		}
 	}
 }
 
-func (l *link) writeChunk(attempt stripe.Attempt, frame []byte) error {
-	data := attempt.Data
-	header := chunkHeader{key: attempt.Key, attempt: attempt.Number, length: len(data)}
+func (l *link) writeChunk(attempt stripe.Attempt, packed bool, frame []byte) error {
+	header := chunkHeader{key: attempt.Key, attempt: attempt.Number, length: len(attempt.Data), packed: packed}
 	if _, err := l.conn.Write(header.encode(frame)); err != nil {
 		return err
 	}
-	written, err := l.conn.writeLent(&l.lease, data, attempt.Backing)
-	if err != nil && !errors.Is(err, fdio.ErrRevoked) {
+	write := l.writePlain
+	if packed {
+		write = l.writePacked
+	}
+	whole, err := write(attempt)
+	if err != nil {
 		return err
 	}
-	trailer := chunkTrailer{whole: err == nil, sum: l.lease.sum.Sum64()}
-	for ; written < len(data); written += len(padding) {
-		if _, err := l.conn.Write(padding[:min(len(padding), len(data)-written)]); err != nil {
-			return err
-		}
-		if err := l.conn.Flush(); err != nil {
-			return err
-		}
-	}
-	if _, err := l.conn.Write(trailer.encode(frame)); err != nil {
+	if _, err := l.conn.Write(chunkTrailer{whole: whole, sum: l.lease.sum.Sum64()}.encode(frame)); err != nil {
 		return err
 	}
 	return l.conn.Flush()
+}
+
+// writePlain reports false if the memory was taken back midway.
+func (l *link) writePlain(attempt stripe.Attempt) (whole bool, err error) {
+	data, e := attempt.Data, l.bundle.endpoint
+	e.mu.Lock()
+	l.sent.add(len(data))
+	e.mu.Unlock()
+	written, err := l.conn.writeLent(&l.lease, data, attempt.Backing)
+	if !errors.Is(err, fdio.ErrRevoked) {
+		return err == nil, err
+	}
+	for ; written < len(data); written += len(padding) {
+		if _, err := l.conn.Write(padding[:min(len(padding), len(data)-written)]); err != nil {
+			return false, err
+		}
+		if err := l.conn.Flush(); err != nil {
+			return false, err
+		}
+	}
+	return false, nil
 }
 
 func (l *link) readReceipts() error {
@@ -95,7 +111,7 @@ func (l *link) readReceipts() error {
 		var key Key
 		var sent bool
 		err = l.report(func(now time.Time) (err error) {
-			b.bulkProgress = now
+			b.bulkProgress, b.peerStrained, kind = now, kind&strainedFlag != 0, kind&^strainedFlag
 			// The backing of a recalled chunk may have been reused before the kernel had read it.
 			if kind == garbled && l.lane.OldestWanted() {
 				return errCorrupt

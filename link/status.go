@@ -32,7 +32,8 @@ type Info struct {
 	// Retransmits counts the packets that the transport took for lost, and ResentChunks the chunks that it took over from other links.
 	Retransmits, ResentChunks int64
 
-	SentBytes, SentChunks, ReceivedBytes, ReceivedChunks int64
+	// The bytes are those on the wire. SavedBytes is how many more would have been sent without compression.
+	SentBytes, SentChunks, ReceivedBytes, ReceivedChunks, SavedBytes int64
 }
 
 // Links lists the open links, by peer and tag.
@@ -43,13 +44,13 @@ func (e *Endpoint) Links() []Info {
 		for _, l := range b.links {
 			info := Info{
 				Peer: b.peer.name, Tag: l.tag, Role: l.role, Encrypted: !l.plaintext,
-				SentBytes: l.sent.bytes, SentChunks: l.sent.chunks, ReceivedBytes: l.received.bytes, ReceivedChunks: l.received.chunks,
+				SentBytes: l.sent.bytes, SentChunks: l.sent.chunks, ReceivedBytes: l.received.bytes, ReceivedChunks: l.received.chunks, SavedBytes: l.saved,
 			}
 			if l.path != nil {
 				info.Interface = l.path.nic
 			}
 			if l.lane != nil {
-				info.Rate, info.Stalled = l.lane.Rate(), l.lane.Stalled()
+				info.Rate, info.Stalled = l.lane.WireRate(), l.lane.Stalled()
 				info.Closing, info.Queued, info.ResentChunks = l.lane.Retired(), l.lane.Queued(), l.lane.Resent
 			} else if l.role == Control {
 				info.Queued = b.scheduler.Waiting()

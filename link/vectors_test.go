@@ -13,7 +13,7 @@ func TestVersion1IsWrittenAndReadAsItWas(t *testing.T) {
 	if got, err := readHello(bytes.NewReader(vectors.Check(t, "hello", exampleHello.encode()))); err != nil || !reflect.DeepEqual(got, exampleHello) {
 		t.Error(got, err)
 	}
-	header, trailer := chunkHeader{Key{Transfer: 1, Offset: 2}, 3, 4}, chunkTrailer{true, 5}
+	header, trailer := chunkHeader{Key{Transfer: 1, Offset: 2}, 3, 4, false}, chunkTrailer{true, 5}
 	if got, err := parseChunkHeader(vectors.Check(t, "chunk header", header.encode(nil))); err != nil || got != header {
 		t.Error(got, err)
 	}
@@ -21,6 +21,13 @@ func TestVersion1IsWrittenAndReadAsItWas(t *testing.T) {
 		t.Error(got, err)
 	}
 	if got, err := parseReceipt(vectors.Check(t, "receipt", missed.encode(nil))); err != nil || got != missed {
+		t.Error(got, err)
+	}
+	header.packed = true
+	if got, err := parseChunkHeader(vectors.Check(t, "packed chunk header", header.encode(nil))); err != nil || got != header {
+		t.Error(got, err)
+	}
+	if got, err := parseReceipt(vectors.Check(t, "strained receipt", (missed | strainedFlag).encode(nil))); err != nil || got != missed|strainedFlag {
 		t.Error(got, err)
 	}
 	segment := stripe.Segment{Seq: 1, Ack: 2, More: true, Data: []byte("xyz")}

@@ -18,6 +18,8 @@ type Chunk struct {
 	Behind int64
 	// Backing, if set, lets a plain-text link send Data with no copy.
 	Backing Backing
+	// Base, if set, is as long as Data and lent with it. What lands is then the XOR of the two, which always crosses compressed.
+	Base []byte
 }
 
 // Backing is the place in a file at which some memory is mapped. The kernel may still read

@@ -1,6 +1,7 @@
 // Package stripe holds the decisions of one bundle of links: which link carries
 // which chunk ([Scheduler]), where a chunk may land ([Landing]), how control
-// messages survive a change of link ([Control]) and how many links to keep ([Growth]).
+// messages survive a change of link ([Control]), how many links to keep ([Growth])
+// and when to compress ([Squeeze]).
 //
 // Nothing here does I/O, locks or reads a clock. Package link drives these
 // structs with real sockets, and the simulation drives them with fake ones.

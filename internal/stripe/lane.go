@@ -53,7 +53,8 @@ type Lane struct {
 	writing  *parcel            // whose memory the link may be reading
 	load     int64              // bytes in both queues
 
-	delivered            int64
+	delivered, wire      int64 // the second is the first as it was on the wire
+	rateWire             float64
 	rateBytes, rateSpent float64 // decayed sums, so that long samples outweigh short ones
 	measured             time.Time
 	headSince            time.Time // since when the oldest chunk has been the oldest
@@ -76,13 +77,13 @@ type Trip struct {
 
 // flight is one copy of a chunk on one lane.
 type flight struct {
-	parcel    *parcel
-	size      int64
-	attempt   uint32
-	at, begun time.Time
-	resent    bool
-	delivered int64 // the lane's count when this was assigned
-	abandoned bool  // overdue, and no longer counted on
+	parcel                *parcel
+	size, wire            int64
+	attempt               uint32
+	at, begun             time.Time
+	resent                bool
+	delivered, wireBefore int64 // the lane's counts when this was assigned
+	abandoned             bool  // overdue, and no longer counted on
 }
 
 // Rate returns the measured speed in bytes a second, or 0 before the first receipt.
@@ -91,6 +92,21 @@ func (l *Lane) Rate() float64 {
 		return 0
 	}
 	return l.rateBytes / l.rateSpent
+}
+
+// WireRate is Rate in the bytes that cross, which compression makes fewer.
+func (l *Lane) WireRate() float64 {
+	if l.rateSpent == 0 {
+		return 0
+	}
+	return l.rateWire / l.rateSpent
+}
+
+// Shrank says how many bytes the chunk that the link is writing takes on the wire. The link says so before it finishes writing.
+func (l *Lane) Shrank(wire int64) {
+	if l.flying.Len() > 0 {
+		l.flying.At(l.flying.Len() - 1).wire = wire
+	}
 }
 
 // Queued returns the number of chunks that the link has not begun to write.
@@ -138,7 +154,7 @@ func (l *Lane) take(now time.Time, p *parcel, spare, resent bool) {
 		p.hopes++
 	}
 	size := int64(len(p.Data))
-	l.assigned.Push(flight{parcel: p, size: size, attempt: p.attempts, at: now, delivered: l.delivered, abandoned: spare, resent: resent})
+	l.assigned.Push(flight{parcel: p, size: size, wire: size, attempt: p.attempts, at: now, delivered: l.delivered, wireBefore: l.wire, abandoned: spare, resent: resent})
 	l.load += size
 	l.noteRoom(now)
 	l.carrier.Wake()
@@ -169,7 +185,7 @@ func (l *Lane) finish(size int64, rate float64) float64 {
 
 // measure folds in the receipt for f: all that was delivered while f was in flight, over that time.
 func (l *Lane) measure(now time.Time, f flight) {
-	l.delivered += f.size
+	l.delivered, l.wire = l.delivered+f.size, l.wire+f.wire
 	elapsed := max(now.Sub(f.at), time.Microsecond)
 	// The round trip is not time spent sending, but it is only an estimate, so it may not explain everything.
 	spent := max(elapsed-l.rtt, elapsed/4)
@@ -178,12 +194,17 @@ func (l *Lane) measure(now time.Time, f flight) {
 		memory = 0
 	}
 	l.rateBytes = l.rateBytes*memory + float64(l.delivered-f.delivered)
+	l.rateWire = l.rateWire*memory + float64(l.wire-f.wireBefore)
 	l.rateSpent = l.rateSpent*memory + spent.Seconds()
 	l.measured, l.headSince, l.stalled = now, now, false
 }
 
 func (l *Lane) overdue(now time.Time, typical float64) bool {
 	// Patience with a slow lane is limited, because the others can do its work sooner.
-	expected := float64(l.flying.At(0).size) / max(l.Rate(), typical/overdueFactor)
+	head := l.flying.At(0)
+	expected := float64(head.size) / max(l.Rate(), typical/overdueFactor)
+	if l.rateWire > 0 { // a chunk that shrinks less than those before it did takes longer
+		expected *= max(1, float64(head.wire)/float64(head.size)*l.rateBytes/l.rateWire)
+	}
 	return now.Sub(l.headSince).Seconds() > overdueFactor*expected+(overdueSlack+3*l.rtt).Seconds()
 }

@@ -33,9 +33,9 @@ type Scheduler struct {
 // Attempt is one copy of a chunk for a link to write.
 type Attempt struct {
 	Key
-	Number  uint32
-	Data    []byte
-	Backing Backing
+	Number     uint32
+	Data, Base []byte
+	Backing    Backing
 }
 
 // Len returns the number of chunks that have been put and are neither settled nor recalled.
@@ -103,7 +103,7 @@ func (s *Scheduler) Recall(key Key) {
 		return
 	}
 	delete(s.parcels, key)
-	p.done, p.Data = true, nil
+	p.done, p.Data, p.Base = true, nil, nil
 	for _, l := range s.lanes {
 		if l.writing == p {
 			l.carrier.Evict()
@@ -126,7 +126,7 @@ func (s *Scheduler) Next(now time.Time, l *Lane) (Attempt, bool) {
 		f.begun = now
 		l.flying.Push(f)
 		l.writing = f.parcel
-		return Attempt{Key: f.parcel.Key, Number: f.attempt, Data: f.parcel.Data, Backing: f.parcel.Backing}, true
+		return Attempt{Key: f.parcel.Key, Number: f.attempt, Data: f.parcel.Data, Base: f.parcel.Base, Backing: f.parcel.Backing}, true
 	}
 	return Attempt{}, false
 }

@@ -1,0 +1,64 @@
+package stripe
+
+import "time"
+
+const (
+	// assumedCodec, in bytes a second on one core, stands in until the codec has been timed, and again once that is stale.
+	assumedCodec = 1e9
+	codecStale   = 5 * time.Second
+	codecMemory  = 0.9
+
+	// A link encodes and writes in turns, so it gains only where the codec is several times as fast as its wire.
+	codecLead = 3
+	// typicalGain is how many bytes of weights the codec gets through for each that it puts on the wire.
+	typicalGain = 1.5
+
+	// Compression starts when this many times the processors that it needs are spare, since the rest of the path must speed up too,
+	// and goes on while this share of them is still spare beside it.
+	startMargin, keepMargin = 2, 0.5
+	// LeastSpare is the fewest processors that count as time to spare. The kernel's counters resolve no less.
+	LeastSpare = 0.15
+)
+
+// Squeeze decides whether a bundle compresses: only while its wire is the limit, and processors are spare. The zero value is off.
+type Squeeze struct {
+	on           bool
+	bytes, spent float64 // decayed sums
+	timed        time.Time
+}
+
+// Timed takes how long the codec took over so many bytes.
+func (q *Squeeze) Timed(now time.Time, bytes int, spent time.Duration) {
+	memory := codecMemory
+	if now.Sub(q.timed) > codecStale {
+		memory = 0
+	}
+	q.bytes, q.spent, q.timed = q.bytes*memory+float64(bytes), q.spent*memory+spent.Seconds(), now
+}
+
+// Pays judges the next chunk of a lane, given how many processors are spare.
+func (q *Squeeze) Pays(now time.Time, s *Scheduler, l *Lane, spare float64) bool {
+	codec := assumedCodec
+	if now.Sub(q.timed) <= codecStale && q.spent > 0 {
+		codec = q.bytes / q.spent
+	}
+	var wire, measured float64
+	for _, other := range s.lanes {
+		if rate := other.WireRate(); rate > 0 {
+			wire, measured = wire+rate, measured+1
+		}
+	}
+	if measured == 0 {
+		return false
+	}
+	margin := float64(startMargin)
+	if q.on {
+		margin = keepMargin
+	}
+	own := l.WireRate()
+	if own == 0 {
+		own = wire / measured
+	}
+	q.on = spare >= max(LeastSpare, margin*wire*typicalGain/codec)
+	return q.on && own*codecLead <= codec
+}

@@ -1,0 +1,148 @@
+package link
+
+// A packed chunk is a run of blocks, each behind its encoded length. So neither end holds more than a block, or a lease for longer than one takes.
+
+import (
+	"crypto/subtle"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"time"
+
+	"p2pd/chunk"
+	"p2pd/internal/fdio"
+	"p2pd/internal/stripe"
+)
+
+// Compression says when chunks are compressed.
+type Compression string
+
+// The choices. Whichever it is, an endpoint decodes what its peers send, and compresses chunks that have a Base.
+const (
+	// Auto compresses while the wire is the limit, both ends have processor time to spare, and the peer is not Off.
+	Auto Compression = "auto"
+	On   Compression = "on"
+	Off  Compression = "off"
+)
+
+const blockLengthSize = 4
+
+// Savings is what compression has done to all that an endpoint has sent.
+type Savings struct{ Original, Saved int64 }
+
+// Savings covers links that have closed, too.
+func (e *Endpoint) Savings() Savings {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.savings
+}
+
+// squeezes needs Endpoint.mu.
+func (l *link) squeezes(now time.Time) bool {
+	b, e := l.bundle, l.bundle.endpoint
+	if e.config.Compress != Auto {
+		return e.config.Compress == On
+	}
+	return !b.peerStrained && b.squeeze.Pays(now, &b.scheduler, l.lane, e.headroom.Spare())
+}
+
+// strained reports whether this end would rather not decode.
+func (e *Endpoint) strained() bool {
+	return e.config.Compress == Off || e.config.Compress == Auto && e.headroom.Spare() < stripe.LeastSpare
+}
+
+// measureHeadroom reads the kernel's counters outside the lock.
+func (b *bundle) measureHeadroom() {
+	e := b.endpoint
+	e.mu.Lock()
+	moving := b.scheduler.Len() > 0 || b.landing.Len() > 0
+	e.mu.Unlock()
+	if moving && e.config.Compress == Auto {
+		if err := e.headroom.Sample(); err != nil {
+			e.warnings.Warn("cannot tell how busy the processors are, so nothing is compressed", "cause", err)
+		}
+	}
+}
+
+func (l *link) compressible(data []byte) bool {
+	if !l.lease.Enter() {
+		return false
+	}
+	defer l.lease.Leave(nil)
+	return chunk.Compressible(data)
+}
+
+// writePacked reports false if the memory was taken back midway, which a length of 0 tells the peer. The last block waits for the trailer.
+func (l *link) writePacked(attempt stripe.Attempt) (whole bool, err error) {
+	b, e := l.bundle, l.bundle.endpoint
+	var done, wire int
+	var spent time.Duration
+	for whole = true; whole && err == nil && done < len(attempt.Data); {
+		if done > 0 {
+			if err = l.conn.Flush(); err != nil {
+				break
+			}
+		}
+		buffer, start := fdio.NewBuffer(), time.Now()
+		framed, end := buffer[:blockLengthSize], min(done+chunk.BlockSize, len(attempt.Data))
+		if whole = l.lease.Enter(); whole {
+			framed = encodeBlock(framed, attempt, done, end)
+			l.lease.Leave(nil)
+			done, spent = end, spent+time.Since(start)
+		}
+		binary.LittleEndian.PutUint32(framed, uint32(len(framed)-blockLengthSize))
+		wire += len(framed)
+		_, err = l.conn.Write(framed)
+		buffer.Free()
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	saved := int64(max(0, done-wire))
+	l.sent.add(wire)
+	l.saved, e.savings = l.saved+saved, Savings{e.savings.Original + int64(done), e.savings.Saved + saved}
+	if whole && err == nil {
+		l.lane.Shrank(int64(wire))
+		b.squeeze.Timed(time.Now(), done, spent)
+	}
+	return whole, err
+}
+
+func encodeBlock(to []byte, attempt stripe.Attempt, start, end int) []byte {
+	if attempt.Base == nil {
+		return chunk.Encode(to, attempt.Data[start:end])
+	}
+	difference := fdio.NewBuffer()
+	defer difference.Free()
+	return chunk.Encode(to, difference[:subtle.XORBytes(difference[:], attempt.Data[start:end], attempt.Base[start:end])])
+}
+
+// readPacked consumes a packed chunk's blocks, and reports whether all were decoded into memory.
+// One that does not decode gives errGarbled, after which the link is still in step.
+func (r *chunkReader) readPacked(memory []byte, length int) (intact bool, err error) {
+	intact = memory != nil
+	var garbled error
+	for done := 0; done < length; done += chunk.BlockSize {
+		if _, err := io.ReadFull(r.conn, r.frame[:blockLengthSize]); err != nil {
+			return false, err
+		}
+		size, encodedSize := min(chunk.BlockSize, length-done), int(binary.LittleEndian.Uint32(r.frame))
+		if r.wire += blockLengthSize; encodedSize == 0 {
+			return false, nil
+		} else if encodedSize > size+chunk.MaxOverhead {
+			return false, fmt.Errorf("%w: a block of %d bytes claims to be encoded in %d", errCorrupt, size, encodedSize)
+		}
+		buffer := fdio.NewBuffer()
+		if _, err = r.readPlain(buffer[:encodedSize], encodedSize, &r.own); err == nil && intact {
+			if intact = r.lease.Enter(); intact {
+				if chunk.Decode(memory[done:][:size], buffer[:encodedSize]) != nil {
+					intact, garbled = false, errGarbled
+				}
+				r.lease.Leave(nil)
+			}
+		}
+		if buffer.Free(); err != nil {
+			return false, err
+		}
+	}
+	return intact, garbled
+}
