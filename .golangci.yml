@@ -30,11 +30,12 @@ linters:
     depguard:
       rules:
         leaves:
-          files: ["**/chunk/*", "**/metrics/*", "**/internal/**", "!**/internal/{daemon,doctor,collective,transfer,testbed}/*", "!$test"]
+          files: ["**/chunk/*", "**/metrics/*", "**/internal/**", "!**/internal/{daemon,doctor,store,collective,transfer,testbed}/*", "!$test"]
           deny: &layers
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
             - pkg: p2pd/internal/doctor
+            - pkg: p2pd/internal/store
             - pkg: p2pd/internal/collective
             - pkg: p2pd/internal/transfer
             - pkg: p2pd/rendezvous
@@ -49,15 +50,17 @@ linters:
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
             - pkg: p2pd/internal/doctor
+            - pkg: p2pd/internal/store
             - pkg: p2pd/internal/collective
             - pkg: p2pd/internal/transfer
             - pkg: p2pd/metrics
-        collective:
-          files: ["**/internal/collective/*", "!$test"]
+        store-and-collective:
+          files: ["**/internal/{store,collective}/*", "!$test"]
           deny:
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
             - pkg: p2pd/internal/doctor
+            - pkg: p2pd/internal/store
             - pkg: p2pd/metrics
         doctor:
           files: ["**/internal/doctor/*", "!$test"]

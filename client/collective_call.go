@@ -12,6 +12,7 @@ import (
 	"p2pd/internal/proto"
 	"p2pd/internal/reduce"
 	"p2pd/internal/schedule"
+	"p2pd/internal/shm"
 )
 
 // collective is one call, and once it has started, the memory that the daemon's requests refer to.
@@ -33,6 +34,15 @@ type workArea struct {
 	memory []byte
 	group  *Group
 	users  int
+	// holders keep it mapped: the connection, and a window. Daemon.writing guards it.
+	holders int
+}
+
+func (w *workArea) letGo() {
+	if w.holders--; w.holders == 0 {
+		w.file.Close()
+		shm.Unmap(w.memory)
+	}
 }
 
 func (g *Group) start(ctx context.Context, c collective) *Future {
@@ -206,13 +216,13 @@ func (d *Daemon) lendWorkArea(g *Group) (*workArea, error) {
 	}
 	d.mu.Unlock()
 	if len(d.workAreas) == proto.MaxWorkAreas {
-		return nil, &failure{ErrLimit, fmt.Sprintf("this client has collectives in flight in %d groups, which is the limit", proto.MaxWorkAreas)}
+		return nil, &failure{ErrLimit, fmt.Sprintf("this client has collectives in flight in %d groups, which is the limit; a publish or a fetch that is copying counts as one", proto.MaxWorkAreas)}
 	}
 	file, memory, err := allocate(proto.WorkSize)
 	if err != nil {
 		return nil, err
 	}
-	w := &workArea{region: newRegion(), file: file, memory: memory, group: g, users: 1}
+	w := &workArea{region: newRegion(), file: file, memory: memory, group: g, users: 1, holders: 1}
 	d.writeLocked(file, proto.Map{Region: w.region, Size: proto.WorkSize, Use: proto.UseWork})
 	d.workAreas = append(d.workAreas, w)
 	return w, nil

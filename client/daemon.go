@@ -220,8 +220,7 @@ func (d *Daemon) read() {
 		shm.Unmap(s.memory)
 	}
 	for _, w := range d.workAreas {
-		w.file.Close()
-		shm.Unmap(w.memory)
+		w.letGo()
 	}
 	for s := range d.regions {
 		s.forget(d)

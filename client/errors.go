@@ -19,6 +19,8 @@ var (
 	ErrAborted = errors.New("aborted by the peer")
 	// ErrRefused means that the group would not have this rank.
 	ErrRefused = errors.New("refused")
+	// ErrLost means that a published version can no longer be had.
+	ErrLost = errors.New("version lost")
 	// ErrLimit means that a stated limit was reached.
 	ErrLimit = errors.New("limit reached")
 	// ErrInvalid means that an argument makes no sense.

@@ -78,6 +78,15 @@ type listed struct {
 	Tensors int         `json:"tensors"`
 }
 
+func (l listing) summary() (s FileSummary) {
+	for _, e := range l.Entries {
+		if !e.Folder {
+			s.Files, s.Tensors, s.Bytes = s.Files+1, s.Tensors+e.Tensors, s.Bytes+e.Size
+		}
+	}
+	return s
+}
+
 // fileTransfer is what the two ends have in common.
 type fileTransfer struct {
 	group    *Group
@@ -168,12 +177,7 @@ func (t *fileTransfer) hear(ctx context.Context, tag int64, value any) error {
 
 // eachFile moves the listing's files, several at a time. The first to fail cancels the rest.
 func (t *fileTransfer) eachFile(ctx context.Context, l listing, move func(ctx context.Context, tag int64, e listed) error) (FileSummary, error) {
-	var summary FileSummary
-	for _, e := range l.Entries {
-		if !e.Folder {
-			summary.Files, summary.Tensors, summary.Bytes = summary.Files+1, summary.Tensors+e.Tensors, summary.Bytes+e.Size
-		}
-	}
+	summary := l.summary()
 	t.total = summary.Bytes
 	moving, ctx := errgroup.WithContext(ctx)
 	moving.SetLimit(filesInFlight)

@@ -165,7 +165,7 @@ func (g *Group) Irecv(ctx context.Context, src int, tag int64, out ...Tensor) *F
 		switch {
 		case err != nil:
 		case len(out) > 0:
-			f.tensors, err = sent.fit(out, own)
+			f.tensors, err = sent.fit(out, own, "the send", "the receive")
 		case size > proto.MaxInline && size > installedMemory():
 			err = &failure{ErrLimit, fmt.Sprintf("a message of %d bytes is larger than this machine's memory", size)}
 		default:

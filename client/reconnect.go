@@ -77,7 +77,7 @@ func (d *Daemon) takeStock(lost string) {
 	for _, op := range d.pending() {
 		begun := op.matched
 		switch f := op.request.(type) {
-		case proto.Send, proto.Recv, proto.Join:
+		case proto.Send, proto.Recv, proto.Join, proto.Store, proto.Move:
 		case proto.Collective:
 			record := &op.group.record
 			record.Ended = min(record.Ended, f.Seq-1)

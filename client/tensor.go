@@ -96,7 +96,7 @@ func parseDescription(meta []byte, size int64) (description, error) {
 }
 
 // fit orders the receiver's tensors as the sender's are, or says how they differ.
-func (d description) fit(out []Tensor, own description) ([]Tensor, error) {
+func (d description) fit(out []Tensor, own description, giver, taker string) ([]Tensor, error) {
 	mismatch := func(format string, args ...any) error { return &failure{ErrMismatch, fmt.Sprintf(format, args...)} }
 	if d.Batch != own.Batch {
 		form := map[bool]string{true: "a batch", false: "one tensor"}
@@ -110,18 +110,18 @@ func (d description) fit(out []Tensor, own description) ([]Tensor, error) {
 	for _, sent := range d.Entries {
 		t, found := unused[sent.name]
 		if !found {
-			return nil, mismatch("the send has %q, but the receive does not", sent.name)
+			return nil, mismatch("%s has %q, but %s does not", giver, sent.name, taker)
 		}
 		if expected := entryFor(t); expected.dtype != sent.dtype || expected.size != sent.size || d.Batch && !slices.Equal(expected.shape, sent.shape) {
 			named := map[bool]string{true: fmt.Sprintf(" for %q", sent.name)}[d.Batch]
-			return nil, mismatch("the send has %v%s, but the receive expects %v", sent, named, expected)
+			return nil, mismatch("%s has %v%s, but %s expects %v", giver, sent, named, taker, expected)
 		}
 		delete(unused, sent.name)
 		ordered = append(ordered, t)
 	}
 	for _, t := range out {
 		if _, left := unused[t.Name]; left {
-			return nil, mismatch("the receive expects %q, but the send does not have it", t.Name)
+			return nil, mismatch("%s expects %q, but %s does not have it", taker, t.Name, giver)
 		}
 	}
 	return ordered, nil

@@ -19,6 +19,8 @@ type Snapshot struct {
 	Links                         []Link
 	Streams                       []Stream
 	Memory                        []Memory
+	// Compressed counts the bytes that have gone through the codec, and Saved how many of them that spared the wire.
+	Compressed, Saved int64
 	// Refused counts connections, by the listener that they came to.
 	Refused map[string]int64
 }
@@ -34,6 +36,7 @@ type Link struct {
 	Rate                      float64 // bytes a second
 	RTT                       time.Duration
 	Retransmits, ResentChunks int64
+	SavedBytes                int64
 	Queued                    int
 }
 
@@ -74,6 +77,8 @@ var (
 	refused     = define("refused_connections_total", "Connections that were turned away, or failed their handshake.", "listener")
 	memory      = define("memory_bytes", "Memory in use, of each pool that has a limit.", "pool")
 	memoryLimit = define("memory_limit_bytes", "The limit of each pool.", "pool")
+	compressed  = define("compression_input_bytes_total", "Bytes that have been compressed for sending, differences between versions included.")
+	saved       = define("compression_saved_bytes_total", "How many of those bytes did not have to be sent.")
 
 	queued       = define("queue_length", "Operations of all ranks that have been submitted and have not started.")
 	pending      = define("pending_operations", "Operations of all ranks that have been submitted and have not ended.")
@@ -88,6 +93,7 @@ var (
 	receivedChunks = define("link_received_chunks_total", "Chunks received on a link.", linkLabels...)
 	retransmits    = define("link_retransmits_total", "Packets that TCP sent again, or that QUIC took for lost.", linkLabels...)
 	resentChunks   = define("link_resent_chunks_total", "Chunks that a link was given after another had stalled or broken with them.", linkLabels...)
+	savedBytes     = define("link_saved_bytes_total", "Bytes that compression has spared a link.", linkLabels...)
 	rate           = define("link_rate_bytes_per_second", "Measured speed of an outgoing link while it is busy.", linkLabels...)
 	roundTrip      = define("link_round_trip_seconds", "Smoothed round trip of a link.", linkLabels...)
 	linkQueued     = define("link_queue_length", "Chunks that an outgoing link has not begun; on a control link, those that wait for any link.", linkLabels...)
@@ -107,6 +113,8 @@ func (s Snapshot) collect(out chan<- prometheus.Metric) {
 	members.emit(out, float64(s.Members), "live")
 	members.emit(out, float64(s.LostMembers), "lost")
 	clients.emit(out, float64(s.Clients))
+	compressed.emit(out, float64(s.Compressed))
+	saved.emit(out, float64(s.Saved))
 	for listener, count := range s.Refused {
 		refused.emit(out, float64(count), listener)
 	}
@@ -135,6 +143,7 @@ func (l Link) collect(out chan<- prometheus.Metric) {
 		return
 	}
 	resentChunks.emit(out, float64(l.ResentChunks), labels...)
+	savedBytes.emit(out, float64(l.SavedBytes), labels...)
 	rate.emit(out, l.Rate, labels...)
 	for _, state := range []string{"up", "stalled", "closing"} {
 		value := 0.0

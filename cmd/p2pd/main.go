@@ -43,7 +43,8 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		SilenceErrors:      true,
 		PersistentPreRunE:  func(cmd *cobra.Command, _ []string) error { return applyEnvironment(cmd.Flags()) },
 	}
-	root.AddCommand(demoCommand(), keygenCommand(), serveCommand(), sendCommand(), recvCommand(), statusCommand(), topCommand(), doctorCommand(), profileCommand(), benchCommand(), versionCommand())
+	root.AddCommand(demoCommand(), keygenCommand(), serveCommand(), sendCommand(), recvCommand(), publishCommand(), fetchCommand(), storeCommand(),
+		statusCommand(), topCommand(), doctorCommand(), profileCommand(), benchCommand(), versionCommand())
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)

@@ -43,6 +43,7 @@ func (s *linkSettings) declare(flags *pflag.FlagSet) {
 	flags.Var(parsed(&s.config.Links, parseLinks, "auto"), "links", "`number` of data links to each peer, or auto")
 	flags.Var(parsed(&s.config.Chunks.Min, parseChunk, size(daemon.DefaultChunks.Min)), "min-chunk", "`size` below which a tensor is not cut")
 	flags.Var(parsed(&s.config.Chunks.Max, parseChunk, size(daemon.DefaultChunks.Max)), "max-chunk", "`size` of the largest chunk")
+	flags.Var(parsed(&s.config.Compress, parseCompression, "auto"), "compress", "`when` to compress chunks: on, off, or auto, which is while the network is the limit and processors are spare")
 	flags.BoolVar(&s.encrypt, "encrypt", true, "encrypt TCP data links; they are plain only if both ends say --encrypt=false")
 }
 
@@ -106,6 +107,9 @@ func (s *serveSettings) declareAll(flags *pflag.FlagSet) {
 	flags.Var(parsed(&s.drainTimeout, parseDuration, "20s"), "drain-timeout", "`time` that operations which have begun get to finish after SIGTERM")
 	flags.Var(parsed(&c.RestartWait, parseWait, "120s"), "restart-wait", "`time` for which clients and peers wait for this daemon after SIGTERM, or 0")
 	flags.Var(parsed(&c.Idle, parseDuration, "30s"), "idle", "`time` for which unused links stay open")
+	flags.Var(parsed(&c.StoreLimit, parseMemory, fmt.Sprint(daemon.DefaultStoreShare, "%")), "store-limit", "`size` of the memory for published versions, or a percentage of the machine's")
+	flags.Var(parsed(&c.StoreKeep, parseKeep, fmt.Sprint(daemon.DefaultStoreKeep)), "store-keep", "`number` of versions of each name that this node holds")
+	flags.Var(parsed(&c.StoreAge, parseDuration, fmt.Sprint(daemon.DefaultStoreAge.Hours(), "h")), "store-age", "`time` for which this node holds a version that nobody fetches")
 	flags.StringVar(&s.private, "private", "", "serve only the `job` that starts this daemon, and end with it")
 	_ = flags.MarkHidden("private") // the PyTorch backend's business
 	flags.Var(parsed(&s.level, parseLevel, "info"), "log-level", "least `level` to log: debug, info, warn or error")

@@ -121,6 +121,7 @@ func printStatus(out io.Writer, d found, s client.Status) {
 		recordings = append(recordings, []string{r.Owner, r.State, count(int(r.Records), "record")})
 	}
 	printSection(out, "Recordings", recordings)
+	printSection(out, "Data", dataRows(s))
 	printSection(out, "Links", linkRows(s.Links))
 }
 
@@ -177,6 +178,16 @@ func rankRows(d client.Diagnosis) [][]string {
 			last = "-"
 		}
 		rows = append(rows, []string{strconv.Itoa(r.Rank), cmp.Or(r.Node, "-"), state, strconv.Itoa(r.Queued), last})
+	}
+	return rows
+}
+
+func dataRows(s client.Status) (rows [][]string) {
+	if c := s.Compression; c.OriginalBytes > 0 {
+		rows = append(rows, []string{"compression", fmt.Sprintf("%s: saved %s of the %s that it was used on", c.Mode, bytesText(c.SavedBytes), bytesText(c.OriginalBytes))})
+	}
+	if st := s.Store; st.UsedBytes > 0 {
+		rows = append(rows, []string{"store", fmt.Sprintf("%s, in %s of %s", count(st.Versions, "version"), bytesText(st.UsedBytes), bytesText(st.LimitBytes))})
 	}
 	return rows
 }

@@ -13,7 +13,10 @@ import (
 	"github.com/docker/go-units"
 
 	"p2pd/chunk"
+	"p2pd/internal/shm"
+	"p2pd/internal/store"
 	"p2pd/internal/stripe"
+	"p2pd/link"
 )
 
 // value is a flag with a parser of its own.
@@ -62,6 +65,35 @@ func parseChunk(text string) (int64, error) {
 		err = fmt.Errorf("not from %s to %s", units.BytesSize(chunk.Align), units.BytesSize(chunk.MaxSize))
 	}
 	return size, err
+}
+
+func parseMemory(text string) (size int64, err error) {
+	if number, relative := strings.CutSuffix(text, "%"); !relative {
+		size, err = parseSize(text)
+	} else if share, unread := strconv.ParseFloat(strings.TrimSpace(number), 64); unread == nil && share <= 100 {
+		size = int64(float64(shm.Installed()) / 100 * share)
+	}
+	if err != nil || size <= 0 {
+		return 0, errors.New("neither a size above 0, such as 48GiB, nor a percentage up to 100, such as 25%")
+	}
+	return size, nil
+}
+
+func parseKeep(text string) (int, error) {
+	keep, err := strconv.Atoi(text)
+	if err != nil || keep < 1 || keep > store.MaxKeep {
+		return 0, fmt.Errorf("not a number from 1 to %d", store.MaxKeep)
+	}
+	return keep, nil
+}
+
+// parseCompression also takes what TOML and YAML make of on and off.
+func parseCompression(text string) (link.Compression, error) {
+	when, known := map[string]link.Compression{"auto": link.Auto, "on": link.On, "true": link.On, "off": link.Off, "false": link.Off}[strings.ToLower(text)]
+	if !known {
+		return "", errors.New("not auto, on or off")
+	}
+	return when, nil
 }
 
 func parseLevel(text string) (level slog.Level, err error) {

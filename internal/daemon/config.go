@@ -14,7 +14,15 @@ import (
 // DefaultChunks trades the cost per chunk against the time that the last chunk of a transfer takes on one link.
 var DefaultChunks = chunk.Limits{Min: 128 << 10, Max: 1 << 20}
 
-const defaultGrace = 30 * time.Second
+const (
+	defaultGrace = 30 * time.Second
+
+	// DefaultStoreShare is the percentage of the machine's memory that the store may take.
+	DefaultStoreShare = 25
+	// DefaultStoreKeep lets a publisher make the difference between its last two versions.
+	DefaultStoreKeep = 2
+	DefaultStoreAge  = 7 * 24 * time.Hour
+)
 
 // Config is everything that `p2pd serve` can be told. A port of 0 picks a free one.
 type Config struct {
@@ -41,9 +49,15 @@ type Config struct {
 	Links       int // 0 is auto
 	Chunks      chunk.Limits
 	Plaintext   bool
+	Compress    link.Compression
 	Grace, Idle time.Duration
 	// RestartWait is how long clients and peers wait for this daemon after Drain. If it is 0, Drain is Close.
 	RestartWait time.Duration
+
+	// StoreLimit is in bytes. StoreKeep counts versions of a name, and StoreAge is how long one that nobody uses is held.
+	StoreLimit int64
+	StoreKeep  int
+	StoreAge   time.Duration
 
 	Log *slog.Logger
 }

@@ -20,6 +20,8 @@ import (
 	"p2pd/internal/gate"
 	"p2pd/internal/loopback"
 	"p2pd/internal/quiet"
+	"p2pd/internal/shm"
+	"p2pd/internal/store"
 	"p2pd/internal/trace"
 	"p2pd/internal/transfer"
 	"p2pd/link"
@@ -40,6 +42,7 @@ type Daemon struct {
 	links       *link.Endpoint
 	self        *loopback.Bundle
 	cluster     *rendezvous.Cluster
+	store       *store.Store
 	metrics     *metrics.Collector
 	socket      *socket
 	http        *http.Server
@@ -121,7 +124,7 @@ func Start(config Config) (_ *Daemon, err error) {
 		Node: config.Name, Incarnation: d.incarnation, Keys: config.Keys, Cluster: config.Cluster,
 		Bind: config.Bind, Port: config.LinkPort, Interfaces: config.Interfaces, Transports: config.Transports,
 		Links: config.Links, Plaintext: config.Plaintext, Grace: config.Grace, Idle: config.Idle, Log: config.Log,
-		Trace: d.crossed,
+		Compress: config.Compress, Trace: d.crossed,
 	})
 	if err != nil {
 		return nil, err
@@ -141,6 +144,10 @@ func Start(config Config) (_ *Daemon, err error) {
 	if err != nil {
 		return nil, errors.Join(err, web.Close())
 	}
+	d.store = store.New(store.Config{
+		Node: config.Name, Limit: cmp.Or(config.StoreLimit, shm.Installed()/100*DefaultStoreShare),
+		Keep: cmp.Or(config.StoreKeep, DefaultStoreKeep), Age: cmp.Or(config.StoreAge, DefaultStoreAge), Grace: config.Grace,
+	}, storeNetwork{d.links, d})
 	d.links.Start(handler{d})
 	d.learnMembers()
 	d.workers.Go(d.followMembers)
@@ -170,7 +177,7 @@ func (d *Daemon) SetKeys(keys [][]byte) error {
 	return d.cluster.SetKeys(keys)
 }
 
-// Close ends clients, then gossip, then links, and waits for them all. It may be repeated.
+// Close ends clients, then the store, then gossip, then links, and waits for them all. It may be repeated.
 func (d *Daemon) Close() {
 	d.closing.Do(func() {
 		d.mu.Lock()
@@ -190,6 +197,7 @@ func (d *Daemon) Close() {
 		}
 		d.workers.Wait()
 		if d.cluster != nil {
+			d.store.Close()
 			ctx, cancel := context.WithTimeout(context.Background(), farewellTimeout)
 			defer cancel()
 			d.links.Drain(ctx)

@@ -16,8 +16,7 @@ const maxInquiries = 32
 
 // inquire runs work outside the lock, and answers op with the result, unless the client has cancelled it. It needs d.mu.
 func (s *session) inquire(op uint64, work func(context.Context) (any, error)) {
-	if s.inquiring >= maxInquiries || s.inquiries[op] != nil {
-		queue(s, proto.Done{Op: op, Code: proto.Limit, Text: fmt.Sprintf("this client has %d questions unanswered, which is the limit", s.inquiring)})
+	if s.tooCurious(op) {
 		return
 	}
 	ctx, cancel := context.WithCancel(s.ctx)
@@ -31,6 +30,44 @@ func (s *session) inquire(op uint64, work func(context.Context) (any, error)) {
 		s.inquiring--
 		s.endInquiry(done)
 	})
+}
+
+// investigate is inquire for work that ends as soon as it is cancelled, and whose error then says what it was waiting for.
+// ended runs under the lock, with the code that the client gets.
+func (s *session) investigate(op uint64, work func(context.Context) (any, error), ended func(proto.Code)) {
+	if s.tooCurious(op) {
+		return
+	}
+	ctx, cancel := context.WithCancelCause(s.ctx)
+	s.investigations[op] = cancel
+	s.inquiring++
+	var done proto.Done
+	s.daemon.offload(func() {
+		result, err := work(ctx)
+		done = answer(op, result, err)
+		if givenUp, ok := errors.AsType[*proto.Error](context.Cause(ctx)); ok && err != nil {
+			if done.Code = givenUp.Code; errors.Is(err, context.Canceled) {
+				done.Text = givenUp.Text
+			}
+		}
+	}, func() {
+		s.inquiring--
+		delete(s.investigations, op)
+		if cancel(nil); s.ctx.Err() != nil {
+			done.Code = proto.Cancelled
+		} else {
+			queue(s, done)
+		}
+		ended(done.Code)
+	})
+}
+
+func (s *session) tooCurious(op uint64) bool {
+	over := s.inquiring >= maxInquiries || s.inquiries[op] != nil || s.investigations[op] != nil
+	if over {
+		queue(s, proto.Done{Op: op, Code: proto.Limit, Text: fmt.Sprintf("this client has %d questions unanswered, which is the limit", s.inquiring)})
+	}
+	return over
 }
 
 // endInquiry reports false if the client awaits no such answer.

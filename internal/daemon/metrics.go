@@ -12,7 +12,7 @@ import (
 
 func (d *Daemon) newMetrics() *metrics.Collector {
 	collector := metrics.New(version.String(), d.snapshot)
-	operations, causes := []string{"join", trace.Send.String(), trace.Recv.String()}, []string{}
+	operations, causes := []string{"join", "publish", "fetch", trace.Send.String(), trace.Recv.String()}, []string{}
 	for kind := schedule.Barrier; kind.Valid(); kind++ {
 		operations = append(operations, kind.String())
 	}
@@ -40,19 +40,22 @@ func (d *Daemon) ended(r *trace.Record) {
 
 func (d *Daemon) snapshot() metrics.Snapshot {
 	live, lost := d.cluster.Members()
-	s := metrics.Snapshot{Members: len(live), LostMembers: len(lost)}
+	savings := d.links.Savings()
+	s := metrics.Snapshot{Members: len(live), LostMembers: len(lost), Compressed: savings.Original, Saved: savings.Saved}
 	s.Refused = map[string]int64{"link": d.links.Refused(), "gossip": d.cluster.Refused(), "socket": d.refused.Load()}
 	for _, l := range d.links.Links() {
 		s.Links = append(s.Links, metrics.Link{
 			Peer: l.Peer, Tag: l.Tag, Role: string(l.Role), Transport: string(l.Transport), Interface: l.Interface,
-			SentBytes: l.SentBytes, SentChunks: l.SentChunks, ReceivedBytes: l.ReceivedBytes, ReceivedChunks: l.ReceivedChunks,
+			SentBytes: l.SentBytes, SentChunks: l.SentChunks, ReceivedBytes: l.ReceivedBytes, ReceivedChunks: l.ReceivedChunks, SavedBytes: l.SavedBytes,
 			State: stateOf(l), Rate: l.Rate, RTT: l.RTT, Retransmits: l.Retransmits, ResentChunks: l.ResentChunks, Queued: l.Queued,
 		})
 	}
 	d.mu.Lock()
 	defer d.unlock()
 	s.Clients = d.clients
+	stored := d.store.Status()
 	s.Memory = []metrics.Memory{
+		{Pool: "store", Used: stored.UsedBytes, Limit: stored.LimitBytes},
 		{Pool: "transfers", Used: int64(d.engine.Stored()), Limit: transfer.MaxStore},
 		{Pool: "collectives", Used: int64(d.collectives.Stored()), Limit: collective.MaxStore},
 		{Pool: "recordings", Used: d.recordedBytes(), Limit: maxRecordedBytes},

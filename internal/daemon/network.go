@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"p2pd/internal/proto"
+	"p2pd/internal/store"
 	"p2pd/internal/transfer"
 	"p2pd/link"
 )
@@ -16,6 +17,7 @@ const (
 	forCollectives
 	forQueries
 	forRestarts
+	forStore
 )
 
 // maxScratch is the most that is kept of the buffer in which that byte is put in front.
@@ -88,6 +90,8 @@ func (h handler) Message(node string, msg []byte) {
 		err = h.heardQuery(node, msg[1:])
 	case forRestarts:
 		err = h.heardNotice(node, msg[1:])
+	case forStore:
+		err = h.store.Message(node, msg[1:])
 	default:
 		err = fmt.Errorf("unknown service %d", msg[0])
 	}
@@ -97,6 +101,10 @@ func (h handler) Message(node string, msg []byte) {
 }
 
 func (h handler) Sent(node string, key link.Key) {
+	if store.Owns(key) {
+		h.store.Sent(node, key)
+		return
+	}
 	h.mu.Lock()
 	defer h.unlock()
 	if h.bench != nil && h.bench.transfer == key.Transfer {
@@ -108,6 +116,10 @@ func (h handler) Sent(node string, key link.Key) {
 }
 
 func (h handler) Landed(_ string, key link.Key) {
+	if store.Owns(key) {
+		h.store.Landed(key)
+		return
+	}
 	h.mu.Lock()
 	defer h.unlock()
 	h.engine.Landed(key)
@@ -123,6 +135,8 @@ func (h handler) Down(node string, cause error) {
 		h.warnings.Warn("lost a node that held ranks", "peer", node, "cause", cause)
 	}
 	h.collectives.Down(node, cause)
+	h.store.Down(node, cause)
+	h.cutQueries(node, cause)
 	if h.bench != nil && h.bench.node == node {
 		h.bench.finish(proto.PeerLost, cause.Error())
 	}

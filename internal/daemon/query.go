@@ -25,6 +25,7 @@ const (
 	topicRecords
 	topicRanks
 	topicRoster
+	topicStore
 )
 
 const (
@@ -51,7 +52,13 @@ func (d declined) Error() string { return string(d) }
 type asked struct {
 	node   string
 	answer chan query
+	cut    chan error
 }
+
+// cutOff is the error for a question whose links have failed. It may or may not have been heard.
+type cutOff struct{ error }
+
+func (c cutOff) Unwrap() error { return c.error }
 
 func (q query) encode() []byte {
 	return wire.Writer(nil).U8(uint8(q.topic)).U64(q.id).Text(q.failure).Bytes(q.body).Bytes(q.bulk)
@@ -63,10 +70,10 @@ func (d *Daemon) ask(ctx context.Context, patience time.Duration, node string, a
 	if err != nil {
 		return nil, err
 	}
-	answer := make(chan query, 1)
+	answer, cut := make(chan query, 1), make(chan error, 1)
 	d.mu.Lock()
 	id := d.newID()
-	d.asked[id] = asked{node, answer}
+	d.asked[id] = asked{node, answer, cut}
 	d.tellQuery(node, query{topic: about, id: id, body: body})
 	d.unlock()
 	select {
@@ -75,6 +82,8 @@ func (d *Daemon) ask(ctx context.Context, patience time.Duration, node string, a
 			return nil, declined(q.failure)
 		}
 		return q.bulk, json.Unmarshal(q.body, result)
+	case cause := <-cut:
+		return nil, cutOff{cause}
 	case <-ctx.Done():
 		err = ctx.Err()
 	case <-time.After(patience):
@@ -87,6 +96,16 @@ func (d *Daemon) ask(ctx context.Context, patience time.Duration, node string, a
 	defer d.unlock()
 	delete(d.asked, id)
 	return nil, err
+}
+
+// cutQueries ends the wait for a node whose links have failed. It needs d.mu.
+func (d *Daemon) cutQueries(node string, cause error) {
+	for id, waiting := range d.asked {
+		if waiting.node == node {
+			delete(d.asked, id)
+			waiting.cut <- cause
+		}
+	}
 }
 
 func (d *Daemon) tellQuery(node string, q query) {
@@ -109,8 +128,23 @@ func (d *Daemon) heardQuery(node string, msg []byte) error {
 		}
 		return nil
 	}
-	reply := query{topic: topicAnswer, id: q.id}
-	result, err := d.answerQuery(node, q, &reply.bulk)
+	if q.topic == topicStore {
+		d.store.Answer(node, q.body, func(result any, bulk []byte) {
+			reply := q.reply(result, bulk, nil)
+			d.mu.Lock()
+			defer d.unlock()
+			d.tellQuery(node, reply)
+		})
+		return nil
+	}
+	var bulk []byte
+	result, err := d.answerQuery(node, q, &bulk)
+	d.tellQuery(node, q.reply(result, bulk, err))
+	return nil
+}
+
+func (q query) reply(result any, bulk []byte, err error) query {
+	reply := query{topic: topicAnswer, id: q.id, bulk: bulk}
 	if err == nil {
 		reply.body, err = json.Marshal(result)
 	}
@@ -118,10 +152,9 @@ func (d *Daemon) heardQuery(node string, msg []byte) error {
 		err = errors.New("its answer is too long")
 	}
 	if err != nil {
-		reply = query{topic: topicAnswer, id: q.id, failure: err.Error()}
+		return query{topic: topicAnswer, id: q.id, failure: err.Error()}
 	}
-	d.tellQuery(node, reply)
-	return nil
+	return reply
 }
 
 func (d *Daemon) answerQuery(node string, q query, bulk *[]byte) (any, error) {

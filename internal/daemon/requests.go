@@ -90,6 +90,16 @@ func (s *session) handle(kind proto.Kind, body []byte) error {
 		var f proto.Doctor
 		f.Parse(&r)
 		return s.locked(&r, func() error { s.inquire(f.Op, s.daemon.checkUp); return nil })
+	case proto.KindStore:
+		var f proto.Store
+		f.Parse(&r)
+		return s.locked(&r, func() error { s.useStore(f); return nil })
+	case proto.KindRelease:
+		var f proto.Release
+		f.Parse(&r)
+		return s.locked(&r, func() error { s.release(f.Handle); return nil })
+	case proto.KindMove:
+		return s.move(&r)
 	case proto.KindMap:
 		return s.mapRegion(&r)
 	case proto.KindUnmap:
@@ -132,6 +142,10 @@ func (s *session) cancel(f proto.Cancel) error {
 	}
 	f.Reason = proto.Clip(f.Reason)
 	if s.unexplained[f.Op] || s.collectives.Cancel(f) || s.endInquiry(proto.Done{Op: f.Op, Code: f.Code}) || s.answerMeet(proto.Done{Op: f.Op, Code: f.Code}) {
+		return nil
+	}
+	if cancel := s.investigations[f.Op]; cancel != nil {
+		cancel(&proto.Error{Code: f.Code, Text: f.Reason})
 		return nil
 	}
 	if m := s.members[f.Op]; m != nil {

@@ -67,9 +67,11 @@ type session struct {
 	allowance           int // how many regions of tensors it may map
 	welcomed, observing bool
 	inquiries           map[uint64]context.CancelFunc // those whose answer is awaited
-	inquiring           int                           // those that run, cancelled or not
-	meeting             bool                          // an introduction is under way
-	meetOp              uint64                        // its operation, until that has been answered
+	investigations      map[uint64]context.CancelCauseFunc
+	handles             map[uint64]handle
+	inquiring           int    // those that run, cancelled or not
+	meeting             bool   // an introduction is under way
+	meetOp              uint64 // its operation, until that has been answered
 }
 
 func (s *session) Matched(f proto.Matched) { demand(s, f) }
@@ -107,7 +109,7 @@ func (d *Daemon) attach(accepted net.Conn) {
 	}
 	s := &session{daemon: d, socket: socket, conn: conn, members: map[uint64]*member{}, inquiries: map[uint64]context.CancelFunc{}}
 	s.number, s.user, s.unexplained = d.newID(), proto.PeerUser(socket), map[uint64]bool{}
-	s.unresumed = map[uint64]string{}
+	s.unresumed, s.investigations, s.handles = map[uint64]string{}, map[uint64]context.CancelCauseFunc{}, map[uint64]handle{}
 	s.ctx, s.hangUp = context.WithCancel(context.Background())
 	s.outbox.conn, s.outbox.broken = conn, s.interrupt
 	if s.allowance = fewRegions; d.regions+manyRegions <= regionBudget {
@@ -250,6 +252,9 @@ func (s *session) end(cause error) {
 	}
 	if d.bench != nil && d.bench.session == s {
 		d.bench.finish(proto.Cancelled, cause.Error())
+	}
+	for number := range s.handles {
+		s.release(number)
 	}
 	s.transfers.Detach()
 	regions := s.regions.Clear()

@@ -41,7 +41,9 @@ func (d *Daemon) status(group string) proto.StatusResult {
 		Node: d.config.Name, Version: version.String(), Members: describeMembers(live), Lost: describeMembers(lost),
 		Groups: []proto.GroupStatus{}, Links: describeLinks(d.links.Links()), Problems: []string{}, Diagnoses: []proto.Diagnosis{},
 	}
-	status.Problems = append(status.Problems, d.links.Problems()...)
+	status.Problems, status.Store = append(status.Problems, d.links.Problems()...), d.store.Status()
+	savings := d.links.Savings()
+	status.Compression = proto.CompressionStatus{Mode: string(cmp.Or(d.config.Compress, link.Auto)), OriginalBytes: savings.Original, SavedBytes: savings.Saved}
 	d.mu.Lock()
 	defer d.unlock()
 	status.Problems = append(d.reachProblems(), status.Problems...)
@@ -103,7 +105,7 @@ func describeLinks(links []link.Info) []proto.LinkStatus {
 			Peer: l.Peer, Tag: l.Tag, Role: string(l.Role), Transport: string(l.Transport), Interface: l.Interface, Remote: l.Remote.String(),
 			Encrypted: l.Encrypted, Stalled: l.Stalled, Congestion: l.Congestion, RTTSeconds: l.RTT.Seconds(),
 			State: stateOf(l), Queued: l.Queued, Retransmits: l.Retransmits, ResentChunks: l.ResentChunks,
-			SentBytes: l.SentBytes, SentChunks: l.SentChunks, ReceivedBytes: l.ReceivedBytes, ReceivedChunks: l.ReceivedChunks,
+			SentBytes: l.SentBytes, SentChunks: l.SentChunks, ReceivedBytes: l.ReceivedBytes, ReceivedChunks: l.ReceivedChunks, SavedBytes: l.SavedBytes,
 		})
 	}
 	return described

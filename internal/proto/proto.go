@@ -113,6 +113,9 @@ const (
 	KindDoctor
 	KindResume
 	KindObserve
+	KindStore
+	KindMove
+	KindRelease
 )
 
 // Frames from the daemon.

@@ -26,8 +26,19 @@ type StatusResult struct {
 	Diagnoses []Diagnosis `json:"diagnoses"`
 	// Recordings are those that this node holds.
 	Recordings []RecordingStatus `json:"recordings"`
+	// Compression covers all that this node has sent.
+	Compression CompressionStatus `json:"compression"`
+	// Store is the memory that published versions take on this node.
+	Store StoreStatus `json:"store"`
 	// Problems are for a person to read.
 	Problems []string `json:"problems"`
+}
+
+// CompressionStatus has the daemon's --compress, the bytes that have gone through the codec, and how many of them that spared the wire.
+type CompressionStatus struct {
+	Mode          string `json:"mode"`
+	OriginalBytes int64  `json:"original_bytes"`
+	SavedBytes    int64  `json:"saved_bytes"`
 }
 
 // Member is a node of the cluster.
@@ -136,6 +147,8 @@ type LinkStatus struct {
 	SentChunks     int64 `json:"sent_chunks"`
 	ReceivedBytes  int64 `json:"received_bytes"`
 	ReceivedChunks int64 `json:"received_chunks"`
+	// SavedBytes is how many more than SentBytes it would have sent without compression.
+	SavedBytes int64 `json:"saved_bytes"`
 }
 
 // BenchResult is the JSON result of Bench.

@@ -1,4 +1,4 @@
-// Package safetensors reads the index of a safetensors file: an 8-byte length, that much JSON, then the tensors with no gaps.
+// Package safetensors reads and writes the index of a safetensors file: an 8-byte length, that much JSON, then the tensors with no gaps.
 package safetensors
 
 import (
@@ -13,7 +13,8 @@ import (
 )
 
 const (
-	lengthSize = 8
+	lengthSize  = 8
+	metadataKey = "__metadata__"
 	// maxHeader is the format's own limit.
 	maxHeader = 100_000_000
 	// maxOffset leaves room to add the header without overflow.
@@ -27,6 +28,12 @@ type Tensor struct {
 	DType        string
 	Shape        []int64
 	Offset, Size int64 // in the file
+}
+
+type indexEntry struct {
+	DType   string   `json:"dtype"`
+	Shape   []int64  `json:"shape"`
+	Offsets [2]int64 `json:"data_offsets"`
 }
 
 var dtypes = map[string]string{
@@ -56,7 +63,7 @@ func Index(file io.ReaderAt, size int64) (header int64, tensors []Tensor, err er
 	if err := json.NewDecoder(io.NewSectionReader(file, lengthSize, header-lengthSize)).Decode(&entries); err != nil {
 		return 0, nil, fmt.Errorf("its header is not a JSON object: %w", err)
 	}
-	delete(entries, "__metadata__")
+	delete(entries, metadataKey)
 	for name, entry := range entries {
 		t, err := parseEntry(name, entry)
 		if err != nil {
@@ -72,11 +79,7 @@ func Index(file io.ReaderAt, size int64) (header int64, tensors []Tensor, err er
 }
 
 func parseEntry(name string, encoded json.RawMessage) (Tensor, error) {
-	var entry struct {
-		DType   string   `json:"dtype"`
-		Shape   []int64  `json:"shape"`
-		Offsets [2]int64 `json:"data_offsets"`
-	}
+	var entry indexEntry
 	if err := json.Unmarshal(encoded, &entry); err != nil {
 		return Tensor{}, err
 	}

@@ -41,6 +41,9 @@ def test_frames_match_the_vectors_that_go_is_held_to():
         "abstain": _wire.abstain(1, 2, "why"),
         "meet": _wire.meet(9, "b", ["10.0.0.2:7461", "[fd00::2]:7461"]),
         "profile": _wire.profile(9, '{"action":"stop"}'),
+        "store": _wire.store(9, "{}"),
+        "move": _wire.move(9, 8, 3, 1 << 33, 4096, 8192),
+        "release": _wire.release(8),
         "status": _wire.status(8, "jöb"),
     }
     assert written == {name: vectors[name] for name in written}

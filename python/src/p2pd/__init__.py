@@ -5,6 +5,7 @@
         group.send(x, dst=1, tag=3)
         y = group.recv(src=1, tag=3)
         group.all_reduce(x)
+        daemon.publish("policy", model.state_dict())
 
 NumPy and PyTorch are imported only when one of their arrays has to be made.
 """
@@ -18,6 +19,7 @@ from ._errors import (
     Error,
     InvalidError,
     LimitError,
+    LostError,
     MismatchError,
     PeerLostError,
     RefusedError,
@@ -26,6 +28,7 @@ from ._errors import (
 from ._future import Future
 from ._group import Group
 from ._profile import Profile
+from ._weights import Weights
 
 __all__ = [
     "AbortedError",
@@ -37,11 +40,13 @@ __all__ = [
     "Group",
     "InvalidError",
     "LimitError",
+    "LostError",
     "MismatchError",
     "PeerLostError",
     "Profile",
     "RefusedError",
     "TimeoutError",
+    "Weights",
     "connect",
     "empty",
 ]

@@ -1,20 +1,26 @@
 """The connection to this node's daemon."""
 
+import hashlib
 import os
 import sys
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
-from . import _socket, _wire
+from . import _publish, _shards, _socket, _wire
 from ._arguments import DEFAULT_TIMEOUT, integer, seconds
 from ._channel import Channel
 from ._errors import InvalidError
 from ._group import Group
 from ._operation import Join, Question
+from ._payload import library
 from ._profile import Folder, Nodes, Profile, names
+from ._weights import Opened, Weights
+from ._window import Errand
 
 _MAX_GROUP_SIZE = 1 << 14
 _MAX_TEXT = 1 << 10
+_MAX_VERSION = 2**63 - 1
 # A daemon that is not frozen says hello at once.
 _WELCOME_TIMEOUT = 10.0
 
@@ -58,6 +64,84 @@ class Daemon:
         op = Question("status", lambda op: _wire.status(op, name))
         self._channel.run(op, seconds(timeout))
         return dict(op.result)
+
+    def publish(
+        self,
+        name: str,
+        weights: Any,
+        *,
+        group: Group | None = None,
+        token: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> int:
+        """Make a new version of a dict of tensors or a module, and return its number once they may change again.
+
+        If it holds DTensors, every rank of their meshes calls this, and their shards become one version.
+        With a `group`, its ranks do, and each may have other keys. Numbers rise, but not by one.
+        """
+        errand, state = Errand(self._channel, "publish", name, token, timeout), _publish.state_of(weights)
+        if group is not None:
+            return _publish.together(errand, state, group)
+        if peers := _shards.peers(state):
+            ranks, place = peers
+            # The token goes into the group's name too, or jobs that share a name would refuse each other.
+            label = hashlib.sha256(repr((ranks, errand.token)).encode()).hexdigest()[:12]
+            with self.group(f"publish/{name}/{label}", place, len(ranks), token=token, timeout=errand.left()) as own:
+                return _publish.together(errand, state, own)
+        return _publish.alone(errand, state)
+
+    def fetch(
+        self,
+        name: str,
+        *,
+        newer_than: int | None = None,
+        version: int | None = None,
+        keys: Iterable[str] | None = None,
+        out: Any = None,
+        lazy: bool = False,
+        device: Any = None,
+        token: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Weights:
+        """Wait for the newest version that is above `newer_than`, or get exactly `version`.
+
+        Only the tensors in `keys` cross the network. `out`, a dict of tensors or a module, is filled once this node
+        holds all of them, verified. With `lazy`, each tensor is made only when it is asked for.
+        """
+        errand = Errand(self._channel, "fetch", name, token, timeout)
+        if (newer_than is not None and version is not None) or (out is not None and (lazy or device is not None)):
+            raise InvalidError("newer_than does not go with version, nor out with lazy or device")
+        wanted = None if keys is None else _keys(keys)
+        state = None if out is None else _publish.state_of(out)
+        if state is not None and wanted is not None:
+            state = {key: state[key] for key in wanted if key in state}
+        device = None if device is None else library("torch").check_device(device)
+        newer_than = integer("newer_than", newer_than or 0, 0, _MAX_VERSION)
+        opened = Opened(errand, wanted, newer_than=newer_than, version=_version(version))
+        try:
+            tensors = opened.fill(state) if state is not None else None if lazy else opened.allocate(device)
+            return Weights(opened, tensors, device, self)
+        except BaseException:
+            opened.close()
+            raise
+
+    def versions(
+        self, name: str | None = None, *, token: str | None = None, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> list[dict[str, Any]]:
+        """Return the versions that any node holds, of one name or of all, as `p2pd store list --json` prints them."""
+        return list(Errand(self._channel, "list", name or "", token, timeout).ask("list")[1]["versions"])
+
+    def delete(
+        self,
+        name: str,
+        version: int | None = None,
+        *,
+        token: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> list[int]:
+        """Remove one version, or all of a name, from every node. Return the numbers of those that it found."""
+        _, found = Errand(self._channel, "delete", name, token, timeout).ask("delete", version=_version(version))
+        return [v["version"] for v in found["versions"]]
 
     def profile(
         self,
@@ -104,6 +188,17 @@ def _text(name: str, value: Any) -> str:
     if not isinstance(value, str) or len(value) > _MAX_TEXT:
         raise InvalidError(f"{name} must be a string of at most {_MAX_TEXT} bytes")
     return value
+
+
+def _version(version: Any) -> int:
+    return 0 if version is None else integer("version", version, 1, _MAX_VERSION)
+
+
+def _keys(keys: Any) -> list[str]:
+    listed = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [None]
+    if not all(isinstance(key, str) for key in listed):
+        raise InvalidError(f"keys must be a list of tensors' names, not {keys!r}")
+    return list(dict.fromkeys(listed))
 
 
 def connect(socket: str | os.PathLike[str] | None = None, *, timeout: float | None = _WELCOME_TIMEOUT) -> Daemon:

@@ -38,6 +38,12 @@ class RefusedError(Error):
     """The group would not have this rank: it is taken, or the size or token differs."""
 
 
+class LostError(Error):
+    """A published version can no longer be had. Its number is `version`, so that a worker can wait for the next."""
+
+    version = 0
+
+
 class LimitError(Error):
     """A stated limit was reached."""
 

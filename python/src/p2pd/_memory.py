@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from . import _wire
-from ._errors import LimitError
+from ._errors import DaemonError, LimitError
 from ._operation import Operation
 from ._payload import Payload
 from ._shm import Region, region_holding
@@ -29,6 +29,7 @@ class Memory:
         self._staging: dict[int, Region] = {}
         self._mapped: set[int] = set()
         self._work_areas: list[_WorkArea] = []
+        self._closed = False
 
     def place(self, op: Operation, payload: Payload, staging: int) -> _wire.Place:
         """Say where the daemon finds a payload, and first share that memory if it has not been."""
@@ -60,6 +61,7 @@ class Memory:
         if area is None:
             if len(areas) == _wire.MAX_WORK_AREAS:
                 cause = f"this client has collectives in flight in {len(areas)} groups, which is the limit"
+                cause += "; a publish or a fetch that is copying counts as one"
                 raise op.failure(LimitError, cause)
             area = _WorkArea(Region(_wire.WORK_SIZE, _wire.WORK))
             self._map(area.region)
@@ -68,9 +70,18 @@ class Memory:
         area.users.add(op.number)
         return area.region
 
+    def borrow_work_area(self, borrower: Operation) -> Region:
+        """Return one for a caller that copies on its own thread, and which stands for no operation or group."""
+        if self._closed:
+            raise borrower.failure(DaemonError, "the connection has ended")
+        borrower.number = borrower.group = -id(borrower)
+        return self.lend_work_area(borrower)
+
     def return_work_area(self, op: Operation) -> None:
         for area in self._work_areas:
             area.users.discard(op.number)
+        if op.number < 0 and self._closed:
+            self.close()
 
     def slot(self, staging: int, offset: int) -> int:
         return self._staging[staging].address + offset
@@ -94,5 +105,8 @@ class Memory:
     def close(self) -> None:
         while self._staging:
             self._staging.popitem()[1].free()
-        while self._work_areas:
-            self._work_areas.pop().region.free()
+        self._closed = True
+        for area in list(self._work_areas):
+            if all(user >= 0 for user in area.users):  # a borrower's thread may be copying
+                self._work_areas.remove(area)
+                area.region.free()

@@ -116,20 +116,30 @@ class Payload:
         if batch != self.batch:
             form = {True: "a dict", False: "one tensor"}
             raise MismatchError(f"the send has {form[batch]}, but the receive expects {form[self.batch]}")
-        unused = dict(zip(self.names, self.pieces, strict=True))
-        pieces = []
-        for name, entry in sent.items():
-            piece = unused.pop(name, None)
-            if piece is None:
-                raise MismatchError(f"the send has {name!r}, but the receive does not")
-            if (entry[1], entry[3]) != (piece.entry[1], piece.entry[3]) or (batch and entry[2] != piece.entry[2]):
-                named = f" for {name!r}" if batch else ""
-                raise MismatchError(f"the send has {_show(entry)}{named}, but the receive expects {_show(piece.entry)}")
-            pieces.append(piece)
-        if unused:
-            raise MismatchError(f"the receive expects {next(iter(unused))!r}, but the send does not have it")
-        self.names, self.pieces = list(sent), pieces
+        compare(sent, self.entries(), "the send", "the receive", shapes=batch)
+        self.reorder(list(sent))
+
+    def entries(self) -> dict[str, Entry]:
+        return {name: piece.entry for name, piece in zip(self.names, self.pieces, strict=True)}
+
+    def reorder(self, names: list[str]) -> None:
+        pieces = dict(zip(self.names, self.pieces, strict=True))
+        self.names, self.pieces = names, [pieces[name] for name in names]
         self._measure()
+
+
+def compare(given: dict[str, Entry], expected: dict[str, Entry], giver: str, taker: str, shapes: bool = True) -> None:
+    """Raise how two sets of arrays differ."""
+    for name, entry in given.items():
+        own = expected.get(name)
+        if own is None:
+            raise MismatchError(f"{giver} has {name!r}, but {taker} does not")
+        if (entry[1], entry[3]) != (own[1], own[3]) or (shapes and entry[2] != own[2]):
+            named = f" for {name!r}" if shapes else ""
+            raise MismatchError(f"{giver} has {_show(entry)}{named}, but {taker} expects {_show(own)}")
+    for name in expected:
+        if name not in given:
+            raise MismatchError(f"{taker} expects {name!r}, but {giver} does not have it")
 
 
 class Concatenation(list[Any]):
@@ -184,11 +194,11 @@ def _parse(meta: bytes) -> tuple[bool, dict[str, Entry]]:
 def allocate(meta: bytes, device: Any) -> Payload:
     """Make arrays of the kinds, dtypes and shapes that the sender described."""
     batch, entries = _parse(meta)
-    arrays = {name: _allocate_one(entry, device) for name, entry in entries.items()}
+    arrays = {name: allocate_one(entry, device) for name, entry in entries.items()}
     return Payload(arrays if batch else arrays[""], True)
 
 
-def _allocate_one(entry: Entry, device: Any) -> Any:
+def allocate_one(entry: Entry, device: Any) -> Any:
     kind, dtype, shape, _ = entry
     if kind == "buffer" and device is None and (made := _buffer.allocate(dtype, shape)) is not None:
         return made

@@ -39,7 +39,11 @@ WELCOME, FATAL, DONE, MATCHED, COPY, ARRIVED, STAGE, RESULT, PULL, GONE, PARTING
     _PROFILE,
     _DOCTOR,
     _RESUME,
-) = range(1, 21)
+    _OBSERVE,
+    _STORE,
+    _MOVE,
+    _RELEASE,
+) = range(1, 25)
 
 Place = tuple[int, int, int]
 """How a payload passes, and for SHARED its region and offset."""
@@ -60,6 +64,7 @@ _COPY_BODY = Struct("<Qqqq")
 _COLLECTIVE_HEAD = Struct("<QQQBBiqq")
 _COLLECTIVE_TAIL = Struct("<BQqBQqQ?I")
 _STAGE_BODY = Struct("<qqqq?")
+_MOVE_BODY = Struct("<QQQqqq")
 _GONE_BODY = Struct("<Qi?I")
 _PARTING_BODY = Struct("<qI")
 _NO_SIZES = bytes(3 * LENGTH.size)
@@ -143,6 +148,18 @@ def meet(op: int, node: str, addresses: list[str]) -> bytes:
 
 def profile(op: int, request: str) -> bytes:
     return _frame(_PROFILE, OP.pack(op), _text(request))
+
+
+def store(op: int, request: str) -> bytes:
+    return _frame(_STORE, OP.pack(op), _text(request))
+
+
+def move(op: int, handle: int, region: int, offset: int, length: int, slot: int) -> bytes:
+    return _frame(_MOVE, _MOVE_BODY.pack(op, handle, region, offset, length, slot))
+
+
+def release(handle: int) -> bytes:
+    return _frame(_RELEASE, OP.pack(handle))
 
 
 def collective(

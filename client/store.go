@@ -1,0 +1,74 @@
+package client
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"unicode/utf8"
+
+	"p2pd/internal/proto"
+)
+
+// The results of Versions and Delete. docs/weights.md lists the fields.
+type (
+	// Inventory lists versions, and the nodes that did not answer.
+	Inventory = proto.Inventory
+	// StoredVersion is one version, and the nodes that hold it.
+	StoredVersion = proto.StoredVersion
+)
+
+// Store is the published versions that one token reaches.
+type Store struct {
+	daemon *Daemon
+	token  string
+}
+
+// Store returns the versions under a token, which may be empty. The same name under another token is another name.
+func (d *Daemon) Store(token string) *Store { return &Store{d, token} }
+
+// Versions lists what any node holds of a name, or with an empty one, of all.
+func (s *Store) Versions(ctx context.Context, name string) (in Inventory, err error) {
+	_, err = s.ask(ctx, "list versions", proto.StoreRequest{Action: proto.StoreList, Name: name}, &in)
+	return in, err
+}
+
+// Delete removes one version from every node, or with 0, all of a name. It returns those that it found.
+func (s *Store) Delete(ctx context.Context, name string, version int64) (in Inventory, err error) {
+	_, err = s.ask(ctx, fmt.Sprintf("delete %q", name), proto.StoreRequest{Action: proto.StoreDelete, Name: name, Version: version}, &in)
+	return in, err
+}
+
+// ask returns the handle that the request may have made.
+func (s *Store) ask(ctx context.Context, what string, r proto.StoreRequest, result any) (handle uint64, err error) {
+	r.Token = s.token
+	encoded, err := json.Marshal(r)
+	switch {
+	case err != nil:
+	case !utf8.ValidString(r.Name) || !utf8.ValidString(r.Token): // JSON would make different ones alike
+		err = &failure{ErrInvalid, "a name and a token must be UTF-8"}
+	case len(encoded) > proto.MaxMeta:
+		err = &failure{ErrLimit, "the names and shapes take more than 4 MiB: use several names"}
+	}
+	if err != nil {
+		return 0, fmt.Errorf("%s: %w", what, err)
+	}
+	err = s.daemon.ask(ctx, what, result, func(op uint64) frame {
+		handle = op
+		return proto.Store{Op: op, Request: string(encoded)}
+	})
+	return handle, err
+}
+
+// restarts is how often one call begins again because a daemon has restarted under it.
+const restarts = 3
+
+// again repeats attempt while a restart is what ends it.
+func again(attempt func() error) (err error) {
+	for range restarts {
+		if err = attempt(); !errors.Is(err, ErrAborted) {
+			return err
+		}
+	}
+	return attempt()
+}

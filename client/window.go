@@ -1,0 +1,79 @@
+package client
+
+import (
+	"cmp"
+	"context"
+
+	"p2pd/internal/proto"
+)
+
+// sliceSize stays in cache between the client's copy and the daemon's.
+const sliceSize = 1 << 20
+
+// slicesInFlight lets the two copy at once.
+const slicesInFlight = 4
+
+// window is a work area through which one call moves a handle's bytes.
+type window struct {
+	daemon *Daemon
+	area   *workArea
+	handle uint64
+	what   string
+}
+
+// through lends use a window. The area stays mapped even if the connection ends meanwhile.
+func (d *Daemon) through(what string, handle uint64, use func(window) error) error {
+	d.writing.Lock()
+	d.mu.Lock()
+	err := d.cause
+	d.mu.Unlock()
+	var area *workArea
+	if err == nil {
+		area, err = d.lendWorkArea(new(Group))
+	}
+	if err == nil {
+		area.holders++
+	}
+	if d.writing.Unlock(); err != nil {
+		return err
+	}
+	defer func() {
+		d.writing.Lock()
+		defer d.writing.Unlock()
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		area.users--
+		area.letGo()
+	}()
+	return use(window{d, area, handle, what})
+}
+
+// move passes a range of the handle's bytes. fill, for a draft, gets each slice before the daemon does, and drain, for a version, after.
+func (w window) move(ctx context.Context, start, length int64, fill, drain func(p []byte, offset int64) (int, error)) (err error) {
+	type slice struct {
+		op     *operation
+		memory []byte
+		at     int64
+	}
+	var flying []slice
+	for at := int64(0); len(flying) > 0 || at < length && err == nil; {
+		if at < length && err == nil && len(flying) < slicesInFlight {
+			f := proto.Move{Handle: w.handle, Region: w.area.region, Offset: start + at, Length: min(sliceSize, length-at), Slot: at % (slicesInFlight * sliceSize)}
+			next := slice{&operation{what: func() string { return w.what }}, w.area.memory[f.Slot:][:f.Length], at}
+			if at += f.Length; fill != nil {
+				_, err = fill(next.memory, next.at)
+			}
+			if err == nil {
+				w.daemon.submit(ctx, next.op, func() (frame, error) { f.Op = next.op.id; return f, nil })
+				flying = append(flying, next)
+			}
+			continue
+		}
+		oldest := flying[0]
+		<-oldest.op.done
+		if flying, err = flying[1:], cmp.Or(err, oldest.op.err); err == nil && drain != nil {
+			_, err = drain(oldest.memory, oldest.at)
+		}
+	}
+	return err
+}

@@ -1,0 +1,165 @@
+package daemon
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"p2pd/internal/proto"
+	"p2pd/internal/store"
+	"p2pd/internal/wire"
+	"p2pd/link"
+)
+
+// maxHandles bounds one client's drafts and open versions.
+const maxHandles = 256
+
+// handle is a draft or an open version. Only the session's goroutine moves its bytes.
+type handle interface {
+	Move(p []byte, offset int64) error
+	Release()
+}
+
+// storeNetwork is the store's way out. The store has a lock of its own, which is taken after d.mu, so this does not take that.
+type storeNetwork struct {
+	*link.Endpoint
+	daemon *Daemon
+}
+
+func (n storeNetwork) Nodes() (nodes []string) {
+	live, _ := n.daemon.cluster.Members()
+	for _, m := range live {
+		nodes = append(nodes, m.Name)
+	}
+	return nodes
+}
+
+// Ask tries twice, since the first question to a node that has restarted is what finds that out.
+func (n storeNetwork) Ask(ctx context.Context, patience time.Duration, node string, question, answer any) ([]byte, error) {
+	bulk, err := n.daemon.ask(ctx, patience, node, topicStore, question, answer)
+	if errors.As(err, new(cutOff)) {
+		return n.daemon.ask(ctx, patience, node, topicStore, question, answer)
+	}
+	return bulk, err
+}
+
+func (n storeNetwork) Send(node string, msg []byte) {
+	n.Endpoint.Send(node, append([]byte{forStore}, msg...))
+	n.Flush()
+}
+
+// useStore needs d.mu.
+func (s *session) useStore(f proto.Store) {
+	if len(s.handles) >= maxHandles {
+		queue(s, proto.Done{Op: f.Op, Code: proto.Limit, Text: fmt.Sprintf("this client has %d versions open, which is the limit", maxHandles)})
+		return
+	}
+	var request proto.StoreRequest
+	var h handle
+	var size int64
+	s.investigate(f.Op, func(ctx context.Context) (result any, err error) {
+		if err := json.Unmarshal([]byte(f.Request), &request); err != nil {
+			return nil, proto.Errorf(proto.Invalid, "the request is malformed: %v", err)
+		}
+		result, h, size, err = s.daemon.serveStore(ctx, request)
+		return result, err
+	}, func(code proto.Code) {
+		if code == proto.OK && h != nil && s.handles[f.Op] == nil {
+			s.handles[f.Op] = h
+		} else if h != nil {
+			h.Release()
+		}
+		switch {
+		case request.Action == proto.StoreOpen && code == proto.OK && h == nil:
+			s.daemon.count("fetch", proto.PeerLost, 0)
+		case request.Action == proto.StoreOpen:
+			s.daemon.count("fetch", code, size)
+		case request.Action == proto.StoreCommit, request.Action == proto.StoreDraft && code != proto.OK:
+			s.daemon.count("publish", code, size)
+		}
+	})
+}
+
+func (d *Daemon) serveStore(ctx context.Context, r proto.StoreRequest) (result any, h handle, size int64, err error) {
+	key, err := store.KeyOf(r.Name, r.Token, r.Action == proto.StoreList)
+	if err != nil {
+		return nil, nil, 0, err
+	}
+	switch r.Action {
+	case proto.StoreDraft:
+		draft, err := d.store.Draft(key, r.Entries, r.Listing)
+		if err != nil {
+			return nil, nil, 0, err
+		}
+		return draft.ID(), draft, 0, nil
+	case proto.StoreOpen:
+		view, err := d.store.Open(ctx, key, store.Wish{Version: r.Version, NewerThan: r.NewerThan, Keys: r.Keys, Files: r.Files})
+		if lost, isLost := errors.AsType[*store.Lost](err); isLost {
+			return proto.Opened{Version: lost.Version, Lost: lost.Error()}, nil, 0, nil
+		} else if err != nil {
+			return nil, nil, 0, err
+		}
+		return view.Opened, view, view.Size(), nil
+	case proto.StoreCommit:
+		if err = d.checkNodes(r.Drafts); err == nil {
+			result, size, err = d.store.Commit(ctx, key, r.Drafts)
+		}
+	case proto.StoreList:
+		result, err = d.store.List(ctx, key)
+	case proto.StoreDelete:
+		result, err = d.store.Delete(ctx, key, r.Version)
+	default:
+		err = proto.Errorf(proto.Invalid, "the store has no action %q", r.Action)
+	}
+	return result, nil, size, err
+}
+
+// checkNodes keeps a client from filling the links' table of peers.
+func (d *Daemon) checkNodes(drafts []proto.Draft) error {
+	d.mu.Lock()
+	defer d.unlock()
+	for _, draft := range drafts {
+		if _, known := d.known[draft.Node]; !known {
+			return proto.Errorf(proto.Aborted, "node %q is not known to be in the cluster", draft.Node)
+		}
+	}
+	return nil
+}
+
+// move copies outside the lock. It is short, so nothing cancels it, and the session cannot end meanwhile.
+func (s *session) move(r *wire.Reader) error {
+	var f proto.Move
+	f.Parse(r)
+	var h handle
+	var slot []byte
+	err := s.locked(r, func() error {
+		work := s.regions.Work(f.Region)
+		if work == nil || f.Slot < 0 || f.Length <= 0 || f.Length > int64(len(work.Memory))-f.Slot {
+			return fmt.Errorf("%d bytes at offset %d are outside work area %d", f.Length, f.Slot, f.Region)
+		}
+		h, slot = s.handles[f.Handle], work.Memory[f.Slot:][:f.Length]
+		return nil
+	})
+	done := proto.Done{Op: f.Op}
+	if h == nil {
+		done.Code, done.Text = proto.Aborted, "the daemon has restarted meanwhile"
+	} else {
+		err = h.Move(slot, f.Offset)
+	}
+	if err == nil {
+		s.daemon.mu.Lock()
+		queue(s, done)
+		s.daemon.unlock()
+	}
+	return err
+}
+
+// release needs d.mu.
+func (s *session) release(number uint64) {
+	if h := s.handles[number]; h != nil {
+		delete(s.handles, number)
+		h.Release()
+	}
+}

@@ -1,0 +1,127 @@
+package proto
+
+import (
+	"encoding/json"
+	"time"
+
+	"p2pd/internal/wire"
+)
+
+// Store carries a StoreRequest as JSON. After a draft or an open, its Op is the handle that Move and Release name.
+type Store struct {
+	Op      uint64
+	Request string
+}
+
+// Move copies Length bytes between Slot in a work area and Offset in a handle's bytes: into a draft, in order, or out of an open version.
+// It is Aborted if the handle is from before the daemon's restart.
+type Move struct {
+	Op, Handle, Region   uint64
+	Offset, Length, Slot int64
+}
+
+// Release gives a handle up.
+type Release struct{ Handle uint64 }
+
+func (f Store) Append(to []byte) []byte {
+	return finish(to, begin(to, KindStore).U64(f.Op).Text(f.Request))
+}
+
+func (f *Store) Parse(r *wire.Reader) { *f = Store{r.U64(), r.Text()} }
+
+func (f Move) Append(to []byte) []byte {
+	return finish(to, begin(to, KindMove).U64(f.Op).U64(f.Handle).U64(f.Region).I64(f.Offset).I64(f.Length).I64(f.Slot))
+}
+
+func (f *Move) Parse(r *wire.Reader) { *f = Move{r.U64(), r.U64(), r.U64(), r.I64(), r.I64(), r.I64()} }
+
+func (f Release) Append(to []byte) []byte { return finish(to, begin(to, KindRelease).U64(f.Handle)) }
+
+func (f *Release) Parse(r *wire.Reader) { *f = Release{r.U64()} }
+
+// The actions of a StoreRequest, and their results.
+const (
+	StoreDraft  = "draft"  // Draft
+	StoreCommit = "commit" // the version's number; Aborted if a draft is gone
+	StoreOpen   = "open"   // Opened
+	StoreList   = "list"   // Inventory
+	StoreDelete = "delete" // Inventory, of what was deleted
+)
+
+// StoreRequest has the fields of every action.
+type StoreRequest struct {
+	Action string `json:"action"`
+	Name   string `json:"name"`
+	Token  string `json:"token"`
+
+	// A draft's bytes are those of its Entries, end to end. Listing is opaque, and says that they are files.
+	Entries []Entry         `json:"entries,omitempty"`
+	Listing json.RawMessage `json:"listing,omitempty"`
+	// Drafts make up one version. Of two that hold the same part of a tensor, the first counts.
+	Drafts []Draft `json:"drafts,omitempty"`
+
+	// Version, unless it is 0, is the one to open or to delete.
+	Version   int64 `json:"version,omitempty"`
+	NewerThan int64 `json:"newer_than,omitempty"`
+	// Keys are the tensors to open, or null for all. With Files, a version that has a listing opens as it was written.
+	Keys  []string `json:"keys"`
+	Files bool     `json:"files,omitempty"`
+}
+
+// Entry is a tensor, or one rank's shard of it.
+type Entry struct {
+	Name  string  `json:"name"`
+	Kind  string  `json:"kind,omitempty"`
+	DType string  `json:"dtype"`
+	Shape []int64 `json:"shape"`
+	// Size is the bytes that are written for it.
+	Size int64 `json:"size"`
+	// Start and Extent are the box that a shard covers.
+	Start  []int64 `json:"start,omitempty"`
+	Extent []int64 `json:"extent,omitempty"`
+	// SameAs names an earlier entry that it is tied to. It then has no bytes of its own.
+	SameAs *string `json:"same_as,omitempty"`
+	// Filler is a file's bytes that are no tensor.
+	Filler bool `json:"filler,omitempty"`
+}
+
+// Draft names one rank's part of a version that is not yet committed.
+type Draft struct {
+	Node string `json:"node"`
+	ID   uint64 `json:"id"`
+}
+
+// Opened describes a version whose bytes are all on the node. Move reads those of Entries, end to end, or the files of Listing.
+type Opened struct {
+	Version int64           `json:"version"`
+	Entries []Entry         `json:"entries"`
+	Listing json.RawMessage `json:"listing,omitempty"`
+	// Lost, unless it is empty, says why the version cannot be had.
+	Lost string `json:"lost,omitempty"`
+}
+
+// Inventory lists versions, by name and then oldest first.
+type Inventory struct {
+	Versions []StoredVersion `json:"versions"`
+	// Silent are the nodes that did not answer.
+	Silent []string `json:"silent"`
+}
+
+// StoredVersion is one version, and where it is.
+type StoredVersion struct {
+	Name      string    `json:"name"`
+	Version   int64     `json:"version"`
+	Bytes     int64     `json:"bytes"`
+	Tensors   int       `json:"tensors"`
+	Published time.Time `json:"published"`
+	// Whole are the nodes that hold all of it, and Partial those that hold shards, some keys, or what has arrived so far.
+	Whole   []string `json:"whole"`
+	Partial []string `json:"partial"`
+}
+
+// StoreStatus is one node's use of its store, for all tokens together.
+type StoreStatus struct {
+	UsedBytes  int64 `json:"used_bytes"`
+	LimitBytes int64 `json:"limit_bytes"`
+	Versions   int   `json:"versions"`
+}

@@ -1,0 +1,218 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"p2pd/internal/proto"
+)
+
+// A waiting worker is told of a new version. It also asks again, at growing intervals, in case its node was out of reach then.
+const firstRefresh, slowestRefresh = 200 * time.Millisecond, 5 * time.Second
+
+// Wish is what a worker wants: the fields of proto.StoreRequest.
+type Wish struct {
+	Version, NewerThan int64
+	Keys               []string
+	Files              bool
+}
+
+// Lost is the error for a version that was published and cannot be had.
+type Lost struct {
+	Version int64
+	Cause   string
+}
+
+func (l *Lost) Error() string { return fmt.Sprintf("version %d is lost: %s", l.Version, l.Cause) }
+
+var errDeleted = errors.New("it was deleted")
+
+// Open waits for the newest version that the wish allows, and until this node holds every piece that it needs.
+// If ctx ends, the error says what it was waiting for, and the pieces keep coming.
+func (s *Store) Open(ctx context.Context, key Key, w Wish) (*View, error) {
+	var failed record
+	var failure error
+	for {
+		rec, err := s.await(ctx, key, w)
+		if err != nil {
+			return nil, err
+		}
+		if failure != nil && rec.ID == failed.ID {
+			return nil, &Lost{rec.Number, failure.Error()}
+		}
+		v, err := s.open(ctx, rec, w)
+		if _, final := errors.AsType[*proto.Error](err); err == nil || final || ctx.Err() != nil {
+			return v, err
+		}
+		failed, failure = rec, err // it may have made way for a newer one
+	}
+}
+
+func (s *Store) await(ctx context.Context, key Key, w Wish) (record, error) {
+	if w.Version != 0 {
+		return s.find(ctx, key, w.Version)
+	}
+	due := time.After(0)
+	for pause, fresh := firstRefresh, false; ; {
+		s.mu.Lock()
+		rec, found := s.choose(key, w)
+		newest, known := s.choose(key, Wish{})
+		learned := s.learned
+		s.mu.Unlock()
+		if found && fresh {
+			return rec, nil
+		}
+		select {
+		case <-learned:
+		case <-due:
+			fresh = s.refresh(ctx, key) == nil
+			due, pause = time.After(pause), min(2*pause, slowestRefresh)
+		case <-ctx.Done():
+			switch {
+			case found:
+				return rec, errors.New("not every node has said whether it has a newer version")
+			case known:
+				return rec, fmt.Errorf("the newest version is %d", newest.Number)
+			}
+			return rec, errors.New("no node knows a version of this name under this token; a restart of all that did loses it")
+		}
+	}
+}
+
+// choose needs s.mu.
+func (s *Store) choose(key Key, w Wish) (record, bool) {
+	if sh := s.shelves[key]; sh != nil {
+		for _, rec := range slices.Backward(sh.Records) {
+			if rec.Number == w.Version || w.Version == 0 && rec.Number > w.NewerThan {
+				return rec, true
+			}
+		}
+	}
+	return record{}, false
+}
+
+// find waits only for a node that has just started, and does not know the others yet.
+func (s *Store) find(ctx context.Context, key Key, number int64) (record, error) {
+	for {
+		settled := time.Since(s.started) > quickPatience
+		f := s.survey(ctx, key)
+		if i := slices.IndexFunc(f.holdings, func(h holding) bool { return h.Number == number }); i >= 0 {
+			return f.holdings[i].record, nil
+		}
+		s.mu.Lock()
+		deleted := s.shelves[key].isDeleted(number)
+		s.mu.Unlock()
+		switch {
+		case ctx.Err() != nil:
+			return record{}, errors.New("no node has said that it holds this version")
+		case deleted:
+			return record{}, &Lost{number, errDeleted.Error()}
+		case settled:
+			return record{}, &Lost{number, "no node holds it under this token: it was given up for newer ones, went with a restart, or never was" + f.silence()}
+		}
+		sleep(ctx, firstRefresh)
+	}
+}
+
+func sleep(ctx context.Context, pause time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(pause):
+	}
+}
+
+func (s *Store) open(ctx context.Context, rec record, w Wish) (*View, error) {
+	r, err := s.obtain(ctx, rec)
+	if err != nil {
+		return nil, err
+	}
+	v, err := s.view(r, w)
+	if err == nil {
+		err = s.complete(ctx, r, piecesOf(v.tensors))
+	}
+	if err != nil {
+		s.leave(r)
+		return nil, err
+	}
+	return v, nil
+}
+
+// obtain is hold, with the manifest from whichever node has it.
+func (s *Store) obtain(ctx context.Context, rec record) (*replica, error) {
+	for {
+		s.mu.Lock()
+		r := s.replicas[rec.ID]
+		if r != nil {
+			r.users++
+			r.awaited, r.used = false, time.Now()
+		}
+		s.mu.Unlock()
+		if r != nil {
+			return r, nil
+		}
+		err := s.detached(ctx, fmt.Sprint("load ", rec.ID), func() error {
+			return s.persist(s.ctx, rec, []string{rec.Origin}, func(holders []holding) (bool, error) { return s.loadFromAny(rec, holders) })
+		})
+		if err != nil && ctx.Err() != nil {
+			return nil, fmt.Errorf("the manifest of version %d has not arrived from node %q", rec.Number, rec.Origin)
+		} else if err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (s *Store) loadFromAny(rec record, holders []holding) (progress bool, err error) {
+	err = errNowhere
+	for _, h := range holders {
+		var r *replica
+		if r, err = s.load(s.ctx, rec, h.Node, false); err == nil {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			r.users-- // the waiting workers take it from here
+			r.awaited = r.users == 0 && !r.settled
+			return true, nil
+		}
+		switch refusal, answered := errors.AsType[*proto.Error](err); {
+		case answered && refusal.Code == proto.Limit:
+			return false, err
+		case answered:
+			err = errNowhere
+		default:
+			err = &setback{h.Node, err}
+		}
+	}
+	return false, err
+}
+
+// complete waits until the replica holds the pieces. A node runs one pull of a version at a time, for all its workers.
+func (s *Store) complete(ctx context.Context, r *replica, pieces []int) error {
+	var p *pull
+	for {
+		s.mu.Lock()
+		var err error
+		switch pieces = slices.DeleteFunc(pieces, r.has); {
+		case r.deleted:
+			err = errDeleted
+		case len(pieces) == 0:
+			r.settled, r.used = true, time.Now()
+			s.sweep(false)
+		case p != nil && p.err != nil && slices.ContainsFunc(pieces, p.wants):
+			err = p.err
+		case r.pull == nil:
+			err = s.startPull(r, slices.Clone(pieces))
+		}
+		p = r.pull
+		s.mu.Unlock()
+		if err != nil || len(pieces) == 0 {
+			return err
+		}
+		select {
+		case <-p.done:
+		case <-ctx.Done():
+			return errors.New(p.describe())
+		}
+	}
+}

@@ -1,0 +1,102 @@
+package store
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/zeebo/xxh3"
+)
+
+// noPiece stands where a piece's number would.
+const noPiece = -1
+
+// replica is what this node holds of one version.
+type replica struct {
+	record
+	allowance
+	manifest []byte
+	layout   *layout
+	pieces   []piece
+	missing  int // of the pieces that its tensors consist of
+
+	hidden  bool // it has not been committed, as far as this node knows
+	settled bool // it was published here, or a fetch has completed, so that it counts for retention
+	deleted bool
+	awaited bool // its manifest has come for workers that have yet to take it
+	users   int  // views, waiting workers and pulls
+	used    time.Time
+
+	pull      *pull
+	feeds     map[*feed]bool
+	followers []follower // the chain of nodes that fetch it, if this node was asked to keep that
+}
+
+// piece is never written again once it is held, so whoever keeps the replica from being freed may read it with no lock.
+type piece struct {
+	memory []byte
+	held   bool
+	coming bool // the pull wants it
+	needed bool // it is no repeat of another rank's shard
+}
+
+// hold adds a replica with no pieces, unless there is one. Either way it has one more user.
+func (s *Store) hold(rec record, encoded []byte, l *layout, hidden bool) (*replica, error) {
+	r := &replica{record: rec, manifest: encoded, layout: l, pieces: make([]piece, len(l.sizes)), feeds: map[*feed]bool{}, hidden: hidden, used: time.Now()}
+	for _, i := range piecesOf(l.tensors) {
+		r.pieces[i].needed = true
+		r.missing++
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.replicas[r.ID] == nil {
+		if err := s.charge(&r.allowance, leastCost+describedCost*int64(len(encoded))); err != nil {
+			return nil, err
+		}
+		s.replicas[r.ID], r.deleted = r, s.shelves[r.Key].isDeleted(r.Number)
+	}
+	r = s.replicas[r.ID]
+	r.users++
+	return r, nil
+}
+
+// leave undoes hold.
+func (s *Store) leave(r *replica) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	r.users--
+	s.sweep(false)
+}
+
+// load is hold, with a manifest from another node.
+func (s *Store) load(ctx context.Context, rec record, node string, hidden bool) (*replica, error) {
+	encoded, err := s.download(ctx, node, question{Action: askManifest, Record: rec})
+	if err != nil {
+		return nil, err
+	}
+	if xxh3.Hash(encoded) != rec.ID {
+		return nil, errors.New("its manifest does not match its checksum")
+	}
+	var m manifest
+	if err := json.Unmarshal(encoded, &m); err != nil {
+		return nil, err
+	}
+	l, err := m.index()
+	if err != nil {
+		return nil, fmt.Errorf("its manifest is malformed: %w", err)
+	}
+	return s.hold(rec, encoded, l, hidden)
+}
+
+// gain needs s.mu.
+func (r *replica) gain(i int) {
+	p := &r.pieces[i]
+	if p.held, p.coming = true, false; p.needed {
+		r.missing--
+	}
+}
+
+// has needs s.mu, and takes a nil replica and any number.
+func (r *replica) has(i int) bool { return r != nil && i >= 0 && i < len(r.pieces) && r.pieces[i].held }

@@ -1,0 +1,123 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"p2pd/internal/proto"
+)
+
+// holding is a replica, as its node reports it.
+type holding struct {
+	record
+	Node           string
+	Whole, Pulling bool
+}
+
+// findings is what the nodes have said of a name, or of all names of a scope.
+type findings struct {
+	holdings []holding // by node
+	silent   map[string]error
+}
+
+// report needs s.mu.
+func (s *Store) report(key Key) (a answer) {
+	if sh := s.shelves[key]; sh != nil {
+		a.History = sh.history
+	}
+	for _, r := range s.replicas {
+		if r.Scope == key.Scope && (key.Name == "" || r.Name == key.Name) && !r.hidden && !r.deleted {
+			a.Holdings = append(a.Holdings, holding{r.record, s.config.Node, r.missing == 0, r.pull != nil})
+		}
+	}
+	return a
+}
+
+// survey asks every node, and learns what they know. A node that missed a deletion is corrected.
+func (s *Store) survey(ctx context.Context, key Key, also ...string) findings {
+	answers, silent := s.broadcast(ctx, question{Action: askReport, Key: key}, also...)
+	f := findings{silent: silent}
+	var all history
+	for _, node := range slices.Sorted(maps.Keys(answers)) {
+		h := answers[node].History
+		all = history{append(all.Records, h.Records...), append(all.Deleted, h.Deleted...), max(all.Through, h.Through)}
+		f.holdings = append(f.holdings, answers[node].Holdings...)
+	}
+	s.mu.Lock()
+	if key.Name != "" {
+		for _, h := range f.holdings {
+			all.Records = append(all.Records, h.record)
+		}
+		s.learn(key, all)
+	}
+	behind := map[Key][]string{}
+	f.holdings = slices.DeleteFunc(f.holdings, func(h holding) bool {
+		deleted := s.shelves[h.Key].isDeleted(h.Number)
+		if deleted {
+			behind[h.Key] = append(behind[h.Key], h.Node)
+		}
+		return deleted
+	})
+	for key, nodes := range behind {
+		correction := question{Action: askLearn, Key: key, History: s.shelves[key].history}
+		s.spawn(func() { s.askEach(s.ctx, nodes, correction) })
+	}
+	s.mu.Unlock()
+	return f
+}
+
+// refresh is a survey that the node's clients share.
+func (s *Store) refresh(ctx context.Context, key Key) error {
+	return s.detached(ctx, fmt.Sprint("refresh ", key), func() error { s.survey(s.ctx, key); return nil })
+}
+
+func (f findings) of(id uint64) []holding {
+	return slices.DeleteFunc(slices.Clone(f.holdings), func(h holding) bool { return h.ID != id })
+}
+
+func (f findings) inventory() proto.Inventory {
+	in := proto.Inventory{Versions: []proto.StoredVersion{}, Silent: append([]string{}, slices.Sorted(maps.Keys(f.silent))...)}
+	slices.SortStableFunc(f.holdings, func(a, b holding) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Number, b.Number)) })
+	for i, h := range f.holdings {
+		if i == 0 || h.ID != f.holdings[i-1].ID {
+			in.Versions = append(in.Versions, proto.StoredVersion{
+				Name: h.Name, Version: h.Number, Bytes: h.Bytes, Tensors: h.Tensors, Published: h.Published, Whole: []string{}, Partial: []string{},
+			})
+		}
+		if v := &in.Versions[len(in.Versions)-1]; h.Whole {
+			v.Whole = append(v.Whole, h.Node)
+		} else {
+			v.Partial = append(v.Partial, h.Node)
+		}
+	}
+	return in
+}
+
+// List returns the versions that any node holds.
+func (s *Store) List(ctx context.Context, key Key) (proto.Inventory, error) {
+	return s.survey(ctx, key).inventory(), ctx.Err()
+}
+
+// Delete removes one version from every node, or with 0, all of a name. It returns those that some node held.
+func (s *Store) Delete(ctx context.Context, key Key, number int64) (proto.Inventory, error) {
+	f := s.survey(ctx, key)
+	f.holdings = slices.DeleteFunc(f.holdings, func(h holding) bool { return number != 0 && h.Number != number })
+	s.mu.Lock()
+	_, known := s.choose(key, Wish{Version: number})
+	deletion := history{Deleted: []int64{number}}
+	if number == 0 {
+		deletion = history{Through: s.shelves[key].highest()}
+	}
+	s.mu.Unlock()
+	switch {
+	case ctx.Err() != nil:
+		return proto.Inventory{}, ctx.Err()
+	case !known && len(f.holdings) == 0:
+		return proto.Inventory{}, proto.Errorf(proto.Invalid, "no node has such a version under this token")
+	}
+	_, f.silent = s.broadcast(ctx, question{Action: askLearn, Key: key, History: deletion})
+	return f.inventory(), ctx.Err()
+}

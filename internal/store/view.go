@@ -1,0 +1,75 @@
+package store
+
+import (
+	"fmt"
+	"slices"
+
+	"p2pd/internal/proto"
+)
+
+// View is some tensors of a version, end to end and each in row-major order. They stay in memory until it is released.
+type View struct {
+	// Opened describes it to the client.
+	Opened proto.Opened
+
+	store   *Store
+	replica *replica
+	tensors []*tensor
+	ends    []int64
+}
+
+func (s *Store) view(r *replica, w Wish) (*View, error) {
+	l := r.layout
+	v := &View{Opened: proto.Opened{Version: r.Number, Entries: []proto.Entry{}}, store: s, replica: r}
+	switch {
+	case w.Keys != nil:
+		for _, key := range w.Keys {
+			t := l.named[tensorID{name: key}]
+			if t == nil {
+				return nil, proto.Errorf(proto.Mismatch, "version %d has no tensor %q", r.Number, key)
+			}
+			v.tensors = append(v.tensors, t)
+		}
+	case w.Files && l.listing != nil:
+		v.tensors, v.Opened.Listing = l.tensors, l.listing
+	default:
+		v.tensors = slices.DeleteFunc(slices.Clone(l.tensors), func(t *tensor) bool { return t.Filler })
+		if len(v.tensors) == 0 && l.listing != nil {
+			return nil, proto.Errorf(proto.Mismatch, "version %d holds files, and no safetensors among them: get it with `p2pd fetch`", r.Number)
+		}
+	}
+	var end int64
+	for _, t := range v.tensors {
+		end += t.Size
+		if v.ends = append(v.ends, end); v.Opened.Listing == nil {
+			v.Opened.Entries = append(v.Opened.Entries, t.Entry)
+		}
+	}
+	return v, nil
+}
+
+// Size is in bytes.
+func (v *View) Size() int64 {
+	if len(v.ends) == 0 {
+		return 0
+	}
+	return v.ends[len(v.ends)-1]
+}
+
+// Move fills p.
+func (v *View) Move(p []byte, offset int64) error {
+	if offset < 0 || int64(len(p)) > v.Size()-offset {
+		return fmt.Errorf("%d bytes at offset %d are outside the %d that are open", len(p), offset, v.Size())
+	}
+	for len(p) > 0 {
+		i, _ := slices.BinarySearch(v.ends, offset+1)
+		t := v.tensors[i]
+		s, at, run := t.locate(offset - (v.ends[i] - t.Size))
+		n := copy(p[:min(run, int64(len(p)))], v.replica.pieces[s.first+int(at/pieceSize)].memory[at%pieceSize:])
+		p, offset = p[n:], offset+int64(n)
+	}
+	return nil
+}
+
+// Release must be called once.
+func (v *View) Release() { v.store.leave(v.replica) }

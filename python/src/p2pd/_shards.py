@@ -1,0 +1,46 @@
+"""DTensors. Nothing here imports PyTorch: a value can only be one if its maker has."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from ._errors import InvalidError
+
+
+def is_sharded(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def is_first_copy(name: str, tensor: Any) -> bool:
+    """Tell whether this rank is the first of those that hold its shard."""
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise InvalidError(f"{name!r} is a partial sum: redistribute it first")
+    coordinate = tensor.device_mesh.get_coordinate()
+    return coordinate is not None and not any(
+        place and placement.is_replicate() for place, placement in zip(coordinate, tensor.placements, strict=True)
+    )
+
+
+def local(tensor: Any) -> Any:
+    return tensor.detach().to_local()
+
+
+def box(tensor: Any) -> tuple[int, ...]:
+    """Return where this rank's shard starts, as distributed checkpoints find it."""
+    chunks = tensor.__create_chunk_list__()
+    if len(chunks) != 1 or tuple(chunks[0].sizes) != tuple(local(tensor).shape):
+        raise InvalidError(f"a DTensor with placements {tensor.placements} has a shard that is not one box")
+    return tuple(chunks[0].offsets)
+
+
+def peers(state: Mapping[str, Any]) -> tuple[list[int], int] | None:
+    """Return the ranks that hold shards and this one's place among them, unless it is alone."""
+    meshes = {value.device_mesh for value in state.values() if is_sharded(value)}
+    ranks = sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()})
+    if len(ranks) < 2:
+        return None
+    own = sys.modules["torch.distributed"].get_rank()
+    if own not in ranks:
+        raise InvalidError(f"rank {own} is in none of the DTensors' meshes, so it has nothing to publish")
+    return ranks, ranks.index(own)
