@@ -84,8 +84,9 @@ func kindNamed(name string) kind {
 }
 
 var kinds = []kind{
-	{"bfloat16", 2, 0.667, bfloat16Weights},
-	{"float32", 4, 0.834, float32Weights},
+	{"bfloat16", 2, 0.669, bfloat16Weights},
+	{"float32", 4, 0.835, float32Weights},
+	{"bfloat16 of many scales", 2, 0.78, dense(2, func(r *rand.Rand) uint64 { return asBfloat16(weight(r) * math.Exp(3*r.NormFloat64())) })},
 	{"float16", 2, 0.85, dense(2, func(r *rand.Rand) uint64 { return uint64(half(r).Bits()) })},
 	{"float64", 8, 0.875, dense(8, func(r *rand.Rand) uint64 { return math.Float64bits(weight(r)) })},
 	{"float8", 1, 0.70, dense(1, func(r *rand.Rand) uint64 { return uint64(half(r).Bits() >> 8) })},

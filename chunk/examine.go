@@ -2,6 +2,7 @@ package chunk
 
 import (
 	"encoding/binary"
+	"math"
 	"math/bits"
 )
 
@@ -74,10 +75,10 @@ func layoutOf(entropies []float64) layout {
 	if width != 2 && width != 4 {
 		return layout(width)
 	}
-	top := -1
+	top, least := -1, math.Inf(1)
 	for i, entropy := range entropies {
-		if entropy >= exponentBits && (top < 0 || entropy < entropies[top]) {
-			top = i
+		if entropy >= exponentBits && entropy < least {
+			top, least = i, entropy
 		}
 	}
 	switch {

@@ -126,16 +126,18 @@ func TestZstdFramesLargerThanTheBlockAreRefusedCheaply(t *testing.T) {
 }
 
 func TestPlanesThatBreakTheRulesAreMalformed(t *testing.T) {
-	block := make([]byte, 100)
+	block, tail := make([]byte, 100), make([]byte, 100-markedBytes)
 	for name, body := range map[string][]byte{
-		"an unknown width":      {3, 0, planeConstant, 0, planeConstant, 0, planeConstant, 0},
-		"an unknown flag":       {0x42, planeConstant, 0, planeConstant, 0},
-		"rotated single bytes":  {byte(1 | rotated), planeConstant, 0},
-		"an unknown plane":      {1, planeSparse + 1, 0},
-		"too many pairs":        {1, planeSparse, 26, 0, 0, planeConstant, 0, planeConstant, 0},
-		"a gap past the end":    {1, planeSparse, 1, 0, 0, planeRaw, 100, planeRaw, 0},
-		"sparse within sparse":  {1, planeSparse, 1, 0, 0, planeSparse, 0, 0, 0, planeRaw, planeRaw, planeRaw, 0},
-		"a length past the end": {1, planeHuffman, 0xff, 0xff, 0xff, 0},
+		"an unknown width":       {3, 0, planeConstant, 0, planeConstant, 0, planeConstant, 0},
+		"an unknown flag":        {0x42, planeConstant, 0, planeConstant, 0},
+		"rotated single bytes":   {byte(1 | rotated), planeConstant, 0},
+		"an unknown plane":       {1, planeNarrow + 1, 0},
+		"too many pairs":         {1, planeSparse, 26, 0, 0, planeConstant, 0, planeConstant, 0},
+		"a gap past the end":     {1, planeSparse, 1, 0, 0, planeRaw, 100, planeRaw, 0},
+		"sparse within sparse":   {1, planeSparse, 1, 0, 0, planeSparse, 0, 0, 0, planeRaw, planeRaw, planeRaw, 0},
+		"a base too high":        slices.Concat([]byte{1, planeNarrow, maxBase + 1, 0, 0, 0}, tail, []byte{planeConstant, 0}),
+		"an outlier in the tail": slices.Concat([]byte{1, planeNarrow, 0, 1, 0, 0, markedBytes, 0, 0, 0}, tail, []byte{planeConstant, 0}),
+		"a length past the end":  {1, planeHuffman, 0xff, 0xff, 0xff, 0},
 	} {
 		if err := Decode(block, withHeader(make([]byte, len(block)), body[0], body[1:]...)); !errors.Is(err, errMalformed) {
 			t.Errorf("%s: %v", name, err)

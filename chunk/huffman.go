@@ -27,12 +27,18 @@ const (
 	// minGuessedPlane is the shortest plane whose code is built from its sample. Shorter ones are quick to count.
 	minGuessedPlane = 4 * sampleSize
 
-	// Values this close to one in the sample get a code as well. Each smaller exponent is half as
-	// common as the last, and larger ones run out sooner, so few planes of weights have any other.
-	reachBelow, reachAbove = 11, 3
-
 	// rareCount is the most times that a rare value is in a sample.
 	rareCount = 8
+)
+
+// A reach says how far from the values in its sample a plane is expected to have others.
+// If it has one further off, it is counted in full and coded again.
+type reach struct{ below, above int }
+
+var (
+	// Each smaller exponent is half as common as the last, and larger ones run out sooner.
+	nearby   = reach{below: 11, above: 3}
+	anywhere = reach{below: math.MaxUint8, above: math.MaxUint8}
 )
 
 // A codebook has each byte's code in the top bits of a word, and the code's length in the low byte.
@@ -55,9 +61,9 @@ type huffmanEncoder struct {
 }
 
 // encode returns a table and four streams, which are valid until the next call.
-func (e *huffmanEncoder) encode(plane []byte, sampled *histogram) (coded []byte, ok bool) {
+func (e *huffmanEncoder) encode(plane []byte, sampled *histogram, unseen reach) (coded []byte, ok bool) {
 	if len(plane) >= minGuessedPlane {
-		e.guessCounts(sampled)
+		e.guessCounts(sampled, unseen)
 		if coded, ok = e.encodeByCounts(plane); ok {
 			return coded, true
 		}
@@ -66,20 +72,21 @@ func (e *huffmanEncoder) encode(plane []byte, sampled *histogram) (coded []byte,
 	return e.encodeByCounts(plane)
 }
 
-func (e *huffmanEncoder) guessCounts(sampled *histogram) {
+// guessCounts gives a count to the values in the sample, and to those that it is likely to have missed.
+func (e *huffmanEncoder) guessCounts(sampled *histogram, unseen reach) {
 	e.counts = *sampled
 	// A sample with no rare value has most likely met them all, and spare codes would lengthen a common one.
 	if !slices.ContainsFunc(sampled[:], func(n uint32) bool { return n > 0 && n <= rareCount }) {
 		return
 	}
 	e.counts[0] = max(e.counts[0], 1) // zero is near no other exponent
-	reached := 0
+	next := 0
 	for value, n := range sampled {
 		if n == 0 {
 			continue
 		}
-		for reached = max(reached, value-reachBelow); reached <= min(value+reachAbove, math.MaxUint8); reached++ {
-			e.counts[reached] = max(e.counts[reached], 1)
+		for next = max(next, value-unseen.below); next <= min(value+unseen.above, math.MaxUint8); next++ {
+			e.counts[next] = max(e.counts[next], 1)
 		}
 	}
 }

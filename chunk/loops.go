@@ -20,6 +20,7 @@ const (
 	evenBytes  = 0x00ff00ff00ff00ff
 	evenWords  = 0x0000ffff0000ffff
 	everyByte  = 0x0101010101010101
+	lowNibbles = 0x0f * everyByte
 	lowSevens  = 0x7f * everyByte
 	topsToByte = 0x0002040810204081 // a multiplier that gathers the top bits of all bytes in the top byte
 )
@@ -74,14 +75,46 @@ func (portable) markNonzero(marks []uint64, src []byte) {
 		var word uint64
 		done := 0
 		for ; done < markedBytes && len(src) >= 8; done, src = done+8, src[8:] {
-			x := binary.LittleEndian.Uint64(src)
-			tops := (x&lowSevens + lowSevens | x) &^ lowSevens
-			word |= tops * topsToByte >> 56 << (done & 63)
+			word |= nonzeroBytes(binary.LittleEndian.Uint64(src)) << (done & 63)
 		}
 		for ; done < markedBytes && len(src) > 0; done, src = done+1, src[1:] {
 			word |= uint64(min(src[0], 1)) << done
 		}
 		marks[i] = word
+	}
+}
+
+// nonzeroBytes has a bit for each byte of x.
+func nonzeroBytes(x uint64) uint64 {
+	return ((x&lowSevens + lowSevens | x) &^ lowSevens) * topsToByte >> 56
+}
+
+// pack subtracts base from each byte of src, stores the low four bits, the first of each two
+// lowest, and marks the bytes that have more. src has markedBytes for each word of marks.
+func (portable) pack(packed []byte, marks []uint64, src []byte, base byte) {
+	bases := uint64(base) * everyByte
+	for i := range marks {
+		from, to := (*[markedBytes]byte)(src[i*markedBytes:]), (*[markedBytes / 2]byte)(packed[i*markedBytes/2:])
+		var word uint64
+		for j := range markedBytes / 8 {
+			// The top bits are subtracted apart, so that no byte borrows from the next.
+			x := binary.LittleEndian.Uint64(from[8*j:])
+			x = ((x | ^uint64(lowSevens)) - bases&lowSevens) ^ (x^^bases)&^lowSevens
+			if x&^lowNibbles != 0 {
+				word |= nonzeroBytes(x&^lowNibbles) << (8 * j)
+				x &= lowNibbles
+			}
+			binary.LittleEndian.PutUint32(to[4*j:], uint32(packEven(x|x>>4)))
+		}
+		marks[i] = word
+	}
+}
+
+// unpack undoes pack for the bytes that it did not mark. base is at most maxBase.
+func (portable) unpack(dst, packed []byte, base byte) {
+	for ; len(dst) >= 8 && len(packed) >= 4; dst, packed = dst[8:], packed[4:] {
+		x := spreadEven(binary.LittleEndian.Uint32(packed))
+		binary.LittleEndian.PutUint64(dst, (x|x<<4)&lowNibbles+uint64(base)*everyByte)
 	}
 }
 

@@ -43,6 +43,22 @@ func (a accelerated) markNonzero(marks []uint64, src []byte) {
 	portable{}.markNonzero(marks[n/markedBytes:], src[n:])
 }
 
+func (a accelerated) pack(packed []byte, marks []uint64, src []byte, base byte) {
+	if n := len(marks) * markedBytes; a.usable && n > 0 {
+		packAVX2(packed[:n/2], marks, src[:n], base)
+		return
+	}
+	portable{}.pack(packed, marks, src, base)
+}
+
+func (a accelerated) unpack(dst, packed []byte, base byte) {
+	n := a.whole(len(packed), vectorSize)
+	if n > 0 {
+		unpackAVX2(dst[:2*n], packed[:n], base)
+	}
+	portable{}.unpack(dst[2*n:], packed[n:], base)
+}
+
 func (a accelerated) writeGroups(stream *bitStream, dst, src []byte, codes *codebook) {
 	if !a.usable || len(src) == 0 {
 		portable{}.writeGroups(stream, dst, src, codes)
@@ -60,6 +76,12 @@ func mergeAVX2(dst, low, high []byte, rotation int)
 
 //go:noescape
 func markNonzeroAVX2(marks []uint64, src []byte)
+
+//go:noescape
+func packAVX2(packed []byte, marks []uint64, src []byte, base byte)
+
+//go:noescape
+func unpackAVX2(dst, packed []byte, base byte)
 
 //go:noescape
 func writeGroupsBMI2(stream *bitStream, dst, src []byte, codes *codebook)

@@ -53,6 +53,27 @@ func TestMarksMatchTheirDefinition(t *testing.T) {
 	}
 }
 
+func TestPackAndUnpackMatchTheirDefinition(t *testing.T) {
+	type loops interface {
+		pack(packed []byte, marks []uint64, src []byte, base byte)
+		unpack(dst, packed []byte, base byte)
+	}
+	for _, l := range []loops{portable{}, fastest} {
+		for base := range byte(maxBase + 1) {
+			src := noise(int(base%32) * markedBytes)
+			packed, marks, unpacked := make([]byte, len(src)/2), make([]uint64, len(src)/markedBytes), make([]byte, len(src))
+			l.pack(packed, marks, src, base)
+			l.unpack(unpacked, packed, base)
+			for i, b := range src {
+				nibble, marked := packed[i/2]>>(i%2*4)%narrowRange, marks[i/markedBytes]>>(i%markedBytes)&1 != 0
+				if nibble != (b-base)%narrowRange || marked != (b-base >= narrowRange) || unpacked[i] != base+nibble {
+					t.Fatalf("%T is wrong for %d over the base %d, at %d", l, b, base, i)
+				}
+			}
+		}
+	}
+}
+
 func TestCodesAreWrittenAsBitByBit(t *testing.T) {
 	// Mostly the longest codes, which fill the word.
 	var codes codebook

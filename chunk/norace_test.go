@@ -6,22 +6,28 @@ package chunk
 
 import (
 	"errors"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
 )
 
 func TestSteadyUseAllocatesNothing(t *testing.T) {
+	// A pool forgets its contents when the number of processors changes, as AllocsPerRun would make it.
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	dst, decoded := make([]byte, 0, BlockSize+MaxOverhead), make([]byte, BlockSize)
 	for _, kind := range kinds {
 		block := kind.make(BlockSize)
-		allocations := testing.AllocsPerRun(3, func() {
+		use := func() {
 			Compressible(block)
 			if err := Decode(decoded, Encode(dst, block)); err != nil {
 				t.Fatal(err)
 			}
-		})
-		if allocations != 0 {
+		}
+		for range 8 { // zstd takes turns among tables that each grow on first use
+			use()
+		}
+		if allocations := testing.AllocsPerRun(2, use); allocations != 0 {
 			t.Errorf("%s takes %v allocations", kind.name, allocations)
 		}
 	}

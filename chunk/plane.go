@@ -3,11 +3,13 @@ package chunk
 import "bytes"
 
 // An encoded plane starts with one of these. Its decoded length is known from outside.
+// The first three are the dense kinds, of which the others are built.
 const (
 	planeRaw      = iota // the bytes
 	planeConstant        // the byte that they all equal
 	planeHuffman         // a length, then that many bytes: a huff0 table and four streams
-	planeSparse          // a count, then two planes of that length, neither sparse: gaps and values
+	planeSparse          // see sparse.go
+	planeNarrow          // see narrow.go
 )
 
 const (
@@ -24,49 +26,70 @@ const (
 
 type planeEncoder struct {
 	huffman      huffmanEncoder
-	nonzero      [BlockSize / markedBytes]uint64
+	marks        [BlockSize / markedBytes]uint64
 	gaps, values [maxPairs]byte
+	packed       [BlockSize / 2]byte
 }
 
 type planeDecoder struct {
 	huffman      huffmanDecoder
 	gaps, values [maxPairs]byte
+	packed       [BlockSize / 2]byte
 }
 
 // append adds at most one byte more than the plane has, and writes no further.
-func (e *planeEncoder) append(dst, plane []byte) []byte { return e.appendAs(dst, plane, true) }
+func (e *planeEncoder) append(dst, plane []byte) []byte {
+	if len(plane) < minCodedPlane || constant(plane) {
+		return e.appendDense(dst, plane, nearby)
+	}
+	var counts histogram
+	sampled := counts.sample(plane)
+	if counts.sparse(sampled) {
+		if out, ok := e.appendSparse(dst, plane); ok {
+			return out
+		}
+	}
+	if base, narrow := counts.narrow(sampled); narrow && len(plane) >= minNarrowPlane {
+		if out, ok := e.appendNarrow(dst, plane, base); ok {
+			return out
+		}
+	}
+	return e.appendHuffmanOrRaw(dst, plane, &counts, nearby)
+}
 
-func (e *planeEncoder) appendAs(dst, plane []byte, maybeSparse bool) []byte {
-	if len(plane) > 1 && bytes.Equal(plane[1:], plane[:len(plane)-1]) {
+func (e *planeEncoder) appendDense(dst, plane []byte, unseen reach) []byte {
+	if constant(plane) {
 		return append(dst, planeConstant, plane[0])
 	}
-	if len(plane) >= minCodedPlane {
-		var s sample
-		var counts histogram
-		sampled := s.take(plane)
-		counts.count(sampled)
-		if maybeSparse && counts.sparse(len(sampled)) {
-			if gaps, values, ok := e.pairs(plane); ok {
-				dst = appendLength(append(dst, planeSparse), len(gaps))
-				return e.appendAs(e.appendAs(dst, gaps, false), values, false)
-			}
-		}
-		if counts.entropy() <= rawBits {
-			if coded, ok := e.huffman.encode(plane, &counts); ok && lengthSize+len(coded) < len(plane) {
-				return append(appendLength(append(dst, planeHuffman), len(coded)), coded...)
-			}
+	var counts histogram
+	counts.sample(plane)
+	return e.appendHuffmanOrRaw(dst, plane, &counts, unseen)
+}
+
+func (e *planeEncoder) appendHuffmanOrRaw(dst, plane []byte, sampled *histogram, unseen reach) []byte {
+	if len(plane) >= minCodedPlane && sampled.entropy() <= rawBits {
+		if coded, ok := e.huffman.encode(plane, sampled, unseen); ok && lengthSize+len(coded) < len(plane) {
+			return append(appendLength(append(dst, planeHuffman), len(coded)), coded...)
 		}
 	}
 	return append(append(dst, planeRaw), plane...)
 }
 
+func constant(plane []byte) bool {
+	return len(plane) > 1 && bytes.Equal(plane[1:], plane[:len(plane)-1])
+}
+
 // read decodes a plane as long as room from the start of src. The plane is room, or a part of src if it is raw.
 func (d *planeDecoder) read(room, src []byte) (plane, rest []byte, err error) {
-	if len(src) > 0 && src[0] == planeSparse {
+	switch {
+	case len(src) > 0 && src[0] == planeSparse:
 		rest, err = d.readSparse(room, src[1:])
-		return room, rest, err
+	case len(src) > 0 && src[0] == planeNarrow:
+		rest, err = d.readNarrow(room, src[1:])
+	default:
+		return d.readDense(room, src)
 	}
-	return d.readDense(room, src)
+	return room, rest, err
 }
 
 func (d *planeDecoder) readDense(room, src []byte) (plane, rest []byte, err error) {

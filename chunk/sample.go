@@ -75,6 +75,14 @@ func (h *histogram) count(data []byte) {
 	}
 }
 
+// sample sets h to the histogram of a sample of data, and returns the sample's length.
+func (h *histogram) sample(data []byte) int {
+	var s sample
+	sampled := s.take(data)
+	h.count(sampled)
+	return len(sampled)
+}
+
 // entropy estimates the bits in a byte of the data that h has counted a sample of.
 func (h *histogram) entropy() float64 {
 	terms := entropyTerms()

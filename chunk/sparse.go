@@ -7,6 +7,8 @@ import (
 
 // A sparse plane is a list of pairs: a number of zeros, and the byte that follows them. The rest is zero.
 // A Huffman code spends a bit on every zero, and the time to write it; this spends neither.
+//
+// It is the count of pairs, a dense plane of the gaps, and a dense plane of the values.
 const (
 	// A plane is sparse if at most one byte in sparseShare of its sample is not zero.
 	sparseShare = 8
@@ -21,18 +23,18 @@ const (
 
 func (h *histogram) sparse(total int) bool { return total-int(h[0]) <= total/sparseShare }
 
-// pairs lists the bytes of a plane that are not zero, unless there are too many.
-func (e *planeEncoder) pairs(plane []byte) (gaps, values []byte, ok bool) {
-	nonzero := e.nonzero[:(len(plane)+markedBytes-1)/markedBytes]
+// appendSparse fails if the plane has too many pairs.
+func (e *planeEncoder) appendSparse(dst, plane []byte) (_ []byte, ok bool) {
+	nonzero := e.marks[:(len(plane)+markedBytes-1)/markedBytes]
 	fastest.markNonzero(nonzero, plane)
 
 	limit := len(plane) / pairShare
-	gaps, values = e.gaps[:limit], e.values[:limit]
+	gaps, values := e.gaps[:limit], e.values[:limit]
 	count, next := 0, 0
 	for i, marks := range nonzero {
 		for ; marks != 0; count++ {
 			if count >= limit {
-				return nil, nil, false
+				return nil, false
 			}
 			at := i*markedBytes + bits.TrailingZeros64(marks)
 			if at-next > maxGap {
@@ -43,7 +45,9 @@ func (e *planeEncoder) pairs(plane []byte) (gaps, values []byte, ok bool) {
 			gaps[count], values[count], next = byte(at-next), plane[at], at+1
 		}
 	}
-	return gaps[:count], values[:count], true
+	dst = appendLength(append(dst, planeSparse), count)
+	dst = e.appendDense(dst, gaps[:count], anywhere)
+	return e.appendDense(dst, values[:count], anywhere), true
 }
 
 func (d *planeDecoder) readSparse(plane, src []byte) (rest []byte, err error) {
