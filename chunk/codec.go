@@ -55,7 +55,7 @@ type decoder struct {
 }
 
 // Compressible guesses whether [Encode] would save 5% or more of data, which may be longer than a block.
-// It reads a few kilobytes, spread over the whole.
+// It reads a few kilobytes, spread over the whole. Below 256 bytes it sees only repeats.
 func Compressible(data []byte) bool {
 	var s sample
 	found := examine(s.take(data))

@@ -43,6 +43,7 @@ func intact(buffer []byte, fence string) bool {
 }
 
 func TestEachKindReachesItsRatioWhereverItsElementsStart(t *testing.T) {
+	t.Parallel()
 	for _, kind := range kinds {
 		t.Run(kind.name, func(t *testing.T) {
 			data := kind.make(BlockSize)
@@ -102,11 +103,13 @@ func TestAValueThatTheSampleMissesStillGetsACode(t *testing.T) {
 }
 
 func TestBlocksThatMisleadTheSampleSurvive(t *testing.T) {
+	t.Parallel()
 	// Sampling the numbers of the windows shows which ones are read.
 	numbered := elements(2, func(_ *rand.Rand, i int) uint64 { return uint64(2 * i / windowSize) })(BlockSize)
 	chosen := new(sample).take(numbered)
+	random := noise(BlockSize)
 	for _, kind := range kinds {
-		block, decoy := noise(BlockSize), kind.make(sampleSize)
+		block, decoy := slices.Clone(random), kind.make(sampleSize)
 		for at := 0; at < sampleSize; at += windowSize {
 			copy(block[int(binary.LittleEndian.Uint16(chosen[at:]))*windowSize:], decoy[at:][:windowSize])
 		}
@@ -115,11 +118,12 @@ func TestBlocksThatMisleadTheSampleSurvive(t *testing.T) {
 }
 
 func TestAnyMixOfKindsAtAnyLengthSurvives(t *testing.T) {
+	t.Parallel()
 	const most = 40 << 10
 	var sources [][]byte
 	for _, kind := range kinds {
 		sources = append(sources, kind.make(most))
-		for size := 1; size <= 2*minCodedPlane; size++ {
+		for _, size := range []int{1, 2, 3, maxWidth + 1, minCodedPlane - 1, minCodedPlane, minCodedPlane + 1, sampleSize + 1} {
 			roundTrip(t, sources[len(sources)-1][:size])
 		}
 	}

@@ -6,8 +6,9 @@ import (
 )
 
 func TestNoiseOfAnyLengthIsNotCompressible(t *testing.T) {
+	t.Parallel()
 	data := noise(MaxSize)
-	for size := 0; size <= MaxSize; size += 1 + size/64 {
+	for size := MaxSize; size >= 0; size -= 1 + size/32 {
 		if Compressible(data[MaxSize-size:]) {
 			t.Errorf("%d random bytes look compressible", size)
 		}

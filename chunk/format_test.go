@@ -70,6 +70,7 @@ func TestAWrongLengthOnEitherSideIsAnError(t *testing.T) {
 
 // A few bits mean nothing, such as the unused one in a zstd frame's header, and a checksum of the original cannot see those.
 func TestAFlippedBitNeverGivesOtherBytes(t *testing.T) {
+	t.Parallel()
 	for _, b := range storedBlocks(t) {
 		want, got := make([]byte, b.size), make([]byte, b.size)
 		if err := Decode(want, b.encoded); err != nil {

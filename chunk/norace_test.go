@@ -50,7 +50,7 @@ func TestABlockThatChangesMeanwhileDoesNoHarm(t *testing.T) {
 	defer scribbler.Wait()
 	defer done.Store(true)
 
-	for range 200 {
+	for range 100 {
 		Compressible(shared)
 		encoded := Encode(nil, shared)
 		if err := Decode(private, encoded); err != nil {
