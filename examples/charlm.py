@@ -3,6 +3,7 @@
 import argparse
 import os
 import time
+from collections.abc import Callable, Iterable
 from pydoc_data.topics import topics
 
 import torch
@@ -52,7 +53,7 @@ def arguments(description: str | None) -> argparse.Namespace:
     parser.add_argument("--depth", type=int, default=2)
     args = parser.parse_args()
     if args.device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     return args
 
 
@@ -61,7 +62,12 @@ def new_model(args: argparse.Namespace) -> GPT:
     return GPT(args.width, args.depth).to(args.device)
 
 
-def train(model: nn.Module, args: argparse.Namespace) -> None:
+def checksum(weights: Iterable[torch.Tensor]) -> int:
+    """Add the bits of 16-bit weights up, which gives the same however they are sharded."""
+    return sum(int(tensor.view(torch.int16).sum()) for tensor in weights)
+
+
+def train(model: nn.Module, args: argparse.Namespace, after_step: Callable[[int], None] = lambda _: None) -> None:
     text = torch.tensor(list("".join(topics.values()).encode())).unfold(0, CONTEXT + 1, 1)
     sampler = torch.Generator().manual_seed(dist.get_rank())
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
@@ -71,6 +77,7 @@ def train(model: nn.Module, args: argparse.Namespace) -> None:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        after_step(step)
         if step % 10 == 0 or step in (1, args.steps):
             total = loss.detach()
             dist.all_reduce(total)

@@ -1,0 +1,247 @@
+"""Publish and fetch, through real daemons."""
+
+import filecmp
+import gc
+import json
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from harness import PATIENCE, Node, form_over, until
+
+import p2pd
+
+
+@pytest.fixture
+def ends(nodes):
+    trainer, worker = (node.connect() for node in nodes)
+    yield trainer, worker
+    for name in {version["name"] for version in trainer.versions()}:
+        trainer.delete(name)
+    until(lambda: not trainer.status()["store"]["used_bytes"] + worker.status()["store"]["used_bytes"], "empty stores")
+    trainer.close()
+    worker.close()
+
+
+def same(got, wanted):
+    def bits(tensor):
+        return tensor.dtype, tensor.shape, tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes()
+
+    return {k: bits(v) for k, v in got.items()} == {k: bits(v) for k, v in wanted.items()}
+
+
+def tied(seed):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Embedding(3000, 500), torch.nn.BatchNorm1d(500), torch.nn.Linear(500, 3000))
+    model[2].weight = model[0].weight
+    return model
+
+
+def test_a_live_model_is_filled_in_place_and_tied_weights_are_stored_once(ends):
+    trainer, worker = ends
+    source, live = tied(1), tied(2)
+    version = trainer.publish("m", source)
+    published = {name: tensor.clone() for name, tensor in source.state_dict().items()}
+    source[0].weight.data.zero_()
+    address = live[0].weight.data_ptr()
+    assert worker.fetch("m", out=live).version == version
+    assert same(live.state_dict(), published)
+    assert live[2].weight.data_ptr() == address
+    (listed,) = worker.versions("m")
+    assert (listed["whole"], listed["tensors"]) == (["a", "b"], len(published))
+    assert listed["bytes"] < 1.01 * source[0].weight.nbytes
+
+
+def test_every_kind_of_array_comes_back_as_it_went(ends):
+    trainer, worker = ends
+    nans = torch.arange(-(2**15), 2**15, dtype=torch.int32).to(torch.int16).view(torch.bfloat16)
+    tensors = {"bits": nans, "strided": torch.randn(700, 900).T, "scalar": torch.tensor(3), "": torch.empty(0, 2)}
+    trainer.publish("m", tensors | {"numpy": np.arange(6.0).reshape(2, 3), "bytes": b"abc"})
+    got = dict(worker.fetch("m"))
+    assert (got.pop("numpy").tolist(), got.pop("bytes")) == ([[0, 1, 2], [3, 4, 5]], b"abc")
+    assert same(got, tensors)
+    assert len(worker.fetch("m", keys=[])) == len(worker.fetch("none", version=trainer.publish("none", {}))) == 0
+
+
+def test_an_out_that_does_not_fit_is_not_touched(ends):
+    trainer, worker = ends
+    trainer.publish("m", {"a": torch.ones(4), "b": torch.ones(2, 3)})
+    a = torch.zeros(4)
+    for out, words in [
+        ({"a": a}, "has 'b', but out does not"),
+        ({"a": a, "b": torch.zeros(3, 2)}, r"float32 \[2, 3\] .* for 'b', but out expects float32 \[3, 2\]"),
+        ({"a": a, "b": torch.zeros(2, 3), "c": a}, "out expects 'c'"),
+    ]:
+        with pytest.raises(p2pd.MismatchError, match=words):
+            worker.fetch("m", out=out)
+    assert not a.any()
+    b = torch.zeros(2, 3)
+    assert list(worker.fetch("m", keys=["a"], out={"a": a, "b": b})) == ["a"]
+    assert (a.all(), b.any()) == (True, False)
+
+
+def test_arguments_that_make_no_sense_are_named(ends):
+    trainer, _ = ends
+    for call, words in [
+        (lambda: trainer.publish("", {}), "1 to 256 bytes"),
+        (lambda: trainer.publish("\udcff", {}), "UTF-8"),
+        (lambda: trainer.publish("m", torch.ones(2)), "dict of tensors"),
+        (lambda: trainer.publish("m", {"nested": {}}), "'nested'"),
+        (lambda: trainer.fetch("m", keys="weight"), "list of tensors' names"),
+        (lambda: trainer.fetch("m", newer_than=1, version=2), "newer_than"),
+        (lambda: trainer.delete("m", 0), "version must be"),
+        (lambda: trainer.delete("m"), "no node has"),
+    ]:
+        with pytest.raises(p2pd.InvalidError, match=words):
+            call()
+    with pytest.raises(p2pd.TimeoutError, match=r"fetch 'm': timed out after 0\.3 s: no node knows"):
+        trainer.fetch("m", timeout=0.3)
+
+
+def test_a_lazy_fetch_yields_pairs_and_holds_its_version_past_retention(ends):
+    trainer, worker = ends
+    first = {f"layer.{i}": torch.full([1000], i) for i in range(3)}
+    trainer.publish("m", first)
+    pairs = iter(worker.fetch("m", lazy=True).items())
+    got = dict([next(pairs)])
+    for step in range(3):
+        worker.fetch("m", version=trainer.publish("m", {"layer.1": torch.full([1000], -step)}))
+    assert worker.status()["store"]["versions"] == 3
+    assert same(got | dict(pairs), first)
+    del pairs
+    gc.collect()
+    until(lambda: worker.status()["store"]["versions"] == 2, "it to be given up")
+    with worker.fetch("m", lazy=True) as weights:
+        assert "layer.1" in weights
+    with pytest.raises(p2pd.InvalidError, match="closed"):
+        weights["layer.1"]
+
+
+def test_the_ranks_of_a_group_publish_their_keys_as_one_version_or_all_fail(ends):
+    groups = form_over("stages", ends)
+
+    def publish(*states):
+        with ThreadPoolExecutor() as pool:
+            return [pool.submit(d.publish, "m", s, group=g) for d, s, g in zip(ends, states, groups, strict=True)]
+
+    first, second = publish({"a": torch.ones(2), "both": torch.ones(1)}, {"b": torch.ones(3), "both": torch.zeros(1)})
+    for outcome in publish({"a": torch.ones(2)}, {"b": "text"}):
+        with pytest.raises(p2pd.InvalidError, match=r"'b'.*on rank 1"):
+            outcome.result()
+    for outcome in publish({"a": torch.ones(2)}, {"a": torch.ones(3)}):
+        with pytest.raises(p2pd.MismatchError, match="an earlier rank has"):
+            outcome.result()
+    weights = ends[1].fetch("m")
+    assert weights.version == first.result() == second.result()
+    assert same(weights, {"a": torch.ones(2), "b": torch.ones(3), "both": torch.ones(1)})
+
+
+def test_the_commands_move_a_checkpoint_byte_for_byte_and_meet_python(nodes, ends, tmp_path):
+    a, b = nodes
+    tensors = {"w": torch.randn(600, 600).bfloat16(), "n": torch.arange(5), "odd": torch.ones(3, dtype=torch.bool)}
+    (source := tmp_path / "source").mkdir()
+    safetensors.torch.save_file(tensors, source / "model.safetensors", {"note": "é"})
+    (source / "config.json").write_bytes(b"{}\r\n")
+    waiting = b.cli("fetch", "m", tmp_path / "copy", "--json")
+    version = json.loads(a.run("publish", "m", source, "--json"))["version"]
+    assert json.loads(waiting.communicate()[0])["version"] == version
+    names = ["config.json", "model.safetensors"]
+    assert filecmp.cmpfiles(source, tmp_path / "copy", names, shallow=False)[0] == names
+    assert same(ends[1].fetch("m"), tensors)
+
+    tensors["w"] += 1
+    newer = ends[0].publish("m", tensors)
+    assert f"version {newer} " in b.run("fetch", "m", tmp_path / "new.safetensors", f"--newer-than={version}")
+    assert same(safetensors.torch.load_file(tmp_path / "new.safetensors"), tensors)
+    assert [line.split()[:2] for line in b.run("store", "list").splitlines()[1:]] == [
+        ["m", str(version)],
+        ["m", str(newer)],
+    ]
+    assert "no node holds" in b.run("store", "list", "--token=other")
+    assert "saved" in a.run("status")
+    assert "deleted 1 version of m" in b.run("store", "delete", "m", f"--version={newer}")
+    assert ends[1].fetch("m").version == version
+
+
+# A trainer whose copy stops halfway, so that the test decides what happens mid-publish.
+STALLING = """
+    import sys
+    from p2pd import _piece
+
+    read, left = _piece.Piece.read, [4]
+    def stall(*args):
+        left[0] -= 1
+        if not left[0]:
+            print("halfway")
+            sys.stdin.readline()
+        read(*args)
+    _piece.Piece.read = stall
+    print(p2pd.connect().publish("m", {"w": bytes([2]) * (8 << 20)}))
+"""
+
+
+def test_a_trainer_killed_mid_publish_leaves_the_version_before(nodes, ends):
+    trainer, worker = ends
+    version = trainer.publish("m", {"w": bytes([1]) * (8 << 20)})
+    used = trainer.status()["store"]["used_bytes"]
+    doomed = nodes[0].trainer(STALLING)
+    assert doomed.stdout.readline() == "halfway\n"
+    assert trainer.status()["store"]["used_bytes"] > used + (8 << 20)
+    assert [v["version"] for v in worker.versions()] == [version]
+    doomed.kill()
+    until(lambda: trainer.status()["store"]["used_bytes"] == used, "the draft to be freed")
+    weights = worker.fetch("m")
+    assert (weights.version, set(weights["w"])) == (version, {1})
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_publish_and_a_lazy_fetch_outlast_their_daemons_restarts(site, how):
+    a, b = site.pair()
+    trainer = a.trainer(STALLING)
+    assert trainer.stdout.readline() == "halfway\n"
+    a.restart(how)
+    print(file=trainer.stdin, flush=True)
+    version = int(trainer.stdout.readline())
+    weights = b.connect().fetch("m", lazy=True, timeout=PATIENCE)
+    b.restart(how)
+    assert (weights.version, set(weights["w"])) == (version, {2})
+
+
+def test_a_chain_closes_over_a_node_that_dies_and_a_lost_version_is_never_an_old_one(site):
+    a, b = site.pair("--grace=2s")
+    c = Node(site, "c", f"--join={a.gossip}", "--grace=2s")
+    until(lambda: all(len(node.status()["members"]) == 3 for node in (a, b, c)), "the three to meet")
+    trainer, last = a.connect(), c.connect()
+    version = trainer.publish("m", {"w": np.arange(1 << 22)})
+    b.connect().fetch("m")
+    b.process.send_signal(signal.SIGSTOP)  # it is ahead of c in the chain
+    assert np.array_equal(last.fetch("m", timeout=PATIENCE)["w"], np.arange(1 << 22))
+    b.process.send_signal(signal.SIGCONT)
+
+    newer = trainer.publish("m", {"w": np.zeros(1 << 22, int)})
+    trainer.close()
+    a.stop(signal.SIGKILL)
+    out = {"w": np.ones(1 << 22, int)}
+    with pytest.raises(p2pd.LostError, match=f'version {newer} is lost.*node "a"') as lost:
+        last.fetch("m", out=out, timeout=PATIENCE)
+    assert (lost.value.version, out["w"].all()) == (newer, True)
+    assert last.fetch("m", version=version)["w"][-1] == (1 << 22) - 1
+
+
+def test_closing_the_connection_under_a_copy_is_an_error_and_no_crash(ends, nodes, monkeypatch):
+    ends[0].publish("m", {"w": bytes(8 << 20)})
+    worker, write = nodes[1].connect(), p2pd._piece.Piece.write
+
+    def close_first(*args):
+        closing = threading.Thread(target=worker.close)
+        closing.start()
+        closing.join()
+        write(*args)
+
+    monkeypatch.setattr(p2pd._piece.Piece, "write", close_first)
+    with pytest.raises((p2pd.DaemonError, p2pd.CancelledError), match=r"closed.*out may hold parts"):
+        worker.fetch("m", out={"w": bytearray(8 << 20)})
