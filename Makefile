@@ -65,6 +65,7 @@ fuzz:
 	done
 
 bench: build $(venv)
+	.venv/bin/uv pip install --quiet --python .venv/bin/python --requirements python/pyproject.toml --extra bench
 	.venv/bin/python bench/compare.py $(CASES)
 
 # uv is here for its speed: PyTorch is large.

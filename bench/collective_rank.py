@@ -22,9 +22,13 @@ class Torch:
         self.barrier, self.all_reduce, self.reduce_scatter = dist.barrier, dist.all_reduce, dist.reduce_scatter_tensor
 
 
-def whole_numbers(size: int, rank: int) -> torch.Tensor:
-    """Return float32 values whose sums are exact in any order."""
-    return torch.randint(-(2**20), 2**20, (size // 4,), generator=torch.Generator().manual_seed(rank)).float()
+def addends(size: int, rank: int) -> torch.Tensor:
+    """Return float32 values whose sums over 4 ranks are exact in any order. Spread exponents defeat compression."""
+
+    def draw(low: int, high: int, seed: int) -> torch.Tensor:
+        return torch.randint(low, high, (size // 4,), generator=torch.Generator().manual_seed(seed))
+
+    return torch.ldexp(draw(-(2**22), 2**22, 1 + rank).float(), draw(-126, 103, 0))
 
 
 def main() -> None:
@@ -49,8 +53,8 @@ def main() -> None:
         else Torch("nccl" if args.nccl else args.backend, rank, ranks)
     )
     settle = torch.get_device_module(args.device).synchronize
-    original = whole_numbers(args.size, rank).to(args.device)
-    expected = torch.stack([whole_numbers(args.size, other) for other in range(ranks)]).sum(0)
+    original = addends(args.size, rank).to(args.device)
+    expected = torch.stack([addends(args.size, other) for other in range(ranks)]).sum(0)
     tensors = [original.clone()]
     if args.operation == "reduce_scatter":
         expected = expected.chunk(ranks)[rank]

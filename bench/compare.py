@@ -10,11 +10,13 @@ import shutil
 from pathlib import Path
 
 import collectives
+import compression
 import endurance
 import pytorch
 import recording
 import restarts
 import speed
+import weight_sync
 from report import Report
 
 CASES = {
@@ -40,6 +42,11 @@ CASES = {
     "ddp-cloud": pytorch.ddp_cloud,
     "ddp-open": pytorch.ddp_unshaped,
     "restarts": restarts.pause,
+    "compress": compression.real_weights,
+    "compress-cost": compression.cost,
+    "codec": compression.codec,
+    "difference": weight_sync.difference,
+    "fan-out": weight_sync.fan_out,
     "cuda": pytorch.cuda,
 }
 

@@ -56,6 +56,7 @@ class Job(Contender):
         self.lab, self.cluster, self.size, self.rounds = lab, cluster, size, rounds
         self.least_sent = size  # by host 1, in a round
         self.seconds: list[float] = []
+        self.wire_shares: list[float] = []  # of each run: what the kernel counted, over least_sent
         port = str(next(_ports))
         # Gloo takes its address from the hostname unless it is told an interface. On rails it gets the fastest.
         variables = {
@@ -96,13 +97,17 @@ class Job(Contender):
         return by_rank[0]
 
     def run(self, rounds: int) -> list[float]:
-        before = self.lab.sent_bytes(1)
+        before, saved_before = self.lab.sent_bytes(1), self._saved()
         self.begin(rounds)
         seconds = self.end()
         crossed, payload = self.lab.sent_bytes(1) - before, self.least_sent * rounds
-        if crossed < payload:
+        if crossed + self._saved() - saved_before < payload:
             raise RuntimeError(f"{payload} bytes were sent, but only {crossed} crossed the interfaces")
+        self.wire_shares.append(crossed / max(payload, 1))
         return seconds
+
+    def _saved(self) -> int:
+        return int(self.cluster.status(1)["compression"]["saved_bytes"]) if self.cluster else 0
 
     def warm_up(self) -> None:
         self.run(self.rounds)

@@ -57,6 +57,11 @@ class Lab:
         environment = {**os.environ, "LAB": self.name, "LOSS": str(self._loss), "TMPDIR": str(self.folder)}
         subprocess.run([NETLAB, *map(str, arguments)], env=environment, check=True)
 
+    def limit(self, rate: str) -> None:
+        """Hold every host's first rail to a rate, such as "1gbit"."""
+        for host in range(1, self.hosts + 1):
+            self.netlab("rate", host, 1, rate)
+
     def on(self, host: int | str, *command: object) -> list[str]:
         """Return the command line that runs a command on a host, or on "switch"."""
         return ["ip", "netns", "exec", f"{self.name}-{host}", *map(str, command)]

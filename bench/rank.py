@@ -8,11 +8,12 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 import p2pd.torch
 
@@ -56,21 +57,31 @@ def incompressible(size: int, seed: int) -> torch.Tensor:
 
 
 def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
+    a, b = (tensor.view(torch.int32) for tensor in (a, b))
     return bool((a.numpy() == b.numpy()).all())  # several times faster than torch.equal
+
+
+def make_tensors(args: argparse.Namespace) -> tuple[Any, Any, Sequence[torch.Tensor]]:
+    """Return what this rank sends, what it receives into, and the parts that it should then find there."""
+    if args.weights:
+        weights = {name: tensor.clone() for name, tensor in load_file(args.weights).items()}
+        return weights, {name: torch.zeros_like(tensor) for name, tensor in weights.items()}, list(weights.values())
+    source, expected = incompressible(args.size, args.rank), incompressible(args.size, 1 - args.rank)
+    target = torch.zeros_like(source)
+    if args.shared:
+        source, target = (p2pd.empty(len(source), torch.int32).copy_(t) for t in (source, target))
+    if not args.pieces:
+        return source, target, [expected]
+    outgoing, incoming = (
+        {f"layers.{i}.weight": p.clone() for i, p in enumerate(t.chunk(args.pieces))} for t in (source, target)
+    )
+    return outgoing, incoming, expected.chunk(args.pieces)
 
 
 def make_step(args: argparse.Namespace, peer: Torch | P2pd) -> tuple[Callable[[], None], Callable[[], None]]:
     """Return the timed step, and the check and reset that follows each."""
-    source, expected = incompressible(args.size, args.rank), incompressible(args.size, 1 - args.rank)
-    target, note = torch.zeros_like(source), torch.zeros(1)
-    if args.shared:
-        source, target = (p2pd.empty(len(source), torch.int32).copy_(t) for t in (source, target))
-    outgoing: Any = source
-    incoming: Any = target
-    if args.pieces:
-        outgoing, incoming = (
-            {f"layers.{i}.weight": p.clone() for i, p in enumerate(t.chunk(args.pieces))} for t in (source, target)
-        )
+    outgoing, incoming, expected = make_tensors(args)
+    note = torch.zeros(1)
 
     def step() -> None:
         if args.both_ways:
@@ -86,8 +97,8 @@ def make_step(args: argparse.Namespace, peer: Torch | P2pd) -> tuple[Callable[[]
 
     def check() -> None:
         if args.both_ways or args.rank == 1:
-            parts = list(incoming.values()) if args.pieces else [incoming]
-            if not all(map(identical, parts, expected.chunk(len(parts)))):
+            parts = list(incoming.values()) if isinstance(incoming, dict) else [incoming]
+            if not all(map(identical, parts, expected)):
                 raise SystemExit(f"rank {args.rank} received wrong data")
             for part in parts:
                 part.zero_()
@@ -105,6 +116,7 @@ def main() -> None:
     parser.add_argument("--both-ways", action="store_true")
     parser.add_argument("--shared", action="store_true", help="use p2pd.empty tensors")
     parser.add_argument("--pieces", type=int, help="send a dict of this many tensors")
+    parser.add_argument("--weights", help="send the tensors of this safetensors file, as a dict")
     parser.add_argument("--stream", action="store_true", help="check only the last round, so that the links never rest")
     args = parser.parse_args()
     torch.set_num_threads(1)

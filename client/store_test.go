@@ -40,7 +40,7 @@ func stepped(tensors []client.Tensor) []client.Tensor {
 	return tensors
 }
 
-func publish(t *testing.T, s *client.Store, name string, tensors []client.Tensor) int64 {
+func publish(t *testing.T, s *client.Store, tensors []client.Tensor) int64 {
 	t.Helper()
 	version, err := s.Publish(Context(t), name, tensors...)
 	Must(t, err)
@@ -123,7 +123,7 @@ func TestNodesPassAVersionOnAndEachFetchesOnceForItsWorkers(t *testing.T) {
 				return err
 			})
 		}
-		version = publish(t, trainer, "m", tensors)
+		version = publish(t, trainer, tensors)
 		Must(t, workers.Wait())
 		sent, _ := traffic(c, 0)
 		if sent-sentBefore > most {
@@ -143,14 +143,14 @@ func TestNodesPassAVersionOnAndEachFetchesOnceForItsWorkers(t *testing.T) {
 func TestANodeWithThePreviousVersionGetsTheDifferenceBehindOneWithout(t *testing.T) {
 	c := Start(t, 3, oneLink)
 	trainer, veteran := c.Connect(0).Store(""), c.Connect(1).Store("")
-	fetches(t, veteran, client.FetchOptions{}, publish(t, trainer, "m", model(1)), model(1))
+	fetches(t, veteran, client.FetchOptions{}, publish(t, trainer, model(1)), model(1))
 	_, before := traffic(c, 1)
 	next := append([]client.Tensor{{Name: "new", DType: "uint8", Shape: []int64{7}, Data: Noise(7, 1)}}, stepped(model(1))...)
-	version := publish(t, trainer, "m", next)
+	version := publish(t, trainer, next)
 	fetches(t, c.Connect(2).Store(""), client.FetchOptions{}, version, next)
 	fetches(t, veteran, client.FetchOptions{}, version, next)
 	_, after := traffic(c, 1)
-	fetches(t, veteran, client.FetchOptions{}, publish(t, trainer, "m", next), next)
+	fetches(t, veteran, client.FetchOptions{}, publish(t, trainer, next), next)
 	if _, unchanged := traffic(c, 1); after-before > modelSize/20 || unchanged != after {
 		t.Fatalf("it received %d bytes, and %d when nothing had changed", after-before, unchanged-after)
 	}
@@ -177,14 +177,14 @@ func TestWhatARestartLosesComesFromOtherHoldersOrIsAnError(t *testing.T) {
 		c.AwaitStatus(node, "every member", func(s client.Status) bool { return len(s.Members) == 3 })
 	}
 	trainer, worker := c.Connect(1).Store(""), c.Connect(2).Store("")
-	first := publish(t, trainer, "m", model(1))
+	first := publish(t, trainer, model(1))
 	fetches(t, worker, client.FetchOptions{}, first, model(1))
 	restart(1)
 	fetches(t, trainer, client.FetchOptions{}, first, model(1))
 	restart(2)
 	fetches(t, worker, client.FetchOptions{}, first, model(1))
 
-	second := publish(t, trainer, "m", model(2))
+	second := publish(t, trainer, model(2))
 	restart(1)
 	got, err := worker.Fetch(Context(t), "m", client.FetchOptions{})
 	if Fails(t, err, client.ErrLost, fmt.Sprint("version ", second, " is lost"), `"n1"`, "restarted"); got.Version != second || got.Tensors != nil {
@@ -196,7 +196,7 @@ func TestWhatARestartLosesComesFromOtherHoldersOrIsAnError(t *testing.T) {
 		waited <- got
 	}()
 	restart(2)
-	if third := publish(t, trainer, "m", model(3)); third <= second || !reflect.DeepEqual(<-waited, client.Weights{Version: third, Tensors: model(3)}) {
+	if third := publish(t, trainer, model(3)); third <= second || !reflect.DeepEqual(<-waited, client.Weights{Version: third, Tensors: model(3)}) {
 		t.Fatalf("version %d came after %d, or the worker did not get it", third, second)
 	}
 }
@@ -204,14 +204,14 @@ func TestWhatARestartLosesComesFromOtherHoldersOrIsAnError(t *testing.T) {
 func TestNumbersRiseWhenEveryDaemonHasRestarted(t *testing.T) {
 	c := Start(t, 1, daemon.Config{RestartWait: time.Minute})
 	s := c.Connect(0).Store("")
-	before := publish(t, s, "m", model(1))
+	before := publish(t, s, model(1))
 	c.Daemons[0].Drain(Context(t))
 	c.Revive(0)
 	brief, cancel := context.WithTimeout(t.Context(), time.Second)
 	defer cancel()
 	_, err := s.Fetch(brief, "m", client.FetchOptions{})
 	Fails(t, err, context.DeadlineExceeded)
-	if after := publish(t, s, "m", model(1)); after <= before {
+	if after := publish(t, s, model(1)); after <= before {
 		t.Fatalf("%d came after %d", after, before)
 	}
 }
@@ -223,7 +223,7 @@ func TestRetentionKeepsTheNewestAndAFullStoreRefusesAndLosesNothing(t *testing.T
 	s := c.Connect(0).Store("")
 	var versions []int64
 	for seed := range byte(5) {
-		versions = append(versions, publish(t, s, "m", model(seed)))
+		versions = append(versions, publish(t, s, model(seed)))
 	}
 	kept := fmt.Sprint(versions[3], " [n0] [];", versions[4], " [n0] [];")
 	_, err := s.Fetch(Context(t), "m", client.FetchOptions{Version: versions[2]})
@@ -240,7 +240,7 @@ func TestRetentionKeepsTheNewestAndAFullStoreRefusesAndLosesNothing(t *testing.T
 func TestAVersionThatNobodyUsesExpires(t *testing.T) {
 	c := Start(t, 1, daemon.Config{StoreAge: 100 * time.Millisecond})
 	s := c.Connect(0).Store("")
-	publish(t, s, "m", model(1))
+	publish(t, s, model(1))
 	c.AwaitStatus(0, "an empty store", func(s client.Status) bool { return s.Store.UsedBytes == 0 })
 	_, err := s.Fetch(Context(t), "m", client.FetchOptions{})
 	Fails(t, err, client.ErrLost)
@@ -249,7 +249,7 @@ func TestAVersionThatNobodyUsesExpires(t *testing.T) {
 func TestATokenKeepsJobsApartAndDeletingFreesEveryNode(t *testing.T) {
 	c := Start(t, 2, daemon.Config{})
 	ours, theirs := c.Connect(0).Store("ours"), c.Connect(1).Store("theirs")
-	first, second, other := publish(t, ours, "m", model(1)), publish(t, ours, "m", model(2)), publish(t, theirs, "m", model(3))
+	first, second, other := publish(t, ours, model(1)), publish(t, ours, "m", model(2)), publish(t, theirs, "m", model(3))
 	worker := c.Connect(1).Store("ours")
 	fetches(t, worker, client.FetchOptions{}, second, model(2))
 	_, err := theirs.Delete(Context(t), "m", second)
@@ -269,13 +269,13 @@ func TestATokenKeepsJobsApartAndDeletingFreesEveryNode(t *testing.T) {
 	for node := range 2 {
 		c.AwaitStatus(node, "an empty store", func(s client.Status) bool { return s.Store.UsedBytes == 0 && s.Store.Versions == 0 })
 	}
-	fetches(t, worker, client.FetchOptions{}, publish(t, ours, "m", model(4)), model(4))
+	fetches(t, worker, client.FetchOptions{}, publish(t, ours, model(4)), model(4))
 }
 
 func TestFilesComeByteForByteAndAsTensorsAndTensorsAsAFile(t *testing.T) {
 	c := Start(t, 2, daemon.Config{})
 	trainer, worker, folder := c.Connect(0).Store(""), c.Connect(1).Store(""), t.TempDir()
-	publish(t, trainer, "m", model(1))
+	publish(t, trainer, model(1))
 	_, summary, err := worker.FetchPath(Context(t), "m", folder, client.FetchOptions{})
 	Must(t, err)
 	file, err := os.ReadFile(filepath.Join(folder, "model.safetensors"))

@@ -195,7 +195,7 @@ def _version(version: Any) -> int:
 
 
 def _keys(keys: Any) -> list[str]:
-    listed = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [None]
+    listed: list[Any] = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [None]
     if not all(isinstance(key, str) for key in listed):
         raise InvalidError(f"keys must be a list of tensors' names, not {keys!r}")
     return list(dict.fromkeys(listed))
