@@ -1,40 +1,43 @@
 # Everything that these need beyond Go, Python and make goes into .venv and .tools.
 PYTHON ?= python3
-GOLANGCI_LINT_VERSION := v2.15.0
+GOLANGCI_LINT_VERSION := 2.12.2
 DIST ?= dist
 ARCHITECTURES ?= amd64 arm64
 
 release := $(shell sed -n 's/^const Release = "\(.*\)"/\1/p' internal/version/version.go)
 UV ?= .tools/uv/bin/uv
 venv := .venv/installed
-golangci_lint := .tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+golangci_lint := .tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
+
+# So that builds, tests and linters share what Go has compiled.
+export CGO_ENABLED := 0
 
 .PHONY: build binaries dist test test-go test-arm64 test-python test-slow lint simulate fuzz bench
 
 build:
-	CGO_ENABLED=0 go build -o bin/p2pd ./cmd/p2pd
+	go build -o bin/p2pd ./cmd/p2pd
 
 binaries:
 	for a in $(ARCHITECTURES); do \
-		CGO_ENABLED=0 GOOS=linux GOARCH=$$a go build -trimpath -ldflags='-s -w' -o $(DIST)/p2pd-linux-$$a ./cmd/p2pd || exit; \
+		GOOS=linux GOARCH=$$a go build -trimpath -ldflags='-s -w' -o $(DIST)/p2pd-linux-$$a ./cmd/p2pd || exit; \
 	done
 
 # Needs dpkg-deb.
 dist: binaries $(UV)
 	rm -f $(DIST)/p2pd_*.deb $(DIST)/p2pd_tensor-*.whl
-	for shell in bash zsh fish; do CGO_ENABLED=0 go run -trimpath ./cmd/p2pd completion $$shell >$(DIST)/p2pd.$$shell || exit; done
+	for shell in bash zsh fish; do go run -trimpath ./cmd/p2pd completion $$shell >$(DIST)/p2pd.$$shell || exit; done
 	for a in $(ARCHITECTURES); do \
 		deploy/debian/build $(DIST) $(release) $$a && \
 		GOARCH=$$a GOFLAGS=-trimpath $(UV) build --quiet --wheel python --out-dir $(DIST) || exit; \
 	done
 	cd $(DIST) && sha256sum p2pd* >SHA256SUMS
 
-test: test-go test-python
+test: test-python test-go
 
 # RACE=1 adds the race detector, which needs a C compiler. The tests of scale and of allocation run only without it.
 test-go:
 	go test $(if $(RACE),./internal/daemon,./...)
-	$(if $(RACE),go test -race ./...)
+	$(if $(RACE),CGO_ENABLED=1 go test -race ./...)
 
 # Needs qemu-user.
 test-arm64:
@@ -80,5 +83,10 @@ $(venv): python/pyproject.toml
 	$(PYTHON) -m venv .tools/uv
 	.tools/uv/bin/pip install --quiet uv
 
+# Compiling it takes minutes.
 $(golangci_lint):
-	GOBIN=$(abspath $(@D)) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+ifneq ($(shell command -v micromamba),)
+	micromamba create --quiet --yes --prefix $(abspath $(@D)/..) --channel conda-forge golangci-lint=$(GOLANGCI_LINT_VERSION)
+else
+	GOBIN=$(abspath $(@D)) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)
+endif

@@ -42,7 +42,7 @@ func stepped(tensors []client.Tensor) []client.Tensor {
 
 func publish(t *testing.T, s *client.Store, tensors []client.Tensor) int64 {
 	t.Helper()
-	version, err := s.Publish(Context(t), name, tensors...)
+	version, err := s.Publish(Context(t), "m", tensors...)
 	Must(t, err)
 	return version
 }
@@ -81,7 +81,7 @@ var oneLink = daemon.Config{Links: 1}
 func TestAVersionOutlivesItsPublisherAndWakesAWaitingWorker(t *testing.T) {
 	c := Start(t, 2, daemon.Config{})
 	trainer, worker := c.Connect(0), c.Connect(1).Store("")
-	first := publish(t, trainer.Store(""), "m", model(1))
+	first := publish(t, trainer.Store(""), model(1))
 	trainer.Close()
 	fetches(t, worker, client.FetchOptions{}, first, model(1))
 
@@ -90,7 +90,7 @@ func TestAVersionOutlivesItsPublisherAndWakesAWaitingWorker(t *testing.T) {
 		got, _ := worker.Fetch(Context(t), "m", client.FetchOptions{NewerThan: first}, out[3], out[2], out[1], out[0])
 		waited <- got
 	}()
-	second := publish(t, c.Connect(0).Store(""), "m", model(2))
+	second := publish(t, c.Connect(0).Store(""), model(2))
 	if got := <-waited; got.Version != second || second <= first || !reflect.DeepEqual(out, model(2)) {
 		t.Fatalf("got version %d after %d, want %d; or out differs", got.Version, first, second)
 	}
@@ -158,7 +158,7 @@ func TestANodeWithThePreviousVersionGetsTheDifferenceBehindOneWithout(t *testing
 
 func TestOnlyTheKeysThatAreAskedForCross(t *testing.T) {
 	c := Start(t, 3, oneLink)
-	version, worker := publish(t, c.Connect(0).Store(""), "m", model(1)), c.Connect(1).Store("")
+	version, worker := publish(t, c.Connect(0).Store(""), model(1)), c.Connect(1).Store("")
 	fetches(t, worker, client.FetchOptions{Keys: []string{"step", "flag"}}, version, []client.Tensor{model(1)[3], model(1)[0]})
 	if _, received := traffic(c, 1); received > 100 || held(t, worker) != fmt.Sprint(version, " [n0] [n1];") {
 		t.Fatalf("it received %d bytes, and the cluster holds %s", received, held(t, worker))
@@ -249,7 +249,7 @@ func TestAVersionThatNobodyUsesExpires(t *testing.T) {
 func TestATokenKeepsJobsApartAndDeletingFreesEveryNode(t *testing.T) {
 	c := Start(t, 2, daemon.Config{})
 	ours, theirs := c.Connect(0).Store("ours"), c.Connect(1).Store("theirs")
-	first, second, other := publish(t, ours, model(1)), publish(t, ours, "m", model(2)), publish(t, theirs, "m", model(3))
+	first, second, other := publish(t, ours, model(1)), publish(t, ours, model(2)), publish(t, theirs, model(3))
 	worker := c.Connect(1).Store("ours")
 	fetches(t, worker, client.FetchOptions{}, second, model(2))
 	_, err := theirs.Delete(Context(t), "m", second)

@@ -142,7 +142,7 @@ func (c *Cluster) rejoinSome() {
 }
 
 func few[T any](items []T) []T {
-	rand.Shuffle(len(items), func(i, j int) { items[i], items[j] = items[j], items[i] }) //nolint:gosec // it only spreads the load
+	rand.Shuffle(len(items), func(i, j int) { items[i], items[j] = items[j], items[i] })
 	return items[:min(len(items), joinFanout)]
 }
 

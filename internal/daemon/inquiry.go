@@ -19,7 +19,7 @@ func (s *session) inquire(op uint64, work func(context.Context) (any, error)) {
 	if s.tooCurious(op) {
 		return
 	}
-	ctx, cancel := context.WithCancel(s.ctx)
+	ctx, cancel := context.WithCancel(s.ctx) //nolint:gosec // endInquiry calls it
 	s.inquiries[op] = cancel
 	s.inquiring++
 	var done proto.Done

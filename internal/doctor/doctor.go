@@ -125,7 +125,7 @@ func expired(ctx context.Context) bool {
 // shuffled lets the next run reach the nodes for which this one had no time.
 func shuffled(members []rendezvous.Member) []rendezvous.Member {
 	members = slices.Clone(members)
-	rand.Shuffle(len(members), func(i, j int) { members[i], members[j] = members[j], members[i] }) //nolint:gosec // any order will do
+	rand.Shuffle(len(members), func(i, j int) { members[i], members[j] = members[j], members[i] })
 	return members
 }
 
