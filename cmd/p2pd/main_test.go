@@ -85,6 +85,10 @@ func TestABadConfigurationNamesTheLineAndTheCause(t *testing.T) {
 		"key-file = 'a'\nkey_file = 'b'":  "line 2: key-file is set twice",
 		"\nmax-chunk = '1G'":              "line 2: max-chunk = 1G: not from 4KiB to 8MiB",
 		"links = 500":                     "line 1: links = 500: neither auto nor a number from 1 to 64",
+		"compress = 'zstd'":               "line 1: compress = zstd: not auto, on or off",
+		"store-limit = '120%'":            "line 1: store-limit = 120%: neither a size above 0",
+		"store-limit = '-5%'":             "line 1: store-limit = -5%: neither a size above 0",
+		"store-keep = 0":                  "line 1: store-keep = 0: not a number from 1 to 64",
 		"log-level = 'loud'":              "line 1: log-level = loud: not debug, info, warn or error",
 		"socket-mode = 0o660":             "line 1: socket-mode = 432: not an octal mode",
 	} {

@@ -107,7 +107,7 @@ func (s *serveSettings) declareAll(flags *pflag.FlagSet) {
 	flags.Var(parsed(&s.drainTimeout, parseDuration, "20s"), "drain-timeout", "`time` that operations which have begun get to finish after SIGTERM")
 	flags.Var(parsed(&c.RestartWait, parseWait, "120s"), "restart-wait", "`time` for which clients and peers wait for this daemon after SIGTERM, or 0")
 	flags.Var(parsed(&c.Idle, parseDuration, "30s"), "idle", "`time` for which unused links stay open")
-	flags.Var(parsed(&c.StoreLimit, parseMemory, fmt.Sprint(daemon.DefaultStoreShare, "%")), "store-limit", "`size` of the memory for published versions, or a percentage of the machine's")
+	flags.Var(parsed(&c.StoreLimit, parseMemory, fmt.Sprint(daemon.DefaultStoreShare, "%")), "store-limit", "`size` of the memory for published versions, or a percentage of the machine's or the container's")
 	flags.Var(parsed(&c.StoreKeep, parseKeep, fmt.Sprint(daemon.DefaultStoreKeep)), "store-keep", "`number` of versions of each name that this node holds")
 	flags.Var(parsed(&c.StoreAge, parseDuration, fmt.Sprint(daemon.DefaultStoreAge.Hours(), "h")), "store-age", "`time` for which this node holds a version that nobody fetches")
 	flags.StringVar(&s.private, "private", "", "serve only the `job` that starts this daemon, and end with it")

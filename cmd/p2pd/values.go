@@ -13,7 +13,7 @@ import (
 	"github.com/docker/go-units"
 
 	"p2pd/chunk"
-	"p2pd/internal/shm"
+	"p2pd/internal/headroom"
 	"p2pd/internal/store"
 	"p2pd/internal/stripe"
 	"p2pd/link"
@@ -71,7 +71,7 @@ func parseMemory(text string) (size int64, err error) {
 	if number, relative := strings.CutSuffix(text, "%"); !relative {
 		size, err = parseSize(text)
 	} else if share, unread := strconv.ParseFloat(strings.TrimSpace(number), 64); unread == nil && share <= 100 {
-		size = int64(float64(shm.Installed()) / 100 * share)
+		size = int64(float64(headroom.Memory()) / 100 * share)
 	}
 	if err != nil || size <= 0 {
 		return 0, errors.New("neither a size above 0, such as 48GiB, nor a percentage up to 100, such as 25%")

@@ -86,7 +86,8 @@ spec:
           # No CPU limit: throttling one daemon stalls every rank of a collective.
           resources:
             requests: {cpu: 500m, memory: 512Mi}
-            limits: {memory: 2Gi}
+            # 2Gi above store-limit in p2pd.toml.
+            limits: {memory: 8Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -50,8 +50,8 @@ groups:
           summary: "The path from {{ $labels.interface }} of {{ $labels.instance }} to {{ $labels.peer }} loses {{ $value | humanizePercentage }} of its packets."
 
       - alert: P2pdMemoryNearLimit
-        # Messages are refused from three quarters of their pool.
-        expr: p2pd_memory_bytes{pool!="recordings"} / p2pd_memory_limit_bytes > 0.7
+        # Messages are refused from three quarters of their pool. The other pools are meant to fill.
+        expr: p2pd_memory_bytes{pool!~"recordings|store"} / p2pd_memory_limit_bytes > 0.7
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -77,6 +77,8 @@ tests:
     input_series:
       - {series: 'p2pd_memory_bytes{instance="a",pool="transfers"}', values: 10x10 75x10}
       - {series: 'p2pd_memory_limit_bytes{instance="a",pool="transfers"}', values: 100x21}
+      - {series: 'p2pd_memory_bytes{instance="a",pool="store"}', values: 90x21}
+      - {series: 'p2pd_memory_limit_bytes{instance="a",pool="store"}', values: 100x21}
     alert_rule_test:
       - {alertname: P2pdMemoryNearLimit, eval_time: 10m}
       - alertname: P2pdMemoryNearLimit

@@ -17,7 +17,7 @@ var DefaultChunks = chunk.Limits{Min: 128 << 10, Max: 1 << 20}
 const (
 	defaultGrace = 30 * time.Second
 
-	// DefaultStoreShare is the percentage of the machine's memory that the store may take.
+	// DefaultStoreShare is the percentage of [headroom.Memory] that the store may take.
 	DefaultStoreShare = 25
 	// DefaultStoreKeep lets a publisher make the difference between its last two versions.
 	DefaultStoreKeep = 2

@@ -18,9 +18,9 @@ import (
 	"p2pd/internal/collective"
 	"p2pd/internal/fifo"
 	"p2pd/internal/gate"
+	"p2pd/internal/headroom"
 	"p2pd/internal/loopback"
 	"p2pd/internal/quiet"
-	"p2pd/internal/shm"
 	"p2pd/internal/store"
 	"p2pd/internal/trace"
 	"p2pd/internal/transfer"
@@ -145,7 +145,7 @@ func Start(config Config) (_ *Daemon, err error) {
 		return nil, errors.Join(err, web.Close())
 	}
 	d.store = store.New(store.Config{
-		Node: config.Name, Limit: cmp.Or(config.StoreLimit, shm.Installed()/100*DefaultStoreShare),
+		Node: config.Name, Limit: cmp.Or(config.StoreLimit, headroom.Memory()/100*DefaultStoreShare),
 		Keep: cmp.Or(config.StoreKeep, DefaultStoreKeep), Age: cmp.Or(config.StoreAge, DefaultStoreAge), Grace: config.Grace,
 	}, storeNetwork{d.links, d})
 	d.links.Start(handler{d})

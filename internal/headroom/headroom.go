@@ -1,4 +1,4 @@
-// Package headroom measures how much processor time this process could have beyond what it uses.
+// Package headroom measures how much processor time this process could have beyond what it uses, and how much memory.
 package headroom
 
 import (

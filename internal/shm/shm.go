@@ -61,13 +61,6 @@ func Map(file *os.File, size int64) ([]byte, error) {
 	return memory, nil
 }
 
-// Installed returns the bytes of memory that the machine has.
-func Installed() int64 {
-	var info unix.Sysinfo_t
-	_ = unix.Sysinfo(&info) // it fails only for a bad address
-	return int64(info.Totalram) * int64(info.Unit)
-}
-
 // Unmap releases what Map returned.
 func Unmap(memory []byte) {
 	_ = unix.Munmap(memory) // it fails only for memory that Map did not return

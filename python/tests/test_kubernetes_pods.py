@@ -165,6 +165,11 @@ def test_the_example_job_trains(pods):
     assert "its own daemon" not in first
 
 
+def test_the_pods_memory_has_room_for_a_full_store():
+    store = re.search(r'^store-limit = "(\d+)GiB"', (MANIFESTS / "p2pd.toml").read_text(), re.MULTILINE)
+    assert DAEMON["containers"][0]["resources"]["limits"]["memory"] == f"{int(store[1]) + 2}Gi"
+
+
 def test_the_sysctl_option_sets_what_the_file_does():
     lines = (ROOT / "deploy/systemd/sysctl.conf").read_text().splitlines()
     settings = [line.replace(" = ", "=") for line in lines if not line.startswith("#")]
