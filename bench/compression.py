@@ -49,8 +49,9 @@ def _loss(lab: Lab, flags: list[str], options: list[str], size: int, pairs: int)
     for pair in range(pairs):
         seconds = {job: statistics.median(job.run(job.rounds)) for job in (jobs if pair % 2 else reversed(jobs))}
         ratios.append(seconds[off] / seconds[auto])
-    for started in (*jobs, *clusters):
-        started.stop()
+    for job, cluster in zip(jobs, clusters, strict=True):
+        job.stop()
+        cluster.stop()
     return 100 - 100 * statistics.median(ratios)
 
 

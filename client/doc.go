@@ -2,6 +2,7 @@
 //
 // [Connect] finds the daemon. [Daemon.Group] claims a rank and waits for the others. A [Group] then sends and
 // receives tensors and runs collectives, blocking or through a [Future]; [Daemon.SendPath] and [Daemon.RecvPath] move files.
+// [Daemon.Store] publishes and fetches versions of weights.
 //
 // A send completes when the receiving client has every byte. Messages with one source and tag keep their order.
 // Ordinary memory passes through the daemon's staging, 48 MiB each way; memory from [Alloc] crosses with no copy.

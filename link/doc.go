@@ -7,6 +7,7 @@
 //   - Chunks. The receiver lends memory with [Endpoint.Expect] and tells the sender,
 //     by a message of its own design, which then lends the bytes with [Endpoint.Put].
 //     Chunks are striped over the data links by their measured speed, and each lands once.
+//     On the way they may be compressed, as [Config.Compress] says.
 //
 // No method waits for the network. Results come through the [Handler]. Lent memory
 // is the caller's again when the Handler reports its chunk, or as soon as
