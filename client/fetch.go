@@ -1,12 +1,17 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"p2pd/internal/proto"
 )
+
+// copyPatience allows for the largest of models.
+const copyPatience = 5 * time.Minute
 
 // FetchOptions choose a version, and what of it. The zero value is all of the newest.
 type FetchOptions struct {
@@ -26,12 +31,15 @@ type Weights struct {
 
 // Fetch waits for a version, and returns it once this node holds it, verified. With out, it then fills those tensors,
 // whose names, dtypes and shapes must be the version's; without, it allocates. With [ErrLost], the result has the lost version's number.
+//
+// A deadline does not cut the copy from the daemon short. If anything else does, the error is [ErrAborted], and only then is out torn.
 func (s *Store) Fetch(ctx context.Context, name string, options FetchOptions, out ...Tensor) (Weights, error) {
 	own, err := describe(out)
 	if err != nil {
 		return Weights{}, fmt.Errorf("fetch %q: %w", name, err)
 	}
 	var tensors []Tensor
+	touched := false
 	version, err := s.fetch(ctx, name, options, false, func(opened proto.Opened, w window) (err error) {
 		stored := description{Batch: true}
 		for _, e := range opened.Entries {
@@ -41,14 +49,52 @@ func (s *Store) Fetch(ctx context.Context, name string, options FetchOptions, ou
 			tensors = stored.allocate()
 		} else if tensors, err = stored.fit(out, own, fmt.Sprint("version ", opened.Version), "out"); err != nil {
 			return fmt.Errorf("%s: %w", w.what, err)
+		} else if err = checkTies(opened, tensors); err != nil {
+			return fmt.Errorf("%s: %w", w.what, err)
 		}
+		copying, cancel := outlastDeadline(ctx)
+		defer cancel()
 		whole := join(tensors)
-		return w.move(ctx, 0, whole.size, nil, whole.WriteAt)
+		touched = len(out) > 0
+		return w.move(copying, 0, whole.size, nil, whole.WriteAt)
 	})
-	if err != nil {
+	if err != nil && touched {
+		return Weights{}, &failure{ErrAborted, err.Error() + "; out may hold parts of two versions"}
+	} else if err != nil {
 		tensors = nil
 	}
 	return Weights{version, tensors}, err
+}
+
+// checkTies refuses to write different values into the same memory.
+func checkTies(opened proto.Opened, out []Tensor) error {
+	values := map[*byte]string{}
+	for i, e := range opened.Entries {
+		if e.Size == 0 {
+			continue
+		}
+		value := *cmp.Or(e.SameAs, &e.Name)
+		if other, tied := values[&out[i].Data[0]]; tied && other != value {
+			return &failure{ErrMismatch, fmt.Sprintf("%q and %q share memory in out, but differ in version %d", other, e.Name, opened.Version)}
+		}
+		values[&out[i].Data[0]] = value
+	}
+	return nil
+}
+
+// outlastDeadline returns a context that ends when ctx is cancelled, but only copyPatience after its deadline.
+func outlastDeadline(ctx context.Context) (context.Context, context.CancelFunc) {
+	deadline, set := ctx.Deadline()
+	if !set {
+		return context.WithCancel(ctx)
+	}
+	later, cancel := context.WithDeadline(context.WithoutCancel(ctx), deadline.Add(copyPatience))
+	stop := context.AfterFunc(ctx, func() {
+		if errors.Is(ctx.Err(), context.Canceled) {
+			cancel()
+		}
+	})
+	return later, func() { stop(); cancel() }
 }
 
 // fetch opens a version for read. If the daemon restarts meanwhile, it opens the same one again.

@@ -6,8 +6,11 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"time"
 
 	"p2pd/internal/proto"
@@ -26,9 +29,12 @@ func (s *Store) FetchPath(ctx context.Context, name, path string, options FetchO
 		if err != nil {
 			return fmt.Errorf("%s: %w", w.what, err)
 		}
+		if err := checkLeftovers(path, l); err != nil {
+			return fmt.Errorf("%s: %w", w.what, err)
+		}
 		a, err := newArrival(path, l)
 		if err != nil {
-			return err
+			return fmt.Errorf("%s: %w", w.what, err)
 		}
 		defer a.discard()
 		for _, e := range l.Entries {
@@ -45,6 +51,30 @@ func (s *Store) FetchPath(ctx context.Context, name, path string, options FetchO
 	})
 	summary.Elapsed = time.Since(started)
 	return version, summary, err
+}
+
+// checkLeftovers refuses a folder with weights that the version would not replace, since a loader might prefer those.
+func checkLeftovers(path string, l listing) error {
+	if !l.Folder {
+		return nil
+	}
+	coming := map[string]bool{}
+	for _, e := range l.Entries {
+		coming[filepath.Join(path, string(e.Path))] = e.Folder
+	}
+	for _, folder := range slices.Sorted(maps.Keys(coming)) {
+		if !coming[folder] {
+			continue
+		}
+		present, _ := os.ReadDir(folder) // if it is not there, or in the way, writing deals with that
+		for _, old := range present {
+			file := filepath.Join(folder, old.Name())
+			if _, replaced := coming[file]; !replaced && strings.HasSuffix(strings.TrimSuffix(file, ".index.json"), ".safetensors") {
+				return &failure{ErrMismatch, file + " is not of this version, and could be loaded in its place: remove it, or choose another folder"}
+			}
+		}
+	}
+	return nil
 }
 
 // planFiles returns what to make, and what writes each file in turn.

@@ -106,7 +106,7 @@ func newArrival(path string, l listing) (*arrival, error) {
 	isFolder := err == nil && info.IsDir()
 	switch {
 	case l.Folder && err == nil && !isFolder:
-		return nil, fmt.Errorf("a folder is being sent, but %s is a file", path)
+		return nil, fmt.Errorf("a folder is coming, but %s is a file", path)
 	case !l.Folder && (isFolder || strings.HasSuffix(path, "/")):
 		a.target = filepath.Join(path, string(l.Name))
 	}

@@ -169,6 +169,64 @@ func TestOnlyTheKeysThatAreAskedForCross(t *testing.T) {
 	fetches(t, worker, client.FetchOptions{}, version, model(1))
 }
 
+func TestANodeFollowsOnlyThoseThatNeedTheSamePieces(t *testing.T) {
+	c := Start(t, 4, oneLink)
+	version, step := publish(t, c.Connect(0).Store(""), model(1)), client.FetchOptions{Keys: []string{"step"}}
+	fetches(t, c.Connect(1).Store(""), client.FetchOptions{}, version, model(1))
+	fetches(t, c.Connect(2).Store(""), step, version, model(1)[3:])
+	fetches(t, c.Connect(3).Store(""), step, version, model(1)[3:])
+	c.AwaitStatus(2, "it to pass the piece on", func(client.Status) bool { sent, _ := traffic(c, 2); return sent > 0 })
+	if sent, _ := traffic(c, 1); sent > 0 {
+		t.Fatalf("the node that fetched everything was asked for %d bytes", sent)
+	}
+}
+
+func TestALookAtOneTensorDoesNotCostTheWholeVersionThatIsHeld(t *testing.T) {
+	c := Start(t, 2, oneLink)
+	trainer, worker := c.Connect(0).Store(""), c.Connect(1).Store("")
+	fetches(t, worker, client.FetchOptions{}, publish(t, trainer, model(1)), model(1))
+	_, before := traffic(c, 1)
+	for range 3 {
+		fetches(t, worker, client.FetchOptions{Keys: []string{"step"}}, publish(t, trainer, model(1)), model(1)[3:])
+	}
+	fetches(t, worker, client.FetchOptions{}, publish(t, trainer, model(1)), model(1))
+	if _, after := traffic(c, 1); after != before {
+		t.Fatalf("it received %d bytes, and nothing had changed", after-before)
+	}
+}
+
+func TestTiedMemoryTakesOnlyEqualTensors(t *testing.T) {
+	s := Start(t, 1, daemon.Config{}).Connect(0).Store("")
+	pair := func(a, b []byte) []client.Tensor { return []client.Tensor{{Name: "a", Data: a}, {Name: "b", Data: b}} }
+	tied := []byte{0}
+	publish(t, s, pair([]byte{1}, []byte{1}))
+	_, err := s.Fetch(Context(t), "m", client.FetchOptions{}, pair(tied, tied)...)
+	Must(t, err)
+	publish(t, s, pair([]byte{2}, []byte{3}))
+	_, err = s.Fetch(Context(t), "m", client.FetchOptions{}, pair(tied, tied)...)
+	if Fails(t, err, client.ErrMismatch, `"a" and "b" share memory`); tied[0] != 1 {
+		t.Fatalf("out holds %d", tied[0])
+	}
+}
+
+func TestAFolderWithTheWeightsOfAnotherLayoutIsRefused(t *testing.T) {
+	s, source, target := Start(t, 1, daemon.Config{}).Connect(0).Store(""), t.TempDir(), t.TempDir()
+	Must(t, os.WriteFile(filepath.Join(source, "pytorch_model.bin"), []byte("new"), 0o644))
+	Must(t, os.WriteFile(filepath.Join(target, "notes.txt"), nil, 0o644))
+	_, _, err := s.PublishPath(Context(t), "m", source)
+	Must(t, err)
+	for _, old := range []string{"model.safetensors", "model.safetensors.index.json"} {
+		Must(t, os.WriteFile(filepath.Join(target, old), nil, 0o644))
+		_, _, err = s.FetchPath(Context(t), "m", target, client.FetchOptions{})
+		Fails(t, err, client.ErrMismatch, old+" is not of this version")
+		Must(t, os.Remove(filepath.Join(target, old)))
+	}
+	_, _, err = s.FetchPath(Context(t), "m", target, client.FetchOptions{})
+	if files, _ := os.ReadDir(target); err != nil || len(files) != 2 {
+		t.Fatal(files, err)
+	}
+}
+
 func TestWhatARestartLosesComesFromOtherHoldersOrIsAnError(t *testing.T) {
 	c := Start(t, 3, daemon.Config{RestartWait: time.Minute})
 	restart := func(node int) {

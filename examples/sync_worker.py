@@ -20,5 +20,8 @@ with p2pd.connect() as daemon, torch.no_grad():
             print(error, flush=True)
             version = error.version
             continue
+        except p2pd.AbortedError as error:  # the model is half filled, and must not serve
+            print(error, flush=True)
+            continue
         checksum = charlm.checksum(model.state_dict().values())
         print(f"serving version {version}, checksum {checksum}, loss {model(sample):.2f}", flush=True)

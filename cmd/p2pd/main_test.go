@@ -54,6 +54,9 @@ func TestCommandsTalkToADaemon(t *testing.T) {
 	prints(t, []string{"bit/s to n1", "SHARE"}, "bench", "n1", "--duration", "0.1")
 	prints(t, []string{"node n0", `job \x1b[31m, rank 0 of 2`, "control"}, "status")
 	prints(t, []string{`"members": [`, `"lost": []`, `"sent_bytes":`, `"interface": "lo"`}, "status", "--json")
+	t.Setenv("P2PD_VERSION", "0.1.0")
+	prints(t, []string{"published m version"}, "publish", "m", from)
+	prints(t, []string{"fetched m version"}, "fetch", "m", to)
 	_, err := p2pd(t, "send", from, "--to", "n1", "--timeout", "50ms")
 	Fails(t, err, nil, "timed out", "p2pd recv PATH --from n0")
 }

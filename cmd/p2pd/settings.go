@@ -29,6 +29,9 @@ func variableFor(flag string) string {
 func applyEnvironment(flags *pflag.FlagSet) (err error) {
 	flags.VisitAll(func(flag *pflag.Flag) {
 		name := variableFor(flag.Name)
+		if flag.Name == "version" { // to whoever sets it, P2PD_VERSION is p2pd's own
+			return
+		}
 		if value := strings.TrimSpace(os.Getenv(name)); value != "" && !flag.Changed && !flag.Hidden && err == nil {
 			if err = flags.Set(flag.Name, value); err != nil {
 				err = fmt.Errorf("%s: %w", name, err)

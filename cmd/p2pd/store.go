@@ -113,7 +113,7 @@ func listCommand() *cobra.Command {
 			})
 		}
 		if printTable(out, withHeader(rows, "NAME", "VERSION", "SIZE", "TENSORS", "AGE", "WHOLE ON", "IN PART ON")); len(rows) == 0 {
-			fmt.Fprintln(out, "no node holds a version under this token")
+			fmt.Fprintln(out, "no node holds such a version under this token")
 		}
 		printSilent(out, in, "")
 		return nil

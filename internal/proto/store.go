@@ -79,7 +79,7 @@ type Entry struct {
 	// Start and Extent are the box that a shard covers.
 	Start  []int64 `json:"start,omitempty"`
 	Extent []int64 `json:"extent,omitempty"`
-	// SameAs names an earlier entry that it is tied to. It then has no bytes of its own.
+	// SameAs names an earlier entry with the same bytes. In a draft it then has none of its own.
 	SameAs *string `json:"same_as,omitempty"`
 	// Filler is a file's bytes that are no tensor.
 	Filler bool `json:"filler,omitempty"`

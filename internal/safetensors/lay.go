@@ -25,8 +25,10 @@ func Lay(tensors []Tensor) (header []byte, size int64, err error) {
 	slices.SortStableFunc(order, func(a, b *Tensor) int { return cmp.Compare(width(b), width(a)) })
 	index := map[string]any{metadataKey: map[string]string{"format": "pt"}}
 	for _, t := range order {
-		if names[t.DType] == "" || index[t.Name] != nil {
-			return nil, 0, fmt.Errorf("a safetensors file cannot hold %q of %s: its name is taken, or the format has no such dtype", t.Name, t.DType)
+		if names[t.DType] == "" {
+			return nil, 0, fmt.Errorf("a safetensors file cannot hold %q: the format has no dtype %s", t.Name, t.DType)
+		} else if index[t.Name] != nil {
+			return nil, 0, fmt.Errorf("a safetensors file cannot hold %q: its name is taken", t.Name)
 		}
 		t.Offset, size = size, size+t.Size
 		index[t.Name] = indexEntry{names[t.DType], append([]int64{}, t.Shape...), [2]int64{t.Offset, size}}

@@ -121,16 +121,16 @@ func (s *Store) heardAdopt(origin string, rec record) error {
 func (s *Store) heardAbort(rec record) {
 	if r := s.replicas[rec.ID]; r != nil && r.hidden {
 		r.hidden, r.deleted = false, true
-		s.sweep(false)
+		s.sweep(r.Key)
 	}
 }
 
 // measure counts tied tensors, but not their bytes.
 func (l *layout) measure() (bytes int64, tensors int) {
+	for _, piece := range piecesOf(l.tensors) {
+		bytes += int64(l.sizes[piece])
+	}
 	for _, t := range l.tensors {
-		if !t.tied {
-			bytes += t.Size
-		}
 		if !t.Filler {
 			tensors++
 		}

@@ -29,7 +29,12 @@ func (s *Store) heardWant(node string, m message) {
 	f := s.feeds[id]
 	if r := s.replicas[m.version]; f == nil && r != nil && !r.deleted && len(s.feeds) < maxFeeds {
 		f = &feed{feedID: id, replica: r, base: s.replicas[m.base], parked: map[int]int{}, sending: map[int]bool{}}
-		s.feeds[id], r.feeds[f], r.used = f, true, time.Now()
+		if s.feeds[id], r.feeds[f], r.used = f, true, time.Now(); f.base != nil {
+			f.base.underlies++
+		}
+	}
+	if f != nil {
+		f.used = time.Now()
 	}
 	var lacks []wanted
 	for _, w := range m.pieces {
@@ -39,7 +44,7 @@ func (s *Store) heardWant(node string, m message) {
 		case f.replica.has(w.piece):
 			s.put(f, w)
 		case m.patient && f.replica.pieces[w.piece].coming:
-			f.parked[w.piece], f.used = w.base, time.Now()
+			f.parked[w.piece] = w.base
 		default:
 			lacks = append(lacks, w)
 		}
@@ -93,7 +98,9 @@ func (s *Store) endFeed(f *feed, tell bool) {
 	for piece := range f.parked {
 		lacks = append(lacks, wanted{piece: piece})
 	}
-	delete(s.feeds, f.feedID)
+	if delete(s.feeds, f.feedID); f.base != nil {
+		f.base.underlies--
+	}
 	if delete(f.replica.feeds, f); tell {
 		s.refuse(f.feedID, lacks)
 	}

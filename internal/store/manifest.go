@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/zeebo/xxh3"
+
 	"p2pd/chunk"
 	"p2pd/internal/dtype"
 	"p2pd/internal/proto"
@@ -67,25 +69,29 @@ func appendSizes(sizes []int32, size int64) []int32 {
 
 // checkEntries refuses what could be no part of any version.
 func checkEntries(entries []proto.Entry) error {
-	seen := map[tensorID]bool{}
+	seen := map[tensorID]*proto.Entry{}
 	for _, e := range entries {
 		box := e.Shape
 		if e.Start != nil {
 			box = e.Extent
 		}
 		switch {
-		case seen[tensorID{e.Name, e.Filler}]:
+		case seen[tensorID{e.Name, e.Filler}] != nil:
 			return fmt.Errorf("two tensors are named %q", e.Name)
-		case e.SameAs != nil && (!seen[tensorID{name: *e.SameAs}] || e.Size != 0):
-			return fmt.Errorf("%q is tied to no earlier tensor", e.Name)
+		case e.SameAs != nil && (!alike(e, seen[tensorID{name: *e.SameAs}]) || e.Size != 0):
+			return fmt.Errorf("%q is tied to no earlier tensor of its dtype and shape", e.Name)
 		case e.SameAs == nil && (e.Size > proto.MaxBlock || !dtype.Fits(e.DType, box, e.Size)):
 			return fmt.Errorf("%q: %d bytes are not %s of shape %v", e.Name, e.Size, e.DType, box)
 		case e.Start != nil && !inside(e):
 			return fmt.Errorf("%q: a shard of shape %v at %v does not lie in shape %v", e.Name, e.Extent, e.Start, e.Shape)
 		}
-		seen[tensorID{e.Name, e.Filler}] = true
+		seen[tensorID{e.Name, e.Filler}] = &e
 	}
 	return nil
+}
+
+func alike(e proto.Entry, other *proto.Entry) bool {
+	return other != nil && e.DType == other.DType && slices.Equal(e.Shape, other.Shape)
 }
 
 func inside(e proto.Entry) bool {
@@ -108,17 +114,8 @@ func (m manifest) index() (*layout, error) {
 		}
 	}
 	for _, t := range l.tensors {
-		if t.SameAs != nil {
-			continue
-		}
 		if err := t.assemble(); err != nil {
 			return nil, fmt.Errorf("%q: %w", t.Name, err)
-		}
-	}
-	for _, t := range l.tensors { // each is tied to an earlier one, so that has been seen to
-		if name := t.Name; t.SameAs != nil {
-			*t = *l.named[tensorID{name: *t.SameAs}]
-			t.Name, t.tied = name, true
 		}
 	}
 	if len(m.Parts) == 1 {
@@ -132,6 +129,7 @@ func (l *layout) add(p part) error {
 		return err
 	}
 	l.parts, l.hashes = append(l.parts, placedPart{p.Draft, len(l.sizes)}), append(l.hashes, p.Hashes...)
+	own := map[tensorID]shard{}
 	for _, e := range p.Entries {
 		if (len(l.sizes)+countPieces(e.Size))*hashSize > len(l.hashes) {
 			return fmt.Errorf("%q has no hashes", e.Name)
@@ -142,13 +140,14 @@ func (l *layout) add(p part) error {
 			t = &tensor{Entry: e}
 			l.named[id], l.tensors = t, append(l.tensors, t)
 		}
-		if e.DType != t.DType || !slices.Equal(e.Shape, t.Shape) {
+		if !alike(e, &t.Entry) {
 			return fmt.Errorf("it has %q as %s %v, where an earlier rank has %s %v", e.Name, e.DType, e.Shape, t.DType, t.Shape)
 		}
-		if e.SameAs == nil {
-			t.shards = append(t.shards, shard{start: e.Start, extent: e.Extent, size: e.Size, first: len(l.sizes)})
+		own[id] = shard{start: e.Start, extent: e.Extent, size: e.Size, first: len(l.sizes)}
+		if e.SameAs != nil { // to this rank's tensor of that name, whatever other ranks have under it
+			own[id] = own[tensorID{name: *e.SameAs}]
 		}
-		l.sizes = appendSizes(l.sizes, e.Size)
+		t.shards, l.sizes = append(t.shards, own[id]), appendSizes(l.sizes, e.Size)
 	}
 	if len(l.sizes)*hashSize != len(l.hashes) {
 		return fmt.Errorf("it has %d bytes of hashes for %d pieces", len(l.hashes), len(l.sizes))
@@ -157,6 +156,15 @@ func (l *layout) add(p part) error {
 }
 
 func (l *layout) hash(piece int) [hashSize]byte { return [hashSize]byte(l.hashes[piece*hashSize:]) }
+
+// digest is equal for tensors that hold the same bytes in the same shards.
+func (l *layout) digest(t *tensor) xxh3.Uint128 {
+	described := fmt.Append(nil, t.DType, t.Shape, t.bounds)
+	for _, s := range t.shards {
+		described = append(described, l.hashes[s.first*hashSize:][:countPieces(s.size)*hashSize]...)
+	}
+	return xxh3.Hash128(described)
+}
 
 // publisher returns the node on which a piece was written.
 func (l *layout) publisher(piece int) string {

@@ -1,10 +1,7 @@
 package store
 
 import (
-	"cmp"
 	"fmt"
-	"slices"
-	"time"
 
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
@@ -19,10 +16,6 @@ const (
 	// A description is charged describedCost times its JSON, for its indexes. The hashes in it pay for the pieces' bookkeeping.
 	describedCost = 8
 	leastCost     = 4 << 10
-
-	// abandonedAfter ends what another node began and has not mentioned since: an uncommitted replica, or a feed.
-	abandonedAfter = time.Minute
-	tidyInterval   = 10 * time.Second
 )
 
 // allowance is memory that counts against the limit.
@@ -31,10 +24,10 @@ type allowance struct {
 	mappings [][]byte
 }
 
-// charge needs s.mu. It takes memory only from versions that retention has given up already.
+// charge needs s.mu.
 func (s *Store) charge(a *allowance, bytes int64) error {
-	if bytes > s.config.Limit-s.used && bytes <= s.config.Limit {
-		s.sweep(true)
+	if short := bytes - (s.config.Limit - s.used); short > 0 {
+		s.makeRoom(short)
 	}
 	if bytes > s.config.Limit-s.used {
 		return s.full(bytes)
@@ -47,7 +40,7 @@ func (s *Store) full(bytes int64) error {
 	size := func(bytes int64) string { return humanize.IBytes(uint64(bytes)) }
 	remedy := "raise --store-limit"
 	if bytes <= s.config.Limit {
-		remedy = fmt.Sprintf("delete versions, lower --store-keep (%d), or raise --store-limit", s.config.Keep)
+		remedy = fmt.Sprintf("delete versions, close those that are open, lower --store-keep (%d), or raise --store-limit", s.config.Keep)
 	}
 	return proto.Errorf(proto.Limit, "the store of node %q has no room for %s: it holds %s of %s, and that stays; %s",
 		s.config.Node, size(bytes), size(s.used), size(s.config.Limit), remedy)
@@ -83,64 +76,5 @@ func (s *Store) refund(a *allowance) {
 	}
 	if len(mappings) > 0 && !s.spawn(unmap) {
 		unmap()
-	}
-}
-
-// free needs s.mu.
-func (s *Store) free(r *replica) {
-	for _, f := range s.feeds {
-		if f.replica == r || f.base == r {
-			s.endFeed(f, true)
-		}
-	}
-	delete(s.replicas, r.ID)
-	s.refund(&r.allowance)
-}
-
-// sweep frees what retention no longer keeps and no client uses. Unless memory is short,
-// that waits for the nodes that are fetching it, or a slow one might never finish any version. It needs s.mu.
-func (s *Store) sweep(short bool) {
-	fed := map[*replica]bool{}
-	for _, f := range s.feeds {
-		fed[f.replica], fed[f.base] = true, true
-	}
-	var all []*replica
-	for _, r := range s.replicas {
-		all = append(all, r)
-	}
-	slices.SortFunc(all, func(a, b *replica) int { return cmp.Compare(b.Number, a.Number) })
-	newer := map[Key]int{}
-	for _, r := range all {
-		idle, wanted := time.Since(r.used), false
-		switch {
-		case r.hidden, r.awaited && !r.deleted:
-			wanted = idle < abandonedAfter
-		case r.settled && !r.deleted:
-			newer[r.Key]++
-			wanted = newer[r.Key] <= s.config.Keep && idle < s.config.Age
-		}
-		if !wanted && r.users == 0 && (short || r.deleted || !fed[r]) {
-			s.free(r)
-		}
-	}
-}
-
-func (s *Store) tidy() {
-	ticker := time.NewTicker(max(min(tidyInterval, s.config.Age/4), time.Millisecond))
-	defer ticker.Stop()
-	for {
-		select {
-		case <-s.ctx.Done():
-			return
-		case <-ticker.C:
-		}
-		s.mu.Lock()
-		for _, f := range s.feeds {
-			if time.Since(f.used) > abandonedAfter {
-				s.endFeed(f, true)
-			}
-		}
-		s.sweep(false)
-		s.mu.Unlock()
 	}
 }

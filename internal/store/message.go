@@ -67,7 +67,7 @@ func (s *Store) Message(node string, encoded []byte) error {
 		s.heardWant(node, m)
 	case m.kind == kindStop && f != nil:
 		s.endFeed(f, false)
-		s.sweep(false)
+		s.sweep(f.replica.Key)
 	case m.kind == kindLacks && src != nil && src.node == node:
 		lacks := []int{}
 		for _, w := range m.pieces {

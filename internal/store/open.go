@@ -62,7 +62,8 @@ func (s *Store) await(ctx context.Context, key Key, w Wish) (record, error) {
 		newest, known := s.choose(key, Wish{})
 		learned := s.learned
 		s.mu.Unlock()
-		if found && fresh {
+		// One that names its version can do with any later, so it does not wait for nodes that are slow to answer.
+		if found && (fresh || w.NewerThan > 0) {
 			return rec, nil
 		}
 		select {
@@ -77,7 +78,7 @@ func (s *Store) await(ctx context.Context, key Key, w Wish) (record, error) {
 			case known:
 				return rec, fmt.Errorf("the newest version is %d", newest.Number)
 			}
-			return rec, errors.New("no node knows a version of this name under this token; a restart of all that did loses it")
+			return rec, errors.New("no node knows a version of this name under this token")
 		}
 	}
 }
@@ -94,11 +95,15 @@ func (s *Store) choose(key Key, w Wish) (record, bool) {
 	return record{}, false
 }
 
-// find waits only for a node that has just started, and does not know the others yet.
+// find waits only for silent nodes, and on a node that has just started and does not know the others yet.
 func (s *Store) find(ctx context.Context, key Key, number int64) (record, error) {
-	for {
+	if rec, held := s.holds(key, number); held {
+		return rec, nil
+	}
+	var f findings
+	for since := time.Now(); ; {
 		settled := time.Since(s.started) > quickPatience
-		f := s.survey(ctx, key)
+		f = s.survey(ctx, key, f.mayReturn()...)
 		if i := slices.IndexFunc(f.holdings, func(h holding) bool { return h.Number == number }); i >= 0 {
 			return f.holdings[i].record, nil
 		}
@@ -110,11 +115,22 @@ func (s *Store) find(ctx context.Context, key Key, number int64) (record, error)
 			return record{}, errors.New("no node has said that it holds this version")
 		case deleted:
 			return record{}, &Lost{number, errDeleted.Error()}
-		case settled:
+		case settled && (len(f.mayReturn()) == 0 || time.Since(since) > s.config.Grace):
 			return record{}, &Lost{number, "no node holds it under this token: it was given up for newer ones, went with a restart, or never was" + f.silence()}
 		}
 		sleep(ctx, firstRefresh)
 	}
+}
+
+func (s *Store) holds(key Key, number int64) (record, bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, r := range s.named[key] {
+		if r.Number == number && r.counts() {
+			return r.record, true
+		}
+	}
+	return record{}, false
 }
 
 func sleep(ctx context.Context, pause time.Duration) {
@@ -198,21 +214,37 @@ func (s *Store) complete(ctx context.Context, r *replica, pieces []int) error {
 			err = errDeleted
 		case len(pieces) == 0:
 			r.settled, r.used = true, time.Now()
-			s.sweep(false)
+			s.sweep(r.Key)
 		case p != nil && p.err != nil && slices.ContainsFunc(pieces, p.wants):
 			err = p.err
 		case r.pull == nil:
 			err = s.startPull(r, slices.Clone(pieces))
 		}
 		p = r.pull
+		awaited := p
+		if refusal, _ := errors.AsType[*proto.Error](err); refusal != nil && refusal.Code == proto.Limit {
+			if awaited = s.anyPull(r.Key); awaited != nil { // when that ends, an older version goes
+				err = nil
+			}
+		}
 		s.mu.Unlock()
 		if err != nil || len(pieces) == 0 {
 			return err
 		}
 		select {
-		case <-p.done:
+		case <-awaited.done:
 		case <-ctx.Done():
-			return errors.New(p.describe())
+			return errors.New(awaited.describe())
 		}
 	}
+}
+
+// anyPull needs s.mu.
+func (s *Store) anyPull(key Key) *pull {
+	for _, r := range s.named[key] {
+		if r.pull != nil {
+			return r.pull
+		}
+	}
+	return nil
 }

@@ -34,13 +34,14 @@ type pass struct {
 	ahead   []string
 	holders []holding
 
-	fresh   []int           // not yet asked for
-	again   fifo.Queue[int] // to be asked for at their next node
-	tried   map[int]int     // by piece: how many nodes
-	sources map[string]*source
-	flying  int
-	gained  int
-	setback error
+	fresh    []int           // not yet asked for
+	again    fifo.Queue[int] // to be asked for at their next node
+	tried    map[int]int     // by piece: how many nodes
+	sources  map[string]*source
+	flying   int
+	gained   int
+	setback  error
+	reserved time.Time
 }
 
 // source is a node that one pass asks.
@@ -83,10 +84,12 @@ func (p *pass) run(ctx context.Context) (progress bool, err error) {
 	missing := len(p.fresh)
 	watch := time.NewTicker(watchTick)
 	defer watch.Stop()
+	p.reserve()
 	for p.request(); p.flying > 0 && ctx.Err() == nil; p.request() {
 		select {
 		case <-ctx.Done():
 		case <-watch.C:
+			p.digest()
 			p.watch()
 		case <-p.wake:
 			p.digest()
@@ -116,7 +119,7 @@ func (p *pass) request() {
 			piece, p.fresh = p.fresh[0], p.fresh[1:]
 		}
 		base := p.baseOf(piece)
-		if base != noPiece && p.base.layout.hash(base) == r.layout.hash(piece) {
+		if p.unchanged(piece, base) {
 			if copy(r.pieces[piece].memory, p.base.pieces[base].memory); p.sound(piece) {
 				p.gain(piece)
 				continue
@@ -124,33 +127,36 @@ func (p *pass) request() {
 			base = noPiece
 		}
 		if src := p.nextSource(piece); src != nil {
-			if len(src.awaited) == 0 {
-				src.heard = time.Now()
-			}
 			src.awaited[piece], wants[src] = true, append(wants[src], wanted{piece, base})
 			p.flying++
 			s.network.Expect(src.node, src.key(piece), r.pieces[piece].memory)
 		}
 	}
 	for src, pieces := range wants {
-		s.tell(src.node, message{kind: kindWant, transfer: src.transfer, version: r.ID, base: p.baseID(), patient: slices.Contains(p.ahead, src.node), pieces: pieces})
+		p.want(src, pieces)
+		src.heard = time.Now()
 		s.mu.Lock()
 		p.asking = src.node
 		s.mu.Unlock()
 	}
 }
 
-func (p *pass) baseOf(piece int) int {
-	p.store.mu.Lock()
-	defer p.store.mu.Unlock()
-	if p.bases == nil || !p.base.has(p.bases[piece]) {
-		return noPiece
+func (p *pass) want(src *source, pieces []wanted) {
+	p.store.tell(src.node, message{kind: kindWant, transfer: src.transfer, version: p.replica.ID, base: p.baseID(), patient: slices.Contains(p.ahead, src.node), pieces: pieces})
+}
+
+// reserve has the publishers keep their shards, although it may be long before they are asked for.
+func (p *pass) reserve() {
+	p.reserved = time.Now()
+	for _, node := range p.replica.layout.publishers() {
+		if src := p.source(node); src != nil {
+			p.want(src, nil)
+		}
 	}
-	return p.bases[piece]
 }
 
 func (p *pass) nextSource(piece int) *source {
-	s, publisher := p.store, p.replica.layout.publisher(piece)
+	publisher := p.replica.layout.publisher(piece)
 	for {
 		var node string
 		switch n := p.tried[piece] - len(p.ahead); {
@@ -164,16 +170,24 @@ func (p *pass) nextSource(piece int) *source {
 			return nil
 		}
 		p.tried[piece]++
-		if node == s.config.Node {
-			continue
-		}
-		if p.sources[node] == nil {
-			p.sources[node] = p.newSource(node)
-		}
-		if !p.sources[node].failed {
-			return p.sources[node]
+		if src := p.source(node); src != nil {
+			return src
 		}
 	}
+}
+
+// source returns nil for a node that is not to be asked.
+func (p *pass) source(node string) *source {
+	if node == p.store.config.Node {
+		return nil
+	}
+	if p.sources[node] == nil {
+		p.sources[node] = p.newSource(node)
+	}
+	if p.sources[node].failed {
+		return nil
+	}
+	return p.sources[node]
 }
 
 func (p *pass) newSource(node string) *source {
@@ -202,7 +216,7 @@ func (p *pass) digest() {
 				p.retry(src, piece)
 			}
 		case !src.awaited[e.landed]:
-		case p.restore(e.landed):
+		case p.restore(src, e.landed):
 			delete(src.awaited, e.landed)
 			src.heard = time.Now()
 			p.flying--
@@ -215,7 +229,8 @@ func (p *pass) digest() {
 }
 
 // restore verifies what has landed. The source sends the piece or, if it has the base too, the XOR of the two: the hash tells which.
-func (p *pass) restore(piece int) bool {
+func (p *pass) restore(src *source, piece int) bool {
+	p.store.network.Revoke(src.node, src.key(piece)) // it may have been asked for again since it landed
 	if p.sound(piece) {
 		return true
 	}
@@ -247,6 +262,9 @@ func (p *pass) retry(src *source, piece int) {
 }
 
 func (p *pass) watch() {
+	if time.Since(p.reserved) > abandonedAfter/3 {
+		p.reserve()
+	}
 	for _, src := range p.sources {
 		if len(src.awaited) == 0 {
 			continue

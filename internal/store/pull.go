@@ -15,12 +15,8 @@ import (
 	"p2pd/internal/proto"
 )
 
-const (
-	// maxAhead is how many of the nodes ahead in the chain are tried for a piece before its publisher.
-	maxAhead = 8
-	// retryPause is between rounds that have brought nothing.
-	retryPause = 200 * time.Millisecond
-)
+// retryPause is between rounds that have brought nothing.
+const retryPause = 200 * time.Millisecond
 
 // errNowhere ends a round in which every node that was asked for something said that it does not have it.
 var errNowhere = errors.New("no node holds all of it any more")
@@ -51,31 +47,6 @@ type pull struct {
 	err    error
 }
 
-// follower is a node in a version's chain, with the version that it has already.
-type follower struct {
-	node string
-	base uint64
-}
-
-// follow puts a node at the end of the chain, unless it has a place, and returns those ahead of it, nearest first.
-// A node that can be sent differences follows only those that can make them too. It needs s.mu.
-func (s *Store) follow(r *replica, f follower) (ahead []string) {
-	if s.replicas[f.base] == nil {
-		f.base = 0
-	}
-	place := slices.IndexFunc(r.followers, func(other follower) bool { return other.node == f.node })
-	if place < 0 {
-		place, r.followers = len(r.followers), append(r.followers, f)
-	}
-	r.followers[place] = f
-	for _, other := range slices.Backward(r.followers[:place]) {
-		if len(ahead) < maxAhead && (f.base == 0 || f.base == other.base) {
-			ahead = append(ahead, other.node)
-		}
-	}
-	return ahead
-}
-
 // startPull needs s.mu.
 func (s *Store) startPull(r *replica, pieces []int) error {
 	var size int64
@@ -87,7 +58,8 @@ func (s *Store) startPull(r *replica, pieces []int) error {
 		return err
 	}
 	ctx, cancel := context.WithCancel(s.ctx)
-	p := &pull{store: s, replica: r, pieces: pieces, base: s.baseFor(r), cancel: cancel, wake: make(chan struct{}, 1), done: make(chan struct{})}
+	p := &pull{store: s, replica: r, pieces: pieces, cancel: cancel, wake: make(chan struct{}, 1), done: make(chan struct{})}
+	p.chooseBase()
 	for _, i := range pieces {
 		piece := &r.pieces[i]
 		if piece.coming = true; piece.memory == nil {
@@ -102,14 +74,37 @@ func (s *Store) startPull(r *replica, pieces []int) error {
 	return nil
 }
 
-// baseFor returns the newest earlier version that has been fetched here, or else published here.
-func (s *Store) baseFor(r *replica) (base *replica) {
-	for _, other := range s.replicas {
-		if other.Key == r.Key && other.Number < r.Number && other.settled && !other.hidden && !other.deleted && (base == nil || other.Number > base.Number) {
-			base = other
+// chooseBase takes the newest earlier version of which the node holds most that it needs, or else the one of which it holds the most. It needs Store.mu.
+func (p *pull) chooseBase() {
+	most := 0
+	for _, other := range p.store.named[p.replica.Key] {
+		if other.Number >= p.replica.Number || !other.counts() || 2*most > len(p.pieces) {
+			continue
+		}
+		bases, held := p.replica.layout.counterparts(other.layout), 0
+		for _, piece := range p.pieces {
+			if other.has(bases[piece]) {
+				held++
+			}
+		}
+		if held > most {
+			most, p.base, p.bases = held, other, bases
 		}
 	}
-	return base
+}
+
+// baseOf returns the piece's counterpart, if the node holds it.
+func (p *pull) baseOf(piece int) int {
+	p.store.mu.Lock()
+	defer p.store.mu.Unlock()
+	if p.bases == nil || !p.base.has(p.bases[piece]) {
+		return noPiece
+	}
+	return p.bases[piece]
+}
+
+func (p *pull) unchanged(piece, base int) bool {
+	return base != noPiece && p.base.layout.hash(base) == p.replica.layout.hash(piece)
 }
 
 func (p *pull) use(change int) {
@@ -125,25 +120,10 @@ func (p *pull) wants(piece int) bool {
 
 func (p *pull) run(ctx context.Context) error {
 	s, r := p.store, p.replica
-	if p.base != nil {
-		p.bases = r.layout.counterparts(p.base.layout)
-	}
 	return s.persist(ctx, r.record, r.layout.publishers(), func(holders []holding) (bool, error) {
 		pass := &pass{pull: p, ahead: p.joinChain(ctx, holders), holders: holders, sources: map[string]*source{}, tried: map[int]int{}}
 		return pass.run(ctx)
 	})
-}
-
-// joinChain asks the origin for a place, or if that has lost the version, the first node that is not still fetching it.
-func (p *pull) joinChain(ctx context.Context, holders []holding) []string {
-	i := slices.IndexFunc(holders, func(h holding) bool { return h.Node == h.Origin })
-	if i < 0 {
-		if i = slices.IndexFunc(holders, func(h holding) bool { return !h.Pulling }); i < 0 {
-			return nil
-		}
-	}
-	a, _ := p.store.ask(ctx, holders[i].Node, question{Action: askFollow, Record: record{ID: p.replica.ID}, Base: p.baseID()}) // without a place it asks the holders
-	return a.Ahead
 }
 
 func (p *pull) baseID() uint64 {
@@ -157,9 +137,6 @@ func (p *pull) baseID() uint64 {
 // It gives up when nobody has what is missing, or when those who might have been out of reach for the grace period.
 func (s *Store) persist(ctx context.Context, rec record, publishers []string, round func([]holding) (progress bool, err error)) error {
 	f := findings{holdings: []holding{{record: rec, Node: rec.Origin}}}
-	mayReturn := func(node string) bool {
-		return f.silent[node] != nil && !errors.Is(f.silent[node], syscall.ECONNREFUSED)
-	}
 	for barren, since := 0, time.Now(); ; {
 		progress, err := round(f.of(rec.ID))
 		if barren++; progress {
@@ -171,15 +148,25 @@ func (s *Store) persist(ctx context.Context, rec record, publishers []string, ro
 			return err
 		case ctx.Err() != nil:
 			return ctx.Err()
-		case errors.Is(err, errNowhere) && barren > 2 && !slices.ContainsFunc(publishers, mayReturn):
+		case errors.Is(err, errNowhere) && barren > 2 && len(f.mayReturn()) == 0:
 			return fmt.Errorf("%w: node %q published it, and has restarted, stopped or given it up since%s", err, rec.Origin, f.silence())
 		case time.Since(since) > s.config.Grace && barren > 2:
 			return fmt.Errorf("nothing has arrived for %v: %w%s", s.config.Grace, err, f.silence())
 		case barren > 1:
 			sleep(ctx, retryPause)
 		}
-		f = s.survey(ctx, rec.Key, publishers...)
+		f = s.survey(ctx, rec.Key, append(f.mayReturn(), publishers...)...)
 	}
+}
+
+// mayReturn lists the silent nodes, but for those whose daemon is known to have gone, and its store with it.
+func (f findings) mayReturn() (nodes []string) {
+	for node, cause := range f.silent {
+		if !errors.Is(cause, syscall.ECONNREFUSED) {
+			nodes = append(nodes, node)
+		}
+	}
+	return nodes
 }
 
 func (f findings) silence() string {
@@ -207,7 +194,7 @@ func (p *pull) end(err error) {
 		r.settled, r.used = true, time.Now()
 	}
 	p.use(-1)
-	s.sweep(false)
+	s.sweep(r.Key)
 	close(p.done)
 }
 

@@ -43,6 +43,7 @@ type question struct {
 	Draft   uint64  `json:",omitzero"`
 	Offset  int     `json:",omitzero"`
 	Base    uint64  `json:",omitzero"`
+	Needs   uint64  `json:",omitzero"`
 }
 
 type answer struct {
@@ -66,6 +67,19 @@ func (s *Store) ask(ctx context.Context, node string, q question) (a answer, err
 		err = a.Failure
 	}
 	return a, err
+}
+
+// whileReachable cuts a long wait short, so that other holders are tried.
+func (s *Store) whileReachable(ctx context.Context, node string) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		for sleep(ctx, watchTick); ctx.Err() == nil; sleep(ctx, watchTick) {
+			if err := s.network.Unreachable(node); err != nil {
+				cancel(fmt.Errorf("it is %w", err))
+			}
+		}
+	}()
+	return ctx, func() { cancel(nil) }
 }
 
 // blame names the node in an error that is not its own answer.
@@ -173,7 +187,7 @@ func (s *Store) answer(node string, q question) (a answer, err error) {
 	case q.Action == askManifest:
 		a = pageOf(r.manifest, q.Offset)
 	default:
-		a.Ahead = s.follow(r, follower{node, q.Base})
+		a.Ahead = s.follow(r, follower{node, q.Base, q.Needs})
 	}
 	return a, err
 }

@@ -1,10 +1,12 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/zeebo/xxh3"
@@ -31,6 +33,7 @@ type replica struct {
 
 	pull      *pull
 	feeds     map[*feed]bool
+	underlies int        // how many feeds have it as their base
 	followers []follower // the chain of nodes that fetch it, if this node was asked to keep that
 }
 
@@ -56,6 +59,8 @@ func (s *Store) hold(rec record, encoded []byte, l *layout, hidden bool) (*repli
 			return nil, err
 		}
 		s.replicas[r.ID], r.deleted = r, s.shelves[r.Key].isDeleted(r.Number)
+		place, _ := slices.BinarySearchFunc(s.named[r.Key], r, func(a, b *replica) int { return cmp.Compare(b.Number, a.Number) })
+		s.named[r.Key] = slices.Insert(s.named[r.Key], place, r)
 	}
 	r = s.replicas[r.ID]
 	r.users++
@@ -67,14 +72,16 @@ func (s *Store) leave(r *replica) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	r.users--
-	s.sweep(false)
+	s.sweep(r.Key)
 }
 
 // load is hold, with a manifest from another node.
 func (s *Store) load(ctx context.Context, rec record, node string, hidden bool) (*replica, error) {
+	ctx, cancel := s.whileReachable(ctx, node)
+	defer cancel()
 	encoded, err := s.download(ctx, node, question{Action: askManifest, Record: rec})
 	if err != nil {
-		return nil, err
+		return nil, cmp.Or(context.Cause(ctx), err)
 	}
 	if xxh3.Hash(encoded) != rec.ID {
 		return nil, errors.New("its manifest does not match its checksum")

@@ -73,14 +73,14 @@ func (s *Store) learn(key Key, h history) {
 		}
 	}
 	sh.Records = slices.Clone(last(sortRecords(records), maxRecords))
-	for _, r := range s.replicas {
-		if r.Key == key && sh.isDeleted(r.Number) {
+	for _, r := range s.named[key] {
+		if sh.isDeleted(r.Number) {
 			if r.hidden, r.deleted = false, true; r.pull != nil {
 				r.pull.cancel()
 			}
 		}
 	}
-	s.sweep(false)
+	s.sweep(key)
 	close(s.learned)
 	s.learned = make(chan struct{})
 }

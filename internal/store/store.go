@@ -2,14 +2,15 @@
 //
 // A version's life, a file each:
 //
-//	draft.go    each publishing rank writes its tensors or shards into its own node's memory
-//	commit.go   one node joins the drafts into a manifest, numbers it, and tells every node
-//	open.go     a worker waits for a version, and for the pieces of it that it needs
-//	pull.go     its node finds where they are, and takes its place in the chain of nodes that fetch
-//	pass.go     it asks for them, and verifies each
-//	feed.go     a node that has a piece, or gets it, sends it on, or its difference from the version before
-//	view.go     the worker reads whole tensors, however they were sharded
-//	memory.go   it is let go
+//	draft.go      each publishing rank writes its tensors or shards into its own node's memory
+//	commit.go     one node joins the drafts into a manifest, numbers it, and tells every node
+//	open.go       a worker waits for a version, and for the pieces of it that it needs
+//	pull.go       its node finds where they are
+//	chain.go      it takes its place among the nodes that fetch
+//	pass.go       it asks for them, and verifies each
+//	feed.go       a node that has a piece, or gets it, sends it on, or its difference from the version before
+//	view.go       the worker reads whole tensors, however they were sharded
+//	retention.go  it is let go
 //
 // No node is in charge of a name, and nothing is on disk.
 package store
@@ -76,6 +77,7 @@ type Store struct {
 	drafts     map[uint64]*Draft
 	shelves    map[Key]*shelf
 	replicas   map[uint64]*replica // by their record's ID
+	named      map[Key][]*replica  // newest first
 	feeds      map[feedID]*feed
 	sources    map[uint64]*source // by transfer
 	learned    chan struct{}      // closed, and replaced, when a shelf has changed
@@ -88,7 +90,8 @@ type Store struct {
 func New(config Config, network Network) *Store {
 	s := &Store{
 		config: config, network: network, started: time.Now(), learned: make(chan struct{}), transfers: firstTransfer + uint64(time.Now().UnixMicro()),
-		drafts: map[uint64]*Draft{}, shelves: map[Key]*shelf{}, replicas: map[uint64]*replica{}, feeds: map[feedID]*feed{}, sources: map[uint64]*source{},
+		drafts: map[uint64]*Draft{}, shelves: map[Key]*shelf{}, replicas: map[uint64]*replica{}, named: map[Key][]*replica{},
+		feeds: map[feedID]*feed{}, sources: map[uint64]*source{},
 	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.workers.Go(s.tidy)

@@ -28,8 +28,12 @@ func (s *Store) report(key Key) (a answer) {
 	if sh := s.shelves[key]; sh != nil {
 		a.History = sh.history
 	}
-	for _, r := range s.replicas {
-		if r.Scope == key.Scope && (key.Name == "" || r.Name == key.Name) && !r.hidden && !r.deleted {
+	replicas := slices.Values(s.named[key])
+	if key.Name == "" {
+		replicas = maps.Values(s.replicas)
+	}
+	for r := range replicas {
+		if r.Scope == key.Scope && !r.hidden && !r.deleted {
 			a.Holdings = append(a.Holdings, holding{r.record, s.config.Node, r.missing == 0, r.pull != nil})
 		}
 	}

@@ -11,7 +11,6 @@ import (
 // tensor is a whole one, which may lie in shards. They must form a grid, as those of a DTensor do.
 type tensor struct {
 	proto.Entry
-	tied   bool      // its shards are another's
 	shards []shard   // in row-major order of the grid
 	bounds [][]int64 // where each dimension is cut, from 0 to its length, up to the last one that is
 	row    int64     // the bytes in one step along that dimension
@@ -25,7 +24,7 @@ type shard struct {
 
 // assemble drops the shards that repeat others, and checks that the rest cover the tensor exactly.
 func (t *tensor) assemble() error {
-	t.Start, t.Extent = nil, nil
+	t.Start, t.Extent, t.SameAs = nil, nil, nil
 	if i := slices.IndexFunc(t.shards, func(s shard) bool { return s.start == nil || slices.Equal(s.extent, t.Shape) }); i >= 0 {
 		t.shards, t.Size = t.shards[i:i+1], t.shards[i].size
 		return nil

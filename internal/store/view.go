@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/zeebo/xxh3"
+
 	"p2pd/internal/proto"
 )
 
@@ -20,7 +22,7 @@ type View struct {
 
 func (s *Store) view(r *replica, w Wish) (*View, error) {
 	l := r.layout
-	v := &View{Opened: proto.Opened{Version: r.Number, Entries: []proto.Entry{}}, store: s, replica: r}
+	v := &View{Opened: proto.Opened{Version: r.Number}, store: s, replica: r}
 	switch {
 	case w.Keys != nil:
 		for _, key := range w.Keys {
@@ -41,11 +43,25 @@ func (s *Store) view(r *replica, w Wish) (*View, error) {
 	var end int64
 	for _, t := range v.tensors {
 		end += t.Size
-		if v.ends = append(v.ends, end); v.Opened.Listing == nil {
-			v.Opened.Entries = append(v.Opened.Entries, t.Entry)
-		}
+		v.ends = append(v.ends, end)
+	}
+	if v.Opened.Listing == nil {
+		v.Opened.Entries = l.describe(v.tensors)
 	}
 	return v, nil
+}
+
+// describe marks the tensors that equal an earlier one, since only those may go into memory that is tied.
+func (l *layout) describe(tensors []*tensor) []proto.Entry {
+	entries, firsts := make([]proto.Entry, len(tensors)), map[xxh3.Uint128]*string{}
+	for i, t := range tensors {
+		digest := l.digest(t)
+		entries[i] = t.Entry
+		if entries[i].SameAs = firsts[digest]; firsts[digest] == nil {
+			firsts[digest] = &t.Name
+		}
+	}
+	return entries
 }
 
 // Size is in bytes.

@@ -5,6 +5,7 @@ import gc
 import json
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -74,7 +75,7 @@ def test_an_out_that_does_not_fit_is_not_touched(ends):
     for out, words in [
         ({"a": a}, "has 'b', but out does not"),
         ({"a": a, "b": torch.zeros(3, 2)}, r"float32 \[2, 3\] .* for 'b', but out expects float32 \[3, 2\]"),
-        ({"a": a, "b": torch.zeros(2, 3), "c": a}, "out expects 'c'"),
+        ({"a": a, "b": torch.zeros(2, 3), "c": a.clone()}, "out expects 'c'"),
     ]:
         with pytest.raises(p2pd.MismatchError, match=words):
             worker.fetch("m", out=out)
@@ -84,6 +85,48 @@ def test_an_out_that_does_not_fit_is_not_touched(ends):
     assert (a.all(), b.any()) == (True, False)
 
 
+def test_a_tied_out_takes_a_checkpoint_with_one_of_its_names_but_not_two_values(ends):
+    trainer, worker = ends
+    source, live = tied(1).state_dict(), tied(2)
+    trainer.publish("m", source | {"2.weight": source["2.weight"] + 1})
+    with pytest.raises(p2pd.MismatchError, match=r"'0\.weight' and '2\.weight' share memory in out, but differ"):
+        worker.fetch("m", out=live)
+    assert same(live.state_dict(), tied(2).state_dict())
+    for state in (
+        source | {"2.weight": source["2.weight"].clone()},
+        {k: v for k, v in source.items() if k[:3] != "0.w"},
+    ):
+        trainer.publish("m", state)
+        worker.fetch("m", out=(live := tied(2)))
+        assert same(live.state_dict(), source)
+
+
+def test_a_module_whose_state_is_a_copy_is_refused_as_out(ends):
+    live = torch.nn.Linear(2, 2)
+    live.register_state_dict_post_hook(lambda _, state, *__: state.update(bias=state["bias"].bfloat16()))
+    ends[0].publish("m", live)
+    with pytest.raises(p2pd.InvalidError, match="gives a copy for 'bias'"):
+        ends[1].fetch("m", out=live)
+
+
+def test_a_timeout_that_passes_during_the_copy_does_not_tear_out(ends, monkeypatch):
+    trainer, worker = ends
+    worker.fetch("m", version=(version := trainer.publish("m", {"w": bytes([1]) * (2 << 20)})))
+    write, out = p2pd._piece.Piece.write, {"w": bytearray(2 << 20)}
+    monkeypatch.setattr(p2pd._piece.Piece, "write", lambda *args: (time.sleep(1.1), write(*args)))
+    assert (worker.fetch("m", out=out, timeout=2).version, set(out["w"])) == (version, {1})
+
+
+def test_the_token_comes_from_the_commands_variable_and_weights_can_be_saved(ends, monkeypatch, tmp_path):
+    ends[0].publish("m", {"w": torch.ones(2)}, token="ours")
+    with monkeypatch.context() as patch:
+        patch.setenv("P2PD_TOKEN", "ours")
+        assert ends[1].versions(token="") == []
+        torch.save(ends[1].fetch("m"), tmp_path / "saved")
+        ends[1].delete("m")
+    assert same(torch.load(tmp_path / "saved"), {"w": torch.ones(2)})
+
+
 def test_arguments_that_make_no_sense_are_named(ends):
     trainer, _ = ends
     for call, words in [
@@ -91,6 +134,7 @@ def test_arguments_that_make_no_sense_are_named(ends):
         (lambda: trainer.publish("\udcff", {}), "UTF-8"),
         (lambda: trainer.publish("m", torch.ones(2)), "dict of tensors"),
         (lambda: trainer.publish("m", {"nested": {}}), "'nested'"),
+        (lambda: trainer.publish("m", {}, group="g"), "what Daemon.group returns"),
         (lambda: trainer.fetch("m", keys="weight"), "list of tensors' names"),
         (lambda: trainer.fetch("m", newer_than=1, version=2), "newer_than"),
         (lambda: trainer.delete("m", 0), "version must be"),
@@ -128,7 +172,8 @@ def test_the_ranks_of_a_group_publish_their_keys_as_one_version_or_all_fail(ends
         with ThreadPoolExecutor() as pool:
             return [pool.submit(d.publish, "m", s, group=g) for d, s, g in zip(ends, states, groups, strict=True)]
 
-    first, second = publish({"a": torch.ones(2), "both": torch.ones(1)}, {"b": torch.ones(3), "both": torch.zeros(1)})
+    zero = torch.zeros(1)
+    first, second = publish({"a": torch.ones(2), "both": torch.ones(1)}, {"both": zero, "tied": zero})
     for outcome in publish({"a": torch.ones(2)}, {"b": "text"}):
         with pytest.raises(p2pd.InvalidError, match=r"'b'.*on rank 1"):
             outcome.result()
@@ -137,7 +182,29 @@ def test_the_ranks_of_a_group_publish_their_keys_as_one_version_or_all_fail(ends
             outcome.result()
     weights = ends[1].fetch("m")
     assert weights.version == first.result() == second.result()
-    assert same(weights, {"a": torch.ones(2), "b": torch.ones(3), "both": torch.ones(1)})
+    assert same(weights, {"a": torch.ones(2), "both": torch.ones(1), "tied": zero})
+
+
+class Unreadable:
+    def state_dict(self):
+        raise MemoryError("no room")
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "own_error"), [("m", Unreadable(), MemoryError), (5, {}, p2pd.InvalidError)]
+)
+def test_a_call_that_fails_on_one_rank_fails_on_all_and_the_next_is_of_one_step(ends, name, weights, own_error):
+    groups = form_over(f"steps {name}", ends)
+
+    def train(rank):
+        with pytest.raises(own_error if rank else p2pd.Error, match="." if rank else "rank 1"):
+            ends[rank].publish(*((name, weights) if rank else ("m", {"0": b"1"})), group=groups[rank])
+        return ends[rank].publish("m", {str(rank): b"2"}, group=groups[rank])
+
+    with ThreadPoolExecutor() as pool:
+        (version,) = set(pool.map(train, (0, 1)))
+    assert [v["version"] for v in ends[0].versions()] == [version]
+    assert dict(ends[0].fetch("m")) == {"0": b"2", "1": b"2"}
 
 
 def test_the_commands_move_a_checkpoint_byte_for_byte_and_meet_python(nodes, ends, tmp_path):
@@ -243,5 +310,5 @@ def test_closing_the_connection_under_a_copy_is_an_error_and_no_crash(ends, node
         write(*args)
 
     monkeypatch.setattr(p2pd._piece.Piece, "write", close_first)
-    with pytest.raises((p2pd.DaemonError, p2pd.CancelledError), match=r"closed.*out may hold parts"):
+    with pytest.raises(p2pd.AbortedError, match=r"closed.*out may hold parts"):
         worker.fetch("m", out={"w": bytearray(8 << 20)})

@@ -56,6 +56,14 @@ def publish_and_refill(_rank):
         mesh = init_device_mesh("cpu", (2, 2))
         grid = distribute_tensor(torch.arange(35.0).view(5, 7), mesh, [Shard(1), Shard(0)], src_data_rank=None)
         versions += [daemon.publish("grid", {"w": grid}) for _ in range(10)]
+        if dist.get_rank() != 3:  # it is late for this step
+            with pytest.raises(p2pd.TimeoutError):
+                daemon.publish("late", {"w": grid + 1}, timeout=0.2)
+        dist.barrier()
+        if dist.get_rank() == 3:
+            with pytest.raises(p2pd.AbortedError, match="has given this call up"):
+                daemon.publish("late", {"w": grid + 1})
+        daemon.publish("late", {"w": grid, "tied": grid})
         with pytest.raises(p2pd.InvalidError, match="partial sum"):
             daemon.publish("grid", {"w": DTensor.from_local(torch.ones(2), mesh, [Partial(), Replicate()])})
     return versions
@@ -70,7 +78,9 @@ def test_the_ranks_of_a_sharded_model_publish_one_version_without_gathering(node
         weights = worker.fetch(style)
         assert (weights.version, set(weights)) == (version, set(whole))
         assert all(torch.equal(weights[name], whole[name]) for name in whole)
-    assert torch.equal(worker.fetch("grid")["w"], torch.arange(35.0).view(5, 7))
+    for tensor in (worker.fetch("grid")["w"], *worker.fetch("late").values()):
+        assert torch.equal(tensor, torch.arange(35.0).view(5, 7))
+    assert [(v["tensors"], v["bytes"]) for v in worker.versions("late")] == [(2, 35 * 4)]
 
 
 def die_while_publishing(rank):

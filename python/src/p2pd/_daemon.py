@@ -1,6 +1,5 @@
 """The connection to this node's daemon."""
 
-import hashlib
 import os
 import sys
 import weakref
@@ -13,6 +12,7 @@ from ._channel import Channel
 from ._errors import InvalidError
 from ._group import Group
 from ._operation import Join, Question
+from ._out import Out
 from ._payload import library
 from ._profile import Folder, Nodes, Profile, names
 from ._weights import Opened, Weights
@@ -79,15 +79,13 @@ class Daemon:
         If it holds DTensors, every rank of their meshes calls this, and their shards become one version.
         With a `group`, its ranks do, and each may have other keys. Numbers rise, but not by one.
         """
-        errand, state = Errand(self._channel, "publish", name, token, timeout), _publish.state_of(weights)
+        call = 0 if group is None else _publish.count_call(group)
+        errand = Errand(self._channel, "publish", name, token, timeout)
         if group is not None:
-            return _publish.together(errand, state, group)
-        if peers := _shards.peers(state):
-            ranks, place = peers
-            # The token goes into the group's name too, or jobs that share a name would refuse each other.
-            label = hashlib.sha256(repr((ranks, errand.token)).encode()).hexdigest()[:12]
-            with self.group(f"publish/{name}/{label}", place, len(ranks), token=token, timeout=errand.left()) as own:
-                return _publish.together(errand, state, own)
+            return _publish.in_group(errand, weights, group, call)
+        state = _publish.state_of(weights)
+        if len(ranks := _shards.holders(state)) > 1:
+            return _publish.over_meshes(errand, state, ranks, self.group)
         return _publish.alone(errand, state)
 
     def fetch(
@@ -107,19 +105,18 @@ class Daemon:
 
         Only the tensors in `keys` cross the network. `out`, a dict of tensors or a module, is filled once this node
         holds all of them, verified. With `lazy`, each tensor is made only when it is asked for.
+        The timeout does not cut the copy short. If anything else does, the error is `AbortedError`.
         """
         errand = Errand(self._channel, "fetch", name, token, timeout)
         if (newer_than is not None and version is not None) or (out is not None and (lazy or device is not None)):
             raise InvalidError("newer_than does not go with version, nor out with lazy or device")
         wanted = None if keys is None else _keys(keys)
-        state = None if out is None else _publish.state_of(out)
-        if state is not None and wanted is not None:
-            state = {key: state[key] for key in wanted if key in state}
+        target = None if out is None else Out(out, wanted)
         device = None if device is None else library("torch").check_device(device)
         newer_than = integer("newer_than", newer_than or 0, 0, _MAX_VERSION)
         opened = Opened(errand, wanted, newer_than=newer_than, version=_version(version))
         try:
-            tensors = opened.fill(state) if state is not None else None if lazy else opened.allocate(device)
+            tensors = opened.fill(target) if target else None if lazy else opened.allocate(device)
             return Weights(opened, tensors, device, self)
         except BaseException:
             opened.close()
@@ -139,7 +136,7 @@ class Daemon:
         token: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> list[int]:
-        """Remove one version, or all of a name, from every node. Return the numbers of those that it found."""
+        """Remove one version, or all of a name, from every node. Return their numbers; there must be one."""
         _, found = Errand(self._channel, "delete", name, token, timeout).ask("delete", version=_version(version))
         return [v["version"] for v in found["versions"]]
 

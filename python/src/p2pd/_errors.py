@@ -31,7 +31,7 @@ class PeerLostError(Error):
 
 
 class AbortedError(Error):
-    """The other rank cancelled, timed out or failed after the match."""
+    """The other rank cancelled, timed out or failed after the match; or a fetch failed while it was filling `out`."""
 
 
 class RefusedError(Error):

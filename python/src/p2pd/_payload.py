@@ -128,6 +128,15 @@ class Payload:
         self._measure()
 
 
+def ties(payload: Payload) -> dict[str, str]:
+    """Return, for each array, the name of the first that is the very same memory."""
+    firsts: dict[Any, str] = {}
+    return {
+        name: firsts.setdefault((piece.entry, piece.bounds()), name) if piece.dense and piece.entry[3] else name
+        for name, piece in zip(payload.names, payload.pieces, strict=True)
+    }
+
+
 def compare(given: dict[str, Entry], expected: dict[str, Entry], giver: str, taker: str, shapes: bool = True) -> None:
     """Raise how two sets of arrays differ."""
     for name, entry in given.items():

@@ -34,13 +34,14 @@ def box(tensor: Any) -> tuple[int, ...]:
     return tuple(chunks[0].offsets)
 
 
-def peers(state: Mapping[str, Any]) -> tuple[list[int], int] | None:
-    """Return the ranks that hold shards and this one's place among them, unless it is alone."""
+def own_rank() -> int:
+    return int(sys.modules["torch.distributed"].get_rank())
+
+
+def holders(state: Mapping[str, Any]) -> list[int]:
+    """Return the ranks that hold shards."""
     meshes = {value.device_mesh for value in state.values() if is_sharded(value)}
     ranks = sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()})
-    if len(ranks) < 2:
-        return None
-    own = sys.modules["torch.distributed"].get_rank()
-    if own not in ranks:
-        raise InvalidError(f"rank {own} is in none of the DTensors' meshes, so it has nothing to publish")
-    return ranks, ranks.index(own)
+    if ranks and own_rank() not in ranks:
+        raise InvalidError(f"rank {own_rank()} is in none of the DTensors' meshes, so it has nothing to publish")
+    return ranks

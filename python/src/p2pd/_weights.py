@@ -1,15 +1,20 @@
 """What a fetch returns."""
 
+import collections
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from . import _payload, _shards
-from ._errors import Error, InvalidError, LostError, MismatchError
+from . import _payload
+from ._errors import AbortedError, Error, InvalidError, LostError, MismatchError
+from ._out import Out
 from ._payload import Payload
 from ._piece import Entry
 from ._window import Errand, again
+
+# The least time that a copy from the daemon gets, so that a short timeout does not tear a model.
+_COPY_PATIENCE = 300.0
 
 
 class Opened:
@@ -22,6 +27,7 @@ class Opened:
         self.version: int = opened["version"]
         self.entries: dict[str, Entry] = {}
         self.starts: dict[str, int] = {}
+        self._equals = {e["name"]: e.get("same_as", e["name"]) for e in opened["entries"]}
         end = 0
         for e in opened["entries"]:
             self.entries[e["name"]] = (e.get("kind", ""), e["dtype"], tuple(e["shape"] or ()), e["size"])
@@ -47,6 +53,7 @@ class Opened:
             self.errand.move(self._handle, start, payload, into_store=False)
 
         with self._lock:
+            self.errand.extend(_COPY_PATIENCE)
             again(attempt)
 
     def close(self) -> None:
@@ -57,28 +64,21 @@ class Opened:
         self.read(0, Payload(tensors, True))
         return tensors
 
-    def fill(self, out: Mapping[str, Any]) -> dict[str, Any]:
+    def fill(self, out: Out) -> dict[str, Any]:
         """Check all of `out` before any of it is written."""
-        sharded = {name: value for name, value in out.items() if _shards.is_sharded(value)}
-        payload = Payload({name: _shards.local(v) if name in sharded else v for name, v in out.items()}, True)
-        expected = payload.entries()
-        for name, value in sharded.items():
-            expected[name] = (*expected[name][:2], tuple(value.shape), value.numel() * value.element_size())
-        boxes = {name: _shards.box(value) for name, value in sharded.items()}
         try:
-            _payload.compare(self.entries, expected, f"version {self.version}", "out")
+            out.check(self.entries, self._equals, self.version)
         except MismatchError as error:
             raise MismatchError(f"{self.errand.description}: {error}") from None
         try:
-            if not sharded:
-                payload.reorder(list(self.entries))
-                self.read(0, payload)
-            for name in self.entries if sharded else ():
-                self._fill_one(name, payload.value[name], boxes.get(name))
-        except Error as error:
-            error.args = (f"{error}; out may hold parts of two versions",)
-            raise
-        return {name: out[name] for name in self.entries}
+            if not out.boxes:
+                out.payload.reorder(list(self.entries))
+                self.read(0, out.payload)
+            for name in self.entries if out.boxes else ():
+                self._fill_one(name, out.payload.value[name], out.boxes.get(name))
+        except Error as error:  # a worker that waits out timeouts and lost versions must not serve on after this
+            raise AbortedError(f"{error}; out may hold parts of two versions") from error
+        return {name: out.tensors[name] for name in self.entries}
 
     def _fill_one(self, name: str, target: Any, box: tuple[int, ...] | None) -> None:
         """Read only the rows that a shard is in."""
@@ -125,7 +125,6 @@ class Weights(Mapping[str, Any]):
         if self._closed:
             raise InvalidError(f"version {self.version} of {self.name!r} was fetched lazily, and has been closed")
         tensor = _payload.allocate_one(self._opened.entries[key], self._device)
-        self._opened.errand.renew()
         self._opened.read(self._opened.starts[key], Payload(tensor, True))
         return tensor
 
@@ -143,6 +142,10 @@ class Weights(Mapping[str, Any]):
         self._closed, self._owner = True, None
         if self._release.detach():
             self._opened.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is saved as a state dict is."""
+        return collections.OrderedDict, (), None, None, iter(self.items())
 
     def __enter__(self) -> "Weights":  # noqa: PYI034
         return self

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 from collections.abc import Callable
 from time import monotonic
 from typing import Any, TypeVar
@@ -41,10 +42,13 @@ class Errand:
 
     def __init__(self, channel: Channel, verb: str, name: str, token: str | None, timeout: float | None) -> None:
         self.channel, self.description, self.timeout = channel, f"{verb} {name!r}", seconds(timeout)
-        self.name, self.token = _utf8("name", name), _utf8("token", token or "")
-        self.renew()
+        token = os.environ.get("P2PD_TOKEN", "").strip() if token is None else token
+        self.name, self.token = _utf8("name", name), _utf8("token", token)
+        self._deadline = monotonic() + self.timeout
 
-    def renew(self) -> None:
+    def extend(self, least: float) -> None:
+        """Begin a new wait, of at least so many seconds."""
+        self.timeout = max(self.timeout, least)
         self._deadline = monotonic() + self.timeout
 
     def left(self) -> float:

@@ -1,0 +1,110 @@
+package store
+
+import (
+	"cmp"
+	"slices"
+	"time"
+)
+
+const (
+	// abandonedAfter ends what another node began and has not mentioned since: an uncommitted replica, or a feed.
+	abandonedAfter = time.Minute
+	tidyInterval   = 10 * time.Second
+)
+
+// sweep frees the versions of a name that retention no longer keeps. That waits for the clients that use them,
+// and for the nodes that are fetching them, or a slow one might never finish any version. It needs s.mu.
+func (s *Store) sweep(key Key) {
+	newer, newerWhole := 0, false
+	for _, r := range slices.Clone(s.named[key]) {
+		idle, wanted := time.Since(r.used), false
+		switch {
+		case r.hidden, r.awaited && !r.deleted:
+			wanted = idle < abandonedAfter
+		case r.counts():
+			// A look at a few tensors of newer versions does not cost the node its only whole one.
+			wanted = (newer < s.config.Keep || r.missing == 0 && !newerWhole) && idle < s.config.Age
+			newer, newerWhole = newer+1, newerWhole || r.missing == 0
+		}
+		if !wanted && r.users == 0 && (r.deleted || len(r.feeds)+r.underlies == 0) {
+			s.free(r)
+		}
+	}
+}
+
+// counts reports whether it is one of the versions that the node keeps.
+func (r *replica) counts() bool { return r.settled && !r.hidden && !r.deleted }
+
+// makeRoom frees so many bytes, or none. It takes only from names that have more versions than the node keeps. It needs s.mu.
+func (s *Store) makeRoom(bytes int64) {
+	var spare []*replica
+	for _, versions := range s.named {
+		spare = append(spare, s.surplus(versions)...)
+	}
+	slices.SortStableFunc(spare, byLoss)
+	for i, r := range spare {
+		if bytes -= r.charged; bytes <= 0 {
+			for _, r := range spare[:i+1] {
+				s.free(r)
+			}
+			return
+		}
+	}
+}
+
+// surplus may spare an old version that is in use at the cost of a newer one, though never of the newest.
+func (s *Store) surplus(versions []*replica) []*replica {
+	kept := slices.DeleteFunc(slices.Clone(versions), func(r *replica) bool { return !r.counts() })
+	excess := len(kept) - s.config.Keep
+	if excess <= 0 {
+		return nil
+	}
+	unused := slices.DeleteFunc(kept[1:], func(r *replica) bool { return r.users > 0 })
+	slices.SortFunc(unused, byLoss)
+	return unused[:min(excess, len(unused))]
+}
+
+// byLoss puts first what is missed least. Of versions that are being fetched that is the newest, so that the earliest fetch always ends.
+func byLoss(a, b *replica) int {
+	age := cmp.Compare(a.Number, b.Number)
+	if len(a.feeds) > 0 {
+		age = -age
+	}
+	return cmp.Or(cmp.Compare(min(len(a.feeds), 1), min(len(b.feeds), 1)), cmp.Compare(min(a.underlies, 1), min(b.underlies, 1)), age)
+}
+
+// free needs s.mu.
+func (s *Store) free(r *replica) {
+	for _, f := range s.feeds {
+		if f.replica == r || f.base == r {
+			s.endFeed(f, true)
+		}
+	}
+	delete(s.replicas, r.ID)
+	if s.named[r.Key] = slices.DeleteFunc(s.named[r.Key], func(other *replica) bool { return other == r }); len(s.named[r.Key]) == 0 {
+		delete(s.named, r.Key)
+	}
+	s.refund(&r.allowance)
+}
+
+func (s *Store) tidy() {
+	ticker := time.NewTicker(max(min(tidyInterval, s.config.Age/4), time.Millisecond))
+	defer ticker.Stop()
+	for {
+		select {
+		case <-s.ctx.Done():
+			return
+		case <-ticker.C:
+		}
+		s.mu.Lock()
+		for _, f := range s.feeds {
+			if time.Since(f.used) > abandonedAfter {
+				s.endFeed(f, true)
+			}
+		}
+		for key := range s.named {
+			s.sweep(key)
+		}
+		s.mu.Unlock()
+	}
+}
