@@ -12,7 +12,7 @@ golangci_lint := .tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
 # So that builds, tests and linters share what Go has compiled.
 export CGO_ENABLED := 0
 
-.PHONY: build binaries dist test test-go test-arm64 test-python test-slow lint simulate fuzz bench
+.PHONY: build binaries dist test test-go test-arm64 test-python test-python-waiting test-python-rest test-slow lint simulate fuzz bench
 
 build:
 	go build -o bin/p2pd ./cmd/p2pd
@@ -44,7 +44,15 @@ test-arm64:
 	GOARCH=arm64 go test -exec qemu-aarch64 ./chunk ./internal/reduce ./internal/schedule ./internal/collective
 
 test-python: $(venv)
-	.venv/bin/pytest python
+	$(MAKE) --no-print-directory --jobs=2 test-python-waiting test-python-rest
+
+# These mostly wait, on hosts of their own, so they run beside the rest. Their output comes in one piece.
+waiting := python/tests/test_networks.py python/tests/test_weights_slow_links.py
+test-python-waiting:
+	out=$$(.venv/bin/pytest $(waiting) 2>&1); status=$$?; echo "$$out"; exit $$status
+
+test-python-rest:
+	.venv/bin/pytest python $(addprefix --ignore=,$(waiting))
 
 test-slow: build $(venv)
 	.venv/bin/pytest python -m slow

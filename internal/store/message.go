@@ -32,8 +32,8 @@ type message struct {
 
 type wanted struct{ piece, base int }
 
-func (m message) append(w wire.Writer) wire.Writer {
-	w = w.U8(uint8(m.kind)).U64(m.transfer).U64(m.version).U64(m.base).Bool(m.patient).Int(len(m.pieces))
+func (m message) encode() []byte {
+	w := wire.Writer{}.U8(uint8(m.kind)).U64(m.transfer).U64(m.version).U64(m.base).Bool(m.patient).Int(len(m.pieces))
 	for _, p := range m.pieces {
 		w = w.Int(p.piece).Int(p.base)
 	}
@@ -52,7 +52,7 @@ func parseMessage(encoded []byte) (message, error) {
 	return m, r.Err()
 }
 
-func (s *Store) tell(node string, m message) { s.network.Send(node, m.append(nil)) }
+func (s *Store) tell(node string, m message) { s.network.Send(node, m.encode()) }
 
 // Message takes what another store sent.
 func (s *Store) Message(node string, encoded []byte) error {

@@ -18,7 +18,7 @@ var (
 )
 
 func TestVersion1IsWrittenAndReadAsItWas(t *testing.T) {
-	encoded := vectors.Check(t, "store want", exampleMessage.append(nil))
+	encoded := vectors.Check(t, "store want", exampleMessage.encode())
 	for cut := range len(encoded) + 1 {
 		if got, err := parseMessage(encoded[:cut]); (err == nil) != (cut == len(encoded)) || err == nil && !reflect.DeepEqual(got, exampleMessage) {
 			t.Errorf("cut at %d gave %+v, %v", cut, got, err)
@@ -33,7 +33,7 @@ func TestVersion1IsWrittenAndReadAsItWas(t *testing.T) {
 func FuzzManifest(f *testing.F) {
 	encoded, _ := json.Marshal(exampleManifest)
 	f.Add(encoded)
-	f.Add([]byte(exampleMessage.append(nil)))
+	f.Add(exampleMessage.encode())
 	f.Fuzz(func(t *testing.T, encoded []byte) {
 		_, _ = parseMessage(encoded)
 		var m manifest

@@ -30,7 +30,7 @@ func (c *crossing) Expect(_ string, key stripe.Key, memory []byte) { c.lent[key]
 func (c *crossing) Send(node string, encoded []byte) {
 	if m, _ := parseMessage(encoded); len(m.pieces) > 0 && !c.asked {
 		c.asked, m.kind = true, kindLacks
-		_ = c.store.Message(node, m.append(nil))
+		_ = c.store.Message(node, m.encode())
 	}
 }
 
