@@ -104,11 +104,16 @@ def test_the_hardened_daemon_does_everything(service, lab, peer):
     assert receiving.wait(PATIENCE) == 0
     assert got.read_bytes() == (service.root / "tmp/sent").read_bytes()
 
+    service.run(f"{TRAINER} p2pd publish m /tmp/sent")
+    lab.run(2, lab.binary, "fetch", "m", fetched := lab.folder / "fetched", f"--socket={peer.socket(2)}")
+    assert fetched.read_bytes() == got.read_bytes()
+
     service.run(f"{TRAINER} p2pd bench h2 --duration 1")
     used = [link for link in status(service)["links"] if link["sent_bytes"]]
     assert {link["transport"] for link in used} == {"tcp", "quic"}
     assert {link["interface"] for link in used} == {"eth1", "eth2", "eth3"}
     assert "%eth2" in service.run("ss --tcp --numeric")
+    assert "how busy the processors are" not in service.run("journalctl --unit p2pd")
 
     service.run(f"{TRAINER} p2pd profile dump /tmp/profile")
     assert "h2" in service.run("cat /tmp/profile/*")
