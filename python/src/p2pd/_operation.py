@@ -79,9 +79,8 @@ class Operation:
             error = self.failure(type(own) if kept else _errors.Error, _explain(own))  # type: ignore[arg-type]
             error.__cause__ = None if isinstance(own, _errors.Error) else own
         elif code != _wire.OK:
-            late = (
-                f"timed out after {round(self.timeout, 2) or self.timeout:g} s" if self.given_up else None
-            )  # or else another rank has
+            waited = round(self.timeout, 2) or self.timeout
+            late = f"timed out after {waited:g} s" if self.given_up else None  # or else another rank has
             lead = {_wire.CANCELLED: "cancelled", _wire.TIMED_OUT: late}.get(code)
             error = self.failure(_ERRORS.get(code, _errors.Error), ": ".join(filter(None, (lead, text))))
         elif text:
