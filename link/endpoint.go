@@ -25,9 +25,8 @@ type (
 	// Key names a chunk within a bundle: a Transfer that the receiver never reuses, and an Offset.
 	Key = stripe.Key
 	// Chunk is a Key and its Data. Flows share a bundle equally; Behind is how much of the transfer follows.
+	// Backing is the File and Offset at which Data is mapped, if it may be sent from there with no copy.
 	Chunk = stripe.Chunk
-	// Backing is the File and Offset at which a Chunk's Data is mapped, if it may be sent from there with no copy.
-	Backing = stripe.Backing
 )
 
 // Handler is told what happens. Calls come one at a time, may use the endpoint, and must not block.

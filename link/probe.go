@@ -35,12 +35,10 @@ const (
 // Full size comes first, so that a passing stall is not taken for a black hole.
 var commonMTUs = []int{fullSize, 1500, 1450, 1420, 1400, 1280, 576}
 
-// ProbedPath is what [Probe] learned of one path. It serves `p2pd doctor`, and its fields may change.
-type ProbedPath = probe.Path
-
 // Probe tries, over both transports, every path that an endpoint with this configuration would try to a node with
 // these addresses. It listens on no port, and opens no bundle at either end.
-func Probe(ctx context.Context, config Config, addresses []netip.AddrPort) ([]ProbedPath, error) {
+// It serves `p2pd doctor`, and the fields of its result may change.
+func Probe(ctx context.Context, config Config, addresses []netip.AddrPort) ([]probe.Path, error) {
 	e := &Endpoint{config: config}
 	local, err := netif.List()
 	if err = errors.Join(err, config.validate(), e.SetKeys(config.Keys)); err != nil {
