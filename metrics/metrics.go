@@ -27,8 +27,9 @@ type series struct {
 	sizes, durations, queued prometheus.Observer
 }
 
-// New returns a collector that calls snapshot at each scrape.
-func New(version string, snapshot func() Snapshot) *Collector {
+// New returns a collector that calls snapshot at each scrape. The counters of the given operations and causes
+// start at 0, without which Prometheus would not see the first of anything as an increase.
+func New(version string, operations, causes []string, snapshot func() Snapshot) *Collector {
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
 		return prometheus.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
 	}
@@ -37,7 +38,7 @@ func New(version string, snapshot func() Snapshot) *Collector {
 	}
 	sizes := prometheus.ExponentialBuckets(1<<10, 4, 12) // to 4 GiB
 	times := []float64{25e-6, 100e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 5e-3, 10e-3, 25e-3, 50e-3, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600}
-	return &Collector{
+	c := &Collector{
 		version: version, snapshot: snapshot,
 		operations: counter("p2pd_operations_total", "Operations that have ended, well or not.", "operation"),
 		bytes:      counter("p2pd_operation_bytes_total", "Payload bytes of operations that succeeded.", "operation"),
@@ -46,10 +47,6 @@ func New(version string, snapshot func() Snapshot) *Collector {
 		durations:  histogram("p2pd_operation_duration_seconds", "Time from submission to end, of operations that succeeded.", times),
 		queued:     histogram("p2pd_operation_queued_seconds", "Time from submission until the first byte moved, of operations that succeeded.", times),
 	}
-}
-
-// Declare starts counters at 0, without which Prometheus would not see the first of anything as an increase.
-func (c *Collector) Declare(operations, causes []string) {
 	for _, operation := range operations {
 		c.operations.WithLabelValues(operation)
 		c.bytes.WithLabelValues(operation)
@@ -57,6 +54,7 @@ func (c *Collector) Declare(operations, causes []string) {
 			c.errors.WithLabelValues(operation, cause)
 		}
 	}
+	return c
 }
 
 func (c *Collector) of(operation string) *series {

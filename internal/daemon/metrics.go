@@ -11,7 +11,6 @@ import (
 )
 
 func (d *Daemon) newMetrics() *metrics.Collector {
-	collector := metrics.New(version.String(), d.snapshot)
 	operations, causes := []string{"join", "publish", "fetch", trace.Send.String(), trace.Recv.String()}, []string{}
 	for kind := schedule.Barrier; kind.Valid(); kind++ {
 		operations = append(operations, kind.String())
@@ -19,8 +18,7 @@ func (d *Daemon) newMetrics() *metrics.Collector {
 	for code := proto.Cancelled; code <= proto.Failed; code++ {
 		causes = append(causes, code.String())
 	}
-	collector.Declare(operations, causes)
-	return collector
+	return metrics.New(version.String(), operations, causes, d.snapshot)
 }
 
 func (d *Daemon) count(operation string, code proto.Code, bytes int64) {
