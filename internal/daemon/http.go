@@ -40,7 +40,7 @@ func (d *Daemon) listenHTTP() (net.Listener, error) {
 	registry.MustRegister(d.metrics, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	routes := http.NewServeMux()
 	routes.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes, ErrorHandling: promhttp.ContinueOnError}))
-	routes.Handle("GET /healthz", probe(d.healthy))
+	routes.Handle("GET /healthz", probe(d.Healthy))
 	routes.Handle("GET /readyz", probe(d.ready))
 	d.http = &http.Server{
 		Handler: routes, ConnState: boundConnections(), MaxHeaderBytes: maxHTTPHeaders,
@@ -75,8 +75,8 @@ func probe(check func() error) http.HandlerFunc {
 	}
 }
 
-// healthy takes the lock, so that a daemon that is stuck fails its probe.
-func (d *Daemon) healthy() error {
+// Healthy is the check behind /healthz. It takes the lock, so it does not return while the daemon is stuck.
+func (d *Daemon) Healthy() error {
 	d.mu.Lock()
 	defer d.unlock()
 	if d.stopped() {

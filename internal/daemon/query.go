@@ -3,6 +3,7 @@ package daemon
 // A query is a question from one daemon to another, or to itself, on the control stream.
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -117,7 +118,7 @@ func (d *Daemon) tellQuery(node string, q query) {
 // heardQuery needs d.mu.
 func (d *Daemon) heardQuery(node string, msg []byte) error {
 	r := wire.NewReader(msg)
-	q := query{topic: topic(r.U8()), id: r.U64(), failure: r.Text(), body: []byte(r.Text()), bulk: append([]byte(nil), r.Bytes()...)}
+	q := query{topic: topic(r.U8()), id: r.U64(), failure: r.Text(), body: bytes.Clone(r.Bytes()), bulk: bytes.Clone(r.Bytes())}
 	if r.Err() != nil {
 		return r.Err()
 	}
