@@ -64,24 +64,14 @@ func (d *Daemon) addresses(given []advertised, gossipPort uint16) ([]rendezvous.
 	return all, err
 }
 
-// interfaceAddresses gives loopback only when there is nothing else.
 func (d *Daemon) interfaceAddresses() ([]netip.Addr, error) {
 	if d.config.Bind.IsValid() {
 		return []netip.Addr{d.config.Bind}, nil
 	}
 	addresses, err := netif.List()
-	var outward, loopback []netip.Addr
-	for _, a := range addresses {
-		switch ip := a.Prefix.Addr(); {
-		case !netif.Filter(d.config.Interfaces).Allows(a.Interface):
-		case ip.IsLoopback():
-			loopback = append(loopback, ip)
-		default:
-			outward = append(outward, ip)
-		}
+	var ips []netip.Addr
+	for _, a := range netif.Filter(d.config.Interfaces).Select(addresses) {
+		ips = append(ips, a.Prefix.Addr())
 	}
-	if len(outward) == 0 {
-		return loopback, err
-	}
-	return outward, err
+	return ips, err
 }

@@ -112,25 +112,16 @@ func (e *exam) checkInterfaces(f *findings) bool {
 		f.fail("interfaces", err.Error(), "Correct --interface, and let the process use netlink sockets.")
 		return false
 	}
-	var outward, loopback []string
-	for _, a := range e.addresses {
-		switch ip := a.Prefix.Addr(); {
-		case !netif.Filter(e.Interfaces).Allows(a.Interface):
-		case ip.IsLoopback():
-			loopback = append(loopback, a.Interface)
-		default:
-			outward = append(outward, a.Interface)
-		}
+	var names []string
+	for _, a := range netif.Filter(e.Interfaces).Select(e.addresses) {
+		names = append(names, a.Interface)
 	}
-	if len(outward) == 0 {
-		outward = loopback
-	}
-	if len(outward) == 0 {
+	if len(names) == 0 {
 		f.fail("interfaces", fmt.Sprintf("no interface that is up and has an address matches %q", e.Interfaces), "Correct --interface: `ip -brief address` lists them.")
 		return e.Running
 	}
 	var described []string
-	for _, name := range slices.Compact(slices.Sorted(slices.Values(outward))) {
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) {
 		mtu := interfaceMTU(name)
 		if described = append(described, name+" MTU "+strconv.Itoa(mtu)); mtu < minMTU {
 			f.warn("mtu", fmt.Sprintf("%s has MTU %d, and QUIC and gossip are sized for %d", name, mtu, minMTU),

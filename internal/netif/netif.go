@@ -46,6 +46,24 @@ func (f Filter) Allows(name string) bool {
 	return included || !restricted
 }
 
+// Select returns the addresses of the interfaces that the filter allows, and loopback only when there is nothing else.
+func (f Filter) Select(addresses []Address) []Address {
+	var outward, loopback []Address
+	for _, a := range addresses {
+		switch {
+		case !f.Allows(a.Interface):
+		case a.Prefix.Addr().IsLoopback():
+			loopback = append(loopback, a)
+		default:
+			outward = append(outward, a)
+		}
+	}
+	if len(outward) == 0 {
+		return loopback
+	}
+	return outward
+}
+
 // List returns the addresses of all interfaces that are up, IPv4 first. Link-local ones mean nothing to other nodes and are left out.
 func List() ([]Address, error) {
 	interfaces, err := net.Interfaces()
