@@ -22,8 +22,6 @@ const (
 	exposed fs.FileMode = 0o027
 	// minMTU is what the first packet of QUIC, and a packet of gossip, are sized for.
 	minMTU = 1280
-	// placeholderSize is that of a key.
-	placeholderSize = 32
 )
 
 // checkKey also settles the keys with which to probe.
@@ -36,7 +34,7 @@ func (e *exam) checkKey(f *findings) {
 	keys, err := keyfile.Load(e.KeyFile)
 	if !e.Running {
 		if e.Keys, e.keyless = keys, err != nil; e.keyless {
-			e.Keys = [][]byte{make([]byte, placeholderSize)}
+			e.Keys = [][]byte{keyfile.NewKey()}
 		}
 	}
 	missing := errors.Is(err, fs.ErrNotExist)
