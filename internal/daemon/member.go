@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"p2pd/internal/abridge"
 	"p2pd/internal/collective"
 	"p2pd/internal/proto"
 	"p2pd/internal/trace"
@@ -149,23 +150,11 @@ func (m *member) awaited() string {
 	case len(missing) == 1:
 		reason = fmt.Sprintf("rank %d has not joined", missing[0])
 	case len(missing) > 1:
-		reason = fmt.Sprintf("ranks %s have not joined", abridge(missing))
+		reason = fmt.Sprintf("ranks %s have not joined", abridge.List(missing, maxNamed))
 	}
 	if len(d.askable) == 1 {
 		reason += "; this daemon knows no other node"
 	}
 	problems := d.reachProblems()
 	return strings.Join(append([]string{reason}, problems[:min(len(problems), maxNamed)]...), "; ")
-}
-
-func abridge[T any](items []T) string {
-	var named []string
-	for _, item := range items[:min(len(items), maxNamed)] {
-		named = append(named, fmt.Sprint(item))
-	}
-	text := strings.Join(named, ", ")
-	if len(items) > maxNamed {
-		text += fmt.Sprintf(" and %d more", len(items)-maxNamed)
-	}
-	return text
 }

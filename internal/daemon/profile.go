@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"p2pd/internal/abridge"
 	"p2pd/internal/profile"
 	"p2pd/internal/proto"
 	"p2pd/internal/trace"
@@ -182,7 +183,7 @@ func noneObeyed(nodes []proto.RecordingStatus) error {
 		}
 		causes = append(causes, fmt.Sprintf("node %q: %s", n.Node, n.Error))
 	}
-	return proto.Errorf(proto.PeerLost, "%s", abridge(causes))
+	return proto.Errorf(proto.PeerLost, "%s", abridge.List(causes, maxNamed))
 }
 
 func (p *profiling) forget() {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"p2pd/internal/abridge"
 	"p2pd/internal/proto"
 	"p2pd/rendezvous"
 )
@@ -97,7 +98,7 @@ func (d *Daemon) chooseNodes(request proto.ProfileRequest) (nodes []*profiled, e
 		case slices.ContainsFunc(lost, named):
 			n.absent = errors.New("it had left the cluster, or was lost, before the start")
 		default:
-			return nil, proto.Errorf(proto.Invalid, "there is no node %.128q: the members are %s", name, abridge(slices.Sorted(slices.Values(d.askable))))
+			return nil, proto.Errorf(proto.Invalid, "there is no node %.128q: the members are %s", name, abridge.List(slices.Sorted(slices.Values(d.askable)), maxNamed))
 		}
 		nodes = append(nodes, n)
 	}

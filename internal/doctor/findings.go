@@ -4,11 +4,11 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize/english"
 
+	"p2pd/internal/abridge"
 	"p2pd/internal/proto"
 )
 
@@ -99,14 +99,7 @@ func subjects(visits []visit) string {
 	for _, v := range visits {
 		names = append(names, v.subject)
 	}
-	return some(names)
-}
-
-func some(names []string) string {
-	if len(names) > maxNamesShown {
-		return fmt.Sprintf("%s and %d more", strings.Join(names[:maxNamesShown], ", "), len(names)-maxNamesShown)
-	}
-	return strings.Join(names, ", ")
+	return abridge.List(names, maxNamesShown)
 }
 
 func count(n int, noun string) string { return english.Plural(n, noun, "") }

@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"syscall"
 
+	"p2pd/internal/abridge"
 	"p2pd/internal/keyfile"
 	"p2pd/internal/netif"
 	"p2pd/internal/ports"
@@ -126,7 +127,7 @@ func (e *exam) checkInterfaces(f *findings) bool {
 				fmt.Sprintf("Run `ip link set %s mtu %d` if its network allows, or leave it out with --interface '^%[1]s'.", name, minMTU))
 		}
 	}
-	f.ok("interfaces", some(described))
+	f.ok("interfaces", abridge.List(described, maxNamesShown))
 	return true
 }
 
