@@ -24,11 +24,6 @@ const (
 
 func (op Op) String() string { return reduce.Op(op).String() }
 
-func (f *Future) err() error {
-	_, err := f.Wait()
-	return err
-}
-
 // Barrier returns once every rank has called it.
 //
 // All ranks must start the same collectives in the same order. In each, out and in have one dtype and may overlap in any

@@ -42,16 +42,15 @@ func Connect(ctx context.Context, opts ...Option) (*Daemon, error) {
 	for _, opt := range opts {
 		opt(&o)
 	}
-	socket, err := find(ctx, cmp.Or(o.socket, os.Getenv("P2PD_SOCKET")))
+	c, err := find(ctx, cmp.Or(o.socket, os.Getenv("P2PD_SOCKET")))
 	if err != nil {
 		return nil, &failure{errors.Join(ErrDaemon, ctx.Err()), err.Error()}
 	}
-	c, err := greet(ctx, socket)
-	if err != nil {
-		return nil, &failure{errors.Join(ErrDaemon, ctx.Err()), fmt.Sprintf("the daemon at %s did not accept this client: %v", socket.path, err)}
+	if err := c.greet(ctx); err != nil {
+		return nil, &failure{errors.Join(ErrDaemon, ctx.Err()), fmt.Sprintf("the daemon at %s did not accept this client: %v", c.path, err)}
 	}
 	d := &Daemon{
-		path: socket.path, node: c.welcome.Node, ended: make(chan struct{}),
+		path: c.path, node: c.welcome.Node, ended: make(chan struct{}),
 		ops: map[uint64]*operation{}, groups: map[uint64]*Group{}, regions: map[*Shared]bool{}, staging: map[proto.Use]stagingArea{},
 	}
 	d.adopt(c)
@@ -102,21 +101,18 @@ func find(ctx context.Context, named string) (*connection, error) {
 		strings.Join(paths, " or "))
 }
 
-// greet closes a connection that it cannot use.
-func greet(ctx context.Context, c *connection) (*connection, error) {
-	if err := c.exchangeHellos(ctx); err != nil {
-		c.Close()
-		return nil, err
-	}
-	return c, nil
-}
-
 // refusal is the daemon's answer to a hello that it will not have.
 type refusal string
 
 func (r refusal) Error() string { return string(r) }
 
-func (c *connection) exchangeHellos(ctx context.Context) error {
+// greet closes a connection that it cannot use.
+func (c *connection) greet(ctx context.Context) (err error) {
+	defer func() {
+		if err != nil {
+			c.Close()
+		}
+	}()
 	ctx, cancel := context.WithTimeout(ctx, welcomeTimeout)
 	defer cancel()
 	disarm := context.AfterFunc(ctx, func() { c.Close() })

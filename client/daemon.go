@@ -162,6 +162,13 @@ func (d *Daemon) ask(ctx context.Context, what string, result any, request func(
 	return json.Unmarshal([]byte(op.result), result)
 }
 
+// ending returns why the connection has ended, or is ending.
+func (d *Daemon) ending() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.cause
+}
+
 func (d *Daemon) giveUp() {
 	d.abort(fmt.Errorf("the daemon has not answered for %v: it is frozen or overloaded", confirmTimeout))
 }

@@ -114,8 +114,7 @@ func (s *source) describe() error {
 	if n, _ := s.file.ReadAt(make([]byte, 1), s.info.Size()); n > 0 {
 		return fmt.Errorf("%s holds more than its stated size: it is growing, or is not an ordinary file", s.file.Name())
 	}
-	plain := func(name string, size int64) entry { return entry{name, "buffer", "uint8", []int64{size}, size} }
-	s.description = description{Entries: []entry{plain("", s.info.Size())}}
+	s.description = description{Entries: []entry{plainEntry("", s.info.Size())}}
 	if !strings.EqualFold(filepath.Ext(s.file.Name()), ".safetensors") {
 		return nil
 	}
@@ -123,7 +122,7 @@ func (s *source) describe() error {
 	if err != nil {
 		return fmt.Errorf("%s is not a valid safetensors file: %w", s.file.Name(), err)
 	}
-	typed := description{Batch: true, Entries: []entry{plain("__metadata__", header)}}
+	typed := description{Batch: true, Entries: []entry{plainEntry("__metadata__", header)}}
 	for _, t := range tensors {
 		typed.Entries = append(typed.Entries, entry{t.Name, "", t.DType, t.Shape, t.Size})
 	}

@@ -135,10 +135,14 @@ func (f *Future) Wait() (Message, error) {
 	return Message{Source: f.op.source, Tensors: f.tensors}, nil
 }
 
+func (f *Future) err() error {
+	_, err := f.Wait()
+	return err
+}
+
 // Send returns once rank dst has received the tensors.
 func (g *Group) Send(ctx context.Context, dst int, tag int64, tensors ...Tensor) error {
-	_, err := g.Isend(ctx, dst, tag, tensors...).Wait()
-	return err
+	return g.Isend(ctx, dst, tag, tensors...).err()
 }
 
 // Isend starts a send. The tensors must not change until it has ended.

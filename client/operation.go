@@ -81,9 +81,7 @@ func (d *Daemon) submit(ctx context.Context, op *operation, request func() (fram
 
 	d.writing.Lock()
 	defer d.writing.Unlock()
-	d.mu.Lock()
-	err := d.cause
-	d.mu.Unlock()
+	err := d.ending()
 	var f frame
 	if err == nil {
 		f, err = request()

@@ -42,7 +42,7 @@ func (d *Daemon) reconnect() error {
 		ctx, cancel := context.WithTimeout(context.Background(), redialTimeout)
 		c, err := find(ctx, d.path)
 		if err == nil {
-			c, err = greet(ctx, c)
+			err = c.greet(ctx)
 		}
 		if cancel(); err == nil {
 			return d.takeUp(c)
@@ -112,9 +112,7 @@ func (d *Daemon) endGivenUp(lost string) bool {
 			d.done(op, proto.Done{Code: code, Text: lost + ", and is not back yet"})
 		}
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.cause != nil
+	return d.ending() != nil
 }
 
 func (d *Daemon) takeUp(c *connection) error {

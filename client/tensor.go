@@ -43,10 +43,14 @@ func (e *entry) UnmarshalJSON(encoded []byte) error {
 
 func (e entry) String() string { return fmt.Sprintf("%s %v (%d bytes)", e.dtype, e.shape, e.size) }
 
+func plainEntry(name string, size int64) entry {
+	return entry{name, "buffer", "uint8", []int64{size}, size}
+}
+
 func entryFor(t Tensor) entry {
 	size := int64(len(t.Data))
 	if t.DType == "" {
-		return entry{t.Name, "buffer", "uint8", []int64{size}, size}
+		return plainEntry(t.Name, size)
 	}
 	return entry{t.Name, "", t.DType, t.Shape, size}
 }

@@ -24,9 +24,7 @@ type window struct {
 // through lends use a window. The area stays mapped even if the connection ends meanwhile.
 func (d *Daemon) through(what string, handle uint64, use func(window) error) error {
 	d.writing.Lock()
-	d.mu.Lock()
-	err := d.cause
-	d.mu.Unlock()
+	err := d.ending()
 	var area *workArea
 	if err == nil {
 		area, err = d.lendWorkArea(new(Group))
