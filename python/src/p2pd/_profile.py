@@ -10,6 +10,7 @@ import secrets
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +28,6 @@ Folder = str | os.PathLike[str]
 
 _FORMATS = ("perfetto", "hta")
 _RANK_FILES = "p2pd-rank-*.json.gz"
-_MAX_REQUEST = 4 << 20
 _log = logging.getLogger("p2pd")
 
 
@@ -59,7 +59,7 @@ class Profile:
         self.files: list[Path] = []
         """What has been written to `dump_to`."""
         self._id = self._ask(timeout, action="start", **start)["id"]
-        self._discard = weakref.finalize(self, daemon._channel.later, _Discard(daemon._channel, self._id))
+        self._discard = weakref.finalize(self, daemon._channel.later, partial(_discard, daemon._channel, self._id))
         self._discard.atexit = False
         self._finished, self._numbers = threading.Event(), itertools.count(1)
         self._periodic = None
@@ -121,7 +121,9 @@ class Profile:
             self._end_periodic()
 
     def _ask(self, timeout: float | None, **request: Any) -> dict[str, Any]:
-        result = _ask(self._daemon._channel, seconds(timeout), {"id": self._id, **request})
+        patience, op = seconds(timeout), _question({"id": self._id, **request})
+        self._daemon._channel.run(op, patience)
+        result: dict[str, Any] = op.result
         for node in result.get("nodes", ()) if request["action"] != "discard" else ():
             before = self.nodes.get(name := node["node"], {})
             if "error" in node and "error" not in before:
@@ -165,15 +167,10 @@ class Profile:
             self._periodic.join()
 
 
-class _Discard:
-    """What the channel's thread does for a recording that nobody refers to."""
-
-    def __init__(self, channel: Channel, number: int) -> None:
-        self._channel, self._number = channel, number
-
-    def __call__(self) -> None:
-        with contextlib.suppress(Error):
-            self._channel.start(_question({"action": "discard", "id": self._number}), DEFAULT_TIMEOUT)
+def _discard(channel: Channel, number: int) -> None:
+    """End a recording that nobody refers to. The channel's thread runs this."""
+    with contextlib.suppress(Error):
+        channel.start(_question({"action": "discard", "id": number}), DEFAULT_TIMEOUT)
 
 
 def names(nodes: Nodes) -> list[str]:
@@ -191,14 +188,9 @@ def _check_format(format: str) -> None:
 
 
 def _question(request: dict[str, Any]) -> Question:
-    if len(encoded := json.dumps(request)) > _MAX_REQUEST:
+    if len(encoded := json.dumps(request)) > _wire.MAX_META:
         raise InvalidError("the names are far too long")
     return Question("profile", lambda op: _wire.profile(op, encoded))
-
-
-def _ask(channel: Channel, timeout: float, request: dict[str, Any]) -> dict[str, Any]:
-    channel.run(op := _question(request), timeout)
-    return dict(op.result)
 
 
 def _write(folder: Path, pages: Iterator[tuple[str, bytes]]) -> list[Path]:
