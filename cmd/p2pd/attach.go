@@ -46,9 +46,11 @@ type found struct {
 
 type daemons []found
 
+const inspectedUsage = "`path` of the daemon's socket (default: your own daemon's or the system's, and those of your jobs)"
+
 // inspecting makes cmd a client of every daemon that findDaemons finds.
 func inspecting(cmd *cobra.Command, run func(cmd *cobra.Command, all daemons, args []string) error) *cobra.Command {
-	socket := cmd.Flags().String("socket", "", "`path` of the daemon's socket (default: your own daemon's or the system's, and those of your jobs)")
+	socket := cmd.Flags().String("socket", "", inspectedUsage)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		defer endWithTerminal(cmd)()
 		all, err := findDaemons(cmd.Context(), *socket)

@@ -41,7 +41,7 @@ func doctorCommand() *cobra.Command {
 	settings := pflag.NewFlagSet("serve", pflag.ContinueOnError)
 	s.declareAll(settings)
 	settings.VisitAll(acceptAnyItem)
-	settings.Lookup("socket").Usage = "`path` of the daemon's socket (default: your own daemon's or the system's, and those of your jobs)"
+	settings.Lookup("socket").Usage = inspectedUsage
 	settings.Lookup("key-file").Usage = "`file` of cluster keys (default: your own)"
 	settings.Lookup("join").Usage = "`host[:port]` of a seed to try, without joining it; may be repeated"
 	cmd.Flags().SortFlags = false
@@ -87,7 +87,7 @@ func (s *serveSettings) patient(flags *pflag.FlagSet) (doctor.Patient, error) {
 	p.Name, p.Seeds, p.Interfaces, p.KeyFile = cmp.Or(p.Name, hostname, "localhost"), tidy(p.Seeds), tidy(p.Interfaces), s.keyFile
 	if p.DefaultKeyFile = p.KeyFile == ""; p.DefaultKeyFile {
 		folder, _ := os.UserConfigDir() // with no home, the key is reported as missing
-		p.KeyFile = filepath.Join(cmp.Or(folder, "$HOME/.config"), "p2pd", "key")
+		p.KeyFile = filepath.Join(cmp.Or(folder, "$HOME/.config"), ownKey)
 		p.DefaultKeyFile = folder != ""
 	}
 	return p, nil

@@ -30,6 +30,9 @@ import (
 
 const defaultLinkPort, defaultHTTPPort = 7460, 7462
 
+// ownKey is the default key file, within the user's configuration folder.
+const ownKey = "p2pd/key"
+
 // linkSettings are the flags that serve and demo share.
 type linkSettings struct {
 	config     daemon.Config
@@ -208,7 +211,7 @@ func quietLibraries(to *slog.Logger) {
 
 func ownKeyFile(log *slog.Logger) (string, error) {
 	folder, err := os.UserConfigDir()
-	path := filepath.Join(folder, "p2pd", "key")
+	path := filepath.Join(folder, ownKey)
 	if _, missing := os.Stat(path); err == nil && missing == nil {
 		return path, nil
 	}

@@ -200,9 +200,6 @@ func memberRows(members []client.Member) (rows [][]string) {
 }
 
 func linkRows(links []client.LinkStatus) (rows [][]string) {
-	if len(links) > 0 {
-		rows = append(rows, []string{"PEER", "TAG", "ROLE", "TRANSPORT", "INTERFACE", "CC", "RTT", "SENT", "RECEIVED"})
-	}
 	for _, l := range links {
 		if !l.Encrypted {
 			l.Transport += " plain"
@@ -214,5 +211,5 @@ func linkRows(links []client.LinkStatus) (rows [][]string) {
 			l.Peer, strconv.Itoa(l.Tag), l.Role, l.Transport, l.Interface, l.Congestion, secondsText(l.RTTSeconds), bytesText(l.SentBytes), bytesText(l.ReceivedBytes),
 		})
 	}
-	return rows
+	return withHeader(rows, "PEER", "TAG", "ROLE", "TRANSPORT", "INTERFACE", "CC", "RTT", "SENT", "RECEIVED")
 }
