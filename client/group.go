@@ -8,10 +8,10 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"p2pd/internal/headroom"
 	"p2pd/internal/proto"
 )
 
@@ -170,8 +170,8 @@ func (g *Group) Irecv(ctx context.Context, src int, tag int64, out ...Tensor) *F
 		case err != nil:
 		case len(out) > 0:
 			f.tensors, err = sent.fit(out, own, "the send", "the receive")
-		case size > proto.MaxInline && size > installedMemory():
-			err = &failure{ErrLimit, fmt.Sprintf("a message of %d bytes is larger than this machine's memory", size)}
+		case size > proto.MaxInline && size > memoryLimit():
+			err = &failure{ErrLimit, fmt.Sprintf("a message of %d bytes is larger than the memory of this machine or container", size)}
 		default:
 			f.tensors = sent.allocate()
 		}
@@ -240,11 +240,5 @@ func (g *Group) recv(ctx context.Context, op *operation, f proto.Recv, err error
 	})
 }
 
-// installedMemory bounds what a receive allocates, since Go cannot recover from an allocation that fails.
-func installedMemory() int64 {
-	var info unix.Sysinfo_t
-	if unix.Sysinfo(&info) != nil {
-		return math.MaxInt64
-	}
-	return int64(info.Totalram+info.Totalswap) * int64(info.Unit)
-}
+// memoryLimit bounds what a receive allocates, since Go cannot recover from an allocation that fails.
+var memoryLimit = sync.OnceValue(headroom.Memory)
