@@ -3,9 +3,11 @@
 import statistics
 import subprocess
 from pathlib import Path
+from typing import Any
 
-from contenders import Contender, Iperf, Job
-from netlab import Cluster, Lab, address
+from contenders import Iperf, Job
+from mpi import Mpi
+from netlab import Cluster, Lab
 from report import Report
 from speed import compare_delays, measure
 
@@ -17,50 +19,12 @@ OPERATIONS = ("all_reduce", "reduce_scatter")
 class Collective(Job):
     script = HERE / "collective_rank.py"
 
-    def __init__(self, lab: Lab, cluster: Cluster | None, *options: str, size: int = TENSOR, rounds: int = 1) -> None:
-        super().__init__(lab, cluster, *options, f"--ranks={lab.hosts}", size=size, rounds=rounds)
-        self.least_sent = size // 2
+    def __init__(self, lab: Lab, cluster: Cluster | None, *options: str, size: int = TENSOR, **rest: Any) -> None:
+        super().__init__(lab, cluster, *options, f"--ranks={lab.hosts}", size=size, **rest)
+        self.share_sent = 0.5
 
     def combine(self, by_rank: list[list[float]]) -> list[float]:
         return list(map(max, *by_rank))
-
-
-class Mpi(Contender):
-    """Open MPI over TCP. It is started for each turn, since idle ranks spin."""
-
-    def __init__(self, lab: Lab, operation: str, rounds: int = 1) -> None:
-        super().__init__()
-        self.lab, self.rounds, program = lab, rounds, lab.folder / "mpi_rank"
-        subprocess.run(["mpicc", "-O2", "-o", program, HERE / "mpi_rank.c"], check=True)
-        settings = {
-            "plm_rsh_agent": HERE / "lab" / "mpi-agent",
-            "plm_rsh_no_tree_spawn": 1,
-            "oob_tcp_if_include": "eth1",
-            "pml": "ob1",
-            "btl": "tcp,self",
-            "btl_tcp_if_include": ",".join(f"eth{rail}" for rail in range(1, lab.rails + 1)),
-            "mpi_yield_when_idle": 1,  # the hosts share their cores
-        }
-        hosts = ",".join(address(host) for host in range(1, lab.hosts + 1))
-        self.command: list[object] = [
-            "env",
-            f"LAB={lab.name}",
-            "mpirun",
-            "--allow-run-as-root",
-            "--bind-to",
-            "none",
-            "-H",
-            hosts,
-        ]
-        self.command += [word for setting in settings.items() for word in ("--mca", *setting)]
-        self.command += [program, operation, TENSOR, rounds]
-
-    def take_turn(self) -> None:
-        before = self.lab.sent_bytes(2)
-        self.speeds += [TENSOR * 8 / float(seconds) / 1e9 for seconds in self.lab.run(1, *self.command).split()]
-        if self.lab.sent_bytes(2) - before < TENSOR // 2 * self.rounds:
-            raise RuntimeError("Open MPI's bytes did not cross the interfaces")
-        self.congestion = self.lab.default_congestion()
 
 
 def _against_both(
@@ -71,7 +35,7 @@ def _against_both(
         contenders = {
             f"p2pd, {operation}": Collective(lab, cluster, operation, rounds=ours),
             f"Gloo, {operation}": Collective(lab, None, operation, rounds=theirs),
-            f"Open MPI, {operation}": Mpi(lab, operation, theirs),
+            f"Open MPI, {operation}": Mpi(lab, operation, TENSOR, theirs),
         }
         speed, *peers = measure(contenders, turns, report).values()
         report.at_least(f"{operation}, p2pd / the faster peer", speed / max(peers), target)

@@ -5,8 +5,10 @@ make bench CASES="cloud wan"    some of them
 """
 
 import argparse
+import functools
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import collectives
@@ -16,10 +18,13 @@ import pytorch
 import recording
 import restarts
 import speed
+import sweep
 import weight_sync
 from report import Report
 
-CASES = {
+CASES: dict[str, Callable[[Path, int, Report], None]] = {
+    **{f"sizes-{profile}": functools.partial(sweep.sizes, profile) for profile in sweep.TUNINGS},
+    "first": sweep.first_transfer,
     "cloud": speed.cloud,
     "open": speed.unshaped,
     "latency": speed.latency,
@@ -56,6 +61,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--binary", type=Path, default=Path(__file__).parents[1] / "bin" / "p2pd")
     parser.add_argument("--turns", type=int, default=5, help="how often each contender runs; the median counts")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="put each case's results in this JSON file")
     args = parser.parse_args()
     if unknown := [case for case in args.cases if case not in CASES]:
         parser.error(f"there is no case {unknown[0]!r}: choose from {', '.join(CASES)}")
@@ -65,7 +71,7 @@ def main() -> None:
         )
     if os.geteuid():
         parser.error("the lab needs root, for namespaces; the daemons in it run as nobody")
-    report = Report()
+    report = Report(args.save)
     for case in args.cases or [case for case in CASES if case != "cuda"]:
         with report.case(case):
             CASES[case](args.binary, args.turns, report)

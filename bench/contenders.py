@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from netlab import Cluster, Lab, address
@@ -15,6 +15,8 @@ from netlab import Cluster, Lab, address
 TENSOR = 256 << 20
 IPERF_FLOWS = 8
 _ports = itertools.count(20000)
+
+Rank = subprocess.Popen[str]
 
 
 class Contender:
@@ -42,6 +44,7 @@ class Job(Contender):
     """A rank on each host: p2pd's if there is a cluster, and otherwise Gloo's."""
 
     script = Path(__file__).with_name("rank.py")
+    patience = 600
 
     def __init__(
         self,
@@ -54,40 +57,45 @@ class Job(Contender):
     ) -> None:
         super().__init__()
         self.lab, self.cluster, self.size, self.rounds = lab, cluster, size, rounds
-        self.least_sent = size  # by host 1, in a round
+        self.share_sent = 1.0  # of the size: the least that host 1 sends in a round
         self.seconds: list[float] = []
-        self.wire_shares: list[float] = []  # of each run: what the kernel counted, over least_sent
-        port = str(next(_ports))
+        self.wire_shares: list[float] = []  # of each run: what the kernel counted, over that least
+        self.ranks = self.launch(options, env or {})
+
+    def launch(self, options: Sequence[str], env: Mapping[str, str]) -> list[Rank]:
+        port, cluster = str(next(_ports)), self.cluster
         # Gloo takes its address from the hostname unless it is told an interface. On rails it gets the fastest.
         variables = {
             "MASTER_ADDR": address(1),
             "MASTER_PORT": port,
             "GLOO_SOCKET_IFNAME": "eth1",
             "TORCH_CPP_LOG_LEVEL": "ERROR",
-            **(env or {}),
+            **env,
         }
-        command = [sys.executable, self.script, "p2pd" if cluster else "gloo"]
-        self.ranks = [
-            lab.spawn(
+        return [
+            self.spawn(
                 rank + 1,
-                *(*command, rank, "--group", port, "--size", size, *options),
-                env=variables | ({"P2PD_SOCKET": str(cluster.socket(rank + 1))} if cluster else {}),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+                [sys.executable, self.script, "p2pd" if cluster else "gloo", rank, "--group", port, *options],
+                variables | ({"P2PD_SOCKET": str(cluster.socket(rank + 1))} if cluster else {}),
             )
-            for rank in range(lab.hosts)
+            for rank in range(self.lab.hosts)
         ]
+
+    def spawn(self, host: int, command: Sequence[object], env: Mapping[str, str]) -> Rank:
+        return self.lab.spawn(host, *command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def begin(self, rounds: int) -> None:
         for rank in self.ranks:
-            print(rounds, file=rank.stdin, flush=True)
+            print(rounds, self.size, file=rank.stdin, flush=True)
 
-    def ended(self) -> bool:
+    def ended(self, within: float = 0) -> bool:
         assert self.ranks[0].stdout
-        return bool(select.select([self.ranks[0].stdout], [], [], 0)[0])
+        return bool(select.select([self.ranks[0].stdout], [], [], within)[0])
 
     def end(self) -> list[float]:
         """Return the seconds of the rounds that were begun."""
+        if not self.ended(self.patience):
+            raise TimeoutError(f"{self.ranks[0].args!r} has not answered for {self.patience} s")
         lines = [rank.stdout.readline() for rank in self.ranks if rank.stdout]
         if not all(lines):
             raise RuntimeError("a rank failed")
@@ -100,7 +108,7 @@ class Job(Contender):
         before, saved_before = self.lab.sent_bytes(1), self._saved()
         self.begin(rounds)
         seconds = self.end()
-        crossed, payload = self.lab.sent_bytes(1) - before, self.least_sent * rounds
+        crossed, payload = self.lab.sent_bytes(1) - before, int(self.size * self.share_sent) * rounds
         if crossed + self._saved() - saved_before < payload:
             raise RuntimeError(f"{payload} bytes were sent, but only {crossed} crossed the interfaces")
         self.wire_shares.append(crossed / max(payload, 1))
@@ -122,7 +130,7 @@ class Job(Contender):
             links = self.cluster.status(1)["links"]
             links = [link for link in links if link["role"] == "out"] or links
             self.congestion = f"{len(links)} x " + "+".join(sorted({link["congestion"] for link in links}))
-        else:  # Gloo sets none
+        else:  # the peers set none
             self.congestion = self.lab.default_congestion()
 
     def stop(self) -> None:

@@ -1,14 +1,9 @@
-"""One of the two ranks of a timed case, for p2pd or Gloo.
-
-For each number on standard input it runs that many rounds, and prints their times as a line of JSON.
-Both backends run the same steps on the same tensors, and every result is checked.
-"""
+"""One of the two ranks of a timed send. p2pd and Gloo run the same steps on the same tensors, and every result is checked."""
 
 import argparse
-import json
-import sys
+import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +11,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import p2pd.torch
+import rounds
+from tensors import identical, random_bits, ways
 
 
 class Torch:
@@ -30,9 +27,26 @@ class Torch:
         dist.recv(tensor, self.peer)
 
     def exchange(self, source: Any, target: Any) -> None:
-        for work in (dist.irecv(target, self.peer), dist.isend(source, self.peer)):
-            assert work
-            work.wait()
+        _wait([dist.irecv(target, self.peer), dist.isend(source, self.peer)])
+
+
+class Striped(Torch):
+    """Gloo takes a message's connection from its tag."""
+
+    def __init__(self, rank: int, connections: int) -> None:
+        super().__init__("gloo", rank)
+        self._connections = connections
+
+    def send(self, tensor: Any) -> None:
+        _wait([dist.isend(part, self.peer, tag=tag) for tag, part in enumerate(ways(tensor, self._connections))])
+
+    def recv(self, tensor: Any) -> None:
+        _wait([dist.irecv(part, self.peer, tag=tag) for tag, part in enumerate(ways(tensor, self._connections))])
+
+
+def _wait(works: list[Any]) -> None:
+    for work in works:
+        work.wait()
 
 
 class P2pd:
@@ -47,29 +61,19 @@ class P2pd:
         self.group.recv(self.peer, out=tensor)
 
     def exchange(self, source: Any, target: Any) -> None:
-        for future in (self.group.irecv(self.peer, out=target), self.group.isend(source, self.peer)):
-            future.wait()
+        _wait([self.group.irecv(self.peer, out=target), self.group.isend(source, self.peer)])
 
 
-def incompressible(size: int, seed: int) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randint(-(2**31), 2**31, (size // 4,), dtype=torch.int32, generator=generator)
-
-
-def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
-    a, b = (tensor.view(torch.int32) for tensor in (a, b))
-    return bool((a.numpy() == b.numpy()).all())  # several times faster than torch.equal
-
-
-def make_tensors(args: argparse.Namespace) -> tuple[Any, Any, Sequence[torch.Tensor]]:
+def make_tensors(args: argparse.Namespace, size: int) -> tuple[Any, Any, Sequence[torch.Tensor]]:
     """Return what this rank sends, what it receives into, and the parts that it should then find there."""
     if args.weights:
         weights = {name: tensor.clone() for name, tensor in load_file(args.weights).items()}
         return weights, {name: torch.zeros_like(tensor) for name, tensor in weights.items()}, list(weights.values())
-    source, expected = incompressible(args.size, args.rank), incompressible(args.size, 1 - args.rank)
-    target = torch.zeros_like(source)
+    sent, received = (size if args.both_ways or args.rank == rank else 4 for rank in (0, 1))
+    source, expected = random_bits(sent, args.rank), random_bits(received, 1 - args.rank)
+    target = torch.zeros_like(expected)
     if args.shared:
-        source, target = (p2pd.empty(len(source), torch.int32).copy_(t) for t in (source, target))
+        source, target = (p2pd.empty(len(t), torch.int32).copy_(t) for t in (source, target))
     if not args.pieces:
         return source, target, [expected]
     outgoing, incoming = (
@@ -78,32 +82,30 @@ def make_tensors(args: argparse.Namespace) -> tuple[Any, Any, Sequence[torch.Ten
     return outgoing, incoming, expected.chunk(args.pieces)
 
 
-def make_step(args: argparse.Namespace, peer: Torch | P2pd) -> tuple[Callable[[], None], Callable[[], None]]:
-    """Return the timed step, and the check and reset that follows each."""
-    outgoing, incoming, expected = make_tensors(args)
-    note = torch.zeros(1)
+def prepare(args: argparse.Namespace, peer: Torch | P2pd, size: int) -> rounds.Round:
+    outgoing, incoming, expected = make_tensors(args, size)
+    parts = list(incoming.values()) if isinstance(incoming, dict) else [incoming]
+    answer = functools.partial(peer.send if args.rank else peer.recv, torch.zeros(1))
 
-    def step() -> None:
+    def run(last: bool) -> float:
+        answer()  # rank 1 says when it has finished checking, so that none of that is timed
+        start = time.perf_counter()
         if args.both_ways:
             peer.exchange(outgoing, incoming)
         elif args.rank == 0:
             peer.send(outgoing)
         else:
             peer.recv(incoming)
-        if args.rank == 0:
-            peer.recv(note)
-        else:
-            peer.send(note)
-
-    def check() -> None:
-        if args.both_ways or args.rank == 1:
-            parts = list(incoming.values()) if isinstance(incoming, dict) else [incoming]
+        answer()
+        seconds = time.perf_counter() - start
+        if (args.both_ways or args.rank == 1) and (last or not args.stream):
             if not all(map(identical, parts, expected)):
                 raise SystemExit(f"rank {args.rank} received wrong data")
             for part in parts:
                 part.zero_()
+        return seconds
 
-    return step, check
+    return run
 
 
 def main() -> None:
@@ -111,8 +113,8 @@ def main() -> None:
     parser.add_argument("backend", choices=["p2pd", "gloo"])
     parser.add_argument("rank", type=int)
     parser.add_argument("--group", default="bench")
-    parser.add_argument("--size", type=int, required=True)
     parser.add_argument("--torch", action="store_true", help="use p2pd through torch.distributed")
+    parser.add_argument("--ways", type=int, help="stripe by hand over this many of Gloo's connections")
     parser.add_argument("--both-ways", action="store_true")
     parser.add_argument("--shared", action="store_true", help="use p2pd.empty tensors")
     parser.add_argument("--pieces", type=int, help="send a dict of this many tensors")
@@ -120,23 +122,12 @@ def main() -> None:
     parser.add_argument("--stream", action="store_true", help="check only the last round, so that the links never rest")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    peer = P2pd(args.rank, args.group) if args.backend == "p2pd" and not args.torch else Torch(args.backend, args.rank)
-    step, check = make_step(args, peer)
-    ready = torch.zeros(1)
-    for line in sys.stdin:
-        times = []
-        for left in reversed(range(int(line))):
-            # Rank 1 says when it has finished checking, so that none of that is timed.
-            if args.rank == 0:
-                peer.recv(ready)
-            else:
-                peer.send(ready)
-            start = time.perf_counter()
-            step()
-            times.append(time.perf_counter() - start)
-            if not args.stream or not left:
-                check()
-        print(json.dumps(times), flush=True)
+    peer: Torch | P2pd
+    if args.backend == "p2pd" and not args.torch:
+        peer = P2pd(args.rank, args.group)
+    else:
+        peer = Striped(args.rank, args.ways) if args.ways else Torch(args.backend, args.rank)
+    rounds.serve(functools.partial(prepare, args, peer))
 
 
 if __name__ == "__main__":

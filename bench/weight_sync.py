@@ -76,7 +76,7 @@ def fan_out(binary: Path, turns: int, report: Report) -> None:
         for daemon in daemons:
             daemon.close()
     for count, times in seconds.items():
-        report.figure(f"{count} fetching", statistics.median(times), f"s  ({min(times):.2f} to {max(times):.2f})")
-        report.figure("  the publisher sent", statistics.median(uplink[count]), "of the model")
+        report.figure(f"{count} fetching", statistics.median(times), "s")
+        report.figure(f"the publisher sent to {count}", statistics.median(uplink[count]), "of the model")
     one, many = map(statistics.median, seconds.values())
     report.at_most(f"time for {FETCHERS} / time for one", many / one, 1.6)

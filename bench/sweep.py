@@ -1,0 +1,108 @@
+"""Every contender at every size, on each profile: the peers on their defaults, and at the best settings found."""
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from collectives import Collective
+from contenders import Iperf, Job, race
+from mpi import Mpi
+from netlab import Cluster, Lab
+from report import Report
+
+KIB, MIB = 1 << 10, 1 << 20
+SIZES = (4, 4 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB)
+# It takes long enough to need neither a warm-up nor turns, and too much memory for all to hold at once.
+LARGEST = 1024 * MIB
+TURN_SECONDS, MOST_ROUNDS = 0.15, 200
+
+
+class Tuning(NamedTuple):
+    gloo_interfaces: list[str]
+    mpi: Mapping[str, object]
+
+
+def _mpi_links(links: int) -> dict[str, object]:
+    """Open MPI sends a large message as one put on one link. With put taken from the flags, it stripes."""
+    return {
+        "btl_tcp_links": links,
+        "btl_tcp_flags": "send,inplace,need-ack,need-csum",
+        "pml_ob1_max_send_per_range": links,
+        "pml_ob1_send_pipeline_depth": 64,
+    }
+
+
+TUNINGS = {
+    "open": Tuning(["eth1"] * 2, _mpi_links(2)),
+    "cloud": Tuning(["eth1"] * 16, _mpi_links(32)),
+    "rails": Tuning(
+        ["eth1", "eth2", "eth1", "eth3", "eth1", "eth2", "eth1"],
+        {"btl_tcp_bandwidth_eth1": 2000, "btl_tcp_bandwidth_eth2": 1000, "btl_tcp_bandwidth_eth3": 500},
+    ),
+    "wan": Tuning(["eth1"] * 16, _mpi_links(32)),
+}
+
+
+def _contenders(lab: Lab, clusters: Mapping[str, Cluster], work: str) -> dict[str, Job]:
+    def job(cluster: Cluster | None, *options: str, env: Mapping[str, str] | None = None) -> Job:
+        if work == "send":
+            return Job(lab, cluster, *options, env=env)
+        return Collective(lab, cluster, work, *options, env=env)
+
+    interfaces, mpi = TUNINGS[lab.profile]
+    return {
+        **{name: job(cluster) for name, cluster in clusters.items()},
+        "Gloo": job(None),
+        "Gloo, tuned": job(None, f"--ways={len(interfaces)}", env={"GLOO_SOCKET_IFNAME": ",".join(interfaces)}),
+        "Open MPI": Mpi(lab, work, 4),
+        "Open MPI, tuned": Mpi(lab, work, 4, tuning=mpi),
+    }
+
+
+def _take_turns(jobs: Mapping[str, Job], size: int, turns: int) -> dict[str, float]:
+    for job in jobs.values():
+        job.size, job.seconds = size, []
+        job.rounds = max(1, min(MOST_ROUNDS, int(TURN_SECONDS / min(job.run(2 if size <= MIB else 1)))))
+    for _ in range(turns):
+        for job in jobs.values():
+            job.seconds += job.run(job.rounds)
+    return {name: statistics.median(job.seconds) for name, job in jobs.items()}
+
+
+def _finish(job: Job) -> float:
+    job.size = LARGEST
+    seconds = statistics.median(job.run(3 if job.lab.profile == "open" else 1))
+    job.stop()
+    return seconds
+
+
+def sizes(profile: str, binary: Path, turns: int, report: Report) -> None:
+    with Lab(profile, binary, loss=0.001) as lab:
+        clusters = {"p2pd": Cluster(lab).start()}
+        if profile == "open":
+            clusters["p2pd, plain"] = Cluster(lab, "--encrypt=false").start()
+        iperf = {"iperf3": Iperf(lab, rails=tuple(range(1, lab.rails + 1)), seconds=3 if profile == "wan" else 1)}
+        race(iperf, turns)
+        report.speeds(iperf)
+        for work in ("send", "all_reduce"):
+            jobs = _contenders(lab, clusters, work)
+            for size in SIZES:
+                report.point(work, size, _take_turns(jobs, size, turns))
+            report.point(work, LARGEST, {name: _finish(job) for name, job in jobs.items()})
+
+
+def first_transfer(binary: Path, turns: int, report: Report) -> None:
+    """The first send of a new job on new daemons, which must open links and allocate staging."""
+    for profile in ("open", "cloud", "wan"):
+        with Lab(profile, binary, loss=0.001) as lab:
+            seconds: dict[str, list[float]] = {}
+            for _ in range(turns):
+                cluster = Cluster(lab).start()
+                for name, job in {"p2pd": Job(lab, cluster, size=MIB), "Gloo": Job(lab, None, size=MIB)}.items():
+                    job.run(0)
+                    seconds.setdefault(name, []).append(job.run(1)[0])
+                    job.stop()
+                cluster.stop()
+        for name, times in seconds.items():
+            report.figure(f"{profile}, {name}", statistics.median(times) * 1e3, "ms")

@@ -1,0 +1,35 @@
+"""What the ranks send. A random tile is repeated, since drawing a gibibyte takes longer than sending it."""
+
+import torch
+
+# In elements. It is longer than any block that the codec sees, and prime, so that a misplaced chunk shows.
+_TILE = 1_048_573
+
+
+def _draw(low: int, high: int, seed: int) -> torch.Tensor:
+    return torch.randint(low, high, (_TILE,), dtype=torch.int32, generator=torch.Generator().manual_seed(seed))
+
+
+def _tiled(tile: torch.Tensor, size: int) -> torch.Tensor:
+    count = size // tile.itemsize
+    return torch.cat([tile] * (count // _TILE) + [tile[: count % _TILE]])
+
+
+def random_bits(size: int, seed: int) -> torch.Tensor:
+    return _tiled(_draw(-(2**31), 2**31, seed), size)
+
+
+def addends(size: int, *ranks: int) -> torch.Tensor:
+    """Return the sum of these ranks' float32 values, which is exact for up to 4. Spread exponents defeat compression."""
+    mantissas = torch.stack([_draw(-(2**22), 2**22, 1 + rank) for rank in ranks]).sum(0)
+    return _tiled(torch.ldexp(mantissas.float(), _draw(-126, 103, 0)), size)
+
+
+def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
+    a, b = (tensor.cpu().view(torch.int32) for tensor in (a, b))
+    return bool((a.numpy() == b.numpy()).all())  # several times faster than torch.equal
+
+
+def ways(tensor: torch.Tensor, most: int) -> tuple[torch.Tensor, ...]:
+    """Cut a tensor for a Gloo that has several connections. One operation uses one of them, so the caller must stripe."""
+    return tensor.chunk(max(1, min(most, tensor.nbytes >> 17)))
