@@ -60,12 +60,11 @@ func (e *Endpoint) welcome(c conn, from net.Addr, establish func(context.Context
 		if err == nil {
 			b, reply, err = e.answer(c)
 		}
-		leave()
-		if !disarm() {
-			err = fmt.Errorf("no handshake within %v", handshakeTimeout)
-		}
-		if errors.Is(err, net.ErrClosed) {
+		switch evicted, late := leave(), !disarm(); {
+		case evicted:
 			err = fmt.Errorf("it was the oldest of %d unfinished handshakes", maxHandshakes)
+		case late:
+			err = fmt.Errorf("no handshake within %v", handshakeTimeout)
 		}
 		if err != nil && e.ctx.Err() == nil {
 			e.refused.Add(1)

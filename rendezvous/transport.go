@@ -80,10 +80,10 @@ type stream struct {
 	transport *transport
 	read      atomic.Int64
 	disarm    func() bool
-	leave     func()
+	leave     func() bool
 }
 
-func (t *transport) track(conn net.Conn, leave func()) *stream {
+func (t *transport) track(conn net.Conn, leave func() bool) *stream {
 	return &stream{Conn: conn, transport: t, disarm: context.AfterFunc(t.ctx, func() { conn.Close() }), leave: leave}
 }
 
@@ -193,7 +193,7 @@ func (t *transport) DialAddressTimeout(to memberlist.Address, timeout time.Durat
 		t.working[to.Name] = candidates[winner]
 		t.cluster.mu.Unlock()
 	}
-	return t.track(conns[winner], func() {}), nil
+	return t.track(conns[winner], func() bool { return false }), nil
 }
 
 func (t *transport) FinalAdvertiseAddr(string, int) (net.IP, int, error) {

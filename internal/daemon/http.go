@@ -58,7 +58,7 @@ func boundConnections() func(net.Conn, http.ConnState) {
 			leaves.Store(conn, open.Enter(conn))
 		case http.StateClosed:
 			stored, _ := leaves.LoadAndDelete(conn)
-			if leave, ok := stored.(func()); ok {
+			if leave, ok := stored.(func() bool); ok {
 				leave()
 			}
 		}

@@ -133,7 +133,7 @@ func (s *session) interrupt(cause error) {
 	}
 }
 
-func (s *session) serve(greeted func()) error {
+func (s *session) serve(greeted func() bool) error {
 	control := make([]byte, unix.CmsgSpace(4*maxPassedFiles))
 	frames := proto.Scanner{Read: func(p []byte) (int, error) {
 		s.daemon.mu.Lock()

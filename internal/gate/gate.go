@@ -22,22 +22,30 @@ type Gate struct {
 	waiting list.List
 }
 
-// Enter counts c until leave is called, which may be done more than once.
-func (g *Gate) Enter(c io.Closer) (leave func()) {
+type guest struct {
+	io.Closer
+	evicted bool // guarded by Gate.mu
+}
+
+// Enter counts c until leave is called, which may be done more than once. leave reports whether the gate has closed c.
+func (g *Gate) Enter(c io.Closer) (leave func() (evicted bool)) {
+	newest := &guest{Closer: c}
 	g.mu.Lock()
-	entry := g.waiting.PushBack(c)
-	var oldest io.Closer
+	entry := g.waiting.PushBack(newest)
+	var oldest *guest
 	if g.waiting.Len() > g.Limit {
-		oldest, _ = g.waiting.Remove(g.waiting.Front()).(io.Closer)
+		oldest, _ = g.waiting.Remove(g.waiting.Front()).(*guest)
+		oldest.evicted = true
 	}
 	g.mu.Unlock()
 	if oldest != nil {
 		oldest.Close()
 	}
-	return func() {
+	return func() bool {
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		g.waiting.Remove(entry)
+		return newest.evicted
 	}
 }
 
