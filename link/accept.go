@@ -38,7 +38,7 @@ func (e *Endpoint) acceptTCP() {
 
 func (e *Endpoint) acceptQUIC() {
 	for {
-		accepted, err := e.quic.Accept(e.ctx)
+		accepted, err := e.quic.accept(e.ctx)
 		if err != nil {
 			return
 		}
@@ -66,9 +66,8 @@ func (e *Endpoint) welcome(c conn, from net.Addr, establish func(context.Context
 		case late:
 			err = fmt.Errorf("no handshake within %v", handshakeTimeout)
 		}
-		if err != nil && e.ctx.Err() == nil {
-			e.refused.Add(1)
-			e.warnings.Warn("refused a link", "from", from.String(), "cause", explainTLS(err))
+		if err != nil {
+			e.refuse(from, err)
 		}
 		if err != nil || b == nil {
 			c.Close()
@@ -78,6 +77,14 @@ func (e *Endpoint) welcome(c conn, from net.Addr, establish func(context.Context
 		defer e.mu.Unlock()
 		b.attach(c, reply, nil)
 	})
+}
+
+// refuse counts and reports a failed handshake, unless Close is the cause.
+func (e *Endpoint) refuse(from net.Addr, cause error) {
+	if e.ctx.Err() == nil {
+		e.refused.Add(1)
+		e.warnings.Warn("refused a link", "from", from.String(), "cause", explainTLS(cause))
+	}
 }
 
 // answer reads a hello and replies. It returns no bundle if the link is not wanted.

@@ -58,6 +58,43 @@ func TestStrangersAreTurnedAwayWhileATransferGoesOn(t *testing.T) {
 	}
 }
 
+// refusalOf returns the warning with which a new node refuses what provoke does.
+func refusalOf(t *testing.T, provoke func(*node)) string {
+	lines := make(logLines, 16)
+	b := startNode(t, "b", Config{Log: slog.New(slog.NewTextHandler(lines, &slog.HandlerOptions{Level: slog.LevelWarn}))})
+	provoke(b)
+	line := next(t, lines)
+	if b.Refused() == 0 {
+		t.Errorf("this was not counted: %s", line)
+	}
+	return line
+}
+
+type logLines chan string
+
+func (l logLines) Write(line []byte) (int, error) {
+	l <- string(line)
+	return len(line), nil
+}
+
+func TestARefusalBlamesTheGateOnlyForAnEviction(t *testing.T) {
+	evicted := refusalOf(t, func(b *node) {
+		must(t, tls.Client(b.dialRaw(t), b.identity.Load().tlsConfig()).Handshake())
+		for range maxHandshakes {
+			b.gate.Enter(io.NopCloser(nil))
+		}
+	})
+	hungUp := refusalOf(t, func(b *node) {
+		c, err := dialQUIC(t.Context(), route{local: localhost, remote: b.address()}, b.identity.Load().tlsConfig(), &b.workers)
+		must(t, err)
+		await(t, "the connection to be accepted", func() bool { return b.quic.pending.Load() == 0 })
+		c.Close()
+	})
+	if !strings.Contains(evicted, "the oldest") || strings.Contains(hungUp, "the oldest") {
+		t.Fatal(evicted, hungUp)
+	}
+}
+
 func TestOnlyAHolderOfTheKeyGetsAnAnswer(t *testing.T) {
 	b, other := startNode(t, "b", Config{}), startNode(t, "x", Config{Keys: [][]byte{make([]byte, keySize)}})
 	copied := b.identity.Load().certificate

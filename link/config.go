@@ -29,7 +29,7 @@ const (
 	handshakeTimeout = 5 * time.Second
 	// connectTimeout allows for one lost SYN, and is short so that a healed path is soon tried afresh.
 	connectTimeout = 2 * time.Second
-	// maxHandshakes bounds inbound connections that have not yet proved the key.
+	// maxHandshakes bounds inbound connections that have not yet said hello and, apart from those, QUIC's own handshakes.
 	maxHandshakes = 512
 
 	// maxOutgoing and maxIncoming bound a node's data links, and with them its buffers.

@@ -103,12 +103,12 @@ func Listen(config Config) (*Endpoint, error) {
 	if err != nil {
 		return nil, fmt.Errorf("opening the link port: %w", err)
 	}
-	if e.quic, err = listenQUIC(udp, e.serverTLS()); err != nil {
+	e.ctx, e.cancel = context.WithCancel(context.Background())
+	if e.quic, err = listenQUIC(udp, e.serverTLS(), maxHandshakes, e.refuse); err != nil {
 		return nil, errors.Join(err, tcp.Close(), udp.Close())
 	}
 	e.tcp = tcp
 	control(tcp, startNear)
-	e.ctx, e.cancel = context.WithCancel(context.Background())
 	return e, nil
 }
 

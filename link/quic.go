@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"math"
 	"net"
 	"net/netip"
@@ -39,15 +40,57 @@ var quicConfig = &quic.Config{
 	MaxIncomingUniStreams:          -1,
 }
 
+// quicListener bounds the handshakes that quic-go runs before it yields a connection. They cannot go through the
+// gate, since nothing can close one: cancelling its context leaves it in place until it times out.
 type quicListener struct {
-	*quic.Listener
+	listener  *quic.Listener
 	transport *quic.Transport
+	limit     int64
+	pending   atomic.Int64
+	refuse    func(from net.Addr, cause error)
 }
 
-func listenQUIC(socket *net.UDPConn, config *tls.Config) (*quicListener, error) {
-	transport := &quic.Transport{Conn: socket}
-	listener, err := transport.Listen(config, quicConfig)
-	return &quicListener{Listener: listener, transport: transport}, err
+// disarmKey finds, in a connection's context, what stops its end from counting as a failed handshake.
+type disarmKey struct{}
+
+func listenQUIC(socket *net.UDPConn, config *tls.Config, limit int64, refuse func(net.Addr, error)) (*quicListener, error) {
+	l := &quicListener{limit: limit, refuse: refuse}
+	l.transport = &quic.Transport{
+		Conn: socket, ConnContext: l.begin,
+		// This costs a round trip, and keeps half of the places from packets with forged sources.
+		VerifySourceAddress: func(net.Addr) bool { return l.pending.Load() >= limit/2 },
+	}
+	var err error
+	l.listener, err = l.transport.Listen(config, quicConfig)
+	return l, err
+}
+
+// begin counts a handshake until it fails or is accepted.
+func (l *quicListener) begin(ctx context.Context, client *quic.ClientInfo) (context.Context, error) {
+	if l.pending.Add(1) > l.limit {
+		l.pending.Add(-1)
+		err := fmt.Errorf("%d QUIC handshakes are unfinished", l.limit)
+		l.refuse(client.RemoteAddr, err)
+		return nil, err
+	}
+	return context.WithValue(ctx, disarmKey{}, context.AfterFunc(ctx, func() {
+		l.pending.Add(-1)
+		l.refuse(client.RemoteAddr, context.Cause(ctx))
+	})), nil
+}
+
+// accept returns the next connection that has proved the key.
+func (l *quicListener) accept(ctx context.Context) (*quic.Conn, error) {
+	for {
+		c, err := l.listener.Accept(ctx)
+		if err != nil {
+			return nil, err
+		}
+		if disarm, _ := c.Context().Value(disarmKey{}).(func() bool); disarm() {
+			l.pending.Add(-1)
+			return c, nil
+		}
+	}
 }
 
 func (l *quicListener) Close() error {
