@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -153,6 +154,19 @@ func TestAnotherClusterWithTheSameKeyIsNotJoinedAtALostNodesAddress(t *testing.T
 			t.Fatal("the stranger was joined")
 		}
 		heir.Close()
+	}
+}
+
+func TestAStreamWhoseLabelCannotBeWrittenIsClosed(t *testing.T) {
+	t.Parallel()
+	a := start(t, onLoopback("a"))
+	conn, err := a.transport.DialTimeout(netip.AddrPortFrom(loopback, a.Port()).String(), gossipTimeout)
+	if err != nil {
+		t.Fatal(err)
+	}
+	_ = conn.SetDeadline(time.Unix(1, 0))
+	if memberlist.AddLabelHeaderToStream(conn, "p2pd:") == nil || !errors.Is(conn.Close(), net.ErrClosed) {
+		t.Fatal("it was left open")
 	}
 }
 

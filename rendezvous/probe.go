@@ -73,15 +73,15 @@ type visitor struct {
 
 	// Join sets these, on its caller's goroutine.
 	dialErr  error
-	disarm   func() bool
+	hangUp   func()
 	answered bool
 	members  []Member
 }
 
 func (v *visitor) exchange(list *memberlist.Memberlist) probe.Result {
 	_, err := list.Join([]string{v.at.String()})
-	if v.disarm != nil {
-		v.disarm()
+	if v.hangUp != nil {
+		v.hangUp() // memberlist does not if it could not write its label
 	}
 	if v.answered || err == nil {
 		return probe.Result{Outcome: probe.Works}
@@ -141,7 +141,11 @@ func (v *visitor) readPackets() {
 
 func (v *visitor) DialTimeout(_ string, timeout time.Duration) (conn net.Conn, _ error) {
 	if conn, v.dialErr = (&net.Dialer{Timeout: timeout}).DialContext(v.ctx, "tcp", v.at.String()); v.dialErr == nil {
-		v.disarm = context.AfterFunc(v.ctx, func() { conn.Close() })
+		disarm := context.AfterFunc(v.ctx, func() { conn.Close() })
+		v.hangUp = func() {
+			disarm()
+			conn.Close()
+		}
 	}
 	return conn, v.dialErr
 }

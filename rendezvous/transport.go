@@ -96,6 +96,15 @@ func (s *stream) Read(p []byte) (int, error) {
 	return n, err
 }
 
+// Write closes the stream on an error, because memberlist drops one unclosed when it cannot write its label.
+func (s *stream) Write(p []byte) (int, error) {
+	n, err := s.Conn.Write(p)
+	if err != nil {
+		s.Close()
+	}
+	return n, err
+}
+
 func (s *stream) Close() error {
 	s.transport.buffered.Add(-s.read.Swap(0))
 	s.disarm()
