@@ -127,11 +127,11 @@ func (c *Cluster) memberlistConfig() *memberlist.Config {
 	config := memberlist.DefaultLANConfig()
 	config.Name, config.Label = c.config.Node, "p2pd:"+c.config.Cluster
 	config.Transport, config.Keyring = c.transport, c.keyring
-	config.Delegate, config.Events, config.Alive = delegate{c}, delegate{c}, delegate{c}
+	config.Delegate, config.Events, config.Alive, config.Merge = delegate{c}, delegate{c}, delegate{c}, delegate{c}
 	config.Logger = log.New(delegate{c}, "", 0)
 	config.UDPBufferSize, config.TCPTimeout, config.PushPullInterval = gossipPacket, gossipTimeout, syncInterval
-	config.DeadNodeReclaimTime = time.Nanosecond // a lost node may return at any address
-	config.EnableCompression = false             // it costs more memory than these few bytes are worth
+	config.BindPort = 0              // memberlist puts it in place of the placeholder's port, which must stay as it is
+	config.EnableCompression = false // it costs more memory than these few bytes are worth
 	return config
 }
 

@@ -91,15 +91,24 @@ func TestASeedMayStartAfterTheNodeThatNamesIt(t *testing.T) {
 func TestANodeThatCrashedMayReturnAtANewAddress(t *testing.T) {
 	t.Parallel()
 	a := start(t, onLoopback("a"))
-	crashed := start(t, onLoopback("b", a))
-	await(t, "the two to meet", func() bool { return a.sees(crashed) })
-	crashed.closing.Do(func() {
-		crashed.cancel()
-		_ = crashed.list.Shutdown()
-	})
 	b := start(t, onLoopback("b", a))
-	if await(t, "the new b to replace the old", func() bool { return a.sees(b) }); len(b.Failed()) > 0 {
-		t.Fatal(<-b.Failed())
+	await(t, "the two to meet", func() bool { return a.sees(b) })
+	for _, stillAnswers := range []bool{false, true} {
+		b.closing.Do(func() {
+			b.cancel()
+			_ = b.list.Shutdown()
+		})
+		config := onLoopback("b", a)
+		if stillAnswers { // at its old address, so it is never taken for dead
+			config.Port = b.Port()
+			config.Addresses = func(port uint16) ([]Address, error) {
+				return []Address{{IP: loopback.Next(), GossipPort: port}, {IP: loopback, GossipPort: port}}, nil
+			}
+		}
+		b = start(t, config)
+		if await(t, "the new b to replace the old", func() bool { return a.sees(b) }); len(b.Failed()) > 0 {
+			t.Fatal(<-b.Failed())
+		}
 	}
 }
 
@@ -114,7 +123,9 @@ func TestOfTwoLiveNodesWithOneNameTheLaterMustStop(t *testing.T) {
 		if err := <-later.Failed(); !strings.Contains(err.Error(), fmt.Sprintf("is named %q already", name)) {
 			t.Fatal(err)
 		}
-		later.Close()
+		if later.Close(); later.isLive("a") && later.isLive("b") {
+			t.Fatal("the later node joined, and so displaced the earlier")
+		}
 	}
 	if len(a.Failed())+len(b.Failed()) > 0 {
 		t.Fatal("an earlier node was told to stop")

@@ -1,6 +1,7 @@
 package rendezvous
 
 import (
+	"slices"
 	"strings"
 	"time"
 
@@ -50,8 +51,27 @@ func (d delegate) NotifyLeave(node *memberlist.Node) {
 	}
 }
 
-// NotifyAlive sees a second node with this one's name even if memberlist knows both by one address, such as a
-// container bridge's. It also sees this node's own earlier run, so the other is asked whether it is alive.
+// NotifyMerge calls a join off if an earlier live node has this one's name. Otherwise memberlist would take the
+// other for this node's last run and supersede it, and the cluster would send its gossip here. It may block.
+func (d delegate) NotifyMerge(nodes []*memberlist.Node) error {
+	c := d.c
+	for _, node := range nodes {
+		if node.Name != c.config.Node || c.config.Identify == nil || node.State == memberlist.StateDead || node.State == memberlist.StateLeft {
+			continue
+		}
+		rival, err := parseMember(node.Name, node.Meta)
+		c.mu.Lock()
+		moved := !slices.Equal(rival.Addresses, c.self.Addresses) // a restart in place diverts nothing, so it need not wait
+		c.mu.Unlock()
+		if err == nil && moved && rival.Incarnation < c.config.Incarnation {
+			return c.checkName(rival)
+		}
+	}
+	return nil
+}
+
+// NotifyAlive sees a second node with this one's name at any other time.
+// It also sees this node's own earlier run, so the other is asked whether it is alive.
 func (d delegate) NotifyAlive(node *memberlist.Node) error {
 	c := d.c
 	if node.Name != c.config.Node || c.config.Identify == nil {
@@ -62,7 +82,12 @@ func (d delegate) NotifyAlive(node *memberlist.Node) error {
 	defer c.mu.Unlock()
 	if err == nil && rival.Incarnation != c.config.Incarnation && !c.checkingName && c.ctx.Err() == nil {
 		c.checkingName = true
-		c.workers.Go(func() { c.checkName(rival) })
+		c.workers.Go(func() {
+			_ = c.checkName(rival) // Failed has it too
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			c.checkingName = false
+		})
 	}
 	return nil
 }

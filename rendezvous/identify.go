@@ -28,19 +28,24 @@ func (c *Cluster) find(m Member) (Address, bool) {
 	return Address{}, false
 }
 
-func (c *Cluster) checkName(rival Member) {
+// checkName fails, and so does the cluster, if the rival is alive and had the name first.
+func (c *Cluster) checkName(rival Member) error {
 	address, alive := c.find(rival)
+	if !alive {
+		return nil
+	}
+	if rival.Incarnation > c.config.Incarnation {
+		c.warnings.Warn("a node that started later has this node's name, and will stop", "address", address.Gossip().String())
+		return nil
+	}
+	err := fmt.Errorf("a live node at %v is named %q already: give this one another --name", address.Gossip(), rival.Name)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.checkingName = false
-	switch {
-	case !alive:
-	case rival.Incarnation > c.config.Incarnation:
-		c.warnings.Warn("a node that started later has this node's name, and will stop", "address", address.Gossip().String())
-	case !c.duplicate:
+	if !c.duplicate {
 		c.duplicate = true
-		c.failed <- fmt.Errorf("a live node at %v is named %q already: give this one another --name", address.Gossip(), rival.Name)
+		c.failed <- err
 	}
+	return err
 }
 
 // rejoin joins a lost node, but not another cluster that has the same key and has been given its address.

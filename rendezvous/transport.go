@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"slices"
@@ -28,8 +29,8 @@ const (
 	maxDatagram = 64 << 10
 )
 
-// transport carries memberlist's traffic. memberlist knows one address a node; this knows them all. When a UDP probe
-// goes unanswered memberlist tries TCP, which here races the node's addresses, and UDP then follows the winner.
+// transport carries memberlist's traffic. memberlist knows a node only by name; this knows its addresses. When a UDP
+// probe goes unanswered memberlist tries TCP, which here races the node's addresses, and UDP then follows the winner.
 type transport struct {
 	cluster  *Cluster
 	tcp      net.Listener
@@ -142,8 +143,9 @@ func (t *transport) candidates(to memberlist.Address) ([]netip.AddrPort, error) 
 			all = append(all, a.Gossip())
 		}
 	}
-	// memberlist keeps the address that a node had when it started, which it may have lost since.
-	if len(all) == 0 || !slices.Contains(all, asked) && !own(asked) && !asked.Addr().IsLoopback() {
+	// Apart from the placeholder, memberlist asks for an address that is being joined, or that a ping came from.
+	placeholder := to.Name != "" && asked.Addr().IsUnspecified()
+	if !placeholder && (len(all) == 0 || !slices.Contains(all, asked) && !own(asked)) {
 		all = append(all, asked)
 	}
 	if i := slices.Index(all, t.working[to.Name]); i > 0 {
@@ -170,6 +172,9 @@ func (t *transport) DialAddressTimeout(to memberlist.Address, timeout time.Durat
 	candidates, err := t.candidates(to)
 	if err != nil {
 		return nil, err
+	}
+	if len(candidates) == 0 {
+		return nil, fmt.Errorf("node %q has no address that leads to it", to.Name)
 	}
 	ctx, cancel := context.WithTimeout(t.ctx, timeout)
 	defer cancel()
@@ -205,12 +210,9 @@ func (t *transport) DialAddressTimeout(to memberlist.Address, timeout time.Durat
 	return t.track(conns[winner], func() bool { return false }), nil
 }
 
-func (t *transport) FinalAdvertiseAddr(string, int) (net.IP, int, error) {
-	t.cluster.mu.Lock()
-	defer t.cluster.mu.Unlock()
-	first := t.cluster.self.Addresses[0]
-	return first.IP.AsSlice(), int(first.GossipPort), nil
-}
+// FinalAdvertiseAddr gives every node the same placeholder. memberlist ignores a node whose address has changed until
+// it takes it for dead, which is never if it still answers at another. With no port, a ping is answered at its source.
+func (t *transport) FinalAdvertiseAddr(string, int) (net.IP, int, error) { return net.IPv4zero, 0, nil }
 
 func (t *transport) WriteTo(packet []byte, address string) (time.Time, error) {
 	return t.WriteToAddress(packet, memberlist.Address{Addr: address})
