@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch_ranks import on, run
 
 import p2pd
@@ -66,6 +67,13 @@ def publish_and_refill(_rank):
         daemon.publish("late", {"w": grid, "tied": grid})
         with pytest.raises(p2pd.InvalidError, match="partial sum"):
             daemon.publish("grid", {"w": DTensor.from_local(torch.ones(2), mesh, [Partial(), Replicate()])})
+        for dim in (0, 1):  # a rank holds 0, 1, 4 and 5, or the rest
+            placements = [_StridedShard(dim, split_factor=2), Replicate()]
+            striped = {"w": DTensor.from_local(torch.zeros(4, 4), mesh, placements)}
+            with pytest.raises(p2pd.InvalidError, match="not one box"):
+                daemon.fetch("grid", out=striped)
+            with pytest.raises(p2pd.InvalidError, match="not one box"):
+                daemon.publish("grid", striped)
     return versions
 
 

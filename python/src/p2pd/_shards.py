@@ -29,9 +29,25 @@ def local(tensor: Any) -> Any:
 def box(tensor: Any) -> tuple[int, ...]:
     """Return where this rank's shard starts, as distributed checkpoints find it."""
     chunks = tensor.__create_chunk_list__()
-    if len(chunks) != 1 or tuple(chunks[0].sizes) != tuple(local(tensor).shape):
-        raise InvalidError(f"a DTensor with placements {tensor.placements} has a shard that is not one box")
+    if len(chunks) != 1 or tuple(chunks[0].sizes) != tuple(local(tensor).shape) or _has_gaps(tensor):
+        raise InvalidError(
+            f"a DTensor with placements {tensor.placements} has a shard that is not one box: redistribute it first"
+        )
     return tuple(chunks[0].offsets)
+
+
+def _has_gaps(tensor: Any) -> bool:
+    """Split each strided dimension's indices as the tensor was: the chunk list gives one box even for several."""
+    mesh, torch = tensor.device_mesh, sys.modules["torch"]
+    strided = {placement.dim for placement in tensor.placements if hasattr(placement, "split_factor")}
+    for dim in strided if local(tensor).numel() else ():
+        held = torch.arange(tensor.shape[dim], device="cpu").view([1] * dim + [-1])
+        for placement, count, place in zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True):
+            if getattr(placement, "dim", None) == dim:
+                held = placement._split_tensor(held, count, with_padding=False)[0][place]
+        if (held.diff() != 1).any():
+            return True
+    return False
 
 
 def own_rank() -> int:
