@@ -12,7 +12,7 @@ import (
 	"p2pd/internal/stripe"
 )
 
-// errDry is a timeout, because that is the one error after which crypto/tls can read on.
+// errDry is a net.Error that is Temporary, because crypto/tls can read on only after one of those.
 var errDry = os.ErrDeadlineExceeded
 
 // tlsConn is TLS over TCP. crypto/tls only ever exchanges bytes with the buffers beneath

@@ -1,4 +1,4 @@
-"""CUDA tensors: slices go straight between the device and pinned staging, on a stream of their own."""
+"""CUDA tensors: slices go straight between the device and pinned staging, on a side stream."""
 
 import ctypes
 import functools
@@ -18,7 +18,10 @@ _pinned: "weakref.WeakSet[_shm.Region]" = weakref.WeakSet()
 
 @functools.cache
 def _side_stream(device: torch.device) -> Any:
-    """Return one that does not wait for the trainer's kernels, so that copies run beside them."""
+    """Return one on which copies run beside the trainer's kernels.
+
+    PyTorch deals streams out in turn from a pool of 32 for each priority, so others may queue work on this one too.
+    """
     return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call,unused-ignore]
 
 
