@@ -94,7 +94,7 @@ func (e *Endpoint) probeSmaller(ctx context.Context, r route, stalled probe.Path
 }
 
 func (e *Endpoint) probeQUIC(ctx context.Context, r route) (hello, probe.Result) {
-	ctx, stop := probe.Knock(ctx, probeDialer(r, net.UDPAddrFromAddrPort(netip.AddrPortFrom(r.local, 0)), r.bind), r.remote)
+	ctx, stop := probe.Knock(ctx, r.dialer(net.UDPAddrFromAddrPort(netip.AddrPortFrom(r.local, 0)), probe.Patience, func(uintptr) {}), r.remote)
 	defer stop()
 	r.transport = QUIC
 	c, reply, err := e.greet(ctx, r, e.introduce()) // it names no peer, so it is refused, in a hello that says by whom
@@ -105,8 +105,8 @@ func (e *Endpoint) probeQUIC(ctx context.Context, r route) (hello, probe.Result)
 }
 
 func (e *Endpoint) probeTCP(ctx context.Context, r route, packetSize int) (p probe.Path) {
-	dialer := probeDialer(r, net.TCPAddrFromAddrPort(netip.AddrPortFrom(r.local, 0)), func(fd uintptr) {
-		if r.bind(fd); packetSize != fullSize {
+	dialer := r.dialer(net.TCPAddrFromAddrPort(netip.AddrPortFrom(r.local, 0)), probe.Patience, func(fd uintptr) {
+		if packetSize != fullSize {
 			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_MAXSEG, packetSize-headerSize(r.remote)) // these sizes are valid
 		}
 	})

@@ -3,12 +3,9 @@ package link
 import (
 	"net"
 	"net/netip"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"p2pd/internal/probe"
 )
 
 const (
@@ -16,18 +13,6 @@ const (
 	// Timestamps take their room in every segment. The flag is TCPI_OPT_TIMESTAMPS of linux/tcp.h.
 	timestampsSize, timestampsFlag = 12, 1
 )
-
-// probeDialer leaves by the route's interface as a link would. prepare sees the socket before it connects.
-func probeDialer(r route, local net.Addr, prepare func(fd uintptr)) net.Dialer {
-	dialer := net.Dialer{Timeout: probe.Patience, KeepAlive: -1, Control: func(_, _ string, socket syscall.RawConn) error {
-		return socket.Control(prepare)
-	}}
-	if r.forced {
-		dialer.LocalAddr = local
-	}
-	dialer.SetMultipathTCP(false)
-	return dialer
-}
 
 func headerSize(remote netip.AddrPort) int {
 	if remote.Addr().Is4() {

@@ -15,9 +15,6 @@ import (
 	"p2pd/internal/stripe"
 )
 
-// farRTT divides paths within a site from those between sites.
-const farRTT = 5 * time.Millisecond
-
 // tcpConn is a TCP socket. By itself it is the plain-text conn, and it lies beneath tlsConn.
 type tcpConn struct {
 	*fdio.Conn
@@ -33,7 +30,7 @@ func newTCPConn(c net.Conn) (*tcpConn, error) {
 		return nil, errors.Join(err, c.Close())
 	}
 	conn := &tcpConn{Conn: raw, socket: socket}
-	if conn.describe().minRTT >= farRTT {
+	if conn.describe().minRTT >= stripe.FarRTT {
 		// Between sites, any loss cripples the others.
 		control(socket, func(fd uintptr) { setCongestion(fd, "bbr") })
 	}
@@ -44,17 +41,23 @@ func newTCPConn(c net.Conn) (*tcpConn, error) {
 // timers cost up to half the speed, and they stay on once it has run. An unprivileged process is usually left with Reno.
 func startNear(fd uintptr) { setCongestion(fd, "cubic", "reno") }
 
-func dialTCP(ctx context.Context, r route) (*tcpConn, error) {
-	dialer := net.Dialer{Timeout: connectTimeout, KeepAlive: -1, Control: func(_, _ string, socket syscall.RawConn) error {
+// dialer leaves by the route's interface, and from local if the route is forced. prepare sees the socket before it connects.
+func (r route) dialer(local net.Addr, timeout time.Duration, prepare func(fd uintptr)) net.Dialer {
+	dialer := net.Dialer{Timeout: timeout, KeepAlive: -1, Control: func(_, _ string, socket syscall.RawConn) error {
 		return socket.Control(func(fd uintptr) {
 			r.bind(fd)
-			startNear(fd)
+			prepare(fd)
 		})
 	}}
 	if r.forced {
-		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(r.local, 0))
+		dialer.LocalAddr = local
 	}
 	dialer.SetMultipathTCP(false)
+	return dialer
+}
+
+func dialTCP(ctx context.Context, r route) (*tcpConn, error) {
+	dialer := r.dialer(net.TCPAddrFromAddrPort(netip.AddrPortFrom(r.local, 0)), connectTimeout, startNear)
 	c, err := dialer.DialContext(ctx, "tcp", r.remote.String())
 	if err != nil {
 		return nil, err

@@ -2,9 +2,9 @@ package collective
 
 import (
 	"fmt"
-	"strings"
 	"time"
 
+	"p2pd/internal/abridge"
 	"p2pd/internal/proto"
 	"p2pd/internal/reduce"
 	"p2pd/internal/schedule"
@@ -46,14 +46,14 @@ func (r *run) describe() string {
 	case len(named) == 1:
 		return named[0] + " has not called it"
 	case len(named) > 1:
-		return abridge(named) + " have not called it"
+		return abridge.List(named, maxNamed) + " have not called it"
 	case r.execution == nil:
 		for node, p := range r.peers {
 			if !p.ready {
 				named = append(named, fmt.Sprintf("node %q%s", g.Names[node], g.reach(node)))
 			}
 		}
-		return "every rank has called it, but it is behind earlier collectives, or a rank's data, on " + abridge(named)
+		return "every rank has called it, but it is behind earlier collectives, or a rank's data, on " + abridge.List(named, maxNamed)
 	}
 	for _, rank := range g.local() {
 		if len(r.calls[rank].tickets) > 0 {
@@ -68,7 +68,7 @@ func (r *run) describe() string {
 	if len(named) == 0 {
 		named = []string{"earlier collectives"}
 	}
-	return fmt.Sprintf("every rank has called it; node %q has handled %d bytes, and is waiting for %s", g.Names[g.node], r.execution.moved, abridge(named))
+	return fmt.Sprintf("every rank has called it; node %q has handled %d bytes, and is waiting for %s", g.Names[g.node], r.execution.moved, abridge.List(named, maxNamed))
 }
 
 func (g *group) reach(node int) string {
@@ -76,13 +76,6 @@ func (g *group) reach(node int) string {
 		return fmt.Sprintf(" (%v)", err)
 	}
 	return ""
-}
-
-func abridge(items []string) string {
-	if len(items) > maxNamed {
-		return fmt.Sprintf("%s and %d more", strings.Join(items[:maxNamed], ", "), len(items)-maxNamed)
-	}
-	return strings.Join(items, ", ")
 }
 
 // contrast shows two calls that differ, in rank order, so that every node words it alike.
@@ -117,7 +110,7 @@ func show(c proto.Call, near int) string {
 		for _, size := range c.Blocks[first:] {
 			counts = append(counts, fmt.Sprint(size/element))
 		}
-		text += "[" + abridge(counts) + "]"
+		text += "[" + abridge.List(counts, maxNamed) + "]"
 	case kind.Blocked():
 		text += fmt.Sprintf(" of %d %s for each rank", c.Size/element, c.DType)
 	default:

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
@@ -20,8 +19,6 @@ import (
 )
 
 const (
-	// farRTT is the round trip from which links ask for BBR.
-	farRTT = 5 * time.Millisecond
 	// quicBuffer is what quic-go asks for in each direction.
 	quicBuffer = 7 << 20
 	// bufferOverhead is the kernel's bookkeeping: it counts on about half of a socket's buffer being payload.
@@ -112,7 +109,7 @@ func (e *exam) checkTCPBuffers(f *findings, k kernel, paths []probe.Path) {
 	}
 	speed := func(p probe.Path) float64 {
 		stated := cmp.Or(k.speed(p.Interface), assumedSpeed)
-		if p.RTT >= farRTT {
+		if p.RTT >= stripe.FarRTT {
 			return min(stated, maxFarSpeed)
 		}
 		return stated
@@ -135,7 +132,7 @@ func (e *exam) checkTCPBuffers(f *findings, k kernel, paths []probe.Path) {
 }
 
 func checkCongestion(f *findings, k kernel, paths []probe.Path) {
-	far := slices.IndexFunc(paths, func(p probe.Path) bool { return p.RTT >= farRTT })
+	far := slices.IndexFunc(paths, func(p probe.Path) bool { return p.RTT >= stripe.FarRTT })
 	if k.bbr == nil {
 		f.ok("congestion", k.near+" nearby, bbr on long paths")
 		return

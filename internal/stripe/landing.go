@@ -33,13 +33,6 @@ func (l *Landing) Revoke(key Key) {
 	delete(l.spots, key)
 }
 
-// RevokeAll takes back the memory of every chunk.
-func (l *Landing) RevokeAll() {
-	for key := range l.spots {
-		l.Revoke(key)
-	}
-}
-
 // Begin returns the memory into which link may read a chunk, or nil if it must
 // discard the bytes. A later attempt evicts an earlier one, since the sender
 // has given up on that; an earlier one never evicts a later.

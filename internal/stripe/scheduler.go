@@ -7,6 +7,9 @@ import (
 	"time"
 )
 
+// FarRTT divides paths within a site from those between sites, on which links ask for BBR.
+const FarRTT = 5 * time.Millisecond
+
 // tailTolerance is how much later than the best lane another may finish and still be given a chunk of the tail.
 // Rates are noisy, and waiting for a marginally better lane leaves the rest idle.
 const tailTolerance = 1.25
@@ -26,8 +29,8 @@ type Scheduler struct {
 	parcels map[Key]*parcel
 	spare   []*parcel
 
-	// Delivered counts the bytes that have receipts, Settled their chunks, and Resent the chunks that were assigned again.
-	Delivered, Settled, Resent int64
+	// Delivered counts the bytes that have receipts, and Settled their chunks.
+	Delivered, Settled int64
 }
 
 // Attempt is one copy of a chunk for a link to write.
@@ -183,7 +186,6 @@ func (s *Scheduler) assign(now time.Time) {
 		s.backlog.pop()
 		resent := p.attempts > 0
 		if resent {
-			s.Resent++
 			l.Resent++
 		}
 		// The trial comes first, so that the copy that counts is the later attempt, and evicts it.

@@ -47,6 +47,13 @@ func (r *rig) put(flow uint64, chunks int64) {
 	}
 }
 
+func (r *rig) resent() (chunks int64) {
+	for _, w := range r.wires {
+		chunks += w.lane.Resent
+	}
+	return chunks
+}
+
 // drain returns the seconds until every chunk has settled.
 func (r *rig) drain(t *testing.T, each func(elapsed time.Duration)) float64 {
 	const step = 100 * time.Microsecond
@@ -80,8 +87,8 @@ func (r *rig) drain(t *testing.T, each func(elapsed time.Duration)) float64 {
 func TestUnevenLinksAreAllFilled(t *testing.T) {
 	r := newRig(250e6, 125e6, 62e6)
 	r.put(0, 256)
-	if took, ideal := r.drain(t, nil), 256*testChunk/437e6; took > 1.03*ideal || r.Resent > 0 {
-		t.Fatalf("took %.3f s where %.3f is possible, and resent %d chunks", took, ideal, r.Resent)
+	if took, ideal := r.drain(t, nil), 256*testChunk/437e6; took > 1.03*ideal || r.resent() > 0 {
+		t.Fatalf("took %.3f s where %.3f is possible, and resent %d chunks", took, ideal, r.resent())
 	}
 }
 
@@ -107,8 +114,8 @@ func TestChunksOfASilentLinkGoElsewhereAndItIsUsedAgainWhenItHeals(t *testing.T)
 		case 200 * time.Millisecond:
 			r.wires[0].rate, before = 0, r.wires[0].carried
 		case 300 * time.Millisecond:
-			if r.Resent != minFlights {
-				t.Fatalf("%d chunks were resent, want the %d that were in flight", r.Resent, minFlights)
+			if r.resent() != minFlights {
+				t.Fatalf("%d chunks were resent, want the %d that were in flight", r.resent(), minFlights)
 			}
 		case time.Second:
 			r.wires[0].rate = 250e6
@@ -139,8 +146,8 @@ func TestALinkThatWasSlowIsFoundToBeFastAgainEvenBySmallTransfers(t *testing.T) 
 func TestLinksThatAreAllSlowCarryNothingTwice(t *testing.T) {
 	r := newRig(2e5, 2.1e5, 2.2e5, 2.3e5)
 	r.put(0, 8)
-	if r.drain(t, nil); r.Resent > 0 {
-		t.Fatalf("%d chunks were resent", r.Resent)
+	if r.drain(t, nil); r.resent() > 0 {
+		t.Fatalf("%d chunks were resent", r.resent())
 	}
 }
 
