@@ -99,6 +99,30 @@ func TestBroadcastAndReduceScatterInPlaceAndABarrier(t *testing.T) {
 	}
 }
 
+func TestBlockingCallsMeetStartedOnes(t *testing.T) {
+	_, a, b := pair(t)
+	if a.Name() != "job" || !slices.Equal(a.Nodes(), []string{"n0", "n1"}) {
+		t.Fatalf("the group is %q on %v", a.Name(), a.Nodes())
+	}
+	ctx, x, y, unused := Context(t), int32s(ramp(1, 3, 1)), int32s(ramp(1, 3, 10)), client.Tensor{}
+	out, theirs := make([]byte, 24), int32s(make([]byte, 8))
+	// Arguments are evaluated in order, so rank 0 has started before rank 1 blocks.
+	check := func(name string, started *client.Future, err error, want ...[]byte) {
+		t.Helper()
+		Must(t, err)
+		<-started.Done()
+		if wait(t, started); !bytes.HasPrefix(out, slices.Concat(want...)) {
+			t.Errorf("%s gave %v", name, out)
+		}
+		clear(out)
+	}
+	check("reduce", a.IReduce(ctx, unused, x, client.Sum, 1), b.Reduce(ctx, int32s(out[:12]), y, client.Sum, 1), ramp(1, 3, 11))
+	check("gather", a.IGather(ctx, unused, x, 1, nil), b.Gather(ctx, int32s(out), y, 1, nil), x.Data, y.Data)
+	check("scatter", a.IScatter(ctx, theirs, x, 0, []int64{2, 1}), b.Scatter(ctx, int32s(out[:4]), unused, 0, []int64{2, 1}), x.Data[8:])
+	check("all-to-all", a.IAllToAll(ctx, theirs, x, []int64{1, 2}, []int64{1, 1}),
+		b.AllToAll(ctx, int32s(out[:16]), y, []int64{1, 2}, []int64{2, 2}), x.Data[4:], y.Data[4:])
+}
+
 func TestCollectiveErrorsNameTheirCauses(t *testing.T) {
 	_, a, b := pair(t)
 	ctx, x := Context(t), int32s(make([]byte, 12))

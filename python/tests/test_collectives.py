@@ -348,3 +348,18 @@ def test_bad_arguments_are_refused_and_consume_nothing(place):
         with pytest.raises(p2pd.InvalidError, match=cause):
             call(ranks[0])
     assert results(g.ibarrier() for g in ranks) == [None] * 2
+
+
+def test_rooted_collectives_may_be_in_flight_together(ranks):
+    inputs = [np.arange(3), np.arange(3) * 10]
+    total, gathered, blocks = np.zeros(3, int), np.zeros(6, int), [np.zeros(2, int), np.zeros(1, int)]
+    futures = []
+    for g, x, block in zip(ranks, inputs, blocks, strict=True):
+        root = g.rank == 1
+        futures += [
+            g.ireduce(x, 1, "sum", out=total if root else None),
+            g.igather(gathered if root else None, x, 1),
+            g.iscatter(block, x if root else None, 1, counts=[2, 1]),
+        ]
+    results(futures)
+    assert [x.tolist() for x in (total, gathered, *blocks)] == [[0, 11, 22], [0, 1, 2, 0, 10, 20], [0, 10], [20]]
