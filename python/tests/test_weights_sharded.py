@@ -1,5 +1,6 @@
 """DTensors, and the example of a trainer and its workers."""
 
+import contextlib
 import os
 import re
 import signal
@@ -67,6 +68,14 @@ def publish_and_refill(_rank):
         daemon.publish("late", {"w": grid, "tied": grid})
         with pytest.raises(p2pd.InvalidError, match="partial sum"):
             daemon.publish("grid", {"w": DTensor.from_local(torch.ones(2), mesh, [Partial(), Replicate()])})
+        for rows in range(3, 12):  # whether FSDP over tensor parallelism divides them evenly or not
+            whole = torch.arange(float(rows))
+            daemon.publish(f"rows-{rows}-{dist.get_rank()}", {"w": whole})
+            placements = [_StridedShard(0, split_factor=2), Shard(0)]
+            expected, out = (distribute_tensor(t, mesh, placements, src_data_rank=None) for t in (whole, whole - 99))
+            with contextlib.suppress(*[p2pd.InvalidError] * (rows % 4 > 0)):
+                daemon.fetch(f"rows-{rows}-{dist.get_rank()}", out={"w": out})
+                assert torch.equal(out.to_local(), expected.to_local()), rows
         for dim in (0, 1):  # a rank holds 0, 1, 4 and 5, or the rest
             placements = [_StridedShard(dim, split_factor=2), Replicate()]
             striped = {"w": DTensor.from_local(torch.zeros(4, 4), mesh, placements)}

@@ -27,27 +27,30 @@ def local(tensor: Any) -> Any:
 
 
 def box(tensor: Any) -> tuple[int, ...]:
-    """Return where this rank's shard starts, as distributed checkpoints find it."""
-    chunks = tensor.__create_chunk_list__()
-    if len(chunks) != 1 or tuple(chunks[0].sizes) != tuple(local(tensor).shape) or _has_gaps(tensor):
+    """Return where this rank's shard starts."""
+    chunks, shape = tensor.__create_chunk_list__(), tuple(local(tensor).shape)
+    starts, whole = list(chunks[0].offsets), len(chunks) == 1 and tuple(chunks[0].sizes) == shape
+    # For a strided shard the chunk list gives one box even if there are several, and misplaces an uneven one.
+    strided = {placement.dim for placement in tensor.placements if hasattr(placement, "split_factor")}
+    for dim in strided if all(shape) else ():
+        held = _indices(tensor, dim)
+        starts[dim] = held[0] if held else 0
+        whole = whole and held == list(range(starts[dim], starts[dim] + shape[dim]))
+    if not whole:
         raise InvalidError(
             f"a DTensor with placements {tensor.placements} has a shard that is not one box: redistribute it first"
         )
-    return tuple(chunks[0].offsets)
+    return tuple(starts)
 
 
-def _has_gaps(tensor: Any) -> bool:
-    """Split each strided dimension's indices as the tensor was: the chunk list gives one box even for several."""
-    mesh, torch = tensor.device_mesh, sys.modules["torch"]
-    strided = {placement.dim for placement in tensor.placements if hasattr(placement, "split_factor")}
-    for dim in strided if local(tensor).numel() else ():
-        held = torch.arange(tensor.shape[dim], device="cpu").view([1] * dim + [-1])
-        for placement, count, place in zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True):
-            if getattr(placement, "dim", None) == dim:
-                held = placement._split_tensor(held, count, with_padding=False)[0][place]
-        if (held.diff() != 1).any():
-            return True
-    return False
+def _indices(tensor: Any, dim: int) -> list[int]:
+    """Return those of a dimension that this rank holds, by splitting them as the tensor was."""
+    mesh = tensor.device_mesh
+    held = sys.modules["torch"].arange(tensor.shape[dim], device="cpu").view([1] * dim + [-1])
+    for placement, count, place in zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True):
+        if getattr(placement, "dim", None) == dim:
+            held = placement._split_tensor(held, count, with_padding=False)[0][place]
+    return list(held.flatten().tolist())
 
 
 def own_rank() -> int:
