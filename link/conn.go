@@ -33,6 +33,8 @@ type connInfo struct {
 	rtt, minRTT   time.Duration
 	congestion    string
 	retransmits   int64 // packets
+	// deliveryRate is the bytes a second that the path last carried while it had some to carry, or 0 if the transport cannot tell.
+	deliveryRate float64
 	// unanswered is how long the path has left bytes unacknowledged, as far as the transport can tell. TCP can,
 	// since the peer's kernel answers even when its daemon is busy.
 	unanswered time.Duration

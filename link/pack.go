@@ -43,7 +43,8 @@ func (l *link) squeezes(now time.Time) bool {
 	if e.config.Compress != Auto {
 		return e.config.Compress == On
 	}
-	return !b.peerStrained && b.squeeze.Pays(now, &b.scheduler, l.lane, e.headroom.Spare())
+	return !b.peerStrained && b.squeeze.Pays(now, &b.scheduler, l.lane, e.headroom.Spare()) &&
+		b.squeeze.Outruns(now, l.conn.describe().deliveryRate)
 }
 
 // strained reports whether this end would rather not decode.

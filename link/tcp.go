@@ -120,7 +120,7 @@ func (c *tcpConn) describe() connInfo {
 		info.congestion, _ = unix.GetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION)
 		if tcp, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
 			info.rtt, info.minRTT = time.Duration(tcp.Rtt)*time.Microsecond, time.Duration(tcp.Min_rtt)*time.Microsecond
-			info.retransmits = int64(tcp.Total_retrans)
+			info.retransmits, info.deliveryRate = int64(tcp.Total_retrans), float64(tcp.Delivery_rate)
 			if tcp.Unacked+tcp.Notsent_bytes > 0 && tcp.Snd_wnd > 0 {
 				info.unanswered = time.Duration(tcp.Last_ack_recv) * time.Millisecond
 			}

@@ -36,12 +36,19 @@ func (q *Squeeze) Timed(now time.Time, bytes int, spent time.Duration) {
 	q.bytes, q.spent, q.timed = q.bytes*memory+float64(bytes), q.spent*memory+spent.Seconds(), now
 }
 
+func (q *Squeeze) codec(now time.Time) float64 {
+	if now.Sub(q.timed) > codecStale || q.spent == 0 {
+		return assumedCodec
+	}
+	return q.bytes / q.spent
+}
+
+// Outruns reports whether the codec is enough faster than a wire of so many bytes a second. A lane's own rate cannot settle that:
+// in a short burst it is mostly the wait for a processor, which compressing would lengthen.
+func (q *Squeeze) Outruns(now time.Time, wire float64) bool { return wire*codecLead <= q.codec(now) }
+
 // Pays judges the next chunk of a lane, given how many processors are spare.
 func (q *Squeeze) Pays(now time.Time, s *Scheduler, l *Lane, spare float64) bool {
-	codec := assumedCodec
-	if now.Sub(q.timed) <= codecStale && q.spent > 0 {
-		codec = q.bytes / q.spent
-	}
 	var wire, measured float64
 	for _, other := range s.lanes {
 		if rate := other.WireRate(); rate > 0 {
@@ -59,6 +66,6 @@ func (q *Squeeze) Pays(now time.Time, s *Scheduler, l *Lane, spare float64) bool
 	if own == 0 {
 		own = wire / measured
 	}
-	q.on = spare >= max(LeastSpare, margin*wire*typicalGain/codec)
-	return q.on && own*codecLead <= codec
+	q.on = spare >= max(LeastSpare, margin*wire*typicalGain/q.codec(now))
+	return q.on && q.Outruns(now, own)
 }

@@ -1,6 +1,7 @@
 """Compression under every kind of transfer, through real daemons."""
 
 import filecmp
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -57,6 +58,17 @@ def test_sends_files_and_collectives_shrink_and_stay_exact(site, tmp_path, flag)
 
 
 @pytest.mark.slow  # auto needs idle processors, which other tests leave none of
+def test_auto_stays_off_for_short_bursts_on_a_fast_wire(site):
+    a, b = site.pair()
+    ranks, tensor = form("job", a, b), weights(0, 1 << 19)
+    with ThreadPoolExecutor() as pool:
+        for _ in range(300):
+            list(pool.map(lambda rank: rank.all_reduce(tensor.clone()), ranks))
+            time.sleep(0.005)  # a trainer's own work, in which the processors look spare
+    assert a.status()["compression"]["original_bytes"] < 0.05 * 300 * tensor.nbytes
+
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("namespaces")
 def test_auto_starts_on_a_slow_wire_unless_the_receiver_is_off(binary):
     tensor = weights(0, 16 << 20)
