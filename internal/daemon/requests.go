@@ -1,13 +1,11 @@
 package daemon
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"time"
 
 	"p2pd/internal/proto"
-	"p2pd/internal/shm"
 	"p2pd/internal/wire"
 )
 
@@ -21,6 +19,9 @@ func (s *session) handle(kind proto.Kind, body []byte) error {
 	case proto.KindSend:
 		var f proto.Send
 		f.Parse(&r)
+		if err := s.followStaging(f.Place, proto.UseSendStaging); err != nil {
+			return err
+		}
 		return s.inGroup(&r, f.Op, f.Group, func(m *member) error { return m.rank.Send(f) })
 	case proto.KindRecv:
 		var f proto.Recv
@@ -41,6 +42,9 @@ func (s *session) handle(kind proto.Kind, body []byte) error {
 	case proto.KindAccept:
 		var f proto.Accept
 		f.Parse(&r)
+		if err := s.followStaging(f.Place, proto.UseRecvStaging); err != nil {
+			return err
+		}
 		return s.locked(&r, func() error { return s.transfers.Accept(f) })
 	case proto.KindCopied:
 		var f proto.Copied
@@ -160,42 +164,4 @@ func (s *session) cancel(f proto.Cancel) error {
 		s.daemon.after(verdictTimeout, func() { s.transfers.Abandon(f.Op) })
 	}
 	return nil
-}
-
-// mapRegion and unmapRegion keep the page tables' work outside the lock.
-func (s *session) mapRegion(r *wire.Reader) error {
-	var f proto.Map
-	f.Parse(r)
-	file := s.takeFile()
-	if file == nil {
-		return errors.New("a region came without its descriptor")
-	}
-	memory, err := shm.Map(file, f.Size)
-	if err != nil || f.Use != proto.UseSendStaging && f.Use != proto.UseWork { // links send from the files of those two
-		file.Close()
-		file = nil
-	} else {
-		s.backings = append(s.backings, file)
-	}
-	if err != nil {
-		return err
-	}
-	if err = s.locked(r, func() error { return s.regions.Map(f, memory, file) }); err != nil {
-		shm.Unmap(memory)
-	}
-	return err
-}
-
-func (s *session) unmapRegion(r *wire.Reader) error {
-	var f proto.Unmap
-	f.Parse(r)
-	var memory []byte
-	err := s.locked(r, func() (err error) {
-		memory, err = s.regions.Unmap(f)
-		return err
-	})
-	if err == nil {
-		shm.Unmap(memory)
-	}
-	return err
 }

@@ -51,7 +51,8 @@ type session struct {
 	outbox   outbox
 	files    []*os.File
 	process  *os.File   // the client's pidfd
-	backings []*os.File // memfds from which links send
+	backings []*os.File // the memfds of staging and work areas
+	staging  [proto.UseWork]*staging
 	cause    atomic.Pointer[error]
 	ctx      context.Context // ends with the session
 	hangUp   context.CancelFunc

@@ -24,6 +24,9 @@ func newPool(memory []byte) *Pool {
 	return &Pool{Memory: memory, taken: make([]uint64, units/64+1), units: units, free: int64(units) * slotUnit}
 }
 
+// Limit keeps slots within the first so many bytes, which are all that the client has allocated. Free still counts the rest.
+func (p *Pool) Limit(bytes int64) { p.units = int(min(bytes, int64(len(p.Memory))) / slotUnit) }
+
 // Free returns the bytes that are not in any slot.
 func (p *Pool) Free() int64 { return p.free }
 

@@ -1,5 +1,5 @@
 // Package shm makes and maps the memory that a client shares with its daemon:
-// a memfd whose pages the client has allocated, sealed so that it cannot shrink.
+// a memfd whose pages the client allocates, sealed so that it cannot shrink.
 package shm
 
 import (
@@ -36,8 +36,28 @@ func Create(size int64) (*os.File, error) {
 
 // Map maps the first size bytes of file. It refuses a file that could shrink,
 // which would crash this process, or one with holes, which would be filled at this process's expense.
-func Map(file *os.File, size int64) ([]byte, error) {
-	fd := file.Fd()
+func Map(file *os.File, size int64) ([]byte, error) { return mapSealed(file, size, true) }
+
+// MapGrowing is Map for a file whose owner allocates it from the front, as needed. Only what is Allocated may be touched.
+func MapGrowing(file *os.File, size int64) ([]byte, error) { return mapSealed(file, size, false) }
+
+// Allocated returns how many bytes of file have pages.
+func Allocated(file *os.File) (int64, error) {
+	var stat unix.Stat_t
+	err := unix.Fstat(int(file.Fd()), &stat)
+	return stat.Blocks * statBlock, err
+}
+
+// Populate maps allocated pages in one call, in place of a fault for each.
+func Populate(memory []byte) {
+	_ = unix.Madvise(memory, unix.MADV_POPULATE_WRITE) // before Linux 5.14 they fault
+}
+
+func mapSealed(file *os.File, size int64, whole bool) ([]byte, error) {
+	fd, flags := file.Fd(), unix.MAP_SHARED
+	if whole {
+		flags |= unix.MAP_POPULATE
+	}
 	seals, err := unix.FcntlInt(fd, unix.F_GET_SEALS, 0)
 	if err != nil {
 		return nil, errors.New("the descriptor is not a memfd")
@@ -51,10 +71,10 @@ func Map(file *os.File, size int64) ([]byte, error) {
 		return nil, errors.New("the memfd is not sealed against shrinking")
 	case size <= 0 || size > stat.Size:
 		return nil, fmt.Errorf("the memfd has %d bytes, not %d", stat.Size, size)
-	case stat.Blocks*statBlock < stat.Size:
+	case whole && stat.Blocks*statBlock < stat.Size:
 		return nil, errors.New("the memfd is sparse: allocate its pages before passing it")
 	}
-	memory, err := unix.Mmap(int(fd), 0, int(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE)
+	memory, err := unix.Mmap(int(fd), 0, int(size), unix.PROT_READ|unix.PROT_WRITE, flags)
 	if err != nil {
 		return nil, fmt.Errorf("mapping %d bytes of shared memory: %w", size, err)
 	}

@@ -12,6 +12,26 @@ from ._shm import Region, region_holding
 if TYPE_CHECKING:
     from ._channel import Channel
 
+_SLOT_UNIT = 4 << 10
+_STAGING_STEP = 256 << 10
+
+
+class _Staging:
+    """The daemon takes the lowest slots, so it stays within the sum of the payloads since staging was last empty."""
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self.users: set[int] = set()
+        self._asked = 0
+
+    def admit(self, op: Operation, size: int) -> None:
+        region = self.region
+        self._asked = (self._asked if self.users else 0) + size + -size % _SLOT_UNIT
+        if region.allocated < (needed := min(self._asked, region.size)):
+            region.allocate(needed + -needed % _STAGING_STEP)
+        op.staged_with = self.users
+        self.users.add(op.number)
+
 
 class _WorkArea:
     def __init__(self, region: Region) -> None:
@@ -26,7 +46,7 @@ class Memory:
     def __init__(self, channel: "Channel", regions: int) -> None:
         self._max_regions = regions  # further tensors are staged like any other
         self._write, self._later, self._lock = channel.write, channel.later, channel.lock
-        self._staging: dict[int, Region] = {}
+        self._staging: dict[int, _Staging] = {}
         self._mapped: set[int] = set()
         self._work_areas: list[_WorkArea] = []
         self._closed = False
@@ -38,7 +58,8 @@ class Memory:
         if staging not in self._staging:
             region = Region(_wire.STAGING_SIZE, staging)
             self._map(region)
-            self._staging[staging] = region
+            self._staging[staging] = _Staging(region)
+        self._staging[staging].admit(op, payload.size)
         return _wire.STAGED, 0, 0
 
     def shared(self, op: Operation, address: int, size: int) -> _wire.Place | None:
@@ -84,7 +105,7 @@ class Memory:
             self.close()
 
     def slot(self, staging: int, offset: int) -> int:
-        return self._staging[staging].address + offset
+        return self._staging[staging].region.address + offset
 
     def _map(self, region: Region) -> None:
         self._write(_wire.map_region(region.number, region.size, region.use), region.fd)
@@ -99,12 +120,13 @@ class Memory:
         """Give a new daemon the staging, the work areas and the tensors in use. It gets others when they next are."""
         used = {region.number: region for op in pending for region in op.regions}
         self._max_regions, self._mapped = regions, set(used)
-        for region in (*self._staging.values(), *(area.region for area in self._work_areas), *used.values()):
+        areas: list[_Staging | _WorkArea] = [*self._staging.values(), *self._work_areas]
+        for region in (*(area.region for area in areas), *used.values()):
             self._map(region)
 
     def close(self) -> None:
         while self._staging:
-            self._staging.popitem()[1].free()
+            self._staging.popitem()[1].region.free()
         self._closed = True
         for area in list(self._work_areas):
             if all(user >= 0 for user in area.users):  # a borrower's thread may be copying

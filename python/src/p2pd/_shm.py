@@ -16,7 +16,9 @@ _libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.mremap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MREMAP_MAYMOVE_FIXED = 3
+_MADV_POPULATE_WRITE = 23
 _MAP_FAILED = -1
 
 # Not every build of Python has these names.
@@ -37,16 +39,17 @@ def _checked(result: int) -> int:
 
 
 def _map(size: int, flags: int, fd: int) -> int:
-    return _checked(_libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags | mmap.MAP_POPULATE, fd, 0))
+    return _checked(_libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0))
 
 
 class Region:
-    """One memfd. Its pages are allocated here, so that they count against this process."""
+    """One memfd. Its pages are allocated here, so that they count against this process. Staging starts with none."""
 
     def __init__(self, size: int, use: int) -> None:
-        self.size = size
+        grows = use in (_wire.SEND_STAGING, _wire.RECV_STAGING)
+        self.size, self.allocated = size, 0 if grows else size
         self.use = use
-        self.number = use if use in (_wire.SEND_STAGING, _wire.RECV_STAGING) else next(_numbers)
+        self.number = use if grows else next(_numbers)
         self.on_free: list[Callable[[int], None]] = []
         self.fd = -1
         try:
@@ -54,9 +57,12 @@ class Region:
             if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
                 raise OSError("that is more than this machine has")
             self.fd = _checked(_libc.memfd_create(b"p2pd", _MFD_CLOEXEC_AND_SEALING))
-            os.posix_fallocate(self.fd, 0, size)
+            if grows:
+                os.ftruncate(self.fd, size)
+            else:
+                os.posix_fallocate(self.fd, 0, size)
             fcntl.fcntl(self.fd, _F_ADD_SEALS, _SEAL_SEALS_AND_SIZE)
-            self.address = _map(size, mmap.MAP_SHARED, self.fd)
+            self.address = _map(size, mmap.MAP_SHARED | (0 if grows else mmap.MAP_POPULATE), self.fd)
         except OSError as error:
             if self.fd >= 0:
                 os.close(self.fd)
@@ -65,6 +71,15 @@ class Region:
             _tensor_regions[self.number] = self
         else:
             _staging_regions[self.address] = self
+
+    def allocate(self, through: int) -> None:
+        start, length = self.allocated, through - self.allocated
+        try:
+            os.posix_fallocate(self.fd, start, length)
+        except OSError as error:
+            raise LimitError(f"cannot allocate {length} bytes of shared memory: {error}") from error
+        _libc.madvise(self.address + start, length, _MADV_POPULATE_WRITE)  # before Linux 5.14 they fault, one by one
+        self.allocated = through
 
     def free(self) -> None:
         """Take no lock: the garbage collector calls this at any point."""
@@ -78,7 +93,7 @@ class Region:
     def detach(self) -> None:
         """Put a private copy at the same address, out of reach of a daemon that may still be using it."""
         if _tensor_regions.pop(self.number, None):
-            private = _map(self.size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+            private = _map(self.size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE, -1)
             ctypes.memmove(private, self.address, self.size)
             _checked(_libc.mremap(private, self.size, self.size, _MREMAP_MAYMOVE_FIXED, self.address))
 
