@@ -12,7 +12,7 @@ golangci_lint := .tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
 # So that builds, tests and linters share what Go has compiled.
 export CGO_ENABLED := 0
 
-.PHONY: build binaries dist test test-go test-arm64 test-python test-python-waiting test-python-rest test-slow lint simulate fuzz bench
+.PHONY: build binaries dist test test-go test-arm64 test-python test-python-waiting test-python-rest test-slow lint simulate fuzz bench soak
 
 build:
 	go build -o bin/p2pd ./cmd/p2pd
@@ -78,6 +78,9 @@ fuzz:
 bench: build $(venv)
 	.venv/bin/uv pip install --quiet --python .venv/bin/python --requirements python/pyproject.toml --extra bench
 	.venv/bin/python bench/compare.py $(CASES)
+
+soak: build $(venv)
+	.venv/bin/python bench/soak.py $(SOAK)
 
 # uv is here for its speed: PyTorch is large.
 $(venv): python/pyproject.toml

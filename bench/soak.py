@@ -59,9 +59,10 @@ def _soak(watch: Watch, faults: Faults, seconds: float) -> None:
     rests = min(MOST_RESTS, max(2, int(seconds / LEAST_BETWEEN_RESTS)))
     try:
         watch.recover(watch.jobs)
+        start = watch.elapsed
         for rest in range(1, rests + 1):
             faults.episode()
-            while watch.elapsed < seconds * rest / rests:
+            while watch.elapsed < start + seconds * rest / rests:
                 faults.episode()
             resources.rest()
     finally:
@@ -91,7 +92,7 @@ def _run(lab: Lab, args: argparse.Namespace) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--minutes", type=float, default=20, help="no fault begins later than this")
+    parser.add_argument("--minutes", type=float, default=20, help="the last faults and the last rest may add up to two")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="decides the payloads and the faults")
     parser.add_argument("--gap", type=float, default=5, help="the longest calm between faults, in seconds")
     parser.add_argument("--binary", type=Path, default=Path(__file__).parents[1] / "bin" / "p2pd")

@@ -30,10 +30,6 @@ def serve(cluster: Cluster, host: int) -> None:
     cluster.serve(host, *(f"--join={address(STEADY_HOSTS[0], rail)}:{cluster.gossip_port}" for rail in rails))
 
 
-def _excuse(job: Job, errors: set[str]) -> None:
-    job.excused = errors | ({"RuntimeError"} if job.kind == "torch" else set())
-
-
 class Faults:
     """An episode cuts up to two rails, may strike a process meanwhile, and ends when every job is running again."""
 
@@ -89,7 +85,7 @@ class Faults:
         job, rank = self._dice.choice([(job, rank) for job in self._watch.jobs for rank in victims(job)])
         peers = [trainer for trainer in job.trainers if trainer is not job.trainers[rank]]
         if peers:
-            _excuse(job, RANK_GONE)
+            job.excused = RANK_GONE
         self._count("trainer SIGKILL", job.trainers[rank].name)
         start = time.monotonic()
         job.trainers[rank].kill()
@@ -108,9 +104,9 @@ class Faults:
         publishes = any(job.kind == "publisher" and host in job.hosts for job in watch.jobs)
         for job in watch.jobs:
             if job.kind == "worker" and (publishes or host in job.hosts):
-                _excuse(job, STORE_GONE)
+                job.excused = STORE_GONE
             elif how == signal.SIGKILL and host in job.hosts and len(job.hosts) > 1:
-                _excuse(job, RANK_GONE | {"DaemonError"})
+                job.excused = RANK_GONE | {"DaemonError"}
         self._count(f"daemon {how.name}", f"h{host}")
         daemon = self._cluster.daemons[host]
         daemon.send_signal(how)

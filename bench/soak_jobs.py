@@ -1,6 +1,7 @@
 """A soak's jobs, as their launcher sees them."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -12,7 +13,9 @@ from netlab import Cluster
 
 SCRIPT = Path(__file__).with_name("soak_rank.py")
 # With a fixed threshold glibc gives a freed tensor back at once, so resident memory is what is still in use.
-ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "131072", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "131072", "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
+# How much longer than a step a new process may take to be ready. PyTorch is slow to import.
+STARTUP = 60
 
 
 class Failure(Exception):
@@ -24,7 +27,7 @@ def rest_file(cluster: Cluster) -> Path:
 
 
 class Trainer:
-    """One process. A thread reads its reports, and alone writes the fields while the trainer is in its job."""
+    """One process. A thread reads its reports, and alone writes the fields unless the trainer is idle."""
 
     def __init__(self, job: "Job", rank: int) -> None:
         cluster, host = job.cluster, job.hosts[rank]
@@ -32,9 +35,10 @@ class Trainer:
         self.log = cluster.lab.folder / f"{job.name}-{rank}.log"
         self.counts: Counter[str] = Counter()
         self.error: tuple[str, str] | None = None  # its class and its text
-        self.idle, self.killed, self.heard = True, False, time.monotonic()
+        self.idle, self.killed, self.heard = False, False, time.monotonic() + STARTUP
         command = [sys.executable, SCRIPT, job.name, job.kind, rank, len(job.hosts), job.seed, rest_file(cluster)]
-        env = ENVIRONMENT | {"P2PD_SOCKET": str(cluster.socket(host))}
+        bytecode = os.environ.get("PYTHONPYCACHEPREFIX", str(cluster.lab.folder / "bytecode"))
+        env = ENVIRONMENT | {"P2PD_SOCKET": str(cluster.socket(host)), "PYTHONPYCACHEPREFIX": bytecode}
         with self.log.open("a") as log:
             pipe = subprocess.PIPE
             self.process = cluster.lab.spawn(host, *command, env=env, stdin=pipe, stdout=pipe, stderr=log)
@@ -83,14 +87,17 @@ class Job:
     def counts(self) -> Counter[str]:
         return sum((trainer.counts for trainer in self.trainers), self._counts_of_killed)
 
-    def begin(self) -> None:
-        self._lives += 1
-        self.errors.update(trainer.error[0] for trainer in self.trainers if trainer.error)
+    def replace_killed(self) -> None:
         for rank, trainer in enumerate(self.trainers):
             if trainer.killed:
                 self._counts_of_killed += trainer.counts
                 self.trainers[rank] = Trainer(self, rank)
-            self.trainers[rank].begin(self._lives)
+
+    def begin(self) -> None:
+        self._lives += 1
+        self.errors.update(trainer.error[0] for trainer in self.trainers if trainer.error)
+        for trainer in self.trainers:
+            trainer.begin(self._lives)
 
     def check(self) -> None:
         for trainer in self.trainers:

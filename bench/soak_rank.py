@@ -1,6 +1,6 @@
 """One trainer of a soak. For each line of input, a life's number, it joins its job and takes steps until an error.
 
-It reports in lines of JSON: each step, the error, and that it has left the job.
+It reports in lines of JSON: that it is ready for a life, each step, and the error.
 """
 
 import argparse
@@ -8,14 +8,17 @@ import contextlib
 import faulthandler
 import functools
 import gc
+import importlib
 import itertools
 import json
 import random
+import re
 import signal
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import p2pd
 import soak_collectives
@@ -32,12 +35,20 @@ def report(event: str, **details: object) -> None:
     print(json.dumps({"event": event, **details}), flush=True)
 
 
+def _kind(error: RuntimeError) -> str:
+    """DDP raises a plain RuntimeError that quotes p2pd's."""
+    quoted = None if isinstance(error, p2pd.Error) else re.search(r"\w+Error(?=: )", str(error))
+    return quoted[0] if quoted else type(error).__name__
+
+
 class Rank:
     """Its connection lasts as long as the process, so that whatever a failed life leaves behind adds up."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._args, self._daemon, self._payloads = args, p2pd.connect(), Payloads(args.seed)
         self._worker = soak_weights.Worker(self._daemon, self._payloads)
+        # The other kinds start in a tenth of the time without PyTorch.
+        self._torch: Any = importlib.import_module("soak_torch") if args.kind == "torch" else None
 
     @contextlib.contextmanager
     def _joined(self, life: int) -> Iterator[Step]:
@@ -46,10 +57,8 @@ class Rank:
             with self._daemon.group(args.job, args.rank, args.size) as group:
                 yield functools.partial(GROUP_STEPS[args.kind], group, self._payloads)
         elif args.kind == "torch":
-            import soak_torch  # noqa: PLC0415 - the other kinds start in a tenth of the time without PyTorch
-
             store = args.rest.with_name(f"{args.job}-{life}.store")
-            with soak_torch.joined(store, args.rank, args.size, self._payloads) as step:
+            with self._torch.joined(store, args.rank, args.size, self._payloads) as step:
                 yield step
         elif args.kind == "publisher":
             yield functools.partial(soak_weights.publish, self._daemon, self._payloads)
@@ -66,8 +75,8 @@ class Rank:
                     gc.collect()  # an error's traceback holds its step's tensors in a cycle
                     time.sleep(BETWEEN_STEPS)
                     self._rest()
-            except RuntimeError as error:  # from DDP, p2pd's errors come as this
-                report("error", kind=type(error).__name__, text=str(error))
+            except RuntimeError as error:
+                report("error", kind=_kind(error), text=str(error).splitlines()[0])
 
     def _rest(self) -> None:
         """A peer that misses the file waits in the barrier that opens its next step, and holds no tensors either."""
@@ -84,11 +93,12 @@ def main() -> None:
     parser.add_argument("rest", type=Path, help="it takes no steps while this file exists")
     faulthandler.register(signal.SIGUSR1)
     rank = Rank(parser.parse_args())
+    report("ready")
     for line in sys.stdin:
         rank.live(int(line))
         gc.unfreeze()
         gc.collect()
-        report("left")
+        report("ready")
 
 
 if __name__ == "__main__":

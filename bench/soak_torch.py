@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch._dynamo  # DDP would import it in the first step, which is slow enough to look like a hang
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 

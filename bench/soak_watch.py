@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from netlab import Cluster
-from soak_jobs import Failure, Job
+from soak_jobs import STARTUP, Failure, Job
 
 # Above the daemons' grace of 30 s, the longest that any of the faults may hold an operation up.
 HANG = 45
@@ -33,7 +33,7 @@ class Watch:
         if self._verbose:
             print(self.events[-1], flush=True)
 
-    def until(self, condition: Callable[[], bool], what: str, within: float = HANG + 5) -> None:
+    def until(self, condition: Callable[[], bool], what: str, within: float = HANG) -> None:
         deadline = time.monotonic() + within
         while True:
             met = condition()
@@ -56,6 +56,7 @@ class Watch:
         before = {trainer: trainer.counts["steps"] for job in jobs for trainer in job.trainers}
 
         def running(job: Job) -> bool:
+            job.replace_killed()
             if job.idle:
                 job.check()
                 self.note("\n    ".join([f"{job.name} begins", *(": ".join(t.error) for t in job.trainers if t.error)]))
@@ -63,11 +64,10 @@ class Watch:
                 before.update({trainer: trainer.counts["steps"] for trainer in job.trainers})
                 if len(job.hosts) > 1:  # a group that has formed after the fault has no excuse
                     job.excused = set()
-            return all(
-                not t.error and not t.idle and t.counts["steps"] >= before[t] + STEPS_TO_RECOVER for t in job.trainers
-            )
+            stepped = all(t.counts["steps"] >= before.get(t, 0) + STEPS_TO_RECOVER for t in job.trainers)
+            return stepped and not any(trainer.error for trainer in job.trainers)
 
-        self.until(lambda: all([running(job) for job in jobs]), "every job to go on")  # noqa: C419 - each gets its turn
+        self.until(lambda: sum(map(running, jobs)) == len(jobs), "every job to go on", STARTUP + 2 * HANG)
         self.note(f"{len(jobs)} jobs go on")
         for job in jobs:
             job.excused = set()
