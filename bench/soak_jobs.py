@@ -100,9 +100,12 @@ class Job:
             trainer.begin(self._lives)
 
     def check(self) -> None:
+        errors = {trainer.name: trainer.error for trainer in self.trainers if trainer.error}
+        if any(kind not in self.excused for kind, _ in errors.values()):
+            # The first may only say that another rank has left.
+            lines = (f"\n  {name}: {kind}: {text}" for name, (kind, text) in errors.items())
+            raise Failure("an error that no fault explains" + "".join(lines))
         for trainer in self.trainers:
-            if trainer.error and trainer.error[0] not in self.excused:
-                raise Failure(f"{trainer.name} got an error that no fault explains: {': '.join(trainer.error)}")
             if not trainer.killed and (status := trainer.process.poll()) is not None:
                 last_words = "".join(trainer.log.read_text().splitlines()[-1:])
                 raise Failure(f"{trainer.name} exited with status {status}: {last_words}")

@@ -24,7 +24,7 @@ import p2pd
 import soak_collectives
 import soak_sends
 import soak_weights
-from soak_payloads import Payloads, Step
+from soak_payloads import Payloads, Step, Wrong
 
 # Leaves the processor to the daemons, so that a deadline that they miss is their own fault.
 BETWEEN_STEPS = 0.02
@@ -35,9 +35,9 @@ def report(event: str, **details: object) -> None:
     print(json.dumps({"event": event, **details}), flush=True)
 
 
-def _kind(error: RuntimeError) -> str:
+def _kind(error: Exception) -> str:
     """DDP raises a plain RuntimeError that quotes p2pd's."""
-    quoted = None if isinstance(error, p2pd.Error) else re.search(r"\w+Error(?=: )", str(error))
+    quoted = re.search(r"\w+Error(?=: )", str(error)) if type(error) is RuntimeError else None
     return quoted[0] if quoted else type(error).__name__
 
 
@@ -75,7 +75,7 @@ class Rank:
                     gc.collect()  # an error's traceback holds its step's tensors in a cycle
                     time.sleep(BETWEEN_STEPS)
                     self._rest()
-            except RuntimeError as error:
+            except (RuntimeError, Wrong) as error:
                 report("error", kind=_kind(error), text=str(error).splitlines()[0])
 
     def _rest(self) -> None:
