@@ -1,4 +1,4 @@
-"""One of the two ranks of a timed send. p2pd and Gloo run the same steps on the same tensors, and every result is checked."""
+"""One rank of a timed send. p2pd and Gloo run the same steps on the same tensors, and every result is checked."""
 
 import argparse
 import functools

@@ -20,7 +20,7 @@ def random_bits(size: int, seed: int) -> torch.Tensor:
 
 
 def addends(size: int, *ranks: int) -> torch.Tensor:
-    """Return the sum of these ranks' float32 values, which is exact for up to 4. Spread exponents defeat compression."""
+    """Return the sum of these ranks' float32 values, exact for up to 4. Spread exponents defeat compression."""
     mantissas = torch.stack([_draw(-(2**22), 2**22, 1 + rank) for rank in ranks]).sum(0)
     return _tiled(torch.ldexp(mantissas.float(), _draw(-126, 103, 0)), size)
 
@@ -31,5 +31,5 @@ def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def ways(tensor: torch.Tensor, most: int) -> tuple[torch.Tensor, ...]:
-    """Cut a tensor for a Gloo that has several connections. One operation uses one of them, so the caller must stripe."""
+    """Cut a tensor for a Gloo with several connections. An operation uses one of them, so the caller must stripe."""
     return tensor.chunk(max(1, min(most, tensor.nbytes >> 17)))

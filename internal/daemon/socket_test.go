@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"p2pd/chunk"
 	"p2pd/client"
 	"p2pd/internal/daemon"
 	"p2pd/internal/proto"
@@ -119,6 +120,36 @@ func TestAClientThatMisbehavesIsToldWhyAndHarmsNoOther(t *testing.T) {
 	Must(t, err)
 	if _, err := sending.Wait(); err != nil || !bytes.Equal(got.Tensors[0].Data, data) {
 		t.Fatalf("the bystander's transfer was harmed: %v", err)
+	}
+}
+
+func TestStagingIsUsedOnlyAsFarAsItsClientHasAllocatedIt(t *testing.T) {
+	t.Parallel()
+	const size = 256 << 10
+	c := dialRaw(t, Start(t, 1, daemon.Config{Chunks: chunk.Limits{Min: size / 4, Max: size / 2}}).Daemons[0]).join()
+	var files []*os.File
+	for _, use := range []proto.Use{proto.UseSendStaging, proto.UseRecvStaging} {
+		file := memfd(t, unix.F_SEAL_SHRINK)
+		defer file.Close()
+		Must(t, file.Truncate(proto.StagingSize))
+		Must(t, unix.Fallocate(int(file.Fd()), 0, 0, size/2))
+		c.write(proto.Map{Region: uint64(use), Size: proto.StagingSize, Use: use}, file)
+		files = append(files, file)
+	}
+	staged := proto.Place{Where: proto.Staged}
+	c.write(proto.Send{Op: 2, Group: 1, Seq: 1, Size: size, Place: staged}).write(proto.Recv{Op: 3, Group: 1}).await(proto.KindMatched)
+	c.write(proto.Accept{Op: 3, Place: staged})
+	for range 4 {
+		var f proto.Copy
+		r := wire.NewReader([]byte(c.await(proto.KindCopy)))
+		f.Parse(&r)
+		c.write(proto.Copied{Op: f.Op, Offset: f.Offset})
+	}
+	c.write(proto.Status{Op: 4}).await(proto.KindDone)
+	for _, file := range files {
+		if allocated, err := shm.Allocated(file); allocated != size/2 || err != nil {
+			t.Errorf("%d bytes are allocated, and %v", allocated, err)
+		}
 	}
 }
 

@@ -176,6 +176,17 @@ def test_the_profiler_sees_blocking_sends_and_receives(three):
     assert run(three, profiled) == [["c10d::send"], ["c10d::recv_"], []]
 
 
+def sends_a_nan(rank):
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="NaN"):
+            dist.send(torch.tensor([torch.nan]), 1)
+
+
+@pytest.mark.skipif(RELEASE < (2, 16), reason="a ProcessGroup in Python bypasses the dispatcher")
+def test_pytorchs_nan_check_sees_a_blocking_send(three):
+    run([rank | {"TORCH_DIST_NAN_CHECK": "1"} for rank in three[:2]], sends_a_nan)
+
+
 def handles(rank):
     signal, x = torch.zeros(1), torch.ones(100_000)
     if rank:

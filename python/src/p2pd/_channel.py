@@ -2,7 +2,8 @@
 
 A thread that waits for an operation reads the socket itself if no other is reading, so a blocking call costs no
 switch of threads. That thread is the leader. It alone copies payloads and ends operations, so no copy outlives its
-operation. A background thread leads while operations are in flight and nobody waits.
+operation. A background thread leads while operations are in flight and nobody waits,
+after it has given their callers a moment to begin.
 
 When the daemon restarts or dies there is an outage, in which nobody leads and the background thread connects again.
 """
@@ -33,9 +34,15 @@ _SPIN = 400e-6
 _CONFIRM_TIMEOUT = 5.0
 # How often an idle connection looks whether its daemon has gone, since other ranks may be waiting for it to be back.
 _IDLE_TICK = 0.2
+# How long the background thread leaves a new operation to its caller, who often waits for it at once.
+_DOZE = 1e-3
 _CLOSED = "the connection was closed"
 _REENTERED = "a signal handler cannot use the connection whose call it interrupted: connect again, or set a flag"
 _FROZEN = f"the daemon has not answered for {_CONFIRM_TIMEOUT:g} s: it is frozen or overloaded"
+
+
+def _begin_to_doze() -> None:
+    """Stands among the jobs to shorten the background thread's wait."""
 
 
 class Channel:
@@ -61,7 +68,7 @@ class Channel:
         self._followers: dict[int, queue.SimpleQueue[None]] = {}
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._serving: set[int] = set()
-        self._in_background = False
+        self._in_background = self._dozing = False
         self._thread = threading.Thread(target=self._work, name="p2pd", daemon=True)
         self._thread.start()
 
@@ -352,6 +359,12 @@ class Channel:
             self._in_background = True
             self._jobs.put(None)
 
+    def serve_unless_awaited(self) -> None:
+        """Serve in the background after a moment. Handing a short operation between threads takes longer than it does."""
+        if not (self._in_background or self._dozing):
+            self._dozing = True
+            self._jobs.put(_begin_to_doze)
+
     def _has_work(self) -> bool:
         return bool(self.operations or self._stream.backlog or self._outage)
 
@@ -361,23 +374,42 @@ class Channel:
         if news:
             self._serve(self._has_work, monotonic() + _TICK)
 
+    def _callers_keep_up(self, last_number: int) -> bool:
+        """Tell whether operations have been started since that one, and a caller is waiting."""
+        return self._last_number != last_number and len(self._serving) > (self._thread.ident in self._serving)
+
+    def _next_job(self) -> Callable[[], None] | None:
+        while True:
+            last_number = self._last_number
+            try:
+                if (job := self._jobs.get(timeout=_DOZE if self._dozing else _IDLE_TICK)) is not _begin_to_doze:
+                    return job
+            except queue.Empty:
+                if not (self._dozing and self._callers_keep_up(last_number)):
+                    self._dozing = False
+                    return self._look_up
+            if self.ended:
+                return None
+
     def _work(self) -> None:
         while not (self.ended and self._jobs.empty()):
-            try:
-                job = self._jobs.get(timeout=_IDLE_TICK)
-            except queue.Empty:
-                job = self._look_up
+            job = self._next_job()
             try:
                 if job:
                     job()
             except Exception:
                 logging.getLogger("p2pd").exception("a future's callback failed")
             del job  # it may hold the last reference to a tensor
-            self._serve(lambda: not self._has_work() or not self._jobs.empty())
-            with self.lock:
-                self._in_background = self._has_work()
-                if self._in_background and self._jobs.empty():
-                    self._jobs.put(None)
+            self._take_turn()
+
+    def _take_turn(self) -> None:
+        last_number = self._last_number
+        self._serve(lambda: not self._has_work() or not self._jobs.empty() or self._callers_keep_up(last_number))
+        with self.lock:
+            self._dozing = self._dozing or self._callers_keep_up(last_number)
+            self._in_background = self._has_work() and not self._dozing
+            if self._in_background and self._jobs.empty():
+                self._jobs.put(None)
 
 
 class Closing(Operation):

@@ -68,6 +68,7 @@ class Future(Generic[T]):
         with self._channel.lock:
             if not self._op.done:
                 self._op.callbacks += (call,)
+                self._channel.serve_in_background()
                 return
         call()
 

@@ -132,5 +132,5 @@ class Group(Collectives):
 
     def _start(self, op: Operation, timeout: float | None) -> Future[Any]:
         self._channel.start(op, seconds(timeout))
-        self._channel.serve_in_background()
+        self._channel.serve_unless_awaited()
         return Future(self._channel, op, self)

@@ -1,5 +1,6 @@
 """p2pd as a c10d Backend, which PyTorch 2.14 and later let Python implement."""
 
+import os
 from datetime import timedelta
 from typing import Any
 
@@ -40,6 +41,7 @@ class Named(dist.ProcessGroup):
     def __init__(self, backend: Backend, made: dist.ProcessGroup) -> None:
         super().__init__(made.get_group_store(), backend.rank(), backend.size())
         self._backend = backend
+        self._unchecked = os.environ.get("TORCH_DIST_NAN_CHECK") != "1"  # that check is a hook in the dispatcher
         self.bound_device_id = made.bound_device_id
         self._set_default_backend(self.BackendType.CUSTOM)
         for device in DEVICES:
@@ -51,7 +53,7 @@ class Named(dist.ProcessGroup):
     # The way through PyTorch's dispatcher costs a blocking small message a third of its time.
 
     def send(self, tensors: Any, *args: Any, **named: Any) -> Any:
-        if waits_at_once() and _unobserved(tensors[0]):
+        if self._unchecked and waits_at_once() and _unobserved(tensors[0]):
             return self._backend.send(tensors, args[0], args[1], waits=True)
         return super().send(tensors, *args, **named)
 

@@ -128,7 +128,7 @@ class Member:
     def _hand_over(self, ops: Sequence[Operation], outputs: list[Tensor], timeout: float, turns: Turns | None) -> Work:
         if self._batch is not None:
             self._batch += ops
-        self._order.channel.serve_in_background()
+        self._order.channel.serve_unless_awaited()
         return Work(self._order, ops, outputs, timeout, turns)
 
     def _drain(self) -> None:

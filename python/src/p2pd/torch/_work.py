@@ -143,6 +143,7 @@ class _Promise:
                 order.channel.limit(op, timeout)
             if pending:
                 _interrupt.cancellers.add(self._cancel)
+                order.channel.serve_in_background()
                 return
         self._complete()
 
