@@ -80,7 +80,7 @@ bench: build $(venv)
 	.venv/bin/python bench/compare.py $(CASES)
 
 soak: build $(venv)
-	.venv/bin/python bench/soak.py $(SOAK)
+	cd bench && ../.venv/bin/python -m soak $(SOAK)
 
 # uv is here for its speed: PyTorch is large.
 $(venv): python/pyproject.toml

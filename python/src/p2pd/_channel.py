@@ -360,7 +360,7 @@ class Channel:
             self._jobs.put(None)
 
     def serve_unless_awaited(self) -> None:
-        """Serve in the background after a moment. Handing a short operation between threads takes longer than it does."""
+        """Serve in the background after a moment: a switch of threads takes longer than a small message does."""
         if not (self._in_background or self._dozing):
             self._dozing = True
             self._jobs.put(_begin_to_doze)

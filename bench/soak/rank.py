@@ -21,14 +21,13 @@ from pathlib import Path
 from typing import Any
 
 import p2pd
-import soak_collectives
-import soak_sends
-import soak_weights
-from soak_payloads import Payloads, Step, Wrong
+
+from . import collectives, sends, weights
+from .payloads import Payloads, Step, Wrong
 
 # Leaves the processor to the daemons, so that a deadline that they miss is their own fault.
 BETWEEN_STEPS = 0.02
-GROUP_STEPS = {"sends": soak_sends.step, "collectives": soak_collectives.step}
+GROUP_STEPS = {"sends": sends.step, "collectives": collectives.step}
 
 
 def report(event: str, **details: object) -> None:
@@ -46,9 +45,9 @@ class Rank:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._args, self._daemon, self._payloads = args, p2pd.connect(), Payloads(args.seed)
-        self._worker = soak_weights.Worker(self._daemon, self._payloads)
+        self._worker = weights.Worker(self._daemon, self._payloads)
         # The other kinds start in a tenth of the time without PyTorch.
-        self._torch: Any = importlib.import_module("soak_torch") if args.kind == "torch" else None
+        self._torch: Any = importlib.import_module("soak.ddp") if args.kind == "torch" else None
 
     @contextlib.contextmanager
     def _joined(self, life: int) -> Iterator[Step]:
@@ -61,7 +60,7 @@ class Rank:
             with self._torch.joined(store, args.rank, args.size, self._payloads) as step:
                 yield step
         elif args.kind == "publisher":
-            yield functools.partial(soak_weights.publish, self._daemon, self._payloads)
+            yield functools.partial(weights.publish, self._daemon, self._payloads)
         else:
             yield self._worker.step
 

@@ -10,9 +10,9 @@ import sys
 import time
 from pathlib import Path
 
-from soak_faults import STEADY_HOSTS, victims
-from soak_jobs import Failure, rest_file
-from soak_watch import Watch
+from .faults import STEADY_HOSTS, victims
+from .jobs import Failure, rest_file
+from .watch import Watch
 
 IDLE = 3  # the daemons' --idle, in seconds
 # The growth that is not yet a leak. Neither allocator returns all that is free, and a work area is lent on demand.

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from netlab import Cluster
-from soak_jobs import STARTUP, Failure, Job
+
+from .jobs import STARTUP, Failure, Job
 
 # Above the daemons' grace of 30 s, the longest that any of the faults may hold an operation up.
 HANG = 45

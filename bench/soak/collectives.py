@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 import p2pd
-from soak_payloads import MIB, Payloads, blank, copy_of, log_uniform
+
+from .payloads import MIB, Payloads, blank, copy_of, log_uniform
 
 IN_FLIGHT, LARGEST_BLOCK = 3, 4 * MIB
 KINDS = ("all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather", "gather", "scatter", "all_to_all")

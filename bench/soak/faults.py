@@ -9,9 +9,10 @@ from collections import Counter
 from collections.abc import Callable
 
 from netlab import Cluster, address
-from soak_jobs import Failure, Job
-from soak_payloads import log_uniform
-from soak_watch import Watch
+
+from .jobs import Failure, Job
+from .payloads import log_uniform
+from .watch import Watch
 
 # What is measured from start to end is never struck: these hosts' daemons, and rank 0 of the jobs with several.
 STEADY_HOSTS = (1, 2)

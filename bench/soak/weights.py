@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 import p2pd
-from soak_payloads import MIB, Payloads, Wrong
+
+from .payloads import MIB, Payloads, Wrong
 
 NAME, TENSOR_BYTES = "policy", 2 * MIB
 PUBLISH_EVERY = 0.2

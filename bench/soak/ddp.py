@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import p2pd.torch  # noqa: F401
-from soak_payloads import MIB, Payloads, Step, log_uniform
+
+from .payloads import MIB, Payloads, Step, log_uniform
 
 LAYERS, WIDTH = 4, 1 << 18
 

@@ -5,7 +5,8 @@ import time
 from typing import Any, NamedTuple
 
 import p2pd
-from soak_payloads import LARGEST, Payloads, Wrong, blank, copy_of, log_uniform
+
+from .payloads import LARGEST, Payloads, Wrong, blank, copy_of, log_uniform
 
 IN_FLIGHT, TAGS = 8, 3
 VERDICT_TAG = -1

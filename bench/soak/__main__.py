@@ -11,10 +11,11 @@ import tempfile
 from pathlib import Path
 
 from netlab import Cluster, Lab
-from soak_faults import Faults, serve
-from soak_jobs import Failure, Job
-from soak_resources import IDLE, Resources
-from soak_watch import Watch
+
+from .faults import Faults, serve
+from .jobs import Failure, Job
+from .resources import IDLE, Resources
+from .watch import Watch
 
 HOSTS = 4
 # Name, kind, and each rank's host. No fault may cause an error in the first.
@@ -91,11 +92,11 @@ def _run(lab: Lab, args: argparse.Namespace) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser("soak", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--minutes", type=float, default=20, help="the last faults and the last rest may add up to two")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="decides the payloads and the faults")
     parser.add_argument("--gap", type=float, default=5, help="the longest calm between faults, in seconds")
-    parser.add_argument("--binary", type=Path, default=Path(__file__).parents[1] / "bin" / "p2pd")
+    parser.add_argument("--binary", type=Path, default=Path(__file__).parents[2] / "bin" / "p2pd")
     parser.add_argument("--verbose", action="store_true", help="print each fault, error and rest as it happens")
     args = parser.parse_args()
     if args.minutes <= 0 or args.gap <= 0 or args.seed < 0:

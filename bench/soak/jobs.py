@@ -11,11 +11,11 @@ from pathlib import Path
 
 from netlab import Cluster
 
-SCRIPT = Path(__file__).with_name("soak_rank.py")
+BENCH = Path(__file__).parents[1]
 # With a fixed threshold glibc gives a freed tensor back at once, so resident memory is what is still in use.
 ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "131072", "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
 # How much longer than a step a new process may take to be ready. PyTorch is slow to import.
-STARTUP = 60
+STARTUP = 300
 
 
 class Failure(Exception):
@@ -36,12 +36,22 @@ class Trainer:
         self.counts: Counter[str] = Counter()
         self.error: tuple[str, str] | None = None  # its class and its text
         self.idle, self.killed, self.heard = False, False, time.monotonic() + STARTUP
-        command = [sys.executable, SCRIPT, job.name, job.kind, rank, len(job.hosts), job.seed, rest_file(cluster)]
+        command = [
+            sys.executable,
+            "-m",
+            "soak.rank",
+            job.name,
+            job.kind,
+            rank,
+            len(job.hosts),
+            job.seed,
+            rest_file(cluster),
+        ]
         bytecode = os.environ.get("PYTHONPYCACHEPREFIX", str(cluster.lab.folder / "bytecode"))
         env = ENVIRONMENT | {"P2PD_SOCKET": str(cluster.socket(host)), "PYTHONPYCACHEPREFIX": bytecode}
         with self.log.open("a") as log:
             pipe = subprocess.PIPE
-            self.process = cluster.lab.spawn(host, *command, env=env, stdin=pipe, stdout=pipe, stderr=log)
+            self.process = cluster.lab.spawn(host, *command, env=env, cwd=BENCH, stdin=pipe, stdout=pipe, stderr=log)
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:

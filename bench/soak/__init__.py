@@ -1,0 +1,1 @@
+"""Mixed jobs under faults. See __main__.py."""
