@@ -16,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch_ranks import on, run
 
 import p2pd
@@ -37,6 +38,31 @@ def sharded(seed, style):
         return fully_shard(model, mesh=mesh)
     parallelize_module(model, mesh["inner"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
     return fully_shard(model, mesh=mesh["outer"])
+
+
+def refill_uneven(case, _init_method, cases):
+    shape, rows, rank = cases[case]
+    dist.init_process_group("fake", rank=rank, world_size=shape[0] * shape[1], store=FakeStore())
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
+    model = torch.nn.Linear(1, rows, bias=False)
+    whole = model.weight.detach().clone()
+    fully_shard(parallelize_module(model, mesh["tp"], ColwiseParallel(), src_data_rank=None), mesh=mesh["dp"])
+    shard = model.weight.detach().to_local()
+    expected = shard.clone()
+    shard.fill_(-1)
+    with p2pd.connect() as daemon:
+        daemon.publish(f"case {case}", {"weight": whole})
+        try:
+            daemon.fetch(f"case {case}", out=model)
+        except p2pd.InvalidError as error:
+            return "two places" in str(error) and "refused"
+    return torch.equal(shard, expected)
+
+
+def test_uneven_rows_under_fsdp_and_tensor_parallelism_are_placed_right_or_refused(site):
+    # PyTorch's two ways of splitting give the last of these one row each, but not the same.
+    cases = [((4, 2), 50257, 6), ((4, 2), 50257, 7), ((4, 4), 38, 14)]
+    assert run(on(*[site.pair()[0]] * 3), refill_uneven, cases, backend=None) == [True, True, "refused"]
 
 
 STYLES = ("fsdp", "hsdp", "fsdp and tensor parallel")

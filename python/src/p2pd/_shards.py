@@ -1,7 +1,8 @@
 """DTensors. Nothing here imports PyTorch: a value can only be one if its maker has."""
 
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ._errors import InvalidError
@@ -29,28 +30,42 @@ def local(tensor: Any) -> Any:
 def box(tensor: Any) -> tuple[int, ...]:
     """Return where this rank's shard starts."""
     chunks, shape = tensor.__create_chunk_list__(), tuple(local(tensor).shape)
-    starts, whole = list(chunks[0].offsets), len(chunks) == 1 and tuple(chunks[0].sizes) == shape
+    starts, sizes, cause = list(chunks[0].offsets), list(chunks[0].sizes), "is not one box"
     # For a strided shard the chunk list gives one box even if there are several, and misplaces an uneven one.
     strided = {placement.dim for placement in tensor.placements if hasattr(placement, "split_factor")}
-    for dim in strided if all(shape) else ():
-        held = _indices(tensor, dim)
+    if strided and not all(shape):
+        return (0,) * len(shape)
+    for dim in strided:
+        fitting = {held for held in _layouts(tensor, dim) if len(held) == shape[dim]}
+        if len(fitting) > 1:
+            cause = "is uneven, and could lie in two places"
+        held = fitting.pop() if len(fitting) == 1 else None
         starts[dim] = held[0] if held else 0
-        whole = whole and held == list(range(starts[dim], starts[dim] + shape[dim]))
-    if not whole:
+        sizes[dim] = shape[dim] if held == tuple(range(starts[dim], starts[dim] + shape[dim])) else -1
+    if len(chunks) != 1 or tuple(sizes) != shape:
         raise InvalidError(
-            f"a DTensor with placements {tensor.placements} has a shard that is not one box: redistribute it first"
+            f"a DTensor with placements {tensor.placements} has a shard that {cause}: redistribute it first"
         )
     return tuple(starts)
 
 
-def _indices(tensor: Any, dim: int) -> list[int]:
-    """Return those of a dimension that this rank holds, by splitting them as the tensor was."""
-    mesh = tensor.device_mesh
-    held = sys.modules["torch"].arange(tensor.shape[dim], device="cpu").view([1] * dim + [-1])
-    for placement, count, place in zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True):
-        if getattr(placement, "dim", None) == dim:
-            held = placement._split_tensor(held, count, with_padding=False)[0][place]
-    return list(held.flatten().tolist())
+def _layouts(tensor: Any, dim: int) -> Iterator[tuple[int, ...]]:
+    """Yield the indices of a dimension that this rank may hold. Where they divide unevenly, PyTorch has two ways."""
+    mesh, torch = tensor.device_mesh, sys.modules["torch"]
+    steps = zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True)
+    cuts = [step for step in steps if getattr(step[0], "dim", None) == dim]
+    held = torch.arange(tensor.shape[dim], device="cpu").view([1] * dim + [-1])
+    for placement, count, place in cuts:  # as distribute_tensor does
+        held = placement._split_tensor(held, count, with_padding=False)[0][place]
+    yield tuple(held.flatten().tolist())
+    if getattr(cuts[0][0], "split_factor", None) == math.prod(count for _, count, _ in cuts[1:]) and not any(
+        hasattr(placement, "split_factor") for placement, _, _ in cuts[1:]
+    ):
+        rows = range(tensor.shape[dim])
+        for _, count, place in (*cuts[1:], cuts[0]):  # as fully_shard does, after tensor parallelism
+            each = -(-len(rows) // count)
+            rows = rows[place * each : (place + 1) * each]
+        yield tuple(rows)
 
 
 def own_rank() -> int:
