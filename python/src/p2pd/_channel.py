@@ -384,9 +384,10 @@ class Channel:
             try:
                 if (job := self._jobs.get(timeout=_DOZE if self._dozing else _IDLE_TICK)) is not _begin_to_doze:
                     return job
+                self._dozing = True  # a timeout just before may have ended the doze that was asked for
             except queue.Empty:
                 if not (self._dozing and self._callers_keep_up(last_number)):
-                    self._dozing = False
+                    self._in_background, self._dozing = True, False
                     return self._look_up
             if self.ended:
                 return None
