@@ -26,10 +26,10 @@ class _Staging:
 
     def admit(self, op: Operation, size: int) -> None:
         region = self.region
-        self._asked = (self._asked if self.users else 0) + size + -size % _SLOT_UNIT
-        if region.allocated < (needed := min(self._asked, region.size)):
-            region.allocate(needed + -needed % _STAGING_STEP)
-        op.staged_with = self.users
+        asked = min(region.size, (self._asked if self.users else 0) + size + -size % _SLOT_UNIT)
+        if region.allocated < asked:
+            region.allocate(asked + -asked % _STAGING_STEP)
+        self._asked, op.staged = asked, True
         self.users.add(op.number)
 
 
@@ -61,6 +61,10 @@ class Memory:
             self._staging[staging] = _Staging(region)
         self._staging[staging].admit(op, payload.size)
         return _wire.STAGED, 0, 0
+
+    def unstage(self, op: Operation) -> None:
+        for staging in self._staging.values():
+            staging.users.discard(op.number)
 
     def shared(self, op: Operation, address: int, size: int) -> _wire.Place | None:
         """Return the place of bytes that lie in an array from `empty`."""

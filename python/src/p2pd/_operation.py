@@ -41,7 +41,7 @@ class Operation:
     own_error: Exception | None = None
     regions: tuple[Region, ...] = ()
     inline_size = 0
-    staged_with: set[int] | None = None  # the numbers of all that are using its staging
+    staged = False
     payload: Payload | None = None
     source: int | None = None
     copied = -1
@@ -94,8 +94,8 @@ class Operation:
     def release(self, channel: "Channel") -> None:
         """Let go of tensors, now that it has ended. The channel's lock is held."""
         self.payload, self.regions, self.frame = None, (), b""
-        if self.staged_with:
-            self.staged_with.discard(self.number)
+        if self.staged:
+            channel.memory.unstage(self)
 
     def copy(self, channel: "Channel", key: int, move: Callable[[int, int, int], None], *span: int) -> None:
         """Answer a request to copy. If it is acted on twice, the slot may be another chunk's by the second time."""
