@@ -43,8 +43,19 @@ func (l *link) squeezes(now time.Time) bool {
 	if e.config.Compress != Auto {
 		return e.config.Compress == On
 	}
-	return !b.peerStrained && b.squeeze.Pays(now, &b.scheduler, l.lane, e.headroom.Spare()) &&
-		b.squeeze.Outruns(now, l.conn.describe().deliveryRate)
+	return !b.peerStrained && b.squeeze.Pays(now, &b.scheduler, l.lane, e.headroom.Spare())
+}
+
+// wireIsSlow gives the kernel the last word on Auto. It asks outside the lock.
+func (l *link) wireIsSlow(now time.Time) bool {
+	b, e := l.bundle, l.bundle.endpoint
+	if e.config.Compress != Auto {
+		return true
+	}
+	rate := l.conn.describe().deliveryRate
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return b.squeeze.Outruns(now, rate)
 }
 
 // strained reports whether this end would rather not decode.

@@ -51,7 +51,8 @@ func (l *link) writeChunks() error {
 			<-l.wake
 			continue
 		}
-		if err := l.writeChunk(attempt, attempt.Base != nil || squeeze && l.compressible(attempt.Data), frame); err != nil {
+		packed := attempt.Base != nil || squeeze && l.wireIsSlow(now) && l.compressible(attempt.Data)
+		if err := l.writeChunk(attempt, packed, frame); err != nil {
 			return err
 		}
 	}
