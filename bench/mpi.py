@@ -37,9 +37,9 @@ class Mpi(Job):
             **self._tuning,
         }
         hosts = ",".join(address(host) for host in range(1, lab.hosts + 1))
-        command = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "--stdin", "all", "-H", hosts]
+        command = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "-H", hosts]
         mca = [word for setting in settings.items() for word in ("--mca", *setting)]
-        # mpirun's --stdin all leaves the local rank with nothing.
+        # A FIFO for each, since mpirun's --stdin all leaves the local rank with nothing.
         folder = Path(tempfile.mkdtemp(dir=lab.folder))
         fifos = [folder / str(rank) for rank in range(lab.hosts)]
         for fifo in fifos:

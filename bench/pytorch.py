@@ -7,7 +7,7 @@ from collectives import HERE, OPERATIONS, Collective
 from contenders import Iperf, Job, race
 from netlab import Cluster, Lab
 from report import Report
-from speed import compare_delays, measure
+from speed import compare_delays, delays, measure
 
 TORCH = "--torch"
 GRADIENTS = 102_061_056
@@ -58,6 +58,8 @@ def latency(binary: Path, turns: int, report: Report) -> None:
     with Lab("open", binary) as lab:
         both = (Cluster(lab).start(), None)
         compare_delays("round trip", [Job(lab, each, TORCH, size=4, rounds=500) for each in both], turns, report)
+        jobs = [Job(lab, each, TORCH, "--both-ways", size=4, rounds=200) for each in both]
+        delays("isend and irecv", jobs, turns, report)
         jobs = [Collective(lab, each, "all_reduce", TORCH, size=4, rounds=200) for each in both]
         compare_delays("all_reduce", jobs, turns, report)
 

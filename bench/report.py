@@ -54,8 +54,9 @@ class Report:
         share = self._case["stolen"] = round((stolen_after - stolen) / (ticks_after - ticks), 2)
         print(f"  ({share:.0%} of processor time was stolen)", flush=True)
         if self._results:
-            earlier = json.loads(self._results.read_text()) if self._results.exists() else {}
-            self._results.write_text(json.dumps(earlier | {name: self._case}, indent=1, ensure_ascii=False) + "\n")
+            earlier = json.loads(self._results.read_bytes()) if self._results.exists() else {}
+            text = json.dumps(earlier | {name: self._case}, indent=1, ensure_ascii=False)
+            self._results.write_text(text + "\n", encoding="utf-8")
 
     def _keep(self, kind: str, **row: object) -> None:
         self._case.setdefault(kind, []).append(row)

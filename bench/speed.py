@@ -17,13 +17,18 @@ def measure(contenders: Mapping[str, Contender], turns: int, report: Report) -> 
     return {name: contender.speed for name, contender in contenders.items()}
 
 
-def compare_delays(work: str, ours_and_gloo: Sequence[Job], turns: int, report: Report) -> None:
+def delays(work: str, ours_and_gloo: Sequence[Job], turns: int, report: Report) -> float:
+    """Return p2pd's time over Gloo's."""
     jobs = dict(zip(("p2pd", "Gloo"), ours_and_gloo, strict=True))
     race(jobs, 4 * turns)
     times = {name: statistics.median(job.seconds) for name, job in jobs.items()}
     for name, seconds in times.items():
         report.figure(f"{name}, 4-byte {work}", seconds * 1e6, "µs")
-    report.at_most(f"{work} time, p2pd / Gloo", times["p2pd"] / times["Gloo"], 1.5)
+    return times["p2pd"] / times["Gloo"]
+
+
+def compare_delays(work: str, ours_and_gloo: Sequence[Job], turns: int, report: Report) -> None:
+    report.at_most(f"{work} time, p2pd / Gloo", delays(work, ours_and_gloo, turns, report), 1.5)
 
 
 def cloud(binary: Path, turns: int, report: Report) -> None:
@@ -66,8 +71,11 @@ def unshaped(binary: Path, turns: int, report: Report) -> None:
 
 def latency(binary: Path, turns: int, report: Report) -> None:
     with Lab("open", binary) as lab:
-        jobs = [Job(lab, cluster, size=4, rounds=500) for cluster in (Cluster(lab).start(), None)]
-        compare_delays("round trip", jobs, turns, report)
+        both = (Cluster(lab).start(), None)
+        ratio = delays("round trip", [Job(lab, each, size=4, rounds=500) for each in both], turns, report)
+        report.at_most("round trip time, p2pd / Gloo", ratio, 1.5)
+        report.at_most("the same, against the further aim", ratio, 0.5)
+        delays("isend and irecv", [Job(lab, each, "--both-ways", size=4, rounds=200) for each in both], turns, report)
 
 
 def _against_iperf(lab: Lab, cluster: Cluster, iperf: Iperf, target: float, turns: int, report: Report) -> None:

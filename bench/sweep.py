@@ -63,10 +63,12 @@ def _contenders(lab: Lab, clusters: Mapping[str, Cluster], work: str) -> dict[st
 def _take_turns(jobs: Mapping[str, Job], size: int, turns: int) -> dict[str, float]:
     for job in jobs.values():
         job.size, job.seconds = size, []
-        job.rounds = max(1, min(MOST_ROUNDS, int(TURN_SECONDS / min(job.run(2 if size <= MIB else 1)))))
+    # All get as many rounds, since the first of a turn is cold.
+    slowest = max(min(job.run(2 if size <= MIB else 1)) for job in jobs.values())
+    rounds = max(1, min(MOST_ROUNDS, int(TURN_SECONDS / slowest)))
     for _ in range(turns):
         for job in jobs.values():
-            job.seconds += job.run(job.rounds)
+            job.seconds += job.run(rounds)
     return {name: statistics.median(job.seconds) for name, job in jobs.items()}
 
 
@@ -99,8 +101,10 @@ def first_transfer(binary: Path, turns: int, report: Report) -> None:
             seconds: dict[str, list[float]] = {}
             for _ in range(turns):
                 cluster = Cluster(lab).start()
-                for name, job in {"p2pd": Job(lab, cluster, size=MIB), "Gloo": Job(lab, None, size=MIB)}.items():
-                    job.run(0)
+                jobs = {"p2pd": Job(lab, cluster, size=MIB), "Gloo": Job(lab, None, size=MIB)}
+                for job in jobs.values():
+                    job.run(0)  # so that none is still starting
+                for name, job in jobs.items():
                     seconds.setdefault(name, []).append(job.run(1)[0])
                     job.stop()
                 cluster.stop()
