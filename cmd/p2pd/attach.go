@@ -15,10 +15,11 @@ import (
 
 // attached makes cmd a client of the daemon.
 func attached(cmd *cobra.Command, run func(cmd *cobra.Command, d *client.Daemon, args []string) error) *cobra.Command {
-	socket := cmd.Flags().String("socket", "", "`path` of the daemon's socket (default: your own daemon's, then the system's)")
+	var socket string
+	declarePath(cmd.Flags(), &socket, "socket", "`path` of the daemon's socket (default: your own daemon's, then the system's)")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		defer endWithTerminal(cmd)()
-		d, err := client.Connect(cmd.Context(), client.WithSocket(*socket))
+		d, err := client.Connect(cmd.Context(), client.WithSocket(socket))
 		if err != nil {
 			return err
 		}
@@ -50,10 +51,11 @@ const inspectedUsage = "`path` of the daemon's socket (default: your own daemon'
 
 // inspecting makes cmd a client of every daemon that findDaemons finds.
 func inspecting(cmd *cobra.Command, run func(cmd *cobra.Command, all daemons, args []string) error) *cobra.Command {
-	socket := cmd.Flags().String("socket", "", inspectedUsage)
+	var socket string
+	declarePath(cmd.Flags(), &socket, "socket", inspectedUsage)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		defer endWithTerminal(cmd)()
-		all, err := findDaemons(cmd.Context(), *socket)
+		all, err := findDaemons(cmd.Context(), socket)
 		if err != nil {
 			return err
 		}

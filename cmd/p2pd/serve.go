@@ -91,12 +91,12 @@ func serveCommand() *cobra.Command {
 func (s *serveSettings) declareAll(flags *pflag.FlagSet) {
 	c := &s.config
 	flags.SortFlags = false
-	flags.StringVar(&s.file, "config", "", "TOML `file` of settings")
-	flags.StringVar(&s.keyFile, "key-file", "", "`file` of cluster keys (default: your own, made if it is missing)")
+	declarePath(flags, &s.file, "config", "TOML `file` of settings")
+	declarePath(flags, &s.keyFile, "key-file", "`file` of cluster keys (default: your own, made if it is missing)")
 	declareList(flags, &c.Seeds, "join", nil, checkSeed, "`host[:port]` of a node to join; may be repeated")
 	flags.StringVar(&c.Name, "name", "", "this node's `name` (default: the hostname)")
 	flags.StringVar(&c.Cluster, "cluster", "", "`name` that keeps apart clusters that share a key")
-	flags.StringVar(&c.Socket, "socket", "", "`path` at which clients attach (default: your own)")
+	declarePath(flags, &c.Socket, "socket", "`path` at which clients attach (default: your own)")
 	flags.Var(parsed(&c.SocketMode, parseMode, ""), "socket-mode", "the socket's `mode` (default: 0600, or 0660 if it has a group)")
 	flags.StringVar(&c.SocketGroup, "socket-group", "", "`group` whose members may attach")
 	s.declare(flags)

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -60,7 +61,7 @@ func applyFile(flags *pflag.FlagSet, path string) error {
 		if seen[name] {
 			err = fmt.Errorf("%s is set twice", name)
 		} else {
-			err = applySetting(flags, name, settings[key])
+			err = applySetting(flags, name, settings[key], filepath.Dir(path))
 		}
 		if seen[name] = true; err != nil {
 			return fmt.Errorf("%s line %d: %w", path, lines[key], err)
@@ -69,7 +70,7 @@ func applyFile(flags *pflag.FlagSet, path string) error {
 	return nil
 }
 
-func applySetting(flags *pflag.FlagSet, name string, value any) error {
+func applySetting(flags *pflag.FlagSet, name string, value any, folder string) error {
 	flag := flags.Lookup(name)
 	if _, table := value.(map[string]any); table {
 		return fmt.Errorf("%q is a table, but settings stand at the top of the file", name)
@@ -90,6 +91,9 @@ func applySetting(flags *pflag.FlagSet, name string, value any) error {
 		if err := flag.Value.Set(fmt.Sprint(v)); err != nil {
 			return fmt.Errorf("%s = %v: %w", name, v, err)
 		}
+	}
+	if path, isPath := flag.Value.(*filePath); isPath {
+		path.startAt(folder)
 	}
 	flag.Changed = true
 	return nil
