@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"p2pd/internal/daemon"
 	. "p2pd/internal/testbed"
@@ -106,6 +107,14 @@ func TestSizesAsPeopleWriteThem(t *testing.T) {
 	for _, text := range []string{"1MiB", "1M", "1Mi", "1 MB", "1024k", "1048576"} {
 		if size, err := parseSize(text); size != 1<<20 {
 			t.Errorf("%q is %d, %v", text, size, err)
+		}
+	}
+}
+
+func TestTimesAsPeopleWriteThem(t *testing.T) {
+	for text, hours := range map[string]time.Duration{"3600": 1, "60m": 1, "7d": 168, "0.5d": 12, "1d12h": 36, "d": 0, "-1d": 0, "7days": 0, "1d12": 0, "999999d": 0} {
+		if got, err := parseDuration(text); got != hours*time.Hour || (err != nil) != (hours == 0) {
+			t.Errorf("%q is %v, %v", text, got, err)
 		}
 	}
 }

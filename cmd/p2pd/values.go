@@ -117,14 +117,18 @@ func parseLinks(text string) (int, error) {
 	return links, nil
 }
 
-// parseDuration takes a bare number as seconds, as the Python client does.
+// parseDuration takes a bare number as seconds, as the Python client does, and days, which Go does not.
 func parseDuration(text string) (time.Duration, error) {
 	if _, err := strconv.ParseFloat(text, 64); err == nil {
 		text += "s"
+	} else if number, rest, found := strings.Cut(text, "d"); found {
+		if days, err := strconv.ParseFloat(number, 64); err == nil {
+			text = strconv.FormatFloat(24*days, 'f', -1, 64) + "h" + rest
+		}
 	}
 	duration, err := time.ParseDuration(text)
 	if err != nil || duration <= 0 {
-		return 0, errors.New("not a time above 0, such as 30s or 5m")
+		return 0, errors.New("not a time above 0, such as 30s, 5m, 12h or 7d")
 	}
 	return duration, nil
 }
