@@ -67,6 +67,9 @@ func parseChunk(text string) (int64, error) {
 	return size, err
 }
 
+// minMemory catches a number whose unit was left out.
+const minMemory = 1 << 20
+
 func parseMemory(text string) (size int64, err error) {
 	if number, relative := strings.CutSuffix(text, "%"); !relative {
 		size, err = parseSize(text)
@@ -75,6 +78,9 @@ func parseMemory(text string) (size int64, err error) {
 	}
 	if err != nil || size <= 0 {
 		return 0, errors.New("neither a size above 0, such as 48GiB, nor a percentage up to 100, such as 25%")
+	}
+	if size < minMemory {
+		return 0, fmt.Errorf("only %s: give a unit, as in 48GiB or 25%%", bytesText(size))
 	}
 	return size, nil
 }
