@@ -93,6 +93,7 @@ func TestABadConfigurationNamesTheLineAndTheCause(t *testing.T) {
 		"store-limit = '120%'":            "line 1: store-limit = 120%: neither a size above 0",
 		"store-limit = '-5%'":             "line 1: store-limit = -5%: neither a size above 0",
 		"store-limit = 25":                "line 1: store-limit = 25: only 25 B: give a unit",
+		"link-port = 74600":               "line 1: link-port = 74600: not a port from 1 to 65535",
 		"store-keep = 0":                  "line 1: store-keep = 0: not a number from 1 to 64",
 		"log-level = 'loud'":              "line 1: log-level = loud: not debug, info, warn or error",
 		"socket-mode = 0o660":             "line 1: socket-mode = 432: not an octal mode",

@@ -139,6 +139,14 @@ func parseDuration(text string) (time.Duration, error) {
 	return duration, nil
 }
 
+func parsePort(text string) (uint16, error) {
+	port, err := strconv.ParseUint(text, 10, 16)
+	if err != nil {
+		return 0, errors.New("not a port from 1 to 65535, or 0 for any free one")
+	}
+	return uint16(port), nil
+}
+
 func parseMode(text string) (fs.FileMode, error) {
 	mode, err := strconv.ParseUint(strings.TrimPrefix(text, "0o"), 8, 32)
 	if err != nil || mode > uint64(fs.ModePerm) || mode&0o600 != 0o600 {
