@@ -35,16 +35,18 @@ func main() {
 
 func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	root := &cobra.Command{
-		Use:                "p2pd",
-		Short:              "p2pd moves tensors between machines over striped TCP and QUIC links",
-		Long:               "p2pd moves tensors between machines over striped TCP and QUIC links.\n\nEvery flag has a variable: --key-file is P2PD_KEY_FILE.",
-		SilenceUsage:       true,
-		DisableSuggestions: true, // they come as several lines inside the error
-		SilenceErrors:      true,
-		PersistentPreRunE:  func(cmd *cobra.Command, _ []string) error { return applyEnvironment(cmd.Flags()) },
+		Use:               "p2pd",
+		Short:             "p2pd moves tensors between machines over striped TCP and QUIC links",
+		Long:              "p2pd moves tensors between machines over striped TCP and QUIC links.\n\nEvery flag has a variable: --key-file is P2PD_KEY_FILE.",
+		SilenceUsage:      true,
+		Args:              noCommand,
+		RunE:              showHelp,
+		SilenceErrors:     true,
+		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error { return applyEnvironment(cmd.Flags()) },
 	}
 	root.AddCommand(demoCommand(), keygenCommand(), serveCommand(), sendCommand(), recvCommand(), publishCommand(), fetchCommand(), storeCommand(),
 		statusCommand(), topCommand(), doctorCommand(), profileCommand(), benchCommand(), versionCommand())
+	root.SetFlagErrorFunc(explainFlag)
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)

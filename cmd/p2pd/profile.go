@@ -27,10 +27,10 @@ type recordingFlags struct {
 
 func profileCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "profile", Short: "Record what daemons do, on any nodes, and bring the results here", Args: cobra.NoArgs,
+		Use: "profile", Short: "Record what daemons do, on any nodes, and bring the results here", Args: noCommand,
 		Long: "Record what daemons do, on any nodes, and bring the results here.\n\n" +
 			"  p2pd profile start --all\n  p2pd profile summary\n  p2pd profile dump traces/\n  p2pd profile stop",
-		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+		RunE: showHelp,
 	}
 	cmd.AddCommand(
 		startCommand(),

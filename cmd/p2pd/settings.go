@@ -12,16 +12,12 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/agnivade/levenshtein"
 	"github.com/pelletier/go-toml/v2"
 	"github.com/pelletier/go-toml/v2/unstable"
 	"github.com/spf13/pflag"
 
 	"p2pd/internal/textfile"
 )
-
-// maxTypo is the most edits by which a key may differ from the one that is suggested for it.
-const maxTypo = 3
 
 func variableFor(flag string) string {
 	return "P2PD_" + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
@@ -100,13 +96,10 @@ func applySetting(flags *pflag.FlagSet, name string, value any, folder string) e
 }
 
 func suggestion(flags *pflag.FlagSet, name string) string {
-	text, nearest := ": `p2pd serve --help` lists the keys", maxTypo+1
-	flags.VisitAll(func(flag *pflag.Flag) {
-		if distance := levenshtein.ComputeDistance(strings.ToLower(name), flag.Name); distance > 0 && distance < nearest && !flag.Hidden {
-			text, nearest = fmt.Sprintf(": did you mean %q?", flag.Name), distance
-		}
-	})
-	return text
+	if key := nearest(name, flagNames(flags)); key != "" {
+		return fmt.Sprintf(": did you mean %q?", key)
+	}
+	return ": `p2pd serve --help` lists the keys"
 }
 
 // keyLines finds the line on which each top-level key or table first stands.

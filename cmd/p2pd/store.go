@@ -90,7 +90,7 @@ func fetchCommand() *cobra.Command {
 }
 
 func storeCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "store", Short: "List or delete published versions", Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() }}
+	cmd := &cobra.Command{Use: "store", Short: "List or delete published versions", Args: noCommand, RunE: showHelp}
 	cmd.AddCommand(listCommand(), deleteCommand())
 	return cmd
 }
