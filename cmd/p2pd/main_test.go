@@ -12,6 +12,7 @@ import (
 
 	"p2pd/internal/daemon"
 	. "p2pd/internal/testbed"
+	"p2pd/internal/version"
 )
 
 func p2pd(t *testing.T, args ...string) (string, error) {
@@ -119,4 +120,9 @@ func TestTimesAsPeopleWriteThem(t *testing.T) {
 			t.Errorf("%q is %v, %v", text, got, err)
 		}
 	}
+}
+
+func TestVersionIsACommandAndAFlag(t *testing.T) {
+	prints(t, []string{version.String()}, "version")
+	prints(t, []string{version.String()}, "--version")
 }
