@@ -29,6 +29,9 @@ func NewKey() []byte {
 
 // Create writes a file with one new key, for its owner's eyes only. It never replaces a file, and never leaves half of one.
 func Create(path string) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil { // others may have to read a configuration beside it
+		return fmt.Errorf("creating key file %s: %w", path, err)
+	}
 	draft, err := os.CreateTemp(filepath.Dir(path), ".p2pd-key-*")
 	if err != nil {
 		return fmt.Errorf("creating key file %s: %w", path, errors.Unwrap(err))
@@ -47,6 +50,9 @@ func Create(path string) error {
 // Load returns the keys in a file. Errors never quote its content.
 func Load(path string) ([][]byte, error) {
 	text, err := textfile.Read(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("reading the key file: %w; copy it from another node, or make the first with `p2pd keygen FILE`", err)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("reading the key file: %w", err)
 	}

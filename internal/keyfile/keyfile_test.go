@@ -41,7 +41,7 @@ func TestAPassphraseIsRefusedAndNotRepeated(t *testing.T) {
 }
 
 func TestANewKeyIsPrivateAndNeverReplacesOne(t *testing.T) {
-	path := filepath.Join(t.TempDir(), "key")
+	path := filepath.Join(t.TempDir(), "new", "key")
 	first := Create(path)
 	before, _ := Load(path)
 	second := Create(path)
@@ -49,5 +49,11 @@ func TestANewKeyIsPrivateAndNeverReplacesOne(t *testing.T) {
 	info, err := os.Stat(path)
 	if first != nil || err != nil || !errors.Is(second, fs.ErrExist) || info.Mode().Perm() != 0o600 || !bytes.Equal(before[0], after[0]) {
 		t.Fatal(first, second, err)
+	}
+}
+
+func TestAMissingFileSaysWhereToGetOne(t *testing.T) {
+	if _, err := Load(filepath.Join(t.TempDir(), "key")); !errors.Is(err, fs.ErrNotExist) || !strings.Contains(err.Error(), "p2pd keygen") {
+		t.Fatal(err)
 	}
 }
