@@ -22,7 +22,8 @@ if dist.get_rank() == 0:
         charlm.train(model, args)
     summary = profile.summary()
     for row in summary["operations"]:
-        print(f"{row['operation']}: {row['count']} times, median {row['p50']:.4f} s, longest {row['max']:.4f} s")
+        if row["count"]:  # the other ranks' last barrier has begun, but not ended
+            print(f"{row['operation']}: {row['count']} times, median {row['p50']:.4f} s, longest {row['max']:.4f} s")
     if slowest := summary["straggler"]:
         print(f"the others waited {slowest['seconds']:.1f} s for rank {slowest['rank']} on node {slowest['node']}")
     print(f"open {profile.files[0]} in Perfetto")

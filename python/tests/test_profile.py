@@ -228,4 +228,5 @@ def test_the_example_finds_its_slow_rank(bare, tmp_path, monkeypatch):
     printed = output(*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *example, cwd=tmp_path)
     assert learns(printed)
     assert "for rank 1 on node" in printed
+    assert ": 0 times" not in printed
     assert len(events(tmp_path / "traces/p2pd.trace.json", "X", "all_reduce")) >= 40
