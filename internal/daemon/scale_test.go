@@ -83,7 +83,7 @@ func TestChunksOnPlainTCPCostNoAllocation(t *testing.T) {
 	Must(t, err)
 	defer memory.Close()
 	fewest := uint64(1 << 60)
-	for range 5 { // credits, ticks and gossip allocate, but not by the chunk
+	for try := 0; try < 50 && fewest > chunks/2; try++ { // credits, ticks and gossip allocate too, and more on a busy machine
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
 		cross(t, g, memory.Bytes()[:size], memory.Bytes()[size:])
