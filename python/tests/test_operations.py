@@ -7,6 +7,7 @@ import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -226,3 +227,10 @@ def test_python_reads_what_go_sends(nodes, tmp_path):
     tensors = group.recv(0, 0)
     group.send(b"true", 0, -2)
     assert (tensors["w"].tolist(), tensors["b"].item(), sender.wait()) == ([1, 2], 7, 0)
+
+
+def test_a_named_socket_may_start_at_home(site, monkeypatch):
+    node, _ = site.pair()
+    monkeypatch.setenv("HOME", str(Path(node.socket).parent))
+    with p2pd.connect(f"~/{Path(node.socket).name}") as daemon:
+        assert daemon.node == "a"

@@ -172,8 +172,8 @@ def test_a_tensor_larger_than_4_gib_crosses_in_bounded_memory(site):
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
-        (3.5, "cannot move a float"),
-        ({"a": {"b": b""}}, "'a': cannot move a dict"),
+        (3.5, "cannot move this float"),
+        ({"a": {"b": b""}}, "'a': cannot move this dict"),
         ({1: b""}, "keys must be strings"),
         (np.array([None]), "holds pointers"),
         (np.ma.array([1]), "lose its mask"),

@@ -3,7 +3,7 @@
 import bisect
 import ctypes
 import functools
-import importlib
+import importlib.util
 import itertools
 import json
 import sys
@@ -207,11 +207,16 @@ def allocate(meta: bytes, device: Any) -> Payload:
     return Payload(arrays if batch else arrays[""], True)
 
 
+@functools.lru_cache(maxsize=256)
+def _numpy_has(dtype: str) -> bool:
+    return importlib.util.find_spec("numpy") is not None and library("numpy").dtype_named(dtype) is not None
+
+
 def allocate_one(entry: Entry, device: Any) -> Any:
     kind, dtype, shape, _ = entry
     if kind == "buffer" and device is None and (made := _buffer.allocate(dtype, shape)) is not None:
         return made
     # A Go client's tensors are of no kind: they become NumPy's where it has the dtype.
-    if kind == "torch" or device is not None or (kind == "" and library("numpy").dtype_named(dtype) is None):
+    if kind == "torch" or device is not None or (kind == "" and not _numpy_has(dtype)):
         return library("torch").allocate(dtype, shape, device)
     return library("numpy").allocate(dtype, shape)

@@ -78,7 +78,7 @@ def _greet(connection: socket.socket) -> tuple[str, int, float]:
 def attach(named: str | None, timeout: float) -> Attached:
     timeout = min(max(timeout, _LEAST_TIMEOUT), DEFAULT_TIMEOUT)
     named = named or os.environ.get("P2PD_SOCKET")
-    paths = [named] if named else [*_user_sockets(), _SYSTEM_SOCKET]
+    paths = [os.path.expanduser(named)] if named else [*_user_sockets(), _SYSTEM_SOCKET]
     for path in paths:
         if connection := _dial(path, path.startswith("@") if named else path != _SYSTEM_SOCKET, timeout):
             try:
