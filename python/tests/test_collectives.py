@@ -335,7 +335,7 @@ def test_bad_arguments_are_refused_and_consume_nothing(place):
     for call, cause in [
         (lambda g: g.all_reduce(x, "mean"), "op must be one of sum, avg"),
         (lambda g: g.all_reduce(x, out=x.int()), "is float32, but out is int32"),
-        (lambda g: g.all_reduce({"x": x}), "one tensor or array, not a value of type dict"),
+        (lambda g: g.all_reduce({"x": x}), "one tensor or array, not this dict"),
         (lambda g: g.all_reduce(b"abc"), "read-only"),
         (lambda g: g.broadcast(x, 2), "root must be an integer from 0 to 1"),
         (lambda g: g.reduce_scatter(x[:1], x), "3 elements do not divide among 2 ranks: give counts"),
@@ -343,7 +343,7 @@ def test_bad_arguments_are_refused_and_consume_nothing(place):
         (lambda g: g.reduce_scatter(x[:1], x, counts=[3]), "for each of the 2 ranks"),
         (lambda g: g.reduce_scatter(x[:1], x, counts=[4, -1]), "each of counts must be"),
         (lambda g: g.all_gather(x, x), "out has 3 elements, not 6"),
-        (lambda g: g.gather(None, x, 0), "of type NoneType"),
+        (lambda g: g.gather(None, x, 0), "not this NoneType"),
     ]:
         with pytest.raises(p2pd.InvalidError, match=cause):
             call(ranks[0])

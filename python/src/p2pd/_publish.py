@@ -27,13 +27,13 @@ _calls_by_label: dict[str, Iterator[int]] = collections.defaultdict(itertools.co
 def state_of(weights: Any) -> Mapping[str, Any]:
     state = weights.state_dict() if hasattr(weights, "state_dict") else weights
     if not isinstance(state, Mapping):
-        raise InvalidError(f"weights must be a dict of tensors or a module, not of type {type(weights).__name__}")
+        raise InvalidError(f"weights must be a dict of tensors or a module, not this {type(weights).__name__}")
     return state
 
 
 def count_call(group: Group) -> int:
     if not isinstance(group, Group):
-        raise InvalidError(f"group must be what Daemon.group returns, not of type {type(group).__name__}")
+        raise InvalidError(f"group must be what Daemon.group returns, not this {type(group).__name__}")
     return next(_calls_by_group.setdefault(group, itertools.count()))
 
 
