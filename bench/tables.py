@@ -1,0 +1,121 @@
+"""The tables that stand in the manual, from a results file."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+Results = Mapping[str, Any]
+PROFILES = ("cloud", "rails", "wan", "open")
+WORKS = {"send": "send", "all_reduce": "all-reduce"}
+DEFAULTS, TUNED = ("Gloo", "Open MPI"), ("Gloo, tuned", "Open MPI, tuned")
+HEADLINE_SIZE = 1 << 30
+# A ratio closer to 1 than this is within the noise.
+LOSS = 0.95
+
+
+def size_name(size: int) -> str:
+    power = (size.bit_length() - 1) // 10
+    return f"{size >> 10 * power} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def points(results: Results, profile: str, work: str) -> dict[int, dict[str, float]]:
+    return {p["bytes"]: p["seconds"] for p in results[f"sizes-{profile}"]["points"] if p["work"] == work}
+
+
+def wire_speed(results: Results, profile: str) -> float:
+    return float(results[f"sizes-{profile}"]["figures"][0]["value"])
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(row) + " |" for row in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
+
+
+def _lead(seconds: Mapping[str, float], peers: Sequence[str]) -> float:
+    return min(seconds[peer] for peer in peers) / seconds["p2pd"]
+
+
+def _marked(lead: float) -> str:
+    text = f"{lead:.0f}×" if lead >= 10 else f"{lead:#.2g}×"
+    return f"**{text}**" if lead < LOSS else text
+
+
+def machine(results: Results) -> str:
+    machines = " and ".join(sorted({case["machine"] for case in results.values()}))
+    return (
+        f"{machines}. The hypervisor took at most {max(c['stolen'] for c in results.values()):.0%} of any case's time."
+    )
+
+
+def headline(results: Results) -> str:
+    def row(profile: str, work: str) -> list[str]:
+        seconds = points(results, profile, work)[HEADLINE_SIZE]
+        speeds = {name: f"{HEADLINE_SIZE * 8 / time / 1e9:.2f}" for name, time in seconds.items()}
+        ours = speeds["p2pd"] + (f"; {speeds['p2pd, plain']} unencrypted" if "p2pd, plain" in speeds else "")
+        peers = [f"{speeds[default]}; {speeds[tuned]}" for default, tuned in zip(DEFAULTS, TUNED, strict=True)]
+        wire = f"{wire_speed(results, profile):.2f}" if work == "send" else ""
+        return [profile, WORKS[work], ours, *peers, wire, _marked(_lead(seconds, DEFAULTS))]
+
+    head = [
+        "Network",
+        "1 GiB, in Gbit/s",
+        "p2pd",
+        "Gloo; tuned",
+        "Open MPI; tuned",
+        "iperf3",
+        "Over the better default",
+    ]
+    return _table(head, itertools.starmap(row, itertools.product(PROFILES, WORKS)))
+
+
+def sizes(results: Results, profile: str) -> str:
+    names = list(points(results, profile, "send")[HEADLINE_SIZE])
+    rows = (
+        [
+            f"{label}, {size_name(size)}",
+            *(_number(seconds[name] * 1e3) for name in names),
+            *(_marked(_lead(seconds, peers)) for peers in (DEFAULTS, DEFAULTS + TUNED)),
+        ]
+        for work, label in WORKS.items()
+        for size, seconds in points(results, profile, work).items()
+    )
+    return _table(["Milliseconds", *names, "Over defaults", "Over the best"], rows)
+
+
+def _lost_sizes(by_size: Mapping[int, Mapping[str, float]], peers: Sequence[str]) -> str:
+    leads = {size: _lead(seconds, peers) for size, seconds in by_size.items()}
+    runs = [list(run) for lost, run in itertools.groupby(leads, lambda size: leads[size] < LOSS) if lost]
+    spans = [" to ".join(map(size_name, sorted({run[0], run[-1]}))) for run in runs]
+    return f"{', '.join(spans)}; up to {1 / min(leads.values()):.1f}× the time" if runs else "Never"
+
+
+def losses(results: Results) -> str:
+    rivals = {"Gloo": ["Gloo"], "Open MPI": ["Open MPI"], "Either, tuned": TUNED}
+    rows = (
+        [f"{profile}, {WORKS[work]}", *(_lost_sizes(points(results, profile, work), p) for p in rivals.values())]
+        for profile, work in itertools.product(PROFILES, WORKS)
+    )
+    return _table(["p2pd is slower than", *rivals], rows)
+
+
+def _judged(target: Mapping[str, Any]) -> str:
+    value = _number(target["value"])
+    return f"{target['name']}: {value if target['met'] else f'**{value}, missed**'} ({target['target']})"
+
+
+def cases(results: Results, *names: str) -> str:
+    def row(name: str) -> list[str]:
+        figures = (f"{f['name']}: {_number(f['value'])} {f['unit']}".strip() for f in results[name].get("figures", []))
+        return [f"`{name}`", "<br>".join(figures), "<br>".join(map(_judged, results[name].get("targets", [])))]
+
+    return _table(["Case", "Figures", "Against the targets"], map(row, names))
+
+
+def misses(results: Results) -> str:
+    targets = [(name, target) for name, case in results.items() for target in case.get("targets", [])]
+    rows = [[f"`{name}`", t["name"], _number(t["value"]), t["target"]] for name, t in targets if not t["met"]]
+    return f"{len(rows)} of the {len(targets)} targets are missed.\n\n" + _table(["Case", "What", "Is", "Target"], rows)
