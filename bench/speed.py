@@ -74,7 +74,7 @@ def latency(binary: Path, turns: int, report: Report) -> None:
         both = (Cluster(lab).start(), None)
         ratio = delays("round trip", [Job(lab, each, size=4, rounds=500) for each in both], turns, report)
         report.at_most("round trip time, p2pd / Gloo", ratio, 1.5)
-        report.at_most("the same, against the further aim", ratio, 0.5)
+        report.at_most("round trip time, p2pd / Gloo, as a further aim", ratio, 0.5)
         delays("isend and irecv", [Job(lab, each, "--both-ways", size=4, rounds=200) for each in both], turns, report)
 
 
