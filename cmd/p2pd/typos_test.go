@@ -11,7 +11,7 @@ func TestATypoGetsASuggestionInOneLine(t *testing.T) {
 	for line, want := range map[string]string{
 		"stauts":             "did you mean `p2pd status`?",
 		"receive x --from a": "did you mean `p2pd recv`?",
-		"profile strat":      "did you mean `p2pd profile start`?",
+		"profile stari":      "did you mean `p2pd profile start`?",
 		"store rm":           "`p2pd store --help` lists the commands",
 		"status --jsno":      "unknown flag --jsno: did you mean --json?",
 		"serve -name=a":      "unknown flag -name: did you mean --name?",

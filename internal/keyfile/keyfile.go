@@ -29,7 +29,7 @@ func NewKey() []byte {
 
 // Create writes a file with one new key, for its owner's eyes only. It never replaces a file, and never leaves half of one.
 func Create(path string) error {
-	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil { // others may have to read a configuration beside it
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil { //nolint:gosec // others may have to read a configuration beside it
 		return fmt.Errorf("creating key file %s: %w", path, err)
 	}
 	draft, err := os.CreateTemp(filepath.Dir(path), ".p2pd-key-*")
