@@ -127,9 +127,7 @@ def _piece(value: Any, writable: bool) -> Piece:
         return piece_of(value, writable)
     except InvalidError:
         if value is None or isinstance(value, (Mapping, list, tuple, int, float)):
-            raise InvalidError(
-                f"a collective takes one tensor or array, not a value of type {type(value).__name__}"
-            ) from None
+            raise InvalidError(f"a collective takes one tensor or array, not this {type(value).__name__}") from None
         raise
 
 
