@@ -142,6 +142,11 @@ class Site:
                 pipe.close()
 
 
+def memory_of(process, field):
+    with open(f"/proc/{process.pid}/status") as status:
+        return next(int(line.split()[1]) << 10 for line in status if line.startswith(field))
+
+
 def form(name, *nodes):
     """Return a group's ranks, each through a connection of its own."""
     return form_over(name, [node.connect() for node in nodes])

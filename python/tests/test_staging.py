@@ -3,14 +3,9 @@
 import random
 
 import numpy as np
-from harness import form
+from harness import form, memory_of
 
 MIB = 1 << 20
-
-
-def shared_memory(node):
-    with open(f"/proc/{node.process.pid}/status") as status:
-        return next(int(line.split()[1]) << 10 for line in status if line.startswith("RssShmem"))
 
 
 def test_messages_that_follow_each_other_share_their_pages(site):
@@ -20,7 +15,7 @@ def test_messages_that_follow_each_other_share_their_pages(site):
         sending = a.isend(sent := np.full(MIB, number, np.uint8), 1)
         assert np.array_equal(b.recv(0), sent)
         sending.result()
-    assert [shared_memory(node) for node in nodes] == [MIB, MIB]
+    assert [memory_of(node.process, "RssShmem") for node in nodes] == [MIB, MIB]
 
 
 def test_it_keeps_up_with_messages_that_overlap_and_end_in_any_order(site):
@@ -37,4 +32,4 @@ def test_it_keeps_up_with_messages_that_overlap_and_end_in_any_order(site):
             expected, sending = unreceived.pop(received)
             assert future.result() == expected
             sending.result()
-    assert all(2 * MIB < shared_memory(node) < 48 * MIB for node in nodes)
+    assert all(2 * MIB < memory_of(node.process, "RssShmem") < 48 * MIB for node in nodes)

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from harness import form, until
+from harness import form, memory_of, until
 
 import p2pd
 
@@ -149,11 +149,6 @@ def test_shared_tensors_need_no_staging_and_their_memory_is_given_back(site):
     assert (a.shared_regions(), b.shared_regions()) == (1, 1)
     del x, y
     until(lambda: a.shared_regions() + b.shared_regions() == 0, "the daemons to unmap them")
-
-
-def memory_of(process, field):
-    with open(f"/proc/{process.pid}/status") as status:
-        return next(int(line.split()[1]) << 10 for line in status if line.startswith(field))
 
 
 def test_a_tensor_larger_than_4_gib_crosses_in_bounded_memory(site):
