@@ -1,4 +1,4 @@
-"""Trainers and daemons that are killed, frozen, forked or interrupted."""
+"""Trainers and daemons that are killed, frozen or forked."""
 
 import os
 import signal
@@ -80,78 +80,6 @@ def test_a_forked_child_cannot_disturb_its_parent(nodes):
         print(future.result().decode())
     """)
     assert trainer.communicate()[0] == "True a\nfrom the parent\n"
-
-
-def test_ctrl_c_ends_a_wait_and_consumes_nothing(nodes):
-    trainer = nodes[1].trainer("""
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        group = p2pd.connect().group("interrupted", 1, 2)
-        try:
-            group.recv(0)
-        except KeyboardInterrupt:
-            print("interrupted")
-        print(group.recv(0).decode())
-    """)
-    group = nodes[0].connect().group("interrupted", 0, 2)
-    until(lambda: any(g["pending"] for g in nodes[1].status()["groups"]), "the receive")
-    trainer.send_signal(signal.SIGINT)
-    assert trainer.stdout.readline() == "interrupted\n"
-    group.send(b"after", 1)
-    assert trainer.stdout.readline() == "after\n"
-
-
-def test_an_interrupt_at_any_point_leaves_the_connection_sound(nodes):
-    trainer = nodes[0].trainer("""
-        import random, signal
-        group = p2pd.connect().group("storm", 0, 1)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        random.seed(1)
-        interrupted = 0
-        for tag in range(1500):
-            x = random.randbytes(random.choice([4, 300_000]))
-            sending, y = group.isend(x, 0, tag), x
-            try:
-                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 1e-4))
-                group.send(bytes(16_000), 0, -2, timeout=0.001)
-            except (KeyboardInterrupt, p2pd.TimeoutError):
-                signal.setitimer(signal.ITIMER_REAL, 0)
-            try:
-                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 6e-4))
-                y = group.recv(0, tag)
-                signal.setitimer(signal.ITIMER_REAL, 0)
-            except KeyboardInterrupt:
-                interrupted += 1
-            sending.cancel()
-            assert y == x
-        group.isend(b"sound", 0, -1)
-        print(interrupted > 10, group.recv(0, -1).decode(), group._channel.inline_bytes <= 5)
-    """)
-    assert trainer.communicate()[0] == "True sound True\n"
-
-
-def test_a_signal_handler_may_close_the_connection_but_not_wait_on_it(nodes):
-    trainer = nodes[0].trainer("""
-        import signal
-        daemon = p2pd.connect()
-        group = daemon.group("handler", 0, 1)
-
-        def handler(*_):
-            try:
-                daemon.status()
-            except p2pd.InvalidError as error:
-                print("signal handler" in str(error), p2pd.connect().status()["node"])
-            daemon.close()
-
-        signal.signal(signal.SIGUSR1, handler)
-        try:
-            group.recv(0)
-        except p2pd.CancelledError as error:
-            print("was closed" in str(error))
-    """)
-    until(lambda: any(g["pending"] for g in nodes[0].status()["groups"] if g["name"] == "handler"), "the receive")
-    trainer.send_signal(signal.SIGUSR1)
-    assert trainer.communicate()[0] == "True a\nTrue\n"
 
 
 def test_a_frozen_daemon_never_touches_memory_after_the_timeout(site):

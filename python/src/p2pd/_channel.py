@@ -23,6 +23,7 @@ from ._memory import Memory
 from ._operation import Operation
 from ._outage import Outage
 from ._record import Record
+from ._shm import Region
 from ._stream import Stream
 
 # How often a leader looks up from the socket: a timeout may be this late.
@@ -72,12 +73,21 @@ class Channel:
         self._thread = threading.Thread(target=self._work, name="p2pd", daemon=True)
         self._thread.start()
 
-    def write(self, frame: bytes, fd: int = -1) -> None:
+    def write(self, frame: bytes) -> None:
         with self.lock:
             if not self.ended and not self._stream.broken:
-                self._stream.write(frame, fd)
+                self._stream.write(frame)
                 if self._stream.backlog:
                     self.serve_in_background()
+
+    def share(self, region: Region) -> None:
+        """Give the daemon a region, unless it has it. The lock is held, and a frame that uses it is written next."""
+        if region.number not in self._stream.regions and not self._stream.broken:
+            self._stream.share(region)
+
+    def unshare(self, number: int) -> None:
+        if self._stream.regions.pop(number, False):  # a daemon that has restarted may never have had it
+            self.write(_wire.unmap_region(number))
 
     def interrupted(self) -> bool:
         """Tell whether the caller is a signal handler that runs in the middle of this thread's own call."""
@@ -145,14 +155,17 @@ class Channel:
         self.serve_in_background()
 
     def finish(self, op: Operation, error: Error | None) -> None:
+        """The operation leaves the table last, so that this is done again if it is interrupted."""
         with self.lock:
-            op.error, op.done = error, True
-            if self.operations.pop(op.number, None):
-                self.inline_bytes -= op.inline_size
+            if not op.done:
+                op.error, op.done = error, True
             op.release(self)
-            callbacks, op.callbacks = op.callbacks, ()
-            for callback in callbacks:
-                self.later(callback)
+            while op.callbacks:
+                callback, op.callbacks = op.callbacks[0], op.callbacks[1:]
+                self._jobs.put(callback)  # not through `later`, at whose start an interrupt would lose it
+            if self.operations.get(op.number) is op:
+                self.inline_bytes -= op.inline_size
+                del self.operations[op.number]
         if self._followers:
             self._notify()
 
@@ -217,7 +230,9 @@ class Channel:
         op = self.operations.get(_wire.OP.unpack_from(buffer, at)[0])
         if op is None:
             return
-        if kind == _wire.DONE:
+        if op.done:
+            self.finish(op, op.error)
+        elif kind == _wire.DONE:
             op.on_done(self, *_wire.parse_done(buffer, at))
         elif not op.own_error:
             try:

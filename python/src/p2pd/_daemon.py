@@ -52,11 +52,11 @@ class Daemon:
         op = Join(_text("name", name), rank, size, _text("token", token or ""))
         try:
             self._channel.run(op, seconds(timeout))
+            assert op.record
+            return Group(self._channel, self, op.record, rank, op.result["nodes"])
         except BaseException:
             self._channel.leave(op.number)  # it may have formed just as the wait was interrupted
             raise
-        assert op.record
-        return Group(self._channel, self, op.record, rank, op.result["nodes"])
 
     def status(self, group: str | None = None, *, timeout: float | None = DEFAULT_TIMEOUT) -> dict[str, Any]:
         """Return what `p2pd status --json` prints. A named group is diagnosed on all its nodes, and others left out."""

@@ -41,11 +41,11 @@ class _WorkArea:
 
 
 class Memory:
-    """The channel's lock guards it."""
+    """The channel's lock guards it. A region is noted first and shared at each use, in case that was interrupted."""
 
     def __init__(self, channel: "Channel", regions: int) -> None:
         self._max_regions = regions  # further tensors are staged like any other
-        self._write, self._later, self._lock = channel.write, channel.later, channel.lock
+        self._channel = channel
         self._staging: dict[int, _Staging] = {}
         self._mapped: set[int] = set()
         self._work_areas: list[_WorkArea] = []
@@ -56,9 +56,8 @@ class Memory:
         if place := self.shared(op, payload.address(), payload.size):
             return place
         if staging not in self._staging:
-            region = Region(_wire.STAGING_SIZE, staging)
-            self._map(region)
-            self._staging[staging] = _Staging(region)
+            self._staging[staging] = _Staging(Region(_wire.STAGING_SIZE, staging))
+        self._channel.share(self._staging[staging].region)
         self._staging[staging].admit(op, payload.size)
         return _wire.STAGED, 0, 0
 
@@ -72,9 +71,9 @@ class Memory:
         if not region or (region.number not in self._mapped and len(self._mapped) >= self._max_regions):
             return None
         if region.number not in self._mapped:
-            self._map(region)
+            region.on_free.append(lambda number: self._channel.later(lambda: self._unmap(number)))
             self._mapped.add(region.number)
-            region.on_free.append(lambda number: self._later(lambda: self._unmap(number)))
+        self._channel.share(region)
         op.regions += (region,)
         return _wire.SHARED, region.number, address - region.address
 
@@ -89,8 +88,8 @@ class Memory:
                 cause += "; a publish or a fetch that is copying counts as one"
                 raise op.failure(LimitError, cause)
             area = _WorkArea(Region(_wire.WORK_SIZE, _wire.WORK))
-            self._map(area.region)
             areas.append(area)
+        self._channel.share(area.region)
         area.group = op.group
         area.users.add(op.number)
         return area.region
@@ -111,14 +110,10 @@ class Memory:
     def slot(self, staging: int, offset: int) -> int:
         return self._staging[staging].region.address + offset
 
-    def _map(self, region: Region) -> None:
-        self._write(_wire.map_region(region.number, region.size, region.use), region.fd)
-
     def _unmap(self, number: int) -> None:
-        with self._lock:
-            if number in self._mapped:  # a daemon that has restarted may never have had it
-                self._write(_wire.unmap_region(number), -1)
-                self._mapped.discard(number)
+        with self._channel.lock:
+            self._channel.unshare(number)
+            self._mapped.discard(number)
 
     def share_again(self, regions: int, pending: Iterable[Operation]) -> None:
         """Give a new daemon the staging, the work areas and the tensors in use. It gets others when they next are."""
@@ -126,7 +121,7 @@ class Memory:
         self._max_regions, self._mapped = regions, set(used)
         areas: list[_Staging | _WorkArea] = [*self._staging.values(), *self._work_areas]
         for region in (*(area.region for area in areas), *used.values()):
-            self._map(region)
+            self._channel.share(region)
 
     def close(self) -> None:
         while self._staging:

@@ -1,4 +1,7 @@
-"""The socket as frames. Writing never waits, and a KeyboardInterrupt at any point loses no byte."""
+"""The socket as frames. Writing never waits, and a KeyboardInterrupt at any point loses no byte.
+
+Python runs signal handlers only as a function begins, after a call, and where a loop goes round.
+"""
 
 import array
 import os
@@ -9,6 +12,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from . import _wire
+from ._shm import Region
 
 _READ_SIZES = (64 << 10,)
 # Linux writes a frame of this size to a Unix socket whole or not at all.
@@ -24,6 +28,7 @@ class Stream:
         self.socket = connection
         self.broken = False  # a write has found that the daemon has gone
         self.backlog: deque[tuple[memoryview, int]] = deque()
+        self.regions: dict[int, bool] = {}  # the numbers of those that the daemon has, or will from the backlog
         self._sent: list[int] = []  # how much of the oldest frame has gone and is not yet accounted for
         # What has been read, behind the position of the first frame in it that has not been acted on.
         self._unread = (b"", 0)
@@ -32,14 +37,20 @@ class Stream:
         self._readable.register(connection, select.POLLIN)
         self._either.register(connection, select.POLLIN | select.POLLOUT)
 
-    def write(self, frame: bytes, fd: int = -1) -> None:
-        if len(frame) <= _ATOMIC_WRITE and fd < 0 and not self.backlog:
+    def write(self, frame: bytes) -> None:
+        if len(frame) <= _ATOMIC_WRITE and not self.backlog:
             try:
                 self.socket.send(frame, _QUIETLY)
                 return
             except OSError:
                 pass  # flush tells a full socket from a broken one
-        self.backlog.append((memoryview(frame), os.dup(fd) if fd >= 0 else fd))
+        self.backlog.append((memoryview(frame), -1))
+        self.flush()
+
+    def share(self, region: Region) -> None:
+        entry = memoryview(_wire.map_region(region.number, region.size, region.use)), os.dup(region.fd)
+        self.regions[region.number] = True  # this is no call, so an interrupt cannot part it from the next line
+        self.backlog.append(entry)
         self.flush()
 
     def flush(self) -> None:
@@ -79,7 +90,7 @@ class Stream:
             if not self._await(wait_ms, spin_until):
                 return False
             try:
-                # Python runs signal handlers between bytecodes, so this cannot lose what it has read.
+                # One call both reads and keeps, so an interrupt cannot lose what has been read.
                 self._arrivals.extend(map(self.socket.recv, _READ_SIZES))
             except BlockingIOError:
                 return False

@@ -96,6 +96,13 @@ class Errand:
             if not into_store:
                 payload.write(offset, length, area.address + slot)
 
+        def give_back() -> None:
+            for op, *_ in flying:  # the area's next user must not find the daemon still at it
+                if op.number in channel.operations:
+                    channel.serve(op)
+            with channel.lock:
+                channel.memory.return_work_area(borrower)
+
         try:
             with channel.lock:
                 area = channel.memory.borrow_work_area(borrower)
@@ -105,12 +112,10 @@ class Errand:
                 post(offset)
             while flying:
                 land()
-        finally:
-            for op, *_ in flying:  # the area's next user must not find the daemon still at it
-                if op.number in channel.operations:
-                    channel.serve(op)
-            with channel.lock:
-                channel.memory.return_work_area(borrower)
+            give_back()
+        except BaseException:  # unlike `finally`, this covers an interrupt of give_back
+            give_back()
+            raise
 
 
 def again(attempt: Callable[[], T]) -> T:

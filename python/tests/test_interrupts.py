@@ -1,0 +1,237 @@
+"""Calls that a signal interrupts."""
+
+import functools
+import gc
+import inspect
+import itertools
+import queue
+import signal
+import sys
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+from harness import PATIENCE, until
+
+import p2pd
+
+
+class Interrupter:
+    """Raises KeyboardInterrupt at the first point in the client's code at which it has not yet.
+
+    The points are where Python runs signal handlers: as a function begins, and after a call.
+    """
+
+    def __init__(self):
+        self.points, self.point = set(), None
+
+    def run(self, daemon, call, before=lambda: None):
+        """Return whether the call ended. The background thread is kept busy, so that this one does all the work."""
+        busy, free = threading.Event(), threading.Event()
+        daemon._channel.later(lambda: (busy.set(), free.wait()))
+        assert busy.wait(PATIENCE)
+        before()
+        self.point = None
+        gc.disable()  # a finalizer's exceptions go nowhere
+        try:
+            sys.setprofile(self._trace)
+            call()
+        except KeyboardInterrupt:
+            assert self.point
+        finally:
+            sys.setprofile(None)
+            gc.enable()
+            free.set()
+        return not self.point
+
+    def _trace(self, frame, event, _):
+        if event == "c_call" or frame.f_globals.get("__package__") != "p2pd":
+            return
+        point = event, *((f.f_code.co_name, f.f_lineno, f.f_lasti) for f in (frame, frame.f_back))
+        if point not in self.points and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            self.points.add(point)
+            self.point = point
+            raise KeyboardInterrupt
+
+
+def succeeded(future):
+    future.cancel()
+    try:
+        future.result()
+    except (p2pd.CancelledError, p2pd.AbortedError):
+        return False
+    return True
+
+
+# Each scene makes one call through `run`, and returns whether either end was told that x has arrived in out.
+
+
+def send(daemon, group, x, out, run):
+    receiving = group.irecv(0, out=out)
+    sent = run(lambda: group.send(x, 0))
+    return succeeded(receiving) or sent
+
+
+def recv(daemon, group, x, out, run):
+    sending = group.isend(x, 0)
+    received = run(lambda: group.recv(0, out=out))
+    return succeeded(sending) or received
+
+
+def wait(daemon, group, x, out, run):
+    futures, called = [], queue.SimpleQueue()
+
+    def start():
+        futures.extend([group.isend(x, 0), group.irecv(0, out=out)])
+        for future in futures * 2:
+            future.add_done_callback(called.put)
+
+    def wait_for_send():
+        futures[0].wait()
+
+    run(wait_for_send, start)
+    assert Counter(called.get(timeout=PATIENCE) for _ in range(4)) == Counter(futures * 2)
+    return futures[1].result() is out
+
+
+def all_gather(daemon, group, x, out, run):
+    return run(lambda: group.all_gather(out, x))
+
+
+def publish(daemon, group, x, out, run):
+    return run(lambda: daemon.publish("interrupted", {"x": x})) and daemon.fetch("interrupted", out={"x": out})
+
+
+def fetch(daemon, group, x, out, run):
+    daemon.publish("interrupted", {"x": x})
+    return run(lambda: daemon.fetch("interrupted", out={"x": out}))
+
+
+def uninterrupted(call, before=lambda: None):
+    before()
+    call()
+    return True
+
+
+def play_twice(node, scene, x, out, interrupter):
+    """The first is the connection's first call, which shares its memory."""
+    with p2pd.connect(node.socket) as daemon:
+        for run in functools.partial(interrupter.run, daemon), uninterrupted:
+            out[:] = 0
+            with daemon.group("scene", 0, 1) as group:
+                arrived = scene(daemon, group, x, out, run)
+            assert np.array_equal(out, x) if arrived else run is not uninterrupted
+        channel = daemon._channel
+        with channel.lock:
+            areas = [*channel.memory._staging.values(), *channel.memory._work_areas]
+            assert not channel.operations
+            assert channel.inline_bytes == 0
+            assert not any(area.users for area in areas)
+        assert node.shared_regions() == len(areas) + len(channel.memory._mapped)
+
+
+@pytest.mark.parametrize(
+    ("scene", "memory"),
+    [
+        *itertools.product([send, recv, wait], ["inline", "staged", "shared"]),
+        (all_gather, "inline"),
+        (all_gather, "shared"),
+        (fetch, "staged"),
+        pytest.param(all_gather, "staged", marks=pytest.mark.slow),
+        pytest.param(publish, "staged", marks=pytest.mark.slow),
+    ],
+)
+def test_an_interrupt_at_each_point_of_a_call_leaves_the_connection_sound(nodes, scene, memory):
+    interrupter, size = Interrupter(), 4 if memory == "inline" else 20_000
+    x, out = (p2pd.empty(size) if memory == "shared" else np.empty(size, "float32") for _ in range(2))
+    x[:] = np.arange(size)
+    while interrupter.point or not interrupter.points:
+        try:
+            play_twice(nodes[0], scene, x, out, interrupter)
+        except Exception as error:
+            raise AssertionError(f"after an interrupt at {interrupter.point}") from error
+    assert len(interrupter.points) > 50
+
+
+def test_an_interrupted_join_leaves_the_rank_free(nodes):
+    interrupter = Interrupter()
+    while interrupter.point or not interrupter.points:
+        with p2pd.connect(nodes[0].socket) as daemon:
+            join = functools.partial(daemon.group, "join", 0, 1)
+            interrupter.run(daemon, join)
+            if interrupter.point and interrupter.point[1][0] != "group":  # or the rank may be the caller's already
+                assert join().rank == 0
+    assert len(interrupter.points) > 50
+
+
+def test_ctrl_c_ends_a_wait_and_consumes_nothing(nodes):
+    trainer = nodes[1].trainer("""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        group = p2pd.connect().group("interrupted", 1, 2)
+        try:
+            group.recv(0)
+        except KeyboardInterrupt:
+            print("interrupted")
+        print(group.recv(0).decode())
+    """)
+    group = nodes[0].connect().group("interrupted", 0, 2)
+    until(lambda: any(g["pending"] for g in nodes[1].status()["groups"]), "the receive")
+    trainer.send_signal(signal.SIGINT)
+    assert trainer.stdout.readline() == "interrupted\n"
+    group.send(b"after", 1)
+    assert trainer.stdout.readline() == "after\n"
+
+
+def test_a_storm_of_real_signals_leaves_the_connection_sound(nodes):
+    trainer = nodes[0].trainer("""
+        import random, signal
+        group = p2pd.connect().group("storm", 0, 1)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(1)
+        interrupted = 0
+        for tag in range(1500):
+            x = random.randbytes(random.choice([4, 300_000]))
+            sending, y = group.isend(x, 0, tag), x
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 1e-4))
+                group.send(bytes(16_000), 0, -2, timeout=0.001)
+            except (KeyboardInterrupt, p2pd.TimeoutError):
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 6e-4))
+                y = group.recv(0, tag)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupted += 1
+            sending.cancel()
+            assert y == x
+        group.isend(b"sound", 0, -1)
+        print(interrupted > 10, group.recv(0, -1).decode(), group._channel.inline_bytes <= 5)
+    """)
+    assert trainer.communicate()[0] == "True sound True\n"
+
+
+def test_a_signal_handler_may_close_the_connection_but_not_wait_on_it(nodes):
+    trainer = nodes[0].trainer("""
+        import signal
+        daemon = p2pd.connect()
+        group = daemon.group("handler", 0, 1)
+
+        def handler(*_):
+            try:
+                daemon.status()
+            except p2pd.InvalidError as error:
+                print("signal handler" in str(error), p2pd.connect().status()["node"])
+            daemon.close()
+
+        signal.signal(signal.SIGUSR1, handler)
+        try:
+            group.recv(0)
+        except p2pd.CancelledError as error:
+            print("was closed" in str(error))
+    """)
+    until(lambda: any(g["pending"] for g in nodes[0].status()["groups"] if g["name"] == "handler"), "the receive")
+    trainer.send_signal(signal.SIGUSR1)
+    assert trainer.communicate()[0] == "True a\nTrue\n"
