@@ -1,5 +1,6 @@
 """Calls that a signal interrupts."""
 
+import ast
 import functools
 import gc
 import inspect
@@ -9,6 +10,7 @@ import signal
 import sys
 import threading
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -163,6 +165,36 @@ def test_an_interrupted_join_leaves_the_rank_free(nodes):
             if interrupter.point and interrupter.point[1][0] != "group":  # or the rank may be the caller's already
                 assert join().rank == 0
     assert len(interrupter.points) > 50
+
+
+def goes_round_on_a_condition(node):
+    match node:
+        case ast.ListComp() | ast.SetComp() | ast.DictComp():
+            return any(generator.ifs for generator in node.generators)
+        case ast.For(body=[*_, ast.If()]) | ast.While(body=[*_, ast.If()]):
+            return True
+    return isinstance(node, ast.While) and not isinstance(node.test, ast.Constant)
+
+
+def cleans_up(node):
+    if isinstance(node, ast.With):
+        return not all(ast.unparse(item).startswith("contextlib.suppress(") for item in node.items)
+    return isinstance(node, ast.Try)
+
+
+def test_no_loop_lets_an_interrupt_past_a_with_or_a_try():
+    """Python 3.13 and 3.14 skip the block's exit if a signal comes as such a loop goes round, so a lock stays held.
+
+    Give the loop a function of its own. See https://github.com/python/cpython/issues/130279.
+    """
+    loops = {
+        f"{path.name}:{node.lineno}"
+        for path in Path(p2pd.__file__).parent.rglob("*.py")
+        for block in filter(cleans_up, ast.walk(ast.parse(path.read_bytes())))
+        for statement in block.body
+        for node in filter(goes_round_on_a_condition, ast.walk(statement))
+    }
+    assert not loops
 
 
 def test_ctrl_c_ends_a_wait_and_consumes_nothing(nodes):

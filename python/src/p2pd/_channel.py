@@ -160,14 +160,18 @@ class Channel:
             if not op.done:
                 op.error, op.done = error, True
             op.release(self)
-            while op.callbacks:
-                callback, op.callbacks = op.callbacks[0], op.callbacks[1:]
-                self._jobs.put(callback)  # not through `later`, at whose start an interrupt would lose it
+            if op.callbacks:
+                self._queue_callbacks(op)
             if self.operations.get(op.number) is op:
                 self.inline_bytes -= op.inline_size
                 del self.operations[op.number]
         if self._followers:
             self._notify()
+
+    def _queue_callbacks(self, op: Operation) -> None:
+        while op.callbacks:
+            callback, op.callbacks = op.callbacks[0], op.callbacks[1:]
+            self._jobs.put(callback)  # not through `later`, at whose start an interrupt would lose it
 
     def serve(self, op: Operation, until: float = math.inf) -> None:
         """Lead or follow until the operation has ended, or the time has come."""
@@ -179,22 +183,25 @@ class Channel:
         me = threading.get_ident()
         try:
             self._serving.add(me)
-            while not finished() and not self.ended:
-                wait = _TICK if until == math.inf else min(_TICK, max(0.0, until - monotonic()))
-                if self._outage:
-                    self._bide(me, wait)
-                elif self._leader.setdefault(None, me) != me:
-                    self._follow(me, finished, wait)
-                elif not finished() and not self.ended and not self._outage:
-                    self._lead(wait, spin_until)
-                if not wait:
-                    return
+            self._lead_or_follow(me, finished, until, spin_until)
         finally:
             self._serving.discard(me)
             if self._leader.get(None) == me:
                 del self._leader[None]
                 if self._followers:
                     self._notify()
+
+    def _lead_or_follow(self, me: int, finished: Callable[[], bool], until: float, spin_until: float) -> None:
+        while not finished() and not self.ended:
+            wait = _TICK if until == math.inf else min(_TICK, max(0.0, until - monotonic()))
+            if self._outage:
+                self._bide(me, wait)
+            elif self._leader.setdefault(None, me) != me:
+                self._follow(me, finished, wait)
+            elif not finished() and not self.ended and not self._outage:
+                self._lead(wait, spin_until)
+            if not wait:
+                return
 
     def _follow(self, me: int, finished: Callable[[], bool], wait: float) -> None:
         try:
@@ -280,12 +287,14 @@ class Channel:
         self._attached, self._stream = attached, Stream(attached.connection)
         self._parting = self._outage = None
 
+    def _select(self, wanted: Callable[[Operation], bool]) -> list[Operation]:
+        return list(filter(wanted, self.operations.values()))
+
     def _expire(self, heard: bool) -> None:
         now = monotonic()
         with self.lock:
-            for op in list(self.operations.values()):
-                if op.due <= now and not op.given_up:
-                    self.cancel(op, _wire.TIMED_OUT)
+            for op in self._select(lambda op: op.due <= now and not op.given_up):
+                self.cancel(op, _wire.TIMED_OUT)
             soonest = min((op.due for op in self.operations.values()), default=math.inf)
             self._next_due = max(soonest, now + _TICK / 2)
         if soonest <= now and not heard:
@@ -306,7 +315,7 @@ class Channel:
     def settle(self, reason: str, group: int | None = None) -> None:
         """Cancel operations and wait for them. Just leaving would give their two ends different outcomes."""
         with self.lock:
-            pending = [op for op in self.operations.values() if op.number and group in (None, op.group)]
+            pending = self._select(lambda op: op.number != 0 and group in (None, op.group))
             for op in pending:
                 self.cancel(op, reason=reason)
         for op in pending:

@@ -204,10 +204,10 @@ def _write(folder: Path, pages: Iterator[tuple[str, bytes]]) -> list[Path]:
                 file.write(data)
         for path, draft in drafts.items():
             draft.replace(path)
-        for path in folder.glob(_RANK_FILES) if any(path.match(_RANK_FILES) for path in drafts) else ():
-            if path not in drafts:  # HTA would take an earlier dump's rank for one of these
-                path.unlink()
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
+    for path in folder.glob(_RANK_FILES) if any(path.match(_RANK_FILES) for path in drafts) else ():
+        if path not in drafts:  # HTA would take an earlier dump's rank for one of these
+            path.unlink()
     return list(drafts)

@@ -96,6 +96,14 @@ class Errand:
             if not into_store:
                 payload.write(offset, length, area.address + slot)
 
+        def pass_slices() -> None:
+            for offset in range(0, payload.size, _SLICE):
+                if len(flying) == _SLICES_IN_FLIGHT:
+                    land()
+                post(offset)
+            while flying:
+                land()
+
         def give_back() -> None:
             for op, *_ in flying:  # the area's next user must not find the daemon still at it
                 if op.number in channel.operations:
@@ -106,12 +114,7 @@ class Errand:
         try:
             with channel.lock:
                 area = channel.memory.borrow_work_area(borrower)
-            for offset in range(0, payload.size, _SLICE):
-                if len(flying) == _SLICES_IN_FLIGHT:
-                    land()
-                post(offset)
-            while flying:
-                land()
+            pass_slices()
             give_back()
         except BaseException:  # unlike `finally`, this covers an interrupt of give_back
             give_back()

@@ -47,9 +47,12 @@ class Order:
         """Tell whether an operation on the CPU can start at once, whatever its tensors."""
         if self._claims:
             with self.channel.lock:
-                while self._claims and self._claims[-1].op.done:
-                    self._claims.pop()
+                self._drop_last_claims()
         return not (self._claims or self._deferred)
+
+    def _drop_last_claims(self) -> None:
+        while self._claims and self._claims[-1].op.done:
+            self._claims.pop()
 
     def submit(self, op: Operation, timeout: float, pieces: Sequence[Piece], after: list[Operation] | None) -> None:
         """A collective follows those in `after`, and those that have its memory. A send or a receive gives None."""

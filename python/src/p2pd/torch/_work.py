@@ -20,6 +20,10 @@ from ._turns import Turns
 _NO_TIMEOUT = timedelta(0)
 
 
+def _unfinished(ops: Sequence[Operation]) -> list[Operation]:
+    return [op for op in ops if not op.done]
+
+
 class Work(dist.Work):
     """Some operations, and the tensors that they write.
 
@@ -47,11 +51,8 @@ class Work(dist.Work):
         until, due = monotonic() + limit, monotonic() + self._timeout
         order = self._order
         try:
-            for op in self._ops:
-                if not op.done:
-                    self._await(op, until, due)
-                    if not op.done:
-                        raise op.failure(TimeoutError, f"still in flight after waiting {limit:g} s")
+            for op in _unfinished(self._ops):
+                self._await(op, until, due, limit)
         except Error:
             raise
         except BaseException:
@@ -62,7 +63,7 @@ class Work(dist.Work):
         self.result()
         return True
 
-    def _await(self, op: Operation, until: float, due: float) -> None:
+    def _await(self, op: Operation, until: float, due: float, limit: float) -> None:
         channel = self._order.channel
         if until == math.inf:
             channel.serve(op, due)
@@ -72,6 +73,8 @@ class Work(dist.Work):
         channel.serve(op, until)
         if channel.ended and not op.done:  # it had yet to start
             self._order.cancel(op)
+        if not op.done:
+            raise op.failure(TimeoutError, f"still in flight after waiting {limit:g} s")
 
     def is_completed(self) -> bool:
         return all(op.done for op in self._ops)
@@ -136,7 +139,7 @@ class _Promise:
         # To C++, a future with set_exception has succeeded, with the exception as its value. One from then has failed.
         self.future = self._ended.then(outcome)
         with order.channel.lock:
-            pending = [op for op in ops if not op.done]
+            pending = _unfinished(ops)
             self._left = len(pending)
             for op in pending:
                 op.callbacks += (self._count,)
