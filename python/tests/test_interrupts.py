@@ -17,12 +17,18 @@ import pytest
 from harness import PATIENCE, until
 
 import p2pd
+from p2pd import _wire
+from p2pd._shm import Region
+
+# https://github.com/python/cpython/issues/148874
+LOSES_LOCKS = sys.version_info[:2] == (3, 14)
+MAX_HANDLES = 256
 
 
 class Interrupter:
     """Raises KeyboardInterrupt at the first point in the client's code at which it has not yet.
 
-    The points are where Python runs signal handlers: as a function begins, and after a call.
+    The points are as a function begins, and after a call. Real signals also come in loops and generators.
     """
 
     def __init__(self):
@@ -47,8 +53,10 @@ class Interrupter:
             free.set()
         return not self.point
 
-    def _trace(self, frame, event, _):
+    def _trace(self, frame, event, callee):
         if event == "c_call" or frame.f_globals.get("__package__") != "p2pd":
+            return
+        if event == "c_return" and callee.__name__ == "__enter__":  # see LOSES_LOCKS
             return
         point = event, *((f.f_code.co_name, f.f_lineno, f.f_lasti) for f in (frame, frame.f_back))
         if point not in self.points and not frame.f_code.co_flags & inspect.CO_GENERATOR:
@@ -130,7 +138,7 @@ def play_twice(node, scene, x, out, interrupter):
             assert not channel.operations
             assert channel.inline_bytes == 0
             assert not any(area.users for area in areas)
-        assert node.shared_regions() == len(areas) + len(channel.memory._mapped)
+        assert node.shared_regions() == len(areas) + len(channel.memory._admitted)
 
 
 @pytest.mark.parametrize(
@@ -165,6 +173,47 @@ def test_an_interrupted_join_leaves_the_rank_free(nodes):
             if interrupter.point and interrupter.point[1][0] != "group":  # or the rank may be the caller's already
                 assert join().rank == 0
     assert len(interrupter.points) > 50
+
+
+def at_each_point(daemon, call, last):
+    """Interrupt the call at each point in turn. Yield whether that was as one of `last` returned its finished work."""
+    interrupter = Interrupter()
+    while not interrupter.run(daemon, call):
+        event, (function, *_), _ = interrupter.point
+        yield event == "return" and function in last
+    assert len(interrupter.points) > 10
+
+
+def test_an_interrupted_irecv_is_not_left_posted(nodes):
+    with p2pd.connect(nodes[0].socket) as daemon, daemon.group("orphan", 0, 1) as group:
+        for started in at_each_point(daemon, lambda: group.irecv(0), last={"_start", "irecv"}):
+            sending = group.isend(b"next", 0)
+            assert started or group.recv(0, timeout=PATIENCE) == b"next"
+            sending.wait(PATIENCE)
+
+
+def test_an_interrupted_allocation_keeps_no_memory(nodes):
+    def held():
+        files = [f"{path} {path.resolve()}" for path in Path("/proc/self/fd").iterdir()]
+        return {line for line in files + Path("/proc/self/maps").read_text().splitlines() if "memfd:p2pd" in line}
+
+    with p2pd.connect(nodes[0].socket) as daemon:
+        region, before = Region.__new__(Region), held()  # so that one which is whole can be freed
+        for made in at_each_point(daemon, lambda: region.__init__(1 << 20, _wire.TENSORS), last={"__init__"}):
+            if made:
+                region.free()
+            assert held() <= before
+        region.free()
+
+
+@pytest.mark.parametrize("call", ["fetch", "publish"])
+def test_an_interrupted_fetch_or_publish_keeps_no_handle(nodes, call):
+    state = {"x": np.zeros(0)}
+    with p2pd.connect(nodes[0].socket) as daemon:
+        daemon.publish("handles", state)
+        calls = {"fetch": lambda: daemon.fetch("handles"), "publish": lambda: daemon.publish("handles", state)}
+        list(at_each_point(daemon, calls[call], last=()))
+        assert len([daemon.fetch("handles", lazy=True) for _ in range(MAX_HANDLES)]) == MAX_HANDLES
 
 
 def goes_round_on_a_condition(node):
@@ -216,6 +265,7 @@ def test_ctrl_c_ends_a_wait_and_consumes_nothing(nodes):
     assert trainer.stdout.readline() == "after\n"
 
 
+@pytest.mark.skipif(LOSES_LOCKS, reason="a signal can make any `with lock` keep its lock")
 def test_a_storm_of_real_signals_leaves_the_connection_sound(nodes):
     trainer = nodes[0].trainer("""
         import random, signal

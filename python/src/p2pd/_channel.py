@@ -86,7 +86,8 @@ class Channel:
             self._stream.share(region)
 
     def unshare(self, number: int) -> None:
-        if self._stream.regions.pop(number, False):  # a daemon that has restarted may never have had it
+        if number in self._stream.regions:  # a daemon that has restarted may never have had it
+            self._stream.regions.remove(number)
             self.write(_wire.unmap_region(number))
 
     def interrupted(self) -> bool:
@@ -127,12 +128,16 @@ class Channel:
             self.start(op, timeout)
             self.serve(op)
         except BaseException:
-            if op.number in self.operations:
-                self.cancel(op)
-                self.serve(op)
+            self.withdraw(op)
             raise
         if op.error:
             raise op.error
+
+    def withdraw(self, op: Operation) -> None:
+        """End an operation whose caller is about to raise, if it was started."""
+        if op.number in self.operations:
+            self.cancel(op)
+            self.serve(op)
 
     def cancel(self, op: Operation, code: int = _wire.CANCELLED, reason: str = "") -> None:
         with self.lock:
@@ -237,7 +242,7 @@ class Channel:
         op = self.operations.get(_wire.OP.unpack_from(buffer, at)[0])
         if op is None:
             return
-        if op.done:
+        if op.done:  # its finish was interrupted
             self.finish(op, op.error)
         elif kind == _wire.DONE:
             op.on_done(self, *_wire.parse_done(buffer, at))

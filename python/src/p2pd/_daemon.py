@@ -114,12 +114,12 @@ class Daemon:
         target = None if out is None else Out(out, wanted)
         device = None if device is None else library("torch").check_device(device)
         newer_than = integer("newer_than", newer_than or 0, 0, _MAX_VERSION)
-        opened = Opened(errand, wanted, newer_than=newer_than, version=_version(version))
         try:
+            opened = Opened(errand, wanted, newer_than=newer_than, version=_version(version))
             tensors = opened.fill(target) if target else None if lazy else opened.allocate(device)
             return Weights(opened, tensors, device, self)
         except BaseException:
-            opened.close()
+            errand.release()
             raise
 
     def versions(

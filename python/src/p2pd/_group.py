@@ -131,6 +131,10 @@ class Group(Collectives):
         return self._start(Collective(self._record, call), timeout)
 
     def _start(self, op: Operation, timeout: float | None) -> Future[Any]:
-        self._channel.start(op, seconds(timeout))
-        self._channel.serve_unless_awaited()
-        return Future(self._channel, op, self)
+        try:
+            self._channel.start(op, seconds(timeout))
+            self._channel.serve_unless_awaited()
+            return Future(self._channel, op, self)
+        except BaseException:
+            self._channel.withdraw(op)
+            raise

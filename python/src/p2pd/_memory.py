@@ -47,7 +47,7 @@ class Memory:
         self._max_regions = regions  # further tensors are staged like any other
         self._channel = channel
         self._staging: dict[int, _Staging] = {}
-        self._mapped: set[int] = set()
+        self._admitted: set[int] = set()  # the tensors that count against the limit
         self._work_areas: list[_WorkArea] = []
         self._closed = False
 
@@ -68,11 +68,11 @@ class Memory:
     def shared(self, op: Operation, address: int, size: int) -> _wire.Place | None:
         """Return the place of bytes that lie in an array from `empty`."""
         region = region_holding(address, size)
-        if not region or (region.number not in self._mapped and len(self._mapped) >= self._max_regions):
+        if not region or (region.number not in self._admitted and len(self._admitted) >= self._max_regions):
             return None
-        if region.number not in self._mapped:
+        if region.number not in self._admitted:
             region.on_free.append(lambda number: self._channel.later(lambda: self._unmap(number)))
-            self._mapped.add(region.number)
+            self._admitted.add(region.number)
         self._channel.share(region)
         op.regions += (region,)
         return _wire.SHARED, region.number, address - region.address
@@ -113,12 +113,12 @@ class Memory:
     def _unmap(self, number: int) -> None:
         with self._channel.lock:
             self._channel.unshare(number)
-            self._mapped.discard(number)
+            self._admitted.discard(number)
 
     def share_again(self, regions: int, pending: Iterable[Operation]) -> None:
         """Give a new daemon the staging, the work areas and the tensors in use. It gets others when they next are."""
         used = {region.number: region for op in pending for region in op.regions}
-        self._max_regions, self._mapped = regions, set(used)
+        self._max_regions, self._admitted = regions, set(used)
         areas: list[_Staging | _WorkArea] = [*self._staging.values(), *self._work_areas]
         for region in (*(area.region for area in areas), *used.values()):
             self._channel.share(region)

@@ -42,13 +42,23 @@ def alone(errand: Errand, state: Mapping[str, Any]) -> int:
 
     def attempt() -> int:
         handle, draft = errand.ask("draft", entries=entries)
-        try:
-            errand.move(handle, 0, payload, into_store=True)
-            return int(errand.ask("commit", drafts=[draft])[1])
-        finally:
-            errand.release(handle)
+        errand.move(handle, 0, payload, into_store=True)
+        return int(errand.ask("commit", drafts=[draft])[1])
 
-    return again(attempt)
+    return _with_drafts(errand, attempt)
+
+
+def _with_drafts(errand: Errand, attempt: Callable[[], int]) -> int:
+    def released() -> int:
+        try:
+            version = attempt()
+            errand.release()
+        except BaseException:  # unlike `finally`, this covers an interrupt of the release
+            errand.release()
+            raise
+        return version
+
+    return again(released)
 
 
 def in_group(errand: Errand, weights: Any, group: Group, call: int) -> int:
@@ -90,14 +100,12 @@ def _in_step(errand: Errand, group: Group, call: int) -> bool:
 
 def _together(errand: Errand, weights: Any, group: Group) -> int:
     """Each rank writes a draft, and rank 0 commits them all. Every rank gets the same number or the same error."""
-    handles = []
     foreign: list[Exception] = []
 
     def write() -> int:
         try:
             entries, payload = _describe(state_of(weights))
             handle, draft = errand.ask("draft", entries=entries)
-            handles.append(handle)
             errand.move(handle, 0, payload, into_store=True)
         except Error:
             raise
@@ -113,20 +121,16 @@ def _together(errand: Errand, weights: Any, group: Group) -> int:
 
     def attempt() -> int:
         outcomes, verdict = bytearray(_OUTCOME.size * group.size), bytearray(_OUTCOME.size)
-        try:
-            with _as_part_of(errand):
-                group.gather(outcomes, _pack(write, f" (on rank {group.rank})"), 0, timeout=errand.left())
-                if group.rank == 0:
-                    verdict[:] = _pack(lambda: commit(outcomes), "")
-                group.broadcast(verdict, 0, timeout=errand.left())
-        finally:
-            while handles:
-                errand.release(handles.pop())
+        with _as_part_of(errand):
+            group.gather(outcomes, _pack(write, f" (on rank {group.rank})"), 0, timeout=errand.left())
+            if group.rank == 0:
+                verdict[:] = _pack(lambda: commit(outcomes), "")
+            group.broadcast(verdict, 0, timeout=errand.left())
         if foreign:
             raise foreign.pop()
         return _unpack(_OUTCOME.unpack(verdict))
 
-    return again(attempt)
+    return _with_drafts(errand, attempt)
 
 
 def _pack(step: Callable[[], int], where: str) -> bytes:

@@ -19,7 +19,8 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MREMAP_MAYMOVE_FIXED = 3
 _MADV_POPULATE_WRITE = 23
-_MAP_FAILED = -1
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_FAILED = -1
 
 # Not every build of Python has these names.
 _F_ADD_SEALS = 1033
@@ -33,13 +34,9 @@ _staging_regions: dict[int, "Region"] = {}  # by address, since all connections 
 
 
 def _checked(result: int) -> int:
-    if result == _MAP_FAILED:
+    if result == _FAILED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
-
-
-def _map(size: int, flags: int, fd: int) -> int:
-    return _checked(_libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0))
 
 
 class Region:
@@ -51,26 +48,34 @@ class Region:
         self.use = use
         self.number = use if grows else next(_numbers)
         self.on_free: list[Callable[[int], None]] = []
-        self.fd = -1
+        self.fd = self.address = _FAILED
         try:
-            # Allocating a memfd never fails for its size: it runs until the kernel kills something.
-            if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
-                raise OSError("that is more than this machine has")
-            self.fd = _checked(_libc.memfd_create(b"p2pd", _MFD_CLOEXEC_AND_SEALING))
-            if grows:
-                os.ftruncate(self.fd, size)
-            else:
-                os.posix_fallocate(self.fd, 0, size)
-            fcntl.fcntl(self.fd, _F_ADD_SEALS, _SEAL_SEALS_AND_SIZE)
-            self.address = _map(size, mmap.MAP_SHARED | (0 if grows else mmap.MAP_POPULATE), self.fd)
-        except OSError as error:
-            if self.fd >= 0:
-                os.close(self.fd)
-            raise LimitError(f"cannot allocate {size} bytes of shared memory: {error}") from error
+            self._create(grows)
+        except BaseException as error:
+            self.free()
+            if isinstance(error, OSError):
+                raise LimitError(f"cannot allocate {size} bytes of shared memory: {error}") from error
+            raise
         if use == _wire.TENSORS:
             _tensor_regions[self.number] = self
         else:
             _staging_regions[self.address] = self
+
+    def _create(self, grows: bool) -> None:
+        # Allocating a memfd never fails for its size: it runs until the kernel kills something.
+        if self.size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
+            raise OSError("that is more than this machine has")
+        # An interrupt after a plain call would lose its result. Unpacking a map gives it no such moment.
+        (self.fd,) = map(_libc.memfd_create, [b"p2pd"], [_MFD_CLOEXEC_AND_SEALING])
+        _checked(self.fd)
+        if grows:
+            os.ftruncate(self.fd, self.size)
+        else:
+            os.posix_fallocate(self.fd, 0, self.size)
+        fcntl.fcntl(self.fd, _F_ADD_SEALS, _SEAL_SEALS_AND_SIZE)
+        flags = mmap.MAP_SHARED | (0 if grows else mmap.MAP_POPULATE)
+        (self.address,) = itertools.starmap(_libc.mmap, [(None, self.size, _READ_WRITE, flags, self.fd, 0)])
+        _checked(self.address)
 
     def allocate(self, through: int) -> None:
         start, length = self.allocated, through - self.allocated
@@ -87,13 +92,16 @@ class Region:
         _staging_regions.pop(self.address, None)
         for callback in self.on_free:
             callback(self.number)
-        _libc.munmap(self.address, self.size)
-        os.close(self.fd)
+        if self.address != _FAILED:
+            _libc.munmap(self.address, self.size)
+        if self.fd != _FAILED:
+            os.close(self.fd)
 
     def detach(self) -> None:
         """Put a private copy at the same address, out of reach of a daemon that may still be using it."""
         if _tensor_regions.pop(self.number, None):
-            private = _map(self.size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE, -1)
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
+            private = _checked(_libc.mmap(None, self.size, _READ_WRITE, flags, -1, 0))
             ctypes.memmove(private, self.address, self.size)
             _checked(_libc.mremap(private, self.size, self.size, _MREMAP_MAYMOVE_FIXED, self.address))
 

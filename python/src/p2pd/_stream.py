@@ -28,7 +28,7 @@ class Stream:
         self.socket = connection
         self.broken = False  # a write has found that the daemon has gone
         self.backlog: deque[tuple[memoryview, int]] = deque()
-        self.regions: dict[int, bool] = {}  # the numbers of those that the daemon has, or will from the backlog
+        self.regions: set[int] = set()  # the numbers of those that the daemon has, or will from the backlog
         self._sent: list[int] = []  # how much of the oldest frame has gone and is not yet accounted for
         # What has been read, behind the position of the first frame in it that has not been acted on.
         self._unread = (b"", 0)
@@ -48,9 +48,10 @@ class Stream:
         self.flush()
 
     def share(self, region: Region) -> None:
-        entry = memoryview(_wire.map_region(region.number, region.size, region.use)), os.dup(region.fd)
-        self.regions[region.number] = True  # this is no call, so an interrupt cannot part it from the next line
-        self.backlog.append(entry)
+        frame = memoryview(_wire.map_region(region.number, region.size, region.use))
+        # Operators are not calls, so no interrupt comes between duplicating, queueing and noting.
+        self.backlog += zip([frame], map(os.dup, [region.fd]), strict=True)
+        self.regions |= {region.number}
         self.flush()
 
     def flush(self) -> None:

@@ -57,7 +57,7 @@ class Opened:
             again(attempt)
 
     def close(self) -> None:
-        self.errand.release(self._handle)
+        self.errand.release()
 
     def allocate(self, device: Any) -> dict[str, Any]:
         tensors = {name: _payload.allocate_one(entry, device) for name, entry in self.entries.items()}

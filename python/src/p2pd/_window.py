@@ -44,6 +44,7 @@ class Errand:
         self.channel, self.description, self.timeout = channel, f"{verb} {name!r}", seconds(timeout)
         token = os.environ.get("P2PD_TOKEN", "").strip() if token is None else token
         self.name, self.token = _utf8("name", name), _utf8("token", token)
+        self._asked: list[_Request] = []
         self._deadline = monotonic() + self.timeout
 
     def extend(self, least: float) -> None:
@@ -60,15 +61,14 @@ class Errand:
         if len(request) > _wire.MAX_META:
             raise LimitError(f"{self.description}: the names and shapes take more than 4 MiB: use several names")
         op = _Request(self, lambda number: _wire.store(number, request))
-        try:
-            self.channel.run(op, self.left())
-        except BaseException:
-            self.release(op.number)  # it may have succeeded just as the wait was interrupted
-            raise
+        self._asked.append(op)
+        self.channel.run(op, self.left())
         return op.number, op.result
 
-    def release(self, handle: int) -> None:
-        self.channel.write(_wire.release(handle))
+    def release(self) -> None:
+        """Give up every handle that a request may have made. It may be repeated."""
+        for op in self._asked:
+            self.channel.write(_wire.release(op.number))
 
     def move(self, handle: int, start: int, payload: Payload, into_store: bool) -> None:
         """Pass all of a payload, which lies at `start` in the handle's bytes."""
