@@ -56,9 +56,6 @@ class Opened:
             self.errand.extend(_COPY_PATIENCE)
             again(attempt)
 
-    def close(self) -> None:
-        self.errand.release()
-
     def allocate(self, device: Any) -> dict[str, Any]:
         tensors = {name: _payload.allocate_one(entry, device) for name, entry in self.entries.items()}
         self.read(0, Payload(tensors, True))
@@ -104,7 +101,7 @@ class Weights(Mapping[str, Any]):
         self._opened, self._tensors, self._device = opened, tensors, device
         self._owner = owner if tensors is None else None  # the connection stays open while this needs it
         self._closed = False
-        self._release = weakref.finalize(self, opened.errand.channel.later, opened.close)
+        self._release = weakref.finalize(self, opened.errand.channel.later, opened.errand.release)
         self._release.atexit = False
         if tensors is not None:
             self.close()
@@ -141,7 +138,7 @@ class Weights(Mapping[str, Any]):
         """Let the daemon give the version up. It may be repeated, and matters only if this is lazy."""
         self._closed, self._owner = True, None
         if self._release.detach():
-            self._opened.close()
+            self._opened.errand.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It is saved as a state dict is."""
