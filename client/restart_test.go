@@ -147,6 +147,23 @@ func TestWhatIsGivenUpDuringARestartKeepsTheRanksInStep(t *testing.T) {
 	}
 }
 
+// The late call reaches the new daemon before the news of the timeout does, which must not make it time out too.
+func TestARankThatCallsAfterATimeoutDuringARestartIsToldThatItWasGivenUp(t *testing.T) {
+	t.Parallel()
+	cluster, ctx := Start(t, 2, daemon.Config{RestartWait: time.Minute}), Context(t)
+	g := cluster.Group("job", 0, 1)
+	cluster.Daemons[0].Drain(ctx)
+	Fails(t, g[1].Barrier(briefly(t)), context.DeadlineExceeded)
+
+	late := g[0].IBarrier(ctx)
+	cluster.Revive(0)
+	Fails(t, failure(late), client.ErrAborted, `rank 1 on node "n1" timed out`)
+
+	for _, f := range []*client.Future{g[0].IBarrier(ctx), g[1].IBarrier(ctx)} {
+		Must(t, failure(f))
+	}
+}
+
 func TestARankThatLeavesDuringARestartIsKnownToHaveLeft(t *testing.T) {
 	t.Parallel()
 	cluster, ctx := Start(t, 2, daemon.Config{RestartWait: time.Hour}), Context(t)

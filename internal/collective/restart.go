@@ -112,7 +112,7 @@ func (r *Rank) Rejoin(name string, settled uint64) {
 	}
 	for _, run := range g.sortedRuns() {
 		if run.failure != nil {
-			g.tell(node, message{kind: kindFail, seq: run.seq, failure: *run.failure})
+			g.tell(node, message{kind: kindFail, seq: run.seq, failure: g.replayed(*run.failure, node)})
 		} else if run.live {
 			g.tell(node, run.readyFor(node, run.pack()))
 		}
@@ -135,4 +135,17 @@ func (g *group) interrupted(nodes ...int) failure {
 
 func (g *group) missed(node int) failure {
 	return failure{proto.Aborted, fmt.Sprintf("another rank had given it up by the time that node %q was back in touch", g.Names[node])}
+}
+
+// replayed returns a failure as it is repeated to a node that was out of touch when it happened.
+//
+// A timeout is shared only with the ranks that were waiting, and that node cannot tell which of its ranks were: their
+// calls race with this message. So they all learn that the collective was given up, whichever arrives first.
+func (g *group) replayed(f failure, node int) failure {
+	if f.code != proto.TimedOut {
+		return f
+	}
+	missed := g.missed(node)
+	missed.reason += ": " + f.reason
+	return missed
 }
