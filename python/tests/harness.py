@@ -38,6 +38,12 @@ def until(done, what, timeout=PATIENCE):
     return result
 
 
+def freeze(process):
+    """Stop a child, and return once it has stopped. Its threads run on for a moment after the signal is sent."""
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+
+
 def output(*command, **options):
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False, **options)
     assert done.returncode == 0, done.stdout

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import PATIENCE, form, form_over, until
+from harness import PATIENCE, form, form_over, freeze, until
 
 import p2pd
 
@@ -133,7 +133,7 @@ def test_a_message_whose_receipt_was_lost_is_not_delivered_twice(site):
     send = sender.isend(b"once", 1)
     receiver.irecv(0, tag=9)
     until(lambda: "waiting to send" in b.run("status"), "the offer")
-    a.process.send_signal(signal.SIGSTOP)
+    freeze(a.process)
     assert bytes(receiver.recv(0)) == b"once"
     a.restart(signal.SIGKILL)
     for future in (send, receiver.irecv(0)):
@@ -151,7 +151,7 @@ def test_a_collective_that_some_rank_has_finished_fails_the_group(site):
     early, late = form("job", a, b)
     pending = early.iall_reduce(np.ones(1))
     until(lambda: b.connect().status("job")["diagnoses"][0]["ranks"][0]["pending"], "its call")
-    a.process.send_signal(signal.SIGSTOP)
+    freeze(a.process)
     assert late.all_reduce(np.ones(1)) == 2
     a.restart(signal.SIGKILL)
     for future in (pending, late.ibarrier()):
@@ -238,7 +238,7 @@ def test_a_rank_that_goes_around_a_restart_spares_the_others_of_its_node(site, h
         ranks = list(pool.map(lambda rank, node: node.connect().group("job", rank, 3), (0, 1), (a, b)))
     leaver.stdout.readline()
     if how == "closes unheard":
-        a.process.send_signal(signal.SIGSTOP)
+        freeze(a.process)
         print(file=leaver.stdin, flush=True)
         leaver.stdout.readline()
     a.stop(signal.SIGKILL if how == "closes unheard" else signal.SIGTERM)
@@ -271,7 +271,7 @@ def test_a_rank_that_is_back_late_is_not_shut_out_by_one_that_came_and_left(site
     with ThreadPoolExecutor(2) as pool:
         leaver, peer = pool.map(lambda rank, node: node.connect().group("job", rank, 3), (0, 1), (a, b))
     late.stdout.readline()
-    late.send_signal(signal.SIGSTOP)
+    freeze(late)
     a.stop()
     leaver.close()
     a.start()
