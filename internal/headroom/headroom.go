@@ -28,6 +28,7 @@ type Meter struct {
 type sample struct {
 	at        time.Time
 	idle, own float64 // seconds
+	counted   bool    // whether the kernel counts idle time at all: gVisor shows only zeros
 }
 
 // Spare returns a number of processors.
@@ -52,10 +53,19 @@ func (m *Meter) Sample() error {
 	if err == nil && elapsed > longestSample {
 		return nil
 	} else if err == nil {
-		spare = min((m.last.idle-last.idle)/elapsed.Seconds(), allowed()-(m.last.own-last.own)/elapsed.Seconds())
+		spare = spareBetween(last, m.last)
 	}
 	m.busy.Store(math.Float64bits(allowed() - max(spare, 0)))
 	return err
+}
+
+func spareBetween(earlier, later sample) float64 {
+	elapsed := later.at.Sub(earlier.at).Seconds()
+	unused := allowed() - (later.own-earlier.own)/elapsed
+	if !later.counted {
+		return unused
+	}
+	return min(unused, (later.idle-earlier.idle)/elapsed)
 }
 
 func read() (sample, error) {
@@ -73,6 +83,7 @@ func read() (sample, error) {
 	if err := unix.SchedGetaffinity(0, &usable); err != nil {
 		return s, err
 	}
+	s.counted = stat.CPUTotal != procfs.CPUStat{}
 	for number, times := range stat.CPU {
 		if usable.IsSet(int(number)) {
 			s.idle += times.Idle + times.Iowait

@@ -29,3 +29,15 @@ func TestNothingIsSpareWhileThisProcessUsesEveryProcessor(t *testing.T) {
 		}
 	}
 }
+
+func TestAKernelThatCountsNoIdleTimeLeavesWhatThisProcessDoesNotUse(t *testing.T) {
+	start := time.Now()
+	earlier, later := sample{at: start}, sample{at: start.Add(time.Second), own: 0.25}
+	if spare := spareBetween(earlier, later); spare != allowed()-0.25 {
+		t.Errorf("%v of %v are spare", spare, allowed())
+	}
+	later.counted = true
+	if spare := spareBetween(earlier, later); spare != 0 {
+		t.Errorf("%v are spare on a machine that was never idle", spare)
+	}
+}
