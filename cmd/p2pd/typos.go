@@ -42,7 +42,9 @@ func noCommand(cmd *cobra.Command, args []string) error {
 	}
 	var names []string
 	for _, sub := range cmd.Commands() {
-		names = append(names, sub.Name())
+		if !sub.Hidden {
+			names = append(names, sub.Name())
+		}
 	}
 	if name := nearest(args[0], names); name != "" {
 		return fmt.Errorf("unknown command %q: did you mean `%s %s`?", args[0], cmd.CommandPath(), name)
