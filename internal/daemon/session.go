@@ -15,6 +15,7 @@ import (
 
 	"p2pd/internal/collective"
 	"p2pd/internal/fdio"
+	"p2pd/internal/lifeline"
 	"p2pd/internal/proto"
 	"p2pd/internal/region"
 	"p2pd/internal/shm"
@@ -50,7 +51,6 @@ type session struct {
 	conn     *fdio.Conn
 	outbox   outbox
 	files    []*os.File
-	process  *os.File   // the client's pidfd
 	backings []*os.File // the memfds of staging and work areas
 	staging  [proto.UseWork]*staging
 	cause    atomic.Pointer[error]
@@ -174,8 +174,9 @@ func (s *session) hello(kind proto.Kind, body []byte) error {
 		return fmt.Errorf("the client speaks socket protocol %d to %d, and the daemon %d to %d",
 			f.MinVersion, f.MaxVersion, proto.MinVersion, proto.MaxVersion)
 	}
-	if pidfd := s.takeFile(); pidfd != nil {
-		if err := s.watchProcess(pidfd); err != nil {
+	passed := s.takeFile()
+	if passed != nil {
+		if err := s.watchProcess(passed); err != nil {
 			return err
 		}
 	}
@@ -205,29 +206,13 @@ func (s *session) takeFile() *os.File {
 }
 
 // watchProcess ends the session when the client's process does, even if children that it forked keep the socket open.
-func (s *session) watchProcess(pidfd *os.File) error {
-	defer pidfd.Close()
-	// Signal 0 sends nothing. It may be refused across users and pods, but only what is no pidfd gives EBADF.
-	if errors.Is(unix.PidfdSendSignal(int(pidfd.Fd()), 0, nil, 0), unix.EBADF) {
-		return errors.New("the descriptor that came with hello is not a pidfd")
-	}
-	// Go polls a file only if it is non-blocking when it is wrapped.
-	fd, err := unix.FcntlInt(pidfd.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+func (s *session) watchProcess(passed *os.File) error {
+	awaitExit, err := lifeline.Watch(passed)
 	if err != nil {
 		return err
 	}
-	err = unix.SetNonblock(fd, true)
-	s.process = os.NewFile(uintptr(fd), "pidfd")
-	raw, rawErr := s.process.SyscallConn()
-	if err = errors.Join(err, rawErr); err != nil {
-		return err
-	}
 	s.daemon.workers.Go(func() {
-		exited := func(fd uintptr) bool {
-			n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-			return n > 0
-		}
-		if raw.Read(exited) == nil {
+		if awaitExit(s.ctx) {
 			s.interrupt(errDied)
 		}
 	})
@@ -278,7 +263,7 @@ func (s *session) end(cause error) {
 	for _, memory := range regions {
 		shm.Unmap(memory)
 	}
-	for _, file := range append(append(s.files, s.backings...), s.process) {
+	for _, file := range append(s.files, s.backings...) {
 		file.Close()
 	}
 	s.socket.Close()

@@ -2,7 +2,7 @@ package proto
 
 import "p2pd/internal/wire"
 
-// Hello opens a connection. The client's pidfd may come with it.
+// Hello opens a connection. The client's lifeline may come with it.
 type Hello struct {
 	Magic                  string
 	MinVersion, MaxVersion int

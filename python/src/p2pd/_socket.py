@@ -1,12 +1,11 @@
 """Finding the daemon's socket, and saying hello."""
 
-import contextlib
 import os
 import socket
 import struct
 from typing import NamedTuple
 
-from . import _wire
+from . import _lifeline, _wire
 from ._arguments import DEFAULT_TIMEOUT
 from ._errors import DaemonError
 
@@ -59,12 +58,7 @@ def _dial(path: str, own: bool, timeout: float) -> socket.socket | None:
 
 
 def _greet(connection: socket.socket) -> tuple[str, int, float]:
-    with contextlib.ExitStack() as cleanup:
-        pidfds = []
-        with contextlib.suppress(OSError, AttributeError):  # old kernels have none, and the socket alone must do
-            pidfds.append(os.pidfd_open(os.getpid()))
-            cleanup.callback(os.close, pidfds[0])
-        socket.send_fds(connection, [_wire.hello()], pidfds)
+    _lifeline.send(connection, _wire.hello())
     with connection.makefile("rb") as stream:
         length = int.from_bytes(stream.read(_wire.LENGTH.size), "little")
         frame = stream.read(length) if length <= _MAX_WELCOME else b""
