@@ -3,8 +3,10 @@ package client
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"p2pd/internal/proto"
@@ -13,32 +15,47 @@ import (
 // copyPatience allows for the largest of models.
 const copyPatience = 5 * time.Minute
 
+// stallPatience is how long a copy that has been cancelled still waits for the daemon's next slice.
+const stallPatience = 5 * time.Second
+
 // FetchOptions choose a version, and what of it. The zero value is all of the newest.
 type FetchOptions struct {
 	// NewerThan makes the fetch wait for a version with a higher number.
 	NewerThan int64
 	// Version, unless it is 0, is the only one that will do. It is not waited for.
 	Version int64
-	// Keys, unless nil, are the tensors to get. Only their bytes cross the network.
+	// Keys, unless nil, are the tensors to get, at least one. Only their bytes cross the network.
 	Keys []string
+	// Delete, for [Store.FetchPath], removes whatever the folder holds and the version does not.
+	Delete bool
 }
 
 // Weights are the tensors of one version.
 type Weights struct {
 	Version int64
 	Tensors []Tensor
+	// Metadata is what was given to [Store.WithMetadata], or nil.
+	Metadata json.RawMessage
 }
 
 // Fetch waits for a version, and returns it once this node holds it, verified. With out, it then fills those tensors,
 // whose names, dtypes and shapes must be the version's; without, it allocates. With [ErrLost], the result has the lost version's number.
 //
-// A deadline does not cut the copy from the daemon short. If anything else does, the error is [ErrAborted], and only then is out torn.
+// Once the copy into out has begun, it is finished and returned even if ctx ends. If the daemon fails meanwhile,
+// the error is [ErrAborted], and only then is out torn.
 func (s *Store) Fetch(ctx context.Context, name string, options FetchOptions, out ...Tensor) (Weights, error) {
 	own, err := describe(out)
+	if out != nil && len(out) == 0 {
+		err = &failure{ErrInvalid, "out is empty, so there is nothing to fill"}
+	}
+	if options.Delete {
+		err = &failure{ErrInvalid, "Delete is for FetchPath"}
+	}
 	if err != nil {
 		return Weights{}, fmt.Errorf("fetch %q: %w", name, err)
 	}
 	var tensors []Tensor
+	var metadata json.RawMessage
 	touched := false
 	version, err := s.fetch(ctx, name, options, false, func(opened proto.Opened, w window) (err error) {
 		stored := description{Batch: true}
@@ -55,15 +72,48 @@ func (s *Store) Fetch(ctx context.Context, name string, options FetchOptions, ou
 		copying, cancel := outlastDeadline(ctx)
 		defer cancel()
 		whole := join(tensors)
-		touched = len(out) > 0
-		return w.move(copying, 0, whole.size, nil, whole.WriteAt)
+		metadata = opened.Metadata
+		if len(out) == 0 {
+			return w.move(copying, 0, whole.size, nil, whole.WriteAt)
+		}
+		if copying.Err() != nil && !touched {
+			return fmt.Errorf("%s: %w", w.what, errorFor(codeFor(copying), ""))
+		}
+		touched = true
+		return w.drainWhole(copying, whole)
 	})
 	if err != nil && touched {
 		return Weights{}, &failure{ErrAborted, err.Error() + "; out may hold parts of two versions"}
 	} else if err != nil {
-		tensors = nil
+		return Weights{Version: version}, err
 	}
-	return Weights{version, tensors}, err
+	return Weights{Version: version, Tensors: tensors, Metadata: metadata}, nil
+}
+
+// drainWhole fills out. Once ctx has ended, it goes on for as long as the daemon delivers.
+func (w window) drainWhole(ctx context.Context, out *spans) error {
+	copying, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	defer cancel()
+	var delivered atomic.Bool
+	stop := context.AfterFunc(ctx, func() {
+		defer cancel()
+		for {
+			delivered.Store(false)
+			select {
+			case <-copying.Done():
+				return
+			case <-time.After(stallPatience):
+			}
+			if !delivered.Load() {
+				return
+			}
+		}
+	})
+	defer stop()
+	return w.move(copying, 0, out.size, nil, func(p []byte, offset int64) (int, error) {
+		delivered.Store(true)
+		return out.WriteAt(p, offset)
+	})
 }
 
 // checkTies refuses to write different values into the same memory.
@@ -97,13 +147,29 @@ func outlastDeadline(ctx context.Context) (context.Context, context.CancelFunc) 
 	return later, func() { stop(); cancel() }
 }
 
+// peek waits for a version as fetch does, and returns its number, metadata and listing. None of its bytes cross the network.
+func (s *Store) peek(ctx context.Context, name string, o FetchOptions) (peeked proto.Opened, err error) {
+	peeked.Version, err = s.open(ctx, o, proto.StoreRequest{Name: name, Files: true, Peek: true}, func(opened proto.Opened, _ window) error {
+		peeked = opened
+		return nil
+	})
+	return peeked, err
+}
+
 // fetch opens a version for read. If the daemon restarts meanwhile, it opens the same one again.
 func (s *Store) fetch(ctx context.Context, name string, o FetchOptions, files bool, read func(proto.Opened, window) error) (version int64, err error) {
-	what := fmt.Sprintf("fetch %q", name)
+	return s.open(ctx, o, proto.StoreRequest{Name: name, Files: files}, read)
+}
+
+func (s *Store) open(ctx context.Context, o FetchOptions, r proto.StoreRequest, read func(proto.Opened, window) error) (version int64, err error) {
+	what := fmt.Sprintf("fetch %q", r.Name)
 	if o.NewerThan < 0 || o.Version < 0 || o.NewerThan > 0 && o.Version > 0 {
 		return 0, &failure{ErrInvalid, what + ": give a version, or one that it must be newer than, and neither below 0"}
 	}
-	r := proto.StoreRequest{Action: proto.StoreOpen, Name: name, NewerThan: o.NewerThan, Version: o.Version, Keys: o.Keys, Files: files}
+	if o.Keys != nil && len(o.Keys) == 0 {
+		return 0, &failure{ErrInvalid, what + ": the list of keys is empty, so there is nothing to fetch"}
+	}
+	r.Action, r.NewerThan, r.Version, r.Keys, r.Long = proto.StoreOpen, o.NewerThan, o.Version, o.Keys, true
 	err = again(func() error {
 		var opened proto.Opened
 		handle, err := s.ask(ctx, what, r, &opened)
@@ -114,10 +180,33 @@ func (s *Store) fetch(ctx context.Context, name string, o FetchOptions, files bo
 		if r.Version = opened.Version; opened.Lost != "" {
 			return &failure{ErrLost, what + ": " + opened.Lost}
 		}
-		return s.daemon.through(what, handle, func(w window) error { return read(opened, w) })
+		return s.daemon.through(what, handle, func(w window) error {
+			whole, err := w.description(ctx, opened)
+			if err != nil {
+				return err
+			}
+			return read(whole, w)
+		})
 	})
 	if err == nil || errors.Is(err, ErrLost) {
 		version = r.Version
 	}
 	return version, err
+}
+
+// description completes the answer to an open.
+func (w window) description(ctx context.Context, opened proto.Opened) (proto.Opened, error) {
+	if long := opened.Long; long != nil {
+		text := make([]byte, long.Size)
+		if err := w.move(ctx, long.Offset, long.Size, nil, join([]Tensor{{Data: text}}).WriteAt); err != nil {
+			return opened, err
+		}
+		if err := json.Unmarshal(text, &opened); err != nil {
+			return opened, fmt.Errorf("%s: %w", w.what, err)
+		}
+	}
+	if string(opened.Metadata) == "null" {
+		opened.Metadata = nil
+	}
+	return opened, nil
 }

@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 
 	"p2pd/internal/proto"
@@ -28,6 +29,13 @@ func (e entry) stored() proto.Entry {
 
 func (s *Store) publish(ctx context.Context, r proto.StoreRequest, write func(window) error) (version int64, err error) {
 	what := fmt.Sprintf("publish %q", r.Name)
+	if len(r.Entries) == 0 {
+		return 0, &failure{ErrInvalid, what + ": there is nothing to publish: a version needs a tensor or a file"}
+	}
+	commit, err := s.commitRequest(r.Name)
+	if err != nil {
+		return 0, fmt.Errorf("%s: %w", what, err)
+	}
 	r.Action = proto.StoreDraft
 	err = again(func() error {
 		var draft proto.Draft
@@ -39,8 +47,29 @@ func (s *Store) publish(ctx context.Context, r proto.StoreRequest, write func(wi
 		if err := s.daemon.through(what, handle, write); err != nil {
 			return err
 		}
-		_, err = s.ask(ctx, what, proto.StoreRequest{Action: proto.StoreCommit, Name: r.Name, Drafts: []proto.Draft{draft}}, &version)
+		commit.Drafts = []proto.Draft{draft}
+		_, err = s.ask(ctx, what, commit, &version)
 		return err
 	})
+	if err == nil {
+		s.published.Store(version)
+	}
 	return version, err
+}
+
+// commitRequest checks the metadata, so that it is refused before any byte is copied.
+func (s *Store) commitRequest(name string) (proto.StoreRequest, error) {
+	r := proto.StoreRequest{Action: proto.StoreCommit, Name: name, NewerThan: s.published.Load()}
+	if s.metadata == nil {
+		return r, nil
+	}
+	encoded, err := json.Marshal(s.metadata)
+	if err != nil {
+		return r, &failure{ErrInvalid, fmt.Sprint("the metadata is not JSON: ", err)}
+	}
+	if len(encoded) > proto.MaxMetadata {
+		return r, &failure{ErrLimit, "the metadata takes more than 1 MiB: publish what is large as a tensor"}
+	}
+	r.Action, r.Metadata = proto.StoreCommitMetadata, encoded
+	return r, nil
 }

@@ -1,10 +1,12 @@
 package client
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"unicode/utf8"
 
 	"p2pd/internal/proto"
@@ -22,10 +24,24 @@ type (
 type Store struct {
 	daemon *Daemon
 	token  string
+	// metadata goes with each version that is published. It is not yet encoded.
+	metadata any
+	// published is the last number that it got, which the next is above whatever the nodes have forgotten.
+	published *atomic.Int64
 }
 
 // Store returns the versions under a token, which may be empty. The same name under another token is another name.
-func (d *Daemon) Store(token string) *Store { return &Store{d, token} }
+func (d *Daemon) Store(token string) *Store {
+	return &Store{daemon: d, token: token, published: new(atomic.Int64)}
+}
+
+// WithMetadata returns a Store whose Publish and PublishPath attach a value, such as the step, to the version.
+// It is anything that [json.Marshal] takes, and comes back as [Weights.Metadata].
+func (s *Store) WithMetadata(metadata any) *Store {
+	with := *s
+	with.metadata = metadata
+	return &with
+}
 
 // Versions lists what any node holds of a name, or with an empty one, of all.
 func (s *Store) Versions(ctx context.Context, name string) (in Inventory, err error) {
@@ -47,17 +63,40 @@ func (s *Store) ask(ctx context.Context, what string, r proto.StoreRequest, resu
 	case err != nil:
 	case !utf8.ValidString(r.Name) || !utf8.ValidString(r.Token): // JSON would make different ones alike
 		err = &failure{ErrInvalid, "a name and a token must be UTF-8"}
-	case len(encoded) > proto.MaxMeta:
-		err = &failure{ErrLimit, "the names and shapes take more than 4 MiB: use several names"}
+	case len(encoded) > proto.MaxDescription:
+		err = &failure{ErrLimit, "the names and shapes take more than 1 GiB: publish the model in parts, under several names"}
 	}
 	if err != nil {
 		return 0, fmt.Errorf("%s: %w", what, err)
+	}
+	if len(encoded) > proto.MaxMeta {
+		return s.askLong(ctx, what, r.Name, encoded, result)
 	}
 	err = s.daemon.ask(ctx, what, result, func(op uint64) frame {
 		handle = op
 		return proto.Store{Op: op, Request: string(encoded)}
 	})
 	return handle, err
+}
+
+// askLong passes a request that no frame can hold through a work area.
+func (s *Store) askLong(ctx context.Context, what, name string, request []byte, result any) (handle uint64, err error) {
+	if len(name)+len(s.token) > proto.MaxMeta/8 { // JSON can make a text six times as long
+		return 0, &failure{ErrInvalid, "the name or the token is too long"}
+	}
+	size := int64(len(request))
+	upload, err := s.ask(ctx, what, proto.StoreRequest{Action: proto.StoreUpload, Name: name, Size: size}, new(any))
+	if err != nil {
+		return 0, err
+	}
+	defer s.daemon.write(proto.Release{Handle: upload})
+	err = s.daemon.through(what, upload, func(w window) error {
+		return w.move(ctx, 0, size, bytes.NewReader(request).ReadAt, nil)
+	})
+	if err != nil {
+		return 0, err
+	}
+	return s.ask(ctx, what, proto.StoreRequest{Action: proto.StoreUploaded, Name: name, Upload: upload}, result)
 }
 
 // restarts is how often one call begins again because a daemon has restarted under it.

@@ -4,10 +4,14 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"reflect"
+	"runtime"
 	"slices"
+	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -209,24 +213,6 @@ func TestTiedMemoryTakesOnlyEqualTensors(t *testing.T) {
 	}
 }
 
-func TestAFolderWithTheWeightsOfAnotherLayoutIsRefused(t *testing.T) {
-	s, source, target := Start(t, 1, daemon.Config{}).Connect(0).Store(""), t.TempDir(), t.TempDir()
-	Must(t, os.WriteFile(filepath.Join(source, "pytorch_model.bin"), []byte("new"), 0o644))
-	Must(t, os.WriteFile(filepath.Join(target, "notes.txt"), nil, 0o644))
-	_, _, err := s.PublishPath(Context(t), "m", source)
-	Must(t, err)
-	for _, old := range []string{"model.safetensors", "model.safetensors.index.json"} {
-		Must(t, os.WriteFile(filepath.Join(target, old), nil, 0o644))
-		_, _, err = s.FetchPath(Context(t), "m", target, client.FetchOptions{})
-		Fails(t, err, client.ErrMismatch, old+" is not of this version")
-		Must(t, os.Remove(filepath.Join(target, old)))
-	}
-	_, _, err = s.FetchPath(Context(t), "m", target, client.FetchOptions{})
-	if files, _ := os.ReadDir(target); err != nil || len(files) != 2 {
-		t.Fatal(files, err)
-	}
-}
-
 func TestWhatARestartLosesComesFromOtherHoldersOrIsAnError(t *testing.T) {
 	c := Start(t, 3, daemon.Config{RestartWait: time.Minute})
 	restart := func(node int) {
@@ -368,4 +354,65 @@ func TestFilesComeByteForByteAndAsTensorsAndTensorsAsAFile(t *testing.T) {
 	twin := model(1)[1:2]
 	twin[0].Name = "sub/twin.safetensors:wide"
 	fetches(t, worker, client.FetchOptions{Keys: []string{twin[0].Name}}, version, twin)
+}
+
+func TestMetadataComesBackWithItsVersion(t *testing.T) {
+	c := Start(t, 2, daemon.Config{})
+	trainer, worker := c.Connect(0).Store(""), c.Connect(1).Store("")
+	first := publish(t, trainer.WithMetadata(map[string]any{"step": uint64(1<<63 + 1)}), model(1))
+	second := publish(t, trainer, model(2))
+	for version, want := range map[int64]string{first: `{"step":9223372036854775809}`, second: ""} {
+		got, err := worker.Fetch(Context(t), "m", client.FetchOptions{Version: version})
+		Must(t, err)
+		if string(got.Metadata) != want {
+			t.Fatalf("got %q, want %q", got.Metadata, want)
+		}
+	}
+
+	_, err := trainer.WithMetadata(math.NaN()).Publish(Context(t), "m", model(3)...)
+	Fails(t, err, client.ErrInvalid, "not JSON")
+	_, err = trainer.WithMetadata(make([]byte, 1<<20)).Publish(Context(t), "m", model(3)...)
+	Fails(t, err, client.ErrLimit, "1 MiB")
+}
+
+func TestAnEmptySelectionIsRefused(t *testing.T) {
+	s := Start(t, 1, daemon.Config{}).Connect(0).Store("")
+	version := publish(t, s, model(1))
+	_, err := s.Publish(Context(t), "m")
+	Fails(t, err, client.ErrInvalid, "nothing to publish")
+	_, _, err = s.PublishPath(Context(t), "m", t.TempDir())
+	Fails(t, err, client.ErrInvalid, "nothing to publish")
+	_, err = s.Fetch(Context(t), "m", client.FetchOptions{Keys: []string{}})
+	Fails(t, err, client.ErrInvalid, "nothing to fetch")
+	_, _, err = s.FetchPath(Context(t), "m", t.TempDir(), client.FetchOptions{Keys: []string{}})
+	Fails(t, err, client.ErrInvalid, "nothing to fetch")
+	_, err = s.Fetch(Context(t), "m", client.FetchOptions{}, model(1)[:0]...)
+	Fails(t, err, client.ErrInvalid, "nothing to fill")
+	fetches(t, s, client.FetchOptions{}, version, model(1))
+}
+
+func TestAFetchThatIsCancelledLeavesOneVersionInOut(t *testing.T) {
+	s := Start(t, 1, daemon.Config{}).Connect(0).Store("")
+	const size = 64 << 20
+	want := bytes.Repeat([]byte{1}, size)
+	version := publish(t, s, []client.Tensor{{Name: "w", Data: want}})
+
+	// The race detector does not watch mapped memory, so the test may look at it during the copy.
+	out, err := syscall.Mmap(-1, 0, size, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_PRIVATE|syscall.MAP_ANON)
+	Must(t, err)
+	ctx, cancel := context.WithCancel(Context(t))
+	var watcher sync.WaitGroup
+	watcher.Go(func() {
+		for out[0] == 0 && ctx.Err() == nil {
+			runtime.Gosched()
+		}
+		cancel()
+	})
+	got, err := s.Fetch(ctx, "m", client.FetchOptions{}, client.Tensor{Name: "w", Data: out})
+	cancel()
+	watcher.Wait()
+	if err != nil || got.Version != version || !bytes.Equal(out, want) {
+		t.Errorf("got version %d and error %v; the last byte is %d", got.Version, err, out[size-1])
+	}
+	Must(t, syscall.Munmap(out))
 }

@@ -16,7 +16,7 @@ import (
 // maxHandles bounds one client's drafts and open versions.
 const maxHandles = 256
 
-// handle is a draft or an open version. Only the session's goroutine moves its bytes.
+// handle is a draft, an upload or an open version. Only the session's goroutine moves its bytes.
 type handle interface {
 	Move(p []byte, offset int64) error
 	Release()
@@ -60,8 +60,17 @@ func (s *session) useStore(f proto.Store) {
 	var h handle
 	var size int64
 	s.investigate(f.Op, func(ctx context.Context) (result any, err error) {
-		if err := json.Unmarshal([]byte(f.Request), &request); err != nil {
-			return nil, proto.Errorf(proto.Invalid, "the request is malformed: %v", err)
+		request, err = parseStoreRequest([]byte(f.Request))
+		if err == nil && request.Action == proto.StoreUploaded {
+			upload := s.takeUpload(request.Upload)
+			if upload == nil {
+				return nil, proto.Errorf(proto.Aborted, "the daemon has restarted meanwhile")
+			}
+			defer upload.Release()
+			request, err = parseStoreRequest(upload.Text())
+		}
+		if err != nil {
+			return nil, err
 		}
 		result, h, size, err = s.daemon.serveStore(ctx, request)
 		return result, err
@@ -72,14 +81,33 @@ func (s *session) useStore(f proto.Store) {
 			h.Release()
 		}
 		switch {
+		case request.Peek && code == proto.OK && h != nil: // the fetch that follows is counted
 		case request.Action == proto.StoreOpen && code == proto.OK && h == nil:
 			s.daemon.count("fetch", proto.PeerLost, 0)
 		case request.Action == proto.StoreOpen:
 			s.daemon.count("fetch", code, size)
-		case request.Action == proto.StoreCommit, request.Action == proto.StoreDraft && code != proto.OK:
+		case request.Action == proto.StoreCommit, request.Action == proto.StoreCommitMetadata, request.Action == proto.StoreDraft && code != proto.OK:
 			s.daemon.count("publish", code, size)
 		}
 	})
+}
+
+func parseStoreRequest(text []byte) (r proto.StoreRequest, err error) {
+	if err := json.Unmarshal(text, &r); err != nil {
+		return r, proto.Errorf(proto.Invalid, "the request is malformed: %v", err)
+	}
+	return r, nil
+}
+
+// takeUpload makes an upload the caller's to release. It returns nil if there is none of that number.
+func (s *session) takeUpload(number uint64) *store.Upload {
+	s.daemon.mu.Lock()
+	defer s.daemon.unlock()
+	upload, found := s.handles[number].(*store.Upload)
+	if found {
+		delete(s.handles, number)
+	}
+	return upload
 }
 
 func (d *Daemon) serveStore(ctx context.Context, r proto.StoreRequest) (result any, h handle, size int64, err error) {
@@ -94,17 +122,23 @@ func (d *Daemon) serveStore(ctx context.Context, r proto.StoreRequest) (result a
 			return nil, nil, 0, err
 		}
 		return draft.ID(), draft, 0, nil
+	case proto.StoreUpload:
+		upload, err := d.store.Upload(r.Size)
+		if err != nil {
+			return nil, nil, 0, err
+		}
+		return nil, upload, 0, nil
 	case proto.StoreOpen:
-		view, err := d.store.Open(ctx, key, store.Wish{Version: r.Version, NewerThan: r.NewerThan, Keys: r.Keys, Files: r.Files})
+		view, err := d.store.Open(ctx, key, store.Wish{Version: r.Version, NewerThan: r.NewerThan, Keys: r.Keys, Files: r.Files, Peek: r.Peek, Long: r.Long})
 		if lost, isLost := errors.AsType[*store.Lost](err); isLost {
 			return proto.Opened{Version: lost.Version, Lost: lost.Error()}, nil, 0, nil
 		} else if err != nil {
 			return nil, nil, 0, err
 		}
 		return view.Opened, view, view.Size(), nil
-	case proto.StoreCommit:
+	case proto.StoreCommit, proto.StoreCommitMetadata:
 		if err = d.checkNodes(r.Drafts); err == nil {
-			result, size, err = d.store.Commit(ctx, key, r.Drafts)
+			result, size, err = d.store.Commit(ctx, key, store.Proposal{Drafts: r.Drafts, Metadata: r.Metadata, NewerThan: r.NewerThan})
 		}
 	case proto.StoreList:
 		result, err = d.store.List(ctx, key)

@@ -7,13 +7,20 @@ import (
 	"p2pd/internal/wire"
 )
 
-// Store carries a StoreRequest as JSON. After a draft or an open, its Op is the handle that Move and Release name.
+const (
+	// MaxDescription bounds the names, shapes and hashes of a version, as JSON: some five million tensors or shards.
+	MaxDescription = 1 << 30
+	// MaxMetadata bounds what a publisher attaches to a version, as JSON.
+	MaxMetadata = 1 << 20
+)
+
+// Store carries a StoreRequest as JSON. After a draft, an open or an upload, its Op is the handle that Move and Release name.
 type Store struct {
 	Op      uint64
 	Request string
 }
 
-// Move copies Length bytes between Slot in a work area and Offset in a handle's bytes: into a draft, in order, or out of an open version.
+// Move copies Length bytes between Slot in a work area and Offset in a handle's bytes: into a draft or an upload, in order, or out of an open version.
 // It is Aborted if the handle is from before the daemon's restart.
 type Move struct {
 	Op, Handle, Region   uint64
@@ -46,6 +53,13 @@ const (
 	StoreOpen   = "open"   // Opened
 	StoreList   = "list"   // Inventory
 	StoreDelete = "delete" // Inventory, of what was deleted
+
+	// StoreCommitMetadata is StoreCommit with Metadata. It has its own name so that a daemon which would drop that refuses it.
+	StoreCommitMetadata = "commit-with-metadata"
+
+	// A request above MaxMeta is moved into an upload, which StoreUploaded then carries out and releases.
+	StoreUpload   = "upload"   // null
+	StoreUploaded = "uploaded" // that of the uploaded request; Aborted if the upload is gone
 )
 
 // StoreRequest has the fields of every action.
@@ -59,13 +73,24 @@ type StoreRequest struct {
 	Listing json.RawMessage `json:"listing,omitempty"`
 	// Drafts make up one version. Of two that hold the same part of a tensor, the first counts.
 	Drafts []Draft `json:"drafts,omitempty"`
+	// Metadata is the publisher's own, and is kept with the version.
+	Metadata json.RawMessage `json:"metadata,omitempty"`
 
 	// Version, unless it is 0, is the one to open or to delete.
-	Version   int64 `json:"version,omitempty"`
+	Version int64 `json:"version,omitempty"`
+	// NewerThan is a number that the version to open, or to commit, must be above.
 	NewerThan int64 `json:"newer_than,omitempty"`
 	// Keys are the tensors to open, or null for all. With Files, a version that has a listing opens as it was written.
 	Keys  []string `json:"keys"`
 	Files bool     `json:"files,omitempty"`
+	// Peek opens a version with no entries and no bytes, so that none cross the network.
+	Peek bool `json:"peek,omitempty"`
+	// Long says that the client can read an answer that is given as Opened.Long.
+	Long bool `json:"long,omitempty"`
+
+	// Size is that of an upload, and Upload the handle of one that has been written.
+	Size   int64  `json:"size,omitempty"`
+	Upload uint64 `json:"upload,omitempty"`
 }
 
 // Entry is a tensor, or one rank's shard of it.
@@ -96,8 +121,18 @@ type Opened struct {
 	Version int64           `json:"version"`
 	Entries []Entry         `json:"entries"`
 	Listing json.RawMessage `json:"listing,omitempty"`
+	// Metadata is null if the publisher gave none.
+	Metadata json.RawMessage `json:"metadata"`
+	// Long, if the answer is above MaxMeta, is where Move finds it as JSON. Only Version comes with it.
+	Long *Range `json:"long,omitempty"`
 	// Lost, unless it is empty, says why the version cannot be had.
 	Lost string `json:"lost,omitempty"`
+}
+
+// Range is some of a handle's bytes.
+type Range struct {
+	Offset int64 `json:"offset"`
+	Size   int64 `json:"size"`
 }
 
 // Inventory lists versions, by name and then oldest first.
@@ -105,6 +140,8 @@ type Inventory struct {
 	Versions []StoredVersion `json:"versions"`
 	// Silent are the nodes that did not answer.
 	Silent []string `json:"silent"`
+	// Doubt, unless it is empty, says why those may well hold versions that are not listed.
+	Doubt string `json:"doubt,omitempty"`
 }
 
 // StoredVersion is one version, and where it is.

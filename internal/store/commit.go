@@ -21,21 +21,56 @@ import (
 // places is how many numbers each millisecond has, so that nodes which publish at once take different ones.
 const places = 1000
 
+// maxNumber is beyond any clock, and far from overflowing.
+const maxNumber = 1 << 62
+
+// Proposal is what a publisher commits: the fields of proto.StoreRequest.
+type Proposal struct {
+	Drafts   []proto.Draft
+	Metadata json.RawMessage
+	// NewerThan is the last number that the publisher got. It may outlive the memory of every node.
+	NewerThan int64
+}
+
+func (p Proposal) check() error {
+	distinct := map[proto.Draft]bool{}
+	for _, d := range p.Drafts {
+		distinct[d] = true
+	}
+	switch {
+	case len(p.Drafts) == 0 || len(distinct) < len(p.Drafts):
+		return proto.Errorf(proto.Invalid, "a version needs drafts, each named once")
+	case len(p.Metadata) > proto.MaxMetadata:
+		return proto.Errorf(proto.Limit, "the metadata takes more than %d MiB", proto.MaxMetadata>>20)
+	case p.NewerThan > maxNumber:
+		return proto.Errorf(proto.Invalid, "no version is numbered %d", p.NewerThan)
+	}
+	return nil
+}
+
 // Commit makes one version of drafts on any nodes, and returns its number and size.
-func (s *Store) Commit(ctx context.Context, key Key, drafts []proto.Draft) (number, bytes int64, err error) {
-	parts, err := s.collect(ctx, key, drafts)
+func (s *Store) Commit(ctx context.Context, key Key, p Proposal) (number, bytes int64, err error) {
+	if err := p.check(); err != nil {
+		return 0, 0, err
+	}
+	var reserved allowance
+	defer s.giveBack(&reserved)
+	parts, err := s.collect(ctx, key, p, &reserved)
 	if err != nil {
 		return 0, 0, err
 	}
-	m := manifest{Key: key, Parts: parts}
+	m := manifest{Key: key, Parts: parts, Metadata: p.Metadata}
 	l, err := m.index()
 	if err != nil {
 		return 0, 0, proto.Errorf(proto.Mismatch, "%v", err)
 	}
+	if len(l.tensors) == 0 {
+		return 0, 0, proto.Errorf(proto.Invalid, "there is nothing to publish: a version needs a tensor or a file")
+	}
 	if err := s.refresh(ctx, key); err != nil {
 		return 0, 0, err
 	}
-	m.Number = s.nextNumber(key)
+	m.Number = s.nextNumber(key, p.NewerThan)
 	encoded, err := json.Marshal(m)
 	if err != nil {
 		return 0, 0, err
@@ -43,7 +78,7 @@ func (s *Store) Commit(ctx context.Context, key Key, drafts []proto.Draft) (numb
 	rec := record{Key: key, Number: m.Number, ID: xxh3.Hash(encoded), Origin: s.config.Node, Published: time.Now().UTC().Truncate(time.Millisecond)}
 	rec.Bytes, rec.Tensors = l.measure()
 	err = s.detached(ctx, fmt.Sprint("commit ", rec.ID), func() error {
-		if err := s.prepare(rec, encoded, l); err != nil {
+		if err := s.prepare(rec, encoded, l, &reserved); err != nil {
 			return err
 		}
 		s.broadcast(s.ctx, question{Action: askLearn, Key: key, History: history{Records: []record{rec}}}, l.publishers()...)
@@ -55,23 +90,22 @@ func (s *Store) Commit(ctx context.Context, key Key, drafts []proto.Draft) (numb
 	return rec.Number, rec.Bytes, err
 }
 
-func (s *Store) collect(ctx context.Context, key Key, drafts []proto.Draft) ([]part, error) {
-	distinct := map[proto.Draft]bool{}
-	for _, d := range drafts {
-		distinct[d] = true
-	}
-	if len(drafts) == 0 || len(distinct) < len(drafts) {
-		return nil, proto.Errorf(proto.Invalid, "a version needs drafts, each named once")
-	}
-	parts := make([]part, len(drafts))
+// collect gets the drafts' descriptions, and charges them to reserved.
+func (s *Store) collect(ctx context.Context, key Key, p Proposal, reserved *allowance) ([]part, error) {
 	var total atomic.Int64
+	total.Store(leastCost + int64(len(p.Metadata))) // what the manifest has besides its parts
+	admit := func(size int64) error {
+		if total.Add(size+1) > proto.MaxDescription {
+			return errLongDescription
+		}
+		return s.chargeDescription(reserved, size)
+	}
+	drafts := p.Drafts
+	parts := make([]part, len(drafts))
 	err := inParallel(ctx, len(drafts), func(ctx context.Context, i int) error {
-		encoded, err := s.download(ctx, drafts[i].Node, question{Action: askDraft, Key: key, Draft: drafts[i].ID})
+		encoded, err := s.download(ctx, drafts[i].Node, question{Action: askDraft, Key: key, Draft: drafts[i].ID}, admit)
 		if err != nil {
 			return blame(drafts[i].Node, err)
-		}
-		if total.Add(int64(len(encoded)+1)) > maxManifest-leastCost {
-			return proto.Errorf(proto.Limit, "the names, shapes and hashes of all ranks take more than %d MiB", maxManifest>>20)
 		}
 		return json.Unmarshal(encoded, &parts[i])
 	})
@@ -79,17 +113,17 @@ func (s *Store) collect(ctx context.Context, key Key, drafts []proto.Draft) ([]p
 }
 
 // nextNumber follows the clock, because that is all that outlives a restart of every node.
-func (s *Store) nextNumber(key Key) int64 {
+func (s *Store) nextNumber(key Key, above int64) int64 {
 	place, _ := slices.BinarySearch(slices.Sorted(slices.Values(s.network.Nodes())), s.config.Node)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	tick := max(time.Now().UnixMilli(), max(s.lastNumber, s.shelves[key].highest())/places+1)
+	tick := max(time.Now().UnixMilli(), max(above, s.lastNumber, s.shelves[key].highest())/places+1)
 	s.lastNumber = tick*places + int64(place%places)
 	return s.lastNumber
 }
 
-func (s *Store) prepare(rec record, encoded []byte, l *layout) error {
-	r, err := s.hold(rec, encoded, l, true)
+func (s *Store) prepare(rec record, encoded []byte, l *layout, reserved *allowance) error {
+	r, err := s.hold(rec, encoded, l, true, reserved)
 	if err != nil {
 		return err
 	}
@@ -98,7 +132,7 @@ func (s *Store) prepare(rec record, encoded []byte, l *layout) error {
 	if err = s.adopt(r); err == nil {
 		// One failure does not cut the others short, or the abort could overtake them.
 		err = inParallel(s.ctx, len(others), func(_ context.Context, i int) error {
-			_, err := s.ask(s.ctx, others[i], question{Action: askAdopt, Record: rec})
+			_, err := s.ask(s.ctx, others[i], question{Action: askAdopt, Record: rec, patience: slowPatience + loadTime(encoded)})
 			return blame(others[i], err)
 		})
 	}

@@ -82,6 +82,7 @@ func (d *Draft) sealIfWhole() error {
 		return nil
 	}
 	encoded, err := json.Marshal(d.part)
+	d.part.Entries, d.part.Listing = nil, nil // from here on only the JSON is read
 	d.store.mu.Lock()
 	defer d.store.mu.Unlock()
 	d.encoded = encoded

@@ -17,16 +17,15 @@ const (
 	pieceSize = chunk.BlockSize
 	// hashSize is that of XXH3-128. Equal hashes are taken for equal pieces, so 64 bits would be few.
 	hashSize = 16
-	// maxManifest allows for 300 tensors on each of 1,024 ranks.
-	maxManifest = 64 << 20
-	maxDims     = 64
+	maxDims  = 64
 )
 
 // manifest says what a version consists of. Its pieces are numbered in the order of the parts and their entries.
 type manifest struct {
-	Key    Key
-	Number int64
-	Parts  []part
+	Key      Key
+	Number   int64
+	Parts    []part
+	Metadata json.RawMessage `json:",omitempty"`
 }
 
 // part is a finished draft.
@@ -39,12 +38,13 @@ type part struct {
 
 // layout is a manifest, checked and indexed.
 type layout struct {
-	parts   []placedPart
-	tensors []*tensor
-	named   map[tensorID]*tensor
-	sizes   []int32 // by piece
-	hashes  []byte
-	listing json.RawMessage
+	parts    []placedPart
+	tensors  []*tensor
+	named    map[tensorID]*tensor
+	sizes    []int32 // by piece
+	hashes   []byte
+	listing  json.RawMessage
+	metadata json.RawMessage
 }
 
 type placedPart struct {
@@ -69,8 +69,8 @@ func appendSizes(sizes []int32, size int64) []int32 {
 
 // checkEntries refuses what could be no part of any version.
 func checkEntries(entries []proto.Entry) error {
-	seen := map[tensorID]*proto.Entry{}
-	for _, e := range entries {
+	seen := make(map[tensorID]*proto.Entry, len(entries))
+	for i, e := range entries {
 		box := e.Shape
 		if e.Start != nil {
 			box = e.Extent
@@ -85,7 +85,7 @@ func checkEntries(entries []proto.Entry) error {
 		case e.Start != nil && !inside(e):
 			return fmt.Errorf("%q: a shard of shape %v at %v does not lie in shape %v", e.Name, e.Extent, e.Start, e.Shape)
 		}
-		seen[tensorID{e.Name, e.Filler}] = &e
+		seen[tensorID{e.Name, e.Filler}] = &entries[i]
 	}
 	return nil
 }
@@ -107,7 +107,7 @@ func inside(e proto.Entry) bool {
 }
 
 func (m manifest) index() (*layout, error) {
-	l := &layout{named: map[tensorID]*tensor{}}
+	l := &layout{named: map[tensorID]*tensor{}, metadata: m.Metadata}
 	for rank, p := range m.Parts {
 		if err := l.add(p); err != nil {
 			return nil, fmt.Errorf("rank %d: %w", rank, err)
@@ -129,7 +129,7 @@ func (l *layout) add(p part) error {
 		return err
 	}
 	l.parts, l.hashes = append(l.parts, placedPart{p.Draft, len(l.sizes)}), append(l.hashes, p.Hashes...)
-	own := map[tensorID]shard{}
+	own := make(map[tensorID]shard, len(p.Entries))
 	for _, e := range p.Entries {
 		if (len(l.sizes)+countPieces(e.Size))*hashSize > len(l.hashes) {
 			return fmt.Errorf("%q has no hashes", e.Name)

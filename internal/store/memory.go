@@ -36,6 +36,20 @@ func (s *Store) charge(a *allowance, bytes int64) error {
 	return nil
 }
 
+// chargeDescription makes room for so many bytes of JSON before they are read.
+func (s *Store) chargeDescription(a *allowance, bytes int64) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.charge(a, describedCost*bytes)
+}
+
+// giveBack is refund for a caller that does not hold s.mu.
+func (s *Store) giveBack(a *allowance) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.refund(a)
+}
+
 func (s *Store) full(bytes int64) error {
 	size := func(bytes int64) string { return humanize.IBytes(uint64(bytes)) }
 	remedy := "raise --store-limit"

@@ -17,7 +17,7 @@ const firstRefresh, slowestRefresh = 200 * time.Millisecond, 5 * time.Second
 type Wish struct {
 	Version, NewerThan int64
 	Keys               []string
-	Files              bool
+	Files, Peek, Long  bool
 }
 
 // Lost is the error for a version that was published and cannot be had.
@@ -33,6 +33,9 @@ var errDeleted = errors.New("it was deleted")
 // Open waits for the newest version that the wish allows, and until this node holds every piece that it needs.
 // If ctx ends, the error says what it was waiting for, and the pieces keep coming.
 func (s *Store) Open(ctx context.Context, key Key, w Wish) (*View, error) {
+	if w.Keys != nil && len(w.Keys) == 0 {
+		return nil, proto.Errorf(proto.Invalid, "the list of keys is empty, so there is nothing to fetch")
+	}
 	var failed record
 	var failure error
 	for {
@@ -146,11 +149,18 @@ func (s *Store) open(ctx context.Context, rec record, w Wish) (*View, error) {
 		return nil, err
 	}
 	v, err := s.view(r, w)
-	if err == nil {
-		err = s.complete(ctx, r, piecesOf(v.tensors))
-	}
 	if err != nil {
 		s.leave(r)
+		return nil, err
+	}
+	if w.Peek {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		r.awaited = !r.settled // the fetch that follows needs the same manifest
+		return v, nil
+	}
+	if err := s.complete(ctx, r, piecesOf(v.tensors)); err != nil {
+		v.Release()
 		return nil, err
 	}
 	return v, nil

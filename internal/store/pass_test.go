@@ -54,7 +54,7 @@ func TestAPieceThatLandsAsItIsAskedForAgainLeavesNoMemoryLent(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	r, err := s.hold(record{ID: 1, Origin: "a"}, nil, l, false)
+	r, err := s.hold(record{ID: 1, Origin: "a"}, nil, l, false, new(allowance))
 	if err == nil {
 		err = s.complete(t.Context(), r, []int{0})
 	}

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -19,6 +20,10 @@ const (
 	quickPatience, slowPatience = 3 * time.Second, 30 * time.Second
 	// pageSize keeps a manifest from holding up the control stream.
 	pageSize = 256 << 10
+	// pagesInFlight keeps a long path busy, within what may wait on a control stream.
+	pagesInFlight = 4
+	// slowestLoad is the bytes of a manifest that a node gets a second more to download and index.
+	slowestLoad = 1 << 20
 	// maxAskedAtOnce lets the silent nodes of a large cluster be waited for together.
 	maxAskedAtOnce = 1024
 	maxAnswering   = 4096
@@ -34,6 +39,9 @@ const (
 	askFollow   = "follow"
 )
 
+var errLongDescription = proto.Errorf(proto.Limit,
+	"the names, shapes and hashes of all ranks take more than %d MiB: publish the model in parts, under several names", proto.MaxDescription>>20)
+
 // question is from one store to another, or to itself. docs/wire-protocol.md says which action uses what.
 type question struct {
 	Action  string
@@ -44,6 +52,8 @@ type question struct {
 	Offset  int     `json:",omitzero"`
 	Base    uint64  `json:",omitzero"`
 	Needs   uint64  `json:",omitzero"`
+
+	patience time.Duration // for the answer, if not quickPatience
 }
 
 type answer struct {
@@ -56,10 +66,7 @@ type answer struct {
 }
 
 func (s *Store) ask(ctx context.Context, node string, q question) (a answer, err error) {
-	patience := quickPatience
-	if q.Action == askDraft || q.Action == askManifest || q.Action == askAdopt {
-		patience = slowPatience
-	}
+	patience := cmp.Or(q.patience, quickPatience)
 	if err := s.network.Unreachable(node); err != nil {
 		return a, fmt.Errorf("it is %w", err)
 	}
@@ -121,21 +128,42 @@ func inParallel(ctx context.Context, count int, f func(context.Context, int) err
 	return all.Wait()
 }
 
-// download gets a draft's part or a manifest, a page at a time.
-func (s *Store) download(ctx context.Context, node string, q question) (whole []byte, err error) {
-	for {
-		q.Offset = len(whole)
-		a, err := s.ask(ctx, node, q)
-		if err != nil {
-			return nil, err
-		}
-		if a.Size > maxManifest || len(a.page) == 0 {
-			return nil, proto.Errorf(proto.Limit, "node %q has names, shapes and hashes of more than %d MiB", node, maxManifest>>20)
-		}
-		if whole = append(whole, a.page...); len(whole) >= a.Size {
-			return whole, nil
-		}
+// loadTime is how much longer another node may need for a manifest because of its size.
+func loadTime(manifest []byte) time.Duration {
+	return time.Duration(len(manifest)/slowestLoad) * time.Second
+}
+
+// download gets a draft's part or a manifest, in pages. admit is told its size first, and may refuse it.
+func (s *Store) download(ctx context.Context, node string, q question, admit func(size int64) error) ([]byte, error) {
+	q.patience = slowPatience
+	first, err := s.ask(ctx, node, q)
+	if err != nil {
+		return nil, err
 	}
+	if first.Size > proto.MaxDescription || first.Size < 0 {
+		return nil, errLongDescription
+	}
+	if err := admit(int64(first.Size)); err != nil {
+		return nil, err
+	}
+
+	whole := make([]byte, first.Size)
+	pages, ctx := errgroup.WithContext(ctx)
+	pages.SetLimit(pagesInFlight)
+	for offset := copy(whole, first.page); offset < len(whole) && ctx.Err() == nil; offset += pageSize {
+		next := q
+		next.Offset = offset
+		pages.Go(func() error {
+			a, err := s.ask(ctx, node, next)
+			if err == nil && len(a.page) != min(pageSize, len(whole)-offset) {
+				err = fmt.Errorf("it sent a page of %d bytes", len(a.page))
+			}
+			copy(whole[offset:min(offset+pageSize, len(whole))], a.page)
+			return err
+		})
+	}
+	cause := ctx.Err() // Wait cancels ctx
+	return whole, cmp.Or(pages.Wait(), cause)
 }
 
 // Answer takes another store's question, and calls reply from another goroutine. If too many are waiting, it is left to time out.

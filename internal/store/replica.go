@@ -46,7 +46,8 @@ type piece struct {
 }
 
 // hold adds a replica with no pieces, unless there is one. Either way it has one more user.
-func (s *Store) hold(rec record, encoded []byte, l *layout, hidden bool) (*replica, error) {
+// The room that was reserved for its manifest, if any, passes to it.
+func (s *Store) hold(rec record, encoded []byte, l *layout, hidden bool, reserved *allowance) (*replica, error) {
 	r := &replica{record: rec, manifest: encoded, layout: l, pieces: make([]piece, len(l.sizes)), feeds: map[*feed]bool{}, hidden: hidden, used: time.Now()}
 	for _, i := range piecesOf(l.tensors) {
 		r.pieces[i].needed = true
@@ -54,6 +55,7 @@ func (s *Store) hold(rec record, encoded []byte, l *layout, hidden bool) (*repli
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.refund(reserved)
 	if s.replicas[r.ID] == nil {
 		if err := s.charge(&r.allowance, leastCost+describedCost*int64(len(encoded))); err != nil {
 			return nil, err
@@ -79,7 +81,11 @@ func (s *Store) leave(r *replica) {
 func (s *Store) load(ctx context.Context, rec record, node string, hidden bool) (*replica, error) {
 	ctx, cancel := s.whileReachable(ctx, node)
 	defer cancel()
-	encoded, err := s.download(ctx, node, question{Action: askManifest, Record: rec})
+	var reserved allowance
+	defer s.giveBack(&reserved)
+	encoded, err := s.download(ctx, node, question{Action: askManifest, Record: rec}, func(size int64) error {
+		return s.chargeDescription(&reserved, size)
+	})
 	if err != nil {
 		return nil, cmp.Or(context.Cause(ctx), err)
 	}
@@ -94,7 +100,7 @@ func (s *Store) load(ctx context.Context, rec record, node string, hidden bool) 
 	if err != nil {
 		return nil, fmt.Errorf("its manifest is malformed: %w", err)
 	}
-	return s.hold(rec, encoded, l, hidden)
+	return s.hold(rec, encoded, l, hidden, &reserved)
 }
 
 // gain needs s.mu.

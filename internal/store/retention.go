@@ -20,7 +20,7 @@ func (s *Store) sweep(key Key) {
 		idle, wanted := time.Since(r.used), false
 		switch {
 		case r.hidden, r.awaited && !r.deleted:
-			wanted = idle < abandonedAfter
+			wanted = idle < abandonedAfter+loadTime(r.manifest)
 		case r.counts():
 			// A look at a few tensors of newer versions does not cost the node its only whole one.
 			wanted = (newer < s.config.Keep || r.missing == 0 && !newerWhole) && idle < s.config.Age

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"encoding/json"
 	"fmt"
 	"slices"
 
@@ -11,18 +12,21 @@ import (
 
 // View is some tensors of a version, end to end and each in row-major order. They stay in memory until it is released.
 type View struct {
-	// Opened describes it to the client.
-	Opened proto.Opened
+	// Opened describes it to the client. It is a proto.Opened.
+	Opened json.RawMessage
 
 	store   *Store
 	replica *replica
 	tensors []*tensor
 	ends    []int64
+	long    []byte // a description that no frame can hold, which follows the tensors
+	allowance
 }
 
 func (s *Store) view(r *replica, w Wish) (*View, error) {
 	l := r.layout
-	v := &View{Opened: proto.Opened{Version: r.Number}, store: s, replica: r}
+	v := &View{store: s, replica: r}
+	opened := proto.Opened{Version: r.Number, Metadata: l.metadata}
 	switch {
 	case w.Keys != nil:
 		for _, key := range w.Keys {
@@ -33,22 +37,44 @@ func (s *Store) view(r *replica, w Wish) (*View, error) {
 			v.tensors = append(v.tensors, t)
 		}
 	case w.Files && l.listing != nil:
-		v.tensors, v.Opened.Listing = l.tensors, l.listing
+		v.tensors, opened.Listing = l.tensors, l.listing
 	default:
 		v.tensors = slices.DeleteFunc(slices.Clone(l.tensors), func(t *tensor) bool { return t.Filler })
 		if len(v.tensors) == 0 && l.listing != nil {
 			return nil, proto.Errorf(proto.Mismatch, "version %d holds files, and no safetensors among them: get it with `p2pd fetch`", r.Number)
 		}
 	}
+	if w.Peek {
+		v.tensors = nil
+	}
 	var end int64
 	for _, t := range v.tensors {
 		end += t.Size
 		v.ends = append(v.ends, end)
 	}
-	if v.Opened.Listing == nil {
-		v.Opened.Entries = l.describe(v.tensors)
+	if opened.Listing == nil {
+		opened.Entries = l.describe(v.tensors)
 	}
-	return v, nil
+	return v, v.encode(opened, w.Long)
+}
+
+// encode sets Opened, and puts a description that no frame can hold behind the tensors if the client can read it there.
+func (v *View) encode(opened proto.Opened, mayBeLong bool) (err error) {
+	v.Opened, err = json.Marshal(opened)
+	if err != nil || len(v.Opened) <= proto.MaxMeta {
+		return err
+	}
+	if !mayBeLong {
+		return proto.Errorf(proto.Limit, "version %d has more names than this client can read: upgrade it", opened.Version)
+	}
+	v.long = v.Opened
+	v.Opened, err = json.Marshal(proto.Opened{Version: opened.Version, Long: &proto.Range{Offset: v.Size(), Size: int64(len(v.long))}})
+	if err != nil {
+		return err
+	}
+	v.store.mu.Lock()
+	defer v.store.mu.Unlock()
+	return v.store.charge(&v.allowance, int64(len(v.long)))
 }
 
 // describe marks the tensors that equal an earlier one, since only those may go into memory that is tied.
@@ -64,7 +90,7 @@ func (l *layout) describe(tensors []*tensor) []proto.Entry {
 	return entries
 }
 
-// Size is in bytes.
+// Size is that of the tensors, in bytes.
 func (v *View) Size() int64 {
 	if len(v.ends) == 0 {
 		return 0
@@ -74,6 +100,10 @@ func (v *View) Size() int64 {
 
 // Move fills p.
 func (v *View) Move(p []byte, offset int64) error {
+	if at := offset - v.Size(); offset >= v.Size() && int64(len(p)) <= int64(len(v.long))-at {
+		copy(p, v.long[at:])
+		return nil
+	}
 	if offset < 0 || int64(len(p)) > v.Size()-offset {
 		return fmt.Errorf("%d bytes at offset %d are outside the %d that are open", len(p), offset, v.Size())
 	}
@@ -88,4 +118,7 @@ func (v *View) Move(p []byte, offset int64) error {
 }
 
 // Release must be called once.
-func (v *View) Release() { v.store.leave(v.replica) }
+func (v *View) Release() {
+	v.store.giveBack(&v.allowance)
+	v.store.leave(v.replica)
+}

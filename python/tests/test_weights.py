@@ -65,7 +65,6 @@ def test_every_kind_of_array_comes_back_as_it_went(ends):
     got = dict(worker.fetch("m"))
     assert (got.pop("numpy").tolist(), got.pop("bytes")) == ([[0, 1, 2], [3, 4, 5]], b"abc")
     assert same(got, tensors)
-    assert len(worker.fetch("m", keys=[])) == len(worker.fetch("none", version=trainer.publish("none", {}))) == 0
 
 
 def test_an_out_that_does_not_fit_is_not_touched(ends):
