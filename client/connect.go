@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/proto"
 	"p2pd/internal/wire"
 )
@@ -113,7 +114,7 @@ func (c *connection) greet(ctx context.Context) (err error) {
 			c.Close()
 		}
 	}()
-	ctx, cancel := context.WithTimeout(ctx, welcomeTimeout)
+	ctx, cancel := awake.WithTimeout(ctx, welcomeTimeout)
 	defer cancel()
 	disarm := context.AfterFunc(ctx, func() { c.Close() })
 	var rights []byte

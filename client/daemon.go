@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/proto"
 	"p2pd/internal/shm"
 	"p2pd/internal/wire"
@@ -90,7 +91,7 @@ func (d *Daemon) Bench(ctx context.Context, node string, duration time.Duration)
 // Close leaves every group, which cancels its operations, and ends the connection. It may be repeated.
 // If the daemon is away, it waits up to 5 seconds to tell it.
 func (d *Daemon) Close() error {
-	frozen := time.AfterFunc(confirmTimeout, d.giveUp)
+	frozen := awake.AfterFunc(confirmTimeout, d.giveUp)
 	defer frozen.Stop()
 	d.mu.Lock()
 	d.cause = cmp.Or[error](d.cause, &failure{ErrDaemon, "the connection was closed"})

@@ -9,8 +9,8 @@ import (
 	"math"
 	"slices"
 	"sync"
-	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/headroom"
 	"p2pd/internal/proto"
 )
@@ -99,7 +99,7 @@ func (g *Group) Nodes() []string { return slices.Clone(g.nodes) }
 // Close gives the rank up, and waits for its operations to be cancelled. It may be repeated.
 func (g *Group) Close() error {
 	d := g.daemon
-	frozen := time.AfterFunc(confirmTimeout, d.giveUp)
+	frozen := awake.AfterFunc(confirmTimeout, d.giveUp)
 	defer frozen.Stop()
 	own := func(op *operation) bool { return op.group == g }
 	d.settle("the group was closed", own)

@@ -8,6 +8,7 @@ import (
 	"io"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/proto"
 )
 
@@ -47,8 +48,8 @@ type operation struct {
 	source int
 
 	disarm func()
-	frozen *time.Timer // guarded by Daemon.mu
-	own    error       // why this client gave up
+	frozen *awake.Timer // guarded by Daemon.mu
+	own    error        // why this client gave up
 	done   chan struct{}
 	result string
 	joined *Group
@@ -112,7 +113,7 @@ func (d *Daemon) cancel(op *operation, code proto.Code, written <-chan struct{})
 		d.mu.Unlock()
 		return
 	default:
-		op.frozen, op.givenUp = time.AfterFunc(confirmTimeout, d.giveUp), cmp.Or(op.givenUp, code)
+		op.frozen, op.givenUp = awake.AfterFunc(confirmTimeout, d.giveUp), cmp.Or(op.givenUp, code)
 	}
 	d.mu.Unlock()
 	<-written

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/proto"
 )
 
@@ -38,7 +39,7 @@ func (d *Daemon) reconnect() error {
 	}
 	d.takeStock(lost)
 	d.parting = nil
-	for deadline := time.Now().Add(wait); time.Now().Before(deadline); time.Sleep(redialPause) {
+	for deadline := awake.Now().Add(wait); awake.Now().Before(deadline); time.Sleep(redialPause) {
 		ctx, cancel := context.WithTimeout(context.Background(), redialTimeout)
 		c, err := find(ctx, d.path)
 		if err == nil {

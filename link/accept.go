@@ -6,8 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/gate"
 	"p2pd/internal/stripe"
 )
@@ -51,7 +51,7 @@ func (e *Endpoint) acceptQUIC() {
 func (e *Endpoint) welcome(c conn, from net.Addr, establish func(context.Context) error) {
 	leave := e.gate.Enter(c)
 	e.workers.Go(func() {
-		ctx, cancel := context.WithTimeout(e.ctx, handshakeTimeout)
+		ctx, cancel := awake.WithTimeout(e.ctx, handshakeTimeout)
 		defer cancel()
 		disarm := context.AfterFunc(ctx, func() { c.Close() })
 		err := establish(ctx)
@@ -154,7 +154,7 @@ func (e *Endpoint) judge(h hello) (verdict, string) {
 	case h.incarnation == b.theirIncarnation && h.bundle < b.theirs:
 		return refused, fmt.Sprintf("a later bundle with node %q is open", h.node)
 	// Another incarnation is believed only once this one is silent: it may be a second node with the same name.
-	case h.incarnation != b.theirIncarnation && b.controlLink != nil && time.Since(b.controlLink.heard) < silenceLimit:
+	case h.incarnation != b.theirIncarnation && b.controlLink != nil && awake.Since(b.controlLink.heard) < silenceLimit:
 		return refused, fmt.Sprintf("another live node is named %q", h.node)
 	case h.tag != controlTag && b.incoming > 0 && e.incoming >= maxIncoming:
 		return refused, "the node has reached its limit of incoming links"

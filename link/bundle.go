@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/netif"
 	"p2pd/internal/stripe"
 )
@@ -127,10 +128,10 @@ func (b *bundle) survey() {
 	e := b.endpoint
 	e.mu.Lock()
 	_, waiting := b.control.Waiting()
-	age := time.Since(b.paths.surveyed)
+	age := awake.Since(b.paths.surveyed)
 	due := waiting && age > quietSurvey || (b.scheduler.Len() > 0 || len(b.paths.all) == 0 && waiting) && age > busySurvey
 	if due {
-		b.paths.surveyed = time.Now()
+		b.paths.surveyed = awake.Now()
 	}
 	remotes := b.peer.addresses
 	e.mu.Unlock()
@@ -155,7 +156,7 @@ func (b *bundle) tick() (time.Duration, error) {
 	if b.ended {
 		return 0, nil
 	}
-	now := time.Now()
+	now := awake.Now()
 	if err := cmp.Or(b.doomed, b.expired(now)); err != nil {
 		return 0, err
 	}

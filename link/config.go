@@ -65,6 +65,7 @@ type Config struct {
 
 	// Grace is how long a peer may be out of reach before its bundle fails, and
 	// Idle is how long unused links stay open. Each defaults to 30 seconds.
+	// Time in which this process does not run counts toward neither.
 	Grace, Idle time.Duration
 
 	// Trace, if set, is told of each chunk that leaves or arrives. It must be quick, and must not use the endpoint.

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/netif"
 )
 
@@ -117,7 +118,7 @@ func (b *bundle) dial(p *path, tag int, generation uint64) {
 		}
 	}
 	if err != nil {
-		p.failed(time.Now(), err)
+		p.failed(awake.Now(), err)
 		return
 	}
 	p.worked(info)
@@ -156,7 +157,7 @@ func (e *Endpoint) Identify(ctx context.Context, at netip.AddrPort) (node string
 
 // greet connects and exchanges hellos.
 func (e *Endpoint) greet(ctx context.Context, r route, h hello) (conn, hello, error) {
-	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
+	ctx, cancel := awake.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
 	c, err := e.connect(ctx, r)
 	if err != nil {

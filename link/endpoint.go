@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/gate"
 	"p2pd/internal/headroom"
 	"p2pd/internal/netif"
@@ -246,7 +247,7 @@ func (e *Endpoint) use(name string, f func(*bundle, time.Time)) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.ctx.Err() == nil {
-		b, now := e.bundleFor(e.peer(name)), time.Now()
+		b, now := e.bundleFor(e.peer(name)), awake.Now()
 		f(b, now)
 		b.touch(now)
 	}

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/stripe"
 )
 
@@ -62,7 +63,7 @@ func (l *link) Evict() { l.lease.revoke() }
 
 // attach places a link whose handshake is done, by its tag alone. It needs Endpoint.mu.
 func (b *bundle) attach(c conn, h hello, p *path) {
-	now, e := time.Now(), b.endpoint
+	now, e := awake.Now(), b.endpoint
 	b.generation = max(b.generation, h.generation)
 	rival := b.links[h.tag]
 	if b.ended || rival != nil && rival.generation >= h.generation {
@@ -119,7 +120,7 @@ func (b *bundle) detach(l *link, cause error) {
 	if l.ended {
 		return
 	}
-	now, e := time.Now(), b.endpoint
+	now, e := awake.Now(), b.endpoint
 	l.ended = true
 	delete(b.links, l.tag)
 	l.Evict()
@@ -153,7 +154,7 @@ func (l *link) report(apply func(now time.Time) error, tell func(Handler)) error
 	e.mu.Lock()
 	err := io.EOF
 	if !l.ended {
-		l.heard = time.Now()
+		l.heard = awake.Now()
 		err = apply(l.heard)
 	}
 	e.mu.Unlock()

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"p2pd/chunk"
+	"p2pd/internal/awake"
 	"p2pd/internal/fdio"
 	"p2pd/internal/stripe"
 )
@@ -95,12 +96,12 @@ func (l *link) writePacked(attempt stripe.Attempt) (whole bool, err error) {
 				break
 			}
 		}
-		buffer, start := fdio.NewBuffer(), time.Now()
+		buffer, start := fdio.NewBuffer(), awake.Now()
 		framed, end := buffer[:blockLengthSize], min(done+chunk.BlockSize, len(attempt.Data))
 		if whole = l.lease.Enter(); whole {
 			framed = encodeBlock(framed, attempt, done, end)
 			l.lease.Leave(nil)
-			done, spent = end, spent+time.Since(start)
+			done, spent = end, spent+awake.Since(start)
 		}
 		binary.LittleEndian.PutUint32(framed, uint32(len(framed)-blockLengthSize))
 		wire += len(framed)
@@ -114,7 +115,7 @@ func (l *link) writePacked(attempt stripe.Attempt) (whole bool, err error) {
 	l.saved, e.savings = l.saved+saved, Savings{e.savings.Original + int64(done), e.savings.Saved + saved}
 	if whole && err == nil {
 		l.lane.Shrank(int64(wire))
-		b.squeeze.Timed(time.Now(), done, spent)
+		b.squeeze.Timed(awake.Now(), done, spent)
 	}
 	return whole, err
 }

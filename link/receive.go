@@ -11,6 +11,7 @@ import (
 	"io"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/fdio"
 	"p2pd/internal/stripe"
 )
@@ -94,7 +95,7 @@ func (r *chunkReader) begin(header chunkHeader) ([]byte, error) {
 		return nil, io.EOF
 	}
 	r.lease.renew()
-	r.answered = time.Now()
+	r.answered = awake.Now()
 	r.heard = r.answered
 	return b.landing.Begin(r.link, header.key, header.attempt, header.length)
 }
@@ -133,7 +134,7 @@ func (r *chunkReader) readPlain(memory []byte, length int, under *lease) (intact
 		if read += n; errors.Is(err, fdio.ErrRevoked) {
 			memory, err = nil, nil
 		}
-		if err == nil && time.Since(r.answered) > pulseInterval {
+		if err == nil && awake.Since(r.answered) > pulseInterval {
 			err = r.answer(pulse)
 		}
 		if err != nil {
@@ -152,7 +153,7 @@ func (r *chunkReader) discard(most int) (int, error) {
 }
 
 func (r *chunkReader) answer(kind receipt) error {
-	if r.answered = time.Now(); r.bundle.endpoint.strained() {
+	if r.answered = awake.Now(); r.bundle.endpoint.strained() {
 		kind |= strainedFlag
 	}
 	if _, err := r.conn.Write(kind.encode(r.frame)); err != nil {

@@ -11,6 +11,7 @@ import (
 	"io"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/fdio"
 	"p2pd/internal/stripe"
 )
@@ -40,7 +41,7 @@ func (l *link) writeChunks() error {
 			e.mu.Unlock()
 			return nil
 		}
-		now := time.Now()
+		now := awake.Now()
 		attempt, ok := b.scheduler.Next(now, l.lane)
 		squeeze := ok && l.squeezes(now)
 		if ok {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/netif"
 	"p2pd/internal/stripe"
 )
@@ -101,8 +102,8 @@ func (e *Endpoint) Unreachable(peer string) (err error) {
 }
 
 func (b *bundle) unreachable() error {
-	if since, waiting := b.control.Waiting(); waiting && time.Since(since) > heartbeatInterval {
-		return fmt.Errorf("out of reach for %v: %w", time.Since(since).Round(time.Second), b.diagnosis())
+	if since, waiting := b.control.Waiting(); waiting && awake.Since(since) > heartbeatInterval {
+		return fmt.Errorf("out of reach for %v: %w", awake.Since(since).Round(time.Second), b.diagnosis())
 	}
 	return nil
 }

@@ -4,6 +4,7 @@ import "p2pd/internal/stripe"
 
 // Crossing is one copy of a chunk on one link, as [Config.Trace] is told of it. The Trip has its Key, Size and Attempt,
 // whether it was Resent and whether it Counted, and when it was Put, Assigned to the link, Begun and Ended.
+// Those times leave out any for which the process was paused.
 type Crossing struct {
 	stripe.Trip
 	Peer      string

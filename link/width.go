@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/stripe"
 )
 
@@ -41,7 +42,7 @@ func (b *bundle) setSending(sending bool) {
 	switch {
 	case sending && !b.sending:
 		b.endpoint.senders++
-		b.sendingSince = time.Now()
+		b.sendingSince = awake.Now()
 	case !sending && b.sending:
 		b.endpoint.senders--
 		b.demand = 0

@@ -19,6 +19,7 @@ import (
 
 	"github.com/hashicorp/memberlist"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/quiet"
 )
 
@@ -80,6 +81,7 @@ type Cluster struct {
 	self         Member
 	live         map[string]Member
 	lost         map[string]lostMember
+	verdicts     map[string]*awake.Timer // on live nodes, held back after a pause
 	seedProblems map[string]error
 	checkingName bool
 	duplicate    bool // another node had the name first
@@ -96,7 +98,7 @@ func Join(config Config) (*Cluster, error) {
 	c := &Cluster{
 		config: config, warnings: quiet.New(config.Log), self: Member{Name: config.Node, Incarnation: config.Incarnation},
 		changed: make(chan struct{}, 1), failed: make(chan error, 1), keyring: &memberlist.Keyring{},
-		live: map[string]Member{}, lost: map[string]lostMember{}, seedProblems: map[string]error{},
+		live: map[string]Member{}, lost: map[string]lostMember{}, verdicts: map[string]*awake.Timer{}, seedProblems: map[string]error{},
 	}
 	var err error
 	if c.seeds, err = parseSeeds(config.Seeds); err != nil {

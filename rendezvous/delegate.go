@@ -6,7 +6,12 @@ import (
 	"time"
 
 	"github.com/hashicorp/memberlist"
+
+	"p2pd/internal/awake"
 )
+
+// refutationTime is what memberlist gives a suspect in a small cluster.
+const refutationTime = 4 * time.Second
 
 // delegate is what memberlist calls, mostly under its own lock.
 type delegate struct{ c *Cluster }
@@ -37,18 +42,43 @@ func (d delegate) NotifyJoin(node *memberlist.Node) {
 	}
 	d.c.live[m.Name] = m
 	delete(d.c.lost, m.Name)
+	delete(d.c.verdicts, m.Name)
 	d.c.notify()
 }
 
+// NotifyLeave holds back a verdict that closely follows a pause of this process. memberlist's timers run on
+// through a pause, so the node may have had no time to refute it.
 func (d delegate) NotifyLeave(node *memberlist.Node) {
-	d.c.mu.Lock()
-	defer d.c.mu.Unlock()
-	if m, known := d.c.live[node.Name]; known && m.Name != d.c.config.Node {
-		d.c.config.Log.Info("node left or was lost", "node", m.Name)
-		delete(d.c.live, m.Name)
-		d.c.lost[m.Name] = lostMember{m, time.Now()}
-		d.c.notify()
+	c, name := d.c, node.Name
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	wait := refutationTime - awake.SincePause()
+	if wait <= 0 {
+		c.lose(name)
+		return
 	}
+	var verdict *awake.Timer
+	verdict = awake.AfterFunc(wait, func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.verdicts[name] == verdict && c.ctx.Err() == nil {
+			c.lose(name)
+		}
+	})
+	c.verdicts[name] = verdict
+}
+
+// lose needs c.mu.
+func (c *Cluster) lose(name string) {
+	delete(c.verdicts, name)
+	m, known := c.live[name]
+	if !known || name == c.config.Node {
+		return
+	}
+	c.config.Log.Info("node left or was lost", "node", name)
+	delete(c.live, name)
+	c.lost[name] = lostMember{m, awake.Now()}
+	c.notify()
 }
 
 // NotifyMerge calls a join off if an earlier live node has this one's name. Otherwise memberlist would take the

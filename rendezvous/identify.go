@@ -1,15 +1,16 @@
 package rendezvous
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"sync"
+
+	"p2pd/internal/awake"
 )
 
 // find returns an address of m at which a node of that name answers, other than this one.
 func (c *Cluster) find(m Member) (Address, bool) {
-	ctx, cancel := context.WithTimeout(c.ctx, gossipTimeout)
+	ctx, cancel := awake.WithTimeout(c.ctx, gossipTimeout)
 	defer cancel()
 	found := make([]bool, len(m.Addresses))
 	var questions sync.WaitGroup

@@ -15,6 +15,7 @@ import (
 	"syscall"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/hostport"
 )
 
@@ -152,7 +153,7 @@ func (c *Cluster) lostMembers() []Member {
 	defer c.mu.Unlock()
 	var members []Member
 	for name, m := range c.lost {
-		if time.Since(m.since) > lostRetention || len(c.lost) > maxLost || len(m.Addresses) == 0 {
+		if awake.Since(m.since) > lostRetention || len(c.lost) > maxLost || len(m.Addresses) == 0 {
 			delete(c.lost, name)
 			delete(c.transport.working, name)
 			c.notify()

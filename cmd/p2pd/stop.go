@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/daemon"
 )
 
@@ -16,7 +17,7 @@ func (s *serveSettings) stop(ctx context.Context, d *daemon.Daemon, log *slog.Lo
 		return
 	}
 	log.Info("stopping for a restart", "drain_timeout", s.drainTimeout, "restart_wait", s.config.RestartWait)
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), s.drainTimeout)
+	ctx, cancel := awake.WithTimeout(context.WithoutCancel(ctx), s.drainTimeout)
 	defer cancel()
 	if groups := d.Drain(ctx); groups > 0 {
 		log.Warn("some operations had not finished in time, and will fail", "groups", groups)

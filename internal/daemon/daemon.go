@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/collective"
 	"p2pd/internal/fifo"
 	"p2pd/internal/gate"
@@ -37,23 +38,24 @@ const tickDelay = 50 * time.Millisecond
 
 // Daemon is one running node.
 type Daemon struct {
-	config      Config
-	warnings    *quiet.Logger
-	links       *link.Endpoint
-	self        *loopback.Bundle
-	cluster     *rendezvous.Cluster
-	store       *store.Store
-	metrics     *metrics.Collector
-	socket      *socket
-	http        *http.Server
-	httpAddr    netip.AddrPort
-	greeting    gate.Gate    // clients that have not said hello
-	refused     atomic.Int64 // those that were not welcomed
-	started     time.Time
-	incarnation uint64
-	tracker     *trace.Tracker
-	gathering   *semaphore.Weighted // bytes of recordings that are being exported
-	checkup     checkup
+	config       Config
+	warnings     *quiet.Logger
+	links        *link.Endpoint
+	self         *loopback.Bundle
+	cluster      *rendezvous.Cluster
+	store        *store.Store
+	metrics      *metrics.Collector
+	socket       *socket
+	http         *http.Server
+	httpAddr     netip.AddrPort
+	greeting     gate.Gate    // clients that have not said hello
+	refused      atomic.Int64 // those that were not welcomed
+	started      time.Time
+	startedAwake time.Time // the same moment, on the clock that skips pauses
+	incarnation  uint64
+	tracker      *trace.Tracker
+	gathering    *semaphore.Weighted // bytes of recordings that are being exported
+	checkup      checkup
 
 	stopping chan struct{}
 	deserted chan struct{}
@@ -96,7 +98,7 @@ func Start(config Config) (_ *Daemon, err error) {
 		config: config, warnings: quiet.New(config.Log), stopping: make(chan struct{}), deserted: make(chan struct{}),
 		known: map[string]rendezvous.Member{}, sessions: map[*session]bool{},
 		asked: map[uint64]asked{}, recordings: map[recordingID]*recording{}, profiles: map[profileKey]*profiling{}, exports: map[exportKey]*pager{},
-		parties: map[uint64]*party{}, started: time.Now(), gathering: semaphore.NewWeighted(maxGathered),
+		parties: map[uint64]*party{}, started: time.Now(), startedAwake: awake.Now(), gathering: semaphore.NewWeighted(maxGathered),
 	}
 	d.incarnation, d.lastID = uint64(d.started.UnixNano()), uint64(d.started.UnixMicro())
 	d.greeting.Limit = maxClients
@@ -198,7 +200,7 @@ func (d *Daemon) Close() {
 		d.workers.Wait()
 		if d.cluster != nil {
 			d.store.Close()
-			ctx, cancel := context.WithTimeout(context.Background(), farewellTimeout)
+			ctx, cancel := awake.WithTimeout(context.Background(), farewellTimeout)
 			defer cancel()
 			d.links.Drain(ctx)
 			d.cluster.Close()
@@ -251,9 +253,9 @@ func (d *Daemon) newID() uint64 {
 	return d.lastID
 }
 
-// after runs f under the lock, in a while.
-func (d *Daemon) after(delay time.Duration, f func()) *time.Timer {
-	return time.AfterFunc(delay, func() {
+// after runs f under the lock, once the daemon has run for that long.
+func (d *Daemon) after(delay time.Duration, f func()) *awake.Timer {
+	return awake.AfterFunc(delay, func() {
 		d.mu.Lock()
 		defer d.unlock()
 		f()

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/profile"
 	"p2pd/internal/proto"
 )
@@ -125,11 +126,13 @@ func (w *pager) Write(data []byte) (int, error) {
 }
 
 func (w *pager) send(next page) {
+	late, stop := awake.After(readerTimeout)
+	defer stop()
 	select {
 	case w.pages <- next:
 	case <-w.ctx.Done():
 		w.err = w.ctx.Err()
-	case <-time.After(readerTimeout):
+	case <-late:
 		w.err = context.DeadlineExceeded
 	}
 }

@@ -17,6 +17,7 @@ import (
 	"fmt"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/collective"
 	"p2pd/internal/proto"
 )
@@ -48,7 +49,7 @@ func (d *Daemon) heardNotice(node string, msg []byte) error {
 	}
 	p := d.parties[n.Epoch]
 	if p == nil {
-		if n.Kind == "sync" && time.Since(d.started) > d.config.Grace {
+		if n.Kind == "sync" && awake.Since(d.startedAwake) > d.config.Grace {
 			d.tellNotice(node, notice{Kind: "absent", Epoch: n.Epoch})
 		}
 		return nil

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/collective"
 	"p2pd/internal/proto"
 )
@@ -31,13 +32,13 @@ type party struct {
 type partner struct {
 	ranks int // that have not gone
 
-	away   *time.Timer // it is draining or lost, and has until then to be back
-	lost   bool        // its daemon has gone, and has not synced since
-	halts  bool        // collectives wait for its thaw
-	asking bool        // a timer will repeat the sync
-	owed   bool        // it waits for this node's
-	synced uint64      // the run with which this node has synced
-	paused *notice     // its last answer to this node's pause
+	away   *awake.Timer // it is draining or lost, and has until then to be back
+	lost   bool         // its daemon has gone, and has not synced since
+	halts  bool         // collectives wait for its thaw
+	asking bool         // a timer will repeat the sync
+	owed   bool         // it waits for this node's
+	synced uint64       // the run with which this node has synced
+	paused *notice      // its last answer to this node's pause
 }
 
 func (d *Daemon) partyOf(epoch uint64, roster []string) *party {
@@ -78,7 +79,7 @@ func (p *party) await(node string, wait time.Duration) {
 		return
 	}
 	p.expect(node, nil)
-	var timer *time.Timer
+	var timer *awake.Timer
 	timer = p.daemon.after(wait, func() {
 		if n.away == timer {
 			cause := "was lost with its node: it was not back within %v of its daemon's end"
@@ -92,7 +93,7 @@ func (p *party) await(node string, wait time.Duration) {
 	n.halts = true
 }
 
-func (p *party) expect(node string, until *time.Timer) {
+func (p *party) expect(node string, until *awake.Timer) {
 	n := p.nodes[node]
 	if n.away != nil {
 		n.away.Stop()
@@ -191,7 +192,7 @@ func (p *party) leave(m *member, gone proto.Departure) {
 		delete(d.parties, p.epoch)
 		return
 	}
-	now := time.Now()
+	now := awake.Now()
 	d.emptied.Push(emptied{p, now})
 	for d.emptied.Len() > maxEmptyParties || now.Sub(d.emptied.At(0).at) > d.patience() {
 		if old := d.emptied.Pop().party; len(old.members) == 0 && d.parties[old.epoch] == old {

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/proto"
 )
 
@@ -34,9 +35,11 @@ func (d *Daemon) noteIfDeserted() {
 }
 
 func (d *Daemon) awaitFirstClient() {
+	late, stop := awake.After(firstClientTimeout)
+	defer stop()
 	select {
 	case <-d.stopping:
-	case <-time.After(firstClientTimeout):
+	case <-late:
 		d.mu.Lock()
 		defer d.unlock()
 		d.noteIfDeserted()

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"p2pd/internal/abridge"
+	"p2pd/internal/awake"
 	"p2pd/internal/profile"
 	"p2pd/internal/proto"
 	"p2pd/internal/trace"
@@ -121,7 +122,7 @@ func (s *session) findProfile(request proto.ProfileRequest) (*profiling, []*prof
 }
 
 func (p *profiling) keepFor(duration time.Duration) {
-	if due := time.Now().Add(duration); due.After(p.due) {
+	if due := awake.Now().Add(duration); due.After(p.due) {
 		p.due = due
 	}
 }
@@ -207,7 +208,7 @@ func (p *profiling) keep() {
 		case <-d.stopping:
 		}
 		d.mu.Lock()
-		if p.ctx.Err() != nil || d.stopped() || p.key.name != "" && time.Now().After(p.due) {
+		if p.ctx.Err() != nil || d.stopped() || p.key.name != "" && awake.Now().After(p.due) {
 			action = proto.ProfileDiscard
 		}
 		body, _ := json.Marshal(order{Action: action, ID: p.order.ID}) // it cannot fail

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/stripe"
 	"p2pd/internal/version"
 	"p2pd/internal/wire"
@@ -77,6 +78,8 @@ func (d *Daemon) ask(ctx context.Context, patience time.Duration, node string, a
 	d.asked[id] = asked{node, answer, cut}
 	d.tellQuery(node, query{topic: about, id: id, body: body})
 	d.unlock()
+	late, stop := awake.After(patience)
+	defer stop()
 	select {
 	case q := <-answer:
 		if q.failure != "" {
@@ -87,7 +90,7 @@ func (d *Daemon) ask(ctx context.Context, patience time.Duration, node string, a
 		return nil, cutOff{cause}
 	case <-ctx.Done():
 		err = ctx.Err()
-	case <-time.After(patience):
+	case <-late:
 		err = fmt.Errorf("its daemon has not answered within %v", patience.Round(time.Millisecond))
 		if cause := d.links.Unreachable(node); cause != nil {
 			err = fmt.Errorf("it is %w", cause)

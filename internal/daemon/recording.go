@@ -13,6 +13,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/proto"
 	"p2pd/internal/trace"
 	"p2pd/link"
@@ -62,7 +63,7 @@ type recording struct {
 	*trace.Recording
 	started     order
 	state       string
-	lease, stop *time.Timer
+	lease, stop *awake.Timer
 }
 
 var errNoRecording = errors.New("it does not hold this recording: it was out of reach at the start or for long since, or it has restarted")
@@ -170,15 +171,16 @@ func (d *Daemon) crossed(c link.Crossing) {
 	if !d.tracker.Listening() {
 		return
 	}
+	uptime := func(t time.Time) time.Duration { return awake.Real(t).Sub(d.started) }
 	r := trace.Record{
-		Kind: trace.KindChunkIn, Submitted: c.Assigned.Sub(d.started), Started: c.Ended.Sub(d.started), Ended: c.Ended.Sub(d.started),
+		Kind: trace.KindChunkIn, Submitted: uptime(c.Assigned), Started: uptime(c.Ended), Ended: uptime(c.Ended),
 		Waited: c.Full, Number: c.Transfer, Seq: uint64(c.Offset), Bytes: c.Size, Tag: int64(c.Assigned.Sub(c.Put)), Peer: int(c.Attempt),
 	}
 	if c.Role == link.Outgoing {
 		r.Kind = trace.KindChunkOut
 	}
 	if !c.Begun.IsZero() {
-		r.Flags, r.Started = trace.Started, c.Begun.Sub(d.started)
+		r.Flags, r.Started = trace.Started, uptime(c.Begun)
 	}
 	if c.Resent {
 		r.Flags |= trace.Resent

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from . import _socket, _wire
 from ._errors import DaemonError
 from ._operation import Operation
+from ._patience import Patience
 from ._record import EVERYONE
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ class Outage:
     ) -> None:
         """Note where each group stands. The last two arguments are those of a parting frame."""
         self._channel, self._path, self._cause, self._wait = channel, path, cause, wait
-        self._until = monotonic() + wait
+        self._patience = Patience(wait, longest_turn=_REDIAL_TIMEOUT)
         orderly = channel.groups.keys() - unfinished
         for number, record in channel.groups.items():
             record.ended = record.sent.get(EVERYONE, 0)
@@ -47,7 +48,7 @@ class Outage:
         except _socket.RefusalError as error:
             return f"{self._cause}, and then {error}"
         except DaemonError:
-            return f"{self._cause}, and was not back within {self._wait:g} s" if monotonic() > self._until else None
+            return f"{self._cause}, and was not back within {self._wait:g} s" if self._patience.spent() else None
         with self._channel.lock:
             self._end_operations()
             return self._take_up(attached)
