@@ -13,9 +13,8 @@ import (
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"p2pd/internal/awake"
+	"p2pd/internal/lifeline"
 	"p2pd/internal/proto"
 	"p2pd/internal/wire"
 )
@@ -117,13 +116,8 @@ func (c *connection) greet(ctx context.Context) (err error) {
 	ctx, cancel := awake.WithTimeout(ctx, welcomeTimeout)
 	defer cancel()
 	disarm := context.AfterFunc(ctx, func() { c.Close() })
-	var rights []byte
-	if pidfd, err := unix.PidfdOpen(os.Getpid(), 0); err == nil { // old kernels have none, and the socket alone must do
-		defer unix.Close(pidfd)
-		rights = unix.UnixRights(pidfd)
-	}
 	hello := proto.Hello{Magic: proto.Magic, MinVersion: proto.MinVersion, MaxVersion: proto.MaxVersion}
-	_, _, writeErr := c.WriteMsgUnix(hello.Append(nil), rights, nil)
+	writeErr := lifeline.Send(c.UnixConn, hello.Append(nil))
 	kind, body, err := c.frames.Next()
 	if !disarm() {
 		return errors.New("it does not answer")

@@ -70,6 +70,7 @@ func (s *linkSettings) resolve(flags *pflag.FlagSet) daemon.Config {
 type serveSettings struct {
 	linkSettings
 	drainTimeout  time.Duration
+	sharesKey     bool
 	file, keyFile string
 	private       string
 	level         slog.Level
@@ -115,6 +116,8 @@ func (s *serveSettings) declareAll(flags *pflag.FlagSet) {
 	flags.Var(parsed(&c.StoreAge, parseDuration, fmt.Sprint(daemon.DefaultStoreAge.Hours(), "h")), "store-age", "`time` for which this node holds a version that nobody fetches")
 	flags.StringVar(&s.private, "private", "", "serve only the `job` that starts this daemon, and end with it")
 	_ = flags.MarkHidden("private") // the PyTorch backend's business
+	flags.BoolVar(&s.sharesKey, "share-key", false, "with --private, give the key to this user's processes on this host")
+	_ = flags.MarkHidden("share-key")
 	flags.Var(parsed(&s.level, parseLevel, "info"), "log-level", "least `level` to log: debug, info, warn or error")
 }
 
@@ -159,6 +162,13 @@ func (s *serveSettings) serve(cmd *cobra.Command) error {
 	config.KeyFile = s.keyFile
 	if config.Keys, err = keyfile.Load(s.keyFile); err != nil {
 		return err
+	}
+	if config.Private && s.sharesKey {
+		keySocket, err := shareKey(s.private, config.Keys[0])
+		if err != nil {
+			return err
+		}
+		defer keySocket.Close()
 	}
 	signal.Ignore(syscall.SIGPIPE) // the loss of whoever reads the log must not end every job on the node
 	reload := make(chan os.Signal, 1)
