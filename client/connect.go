@@ -97,8 +97,12 @@ func find(ctx context.Context, named string) (*connection, error) {
 			return nil, err
 		}
 	}
-	return nil, fmt.Errorf("no p2pd daemon is listening at %s: start one with `p2pd serve`, or set P2PD_SOCKET to its socket",
-		strings.Join(paths, " or "))
+	hint := ""
+	if named == "" {
+		hint = proto.JobHint()
+	}
+	return nil, fmt.Errorf("no p2pd daemon is listening at %s: start one with `p2pd serve`, or set P2PD_SOCKET to its socket%s",
+		strings.Join(paths, " or "), hint)
 }
 
 // refusal is the daemon's answer to a hello that it will not have.

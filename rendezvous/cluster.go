@@ -70,6 +70,7 @@ type Cluster struct {
 	refused   atomic.Int64
 	changed   chan struct{}
 	failed    chan error
+	restarted chan Member
 
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -82,9 +83,10 @@ type Cluster struct {
 	live         map[string]Member
 	lost         map[string]lostMember
 	verdicts     map[string]*awake.Timer // on live nodes, held back after a pause
-	seedProblems map[string]error
+	rounds       map[string]joinRound    // the last of each seed
 	checkingName bool
 	duplicate    bool // another node had the name first
+	standing
 }
 
 type lostMember struct {
@@ -98,7 +100,8 @@ func Join(config Config) (*Cluster, error) {
 	c := &Cluster{
 		config: config, warnings: quiet.New(config.Log), self: Member{Name: config.Node, Incarnation: config.Incarnation},
 		changed: make(chan struct{}, 1), failed: make(chan error, 1), keyring: &memberlist.Keyring{},
-		live: map[string]Member{}, lost: map[string]lostMember{}, verdicts: map[string]*awake.Timer{}, seedProblems: map[string]error{},
+		live: map[string]Member{}, lost: map[string]lostMember{}, verdicts: map[string]*awake.Timer{}, rounds: map[string]joinRound{},
+		restarted: make(chan Member, 1), standing: standing{refusals: map[netip.AddrPort]time.Time{}},
 	}
 	var err error
 	if c.seeds, err = parseSeeds(config.Seeds); err != nil {
@@ -110,6 +113,7 @@ func Join(config Config) (*Cluster, error) {
 	if err := errors.Join(validateName(config.Node), c.SetKeys(config.Keys)); err != nil {
 		return nil, err
 	}
+	c.established = len(c.seeds) == 0
 	if c.transport, err = listen(c); err != nil {
 		return nil, fmt.Errorf("opening the gossip port: %w", err)
 	}
@@ -130,6 +134,7 @@ func (c *Cluster) memberlistConfig() *memberlist.Config {
 	config.Name, config.Label = c.config.Node, "p2pd:"+c.config.Cluster
 	config.Transport, config.Keyring = c.transport, c.keyring
 	config.Delegate, config.Events, config.Alive, config.Merge = delegate{c}, delegate{c}, delegate{c}, delegate{c}
+	config.Ping = delegate{c}
 	config.Logger = log.New(delegate{c}, "", 0)
 	config.UDPBufferSize, config.TCPTimeout, config.PushPullInterval = gossipPacket, gossipTimeout, syncInterval
 	config.BindPort = 0              // memberlist puts it in place of the placeholder's port, which must stay as it is
@@ -166,6 +171,7 @@ func (c *Cluster) SetKeys(keys [][]byte) error {
 	if len(keys) == 0 {
 		return errors.New("there is no cluster key")
 	}
+	before := slices.Clone(c.keyring.GetKeys())
 	var derived [][]byte
 	for _, key := range keys {
 		d, err := hkdf.Key(sha256.New, key, nil, "p2pd gossip", gossipKey)
@@ -177,12 +183,19 @@ func (c *Cluster) SetKeys(keys [][]byte) error {
 		}
 		derived = append(derived, d)
 	}
+	isKept := func(old []byte) bool {
+		return slices.ContainsFunc(derived, func(d []byte) bool { return bytes.Equal(d, old) })
+	}
 	err := c.keyring.UseKey(derived[0])
 	// Last first: memberlist shifts the later keys in place, under its readers.
 	for _, old := range slices.Backward(slices.Clone(c.keyring.GetKeys())) {
-		if !slices.ContainsFunc(derived, func(d []byte) bool { return bytes.Equal(d, old) }) {
+		if !isKept(old) {
 			err = errors.Join(err, c.keyring.RemoveKey(old))
 		}
+	}
+
+	if len(c.seeds) > 0 && !slices.ContainsFunc(before, isKept) {
+		c.becomeNew()
 	}
 	return err
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/hashicorp/memberlist"
 
 	"p2pd/internal/awake"
+	"p2pd/internal/wire"
 )
 
 // refutationTime is what memberlist gives a suspect in a small cluster.
@@ -24,8 +25,24 @@ func (d delegate) NodeMeta(int) []byte {
 
 func (delegate) NotifyMsg([]byte)                {}
 func (delegate) GetBroadcasts(int, int) [][]byte { return nil }
-func (delegate) LocalState(bool) []byte          { return nil }
-func (delegate) MergeRemoteState([]byte, bool)   {}
+
+// AckPayload lets whoever pings this node see that it has restarted.
+func (d delegate) AckPayload() []byte { return wire.Writer(nil).U64(d.c.config.Incarnation) }
+
+func (d delegate) NotifyPingComplete(node *memberlist.Node, _ time.Duration, payload []byte) {
+	r := wire.NewReader(payload)
+	incarnation := r.U64()
+	d.c.mu.Lock()
+	m, live := d.c.live[node.Name]
+	d.c.mu.Unlock()
+	if r.Err() != nil || !live || incarnation == m.Incarnation || len(m.Addresses) == 0 {
+		return
+	}
+	select {
+	case d.c.restarted <- m:
+	default: // the next ping finds it again
+	}
+}
 
 func (d delegate) NotifyUpdate(node *memberlist.Node) { d.NotifyJoin(node) }
 
@@ -41,6 +58,7 @@ func (d delegate) NotifyJoin(node *memberlist.Node) {
 		d.c.config.Log.Info("node joined", "node", m.Name)
 	}
 	d.c.live[m.Name] = m
+	d.c.noteMember(m)
 	delete(d.c.lost, m.Name)
 	delete(d.c.verdicts, m.Name)
 	d.c.notify()

@@ -59,8 +59,10 @@ func (c *Cluster) Problems() []error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var problems []error
-	for _, text := range slices.Sorted(maps.Keys(c.seedProblems)) {
-		problems = append(problems, fmt.Errorf("cannot join %s: %w", text, c.seedProblems[text]))
+	for _, text := range slices.Sorted(maps.Keys(c.rounds)) {
+		if last := c.rounds[text]; last.isProblem {
+			problems = append(problems, fmt.Errorf("cannot join %s: %w", text, last.failure))
+		}
 	}
 	return problems
 }
@@ -71,6 +73,7 @@ func (c *Cluster) keepJoining() {
 		c.workers.Go(func() { c.repeat(minJoinInterval, func() { c.recordSeed(s, c.joinSeed(s)) }) })
 	}
 	c.workers.Go(func() { c.repeat(maxJoinInterval, c.rejoinSome) })
+	c.workers.Go(c.greetRestarted)
 	c.repeat(maxJoinInterval, func() {
 		if changed, _ := c.refreshAddresses(); changed { // with no address for now, the old ones are the best guess
 			_ = c.list.UpdateNode(leaveTimeout) // the next sync carries it otherwise
@@ -89,49 +92,112 @@ func (c *Cluster) repeat(interval time.Duration, f func()) {
 	}
 }
 
-func (c *Cluster) joinSeed(s seed) error {
+// joinRound is what came of one attempt to join a seed, whose name may stand for many nodes.
+type joinRound struct {
+	answers      map[netip.AddrPort]error // of the addresses that were tried
+	failure      error                    // the most telling of those, or why the name did not resolve
+	isProblem    bool                     // the seed leads to no member, or to a node with another key
+	allAnswered  bool                     // at every address there is a member, or a host with no daemon
+	foundMembers bool
+}
+
+func (c *Cluster) joinSeed(s seed) joinRound {
 	ctx, cancel := context.WithTimeout(c.ctx, gossipTimeout)
 	defer cancel()
 	ips, err := net.DefaultResolver.LookupNetIP(ctx, "ip", s.host)
 	if err != nil {
-		return err
+		return joinRound{failure: err, isProblem: true}
 	}
-	known := c.liveAddresses()
-	var targets []string
+
+	c.mu.Lock()
+	known, membersBefore := c.knownAddresses(s), len(c.live)
+	c.mu.Unlock()
+	var targets []netip.AddrPort
 	for _, ip := range ips {
-		if address := netip.AddrPortFrom(ip.Unmap(), s.port); !known[address] {
-			targets = append(targets, address.String())
+		address := netip.AddrPortFrom(ip.Unmap(), s.port)
+		if !known[address] && !c.isOwnUnboundLoopback(address) {
+			targets = append(targets, address)
 		}
 	}
-	if err := c.joinAny(targets); err != nil && (len(targets) == len(ips) || errors.Is(err, ErrWrongKey)) {
-		return err
-	}
-	return nil
-}
 
-func (c *Cluster) recordSeed(s seed, err error) {
+	round := joinRound{answers: c.joinAll(few(targets)), allAnswered: len(targets) <= joinFanout}
+	leadsToMember := len(targets) < len(ips)
+	for _, address := range slices.SortedFunc(maps.Keys(round.answers), netip.AddrPort.Compare) {
+		err := round.answers[address]
+		if err == nil {
+			leadsToMember = true
+			continue
+		}
+		if round.failure == nil || errors.Is(err, ErrWrongKey) {
+			round.failure = err
+		}
+		if !strings.HasSuffix(err.Error(), syscall.ECONNREFUSED.Error()) {
+			round.allAnswered = false
+		}
+	}
+	round.isProblem = !leadsToMember || errors.Is(round.failure, ErrWrongKey)
+
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err == nil || c.ctx.Err() != nil {
-		delete(c.seedProblems, s.text)
+	round.foundMembers = len(c.live) > membersBefore
+	return round
+}
+
+// isOwnUnboundLoopback recognises the half of "localhost" that a node bound to the other half does not listen on.
+func (c *Cluster) isOwnUnboundLoopback(address netip.AddrPort) bool {
+	ip, bound := address.Addr(), c.config.Bind
+	return address.Port() == c.Port() && ip.IsLoopback() && bound.IsLoopback() && ip.Is4() != bound.Is4()
+}
+
+func (c *Cluster) recordSeed(s seed, round joinRound) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ctx.Err() != nil {
 		return
 	}
-	if before := c.seedProblems[s.text]; before == nil || before.Error() != err.Error() {
-		c.warnings.Warn("cannot join yet, and will keep trying", "seed", s.text, "cause", err)
+	before := c.rounds[s.text]
+	isNews := round.isProblem && (!before.isProblem || before.failure.Error() != round.failure.Error())
+	if isNews {
+		c.warnings.Warn("cannot join yet, and will keep trying", "seed", s.text, "cause", round.failure)
 	}
-	c.seedProblems[s.text] = err
+	c.rounds[s.text] = round
+
+	for address, err := range round.answers {
+		if err == nil {
+			delete(c.refusals, address)
+		} else if errors.Is(err, ErrWrongKey) {
+			c.refusals[address] = awake.Now()
+		}
+	}
+	c.reviewStanding()
 }
 
-func (c *Cluster) liveAddresses() map[netip.AddrPort]bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
+// knownAddresses returns those that need not be joined. A seed's first round tries members too,
+// since they may have been met under another key. It needs c.mu.
+func (c *Cluster) knownAddresses(s seed) map[netip.AddrPort]bool {
+	_, tried := c.rounds[s.text]
 	known := map[netip.AddrPort]bool{}
 	for _, m := range c.live {
 		for _, a := range m.Addresses {
-			known[a.Gossip()] = true
+			if tried || m.Name == c.config.Node {
+				known[a.Gossip()] = true
+			}
 		}
 	}
 	return known
+}
+
+// greetRestarted joins members that have restarted before anyone missed them. One with no seeds would
+// otherwise be alone until some node's next sync with it.
+func (c *Cluster) greetRestarted() {
+	for {
+		select {
+		case <-c.ctx.Done():
+			return
+		case m := <-c.restarted:
+			c.rejoin(m)
+		}
+	}
 }
 
 func (c *Cluster) rejoinSome() {
@@ -164,22 +230,19 @@ func (c *Cluster) lostMembers() []Member {
 	return members
 }
 
-// joinAny tries a few of the targets at once. It fails only if they all do, with the most telling error.
-func (c *Cluster) joinAny(targets []string) error {
-	targets = few(targets)
+// joinAll tries the targets at once.
+func (c *Cluster) joinAll(targets []netip.AddrPort) map[netip.AddrPort]error {
 	results := make([]error, len(targets))
 	var attempts sync.WaitGroup
-	for i := range results {
-		attempts.Go(func() { results[i] = c.join(targets[i]) })
+	for i, target := range targets {
+		attempts.Go(func() { results[i] = c.join(target.String()) })
 	}
 	attempts.Wait()
-	switch {
-	case len(results) == 0 || slices.Contains(results, nil):
-		return nil
-	case slices.Contains(results, ErrWrongKey):
-		return ErrWrongKey
+	answers := map[netip.AddrPort]error{}
+	for i, target := range targets {
+		answers[target] = results[i]
 	}
-	return results[0]
+	return answers
 }
 
 func (c *Cluster) join(target string) error {

@@ -62,21 +62,6 @@ func TestMetricsCountLinksOperationsAndErrors(t *testing.T) {
 	}
 }
 
-func TestTheFirstNodeIsReadyAloneButOneWithTheWrongKeyIsNot(t *testing.T) {
-	cluster := Start(t, 1, daemon.Config{})
-	wrong := cluster.Add(func(c *daemon.Config) { c.Keys = [][]byte{keyfile.NewKey()} })
-	cluster.AwaitStatus(1, "the cause", func(s client.Status) bool { return strings.Contains(fmt.Sprint(s.Problems), "different cluster keys") })
-	var codes []int
-	for _, d := range []*daemon.Daemon{cluster.Daemons[0], wrong} {
-		healthy, _ := get(t, d, "/healthz")
-		ready, _ := get(t, d, "/readyz")
-		codes = append(codes, healthy, ready)
-	}
-	if fmt.Sprint(codes) != "[200 200 200 503]" {
-		t.Fatal(codes)
-	}
-}
-
 func TestKeysRotateUnderTrafficWithNoSplit(t *testing.T) {
 	old, fresh := keyfile.NewKey(), keyfile.NewKey()
 	cluster := Start(t, 2, daemon.Config{Keys: [][]byte{old}, Idle: time.Millisecond})

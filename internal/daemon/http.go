@@ -2,12 +2,10 @@ package daemon
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
-	"slices"
 	"sync"
 	"time"
 
@@ -17,7 +15,6 @@ import (
 
 	"p2pd/internal/gate"
 	"p2pd/internal/netif"
-	"p2pd/rendezvous"
 )
 
 // Scrapers and probes are few and quick.
@@ -85,12 +82,10 @@ func (d *Daemon) Healthy() error {
 	return nil
 }
 
-// ready is true of the first node of a cluster, alone, but not of one that is alone because its seeds reject its key.
+// ready is true of the first node of a cluster, alone, but not of nodes that came later with another key.
 func (d *Daemon) ready() error {
-	live, _ := d.cluster.Members()
-	problems := d.cluster.Problems()
-	if i := slices.IndexFunc(problems, func(err error) bool { return errors.Is(err, rendezvous.ErrWrongKey) }); i >= 0 && len(live) == 1 {
-		return problems[i]
+	if err := d.cluster.Disputed(); err != nil {
+		return err
 	}
 	d.mu.Lock()
 	defer d.unlock()
