@@ -10,7 +10,11 @@ import (
 var sizes = map[string]int64{
 	"bool": 1, "uint8": 1, "int8": 1, "uint16": 2, "int16": 2, "uint32": 4, "int32": 4, "uint64": 8, "int64": 8,
 	"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex32": 4, "complex64": 8, "complex128": 16,
+	"float4_e2m1fn_x2": 1, // PyTorch's element is a pair of 4-bit values
 }
+
+// packedBits has the types that a safetensors file packs across bytes. No array library has them, so they go by the format's names.
+var packedBits = map[string]int64{"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 // Size returns the bytes in one element, if that is known here.
 func Size(name string) (size int64, known bool) {
@@ -24,14 +28,18 @@ func Size(name string) (size int64, known bool) {
 // Named reports whether a name is of a known type, or of one of the families whose sizes only their libraries know.
 func Named(name string) bool {
 	_, known := Size(name)
-	return known || slices.ContainsFunc(families, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
+	return known || packedBits[name] > 0 || slices.ContainsFunc(families, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
 }
 
 var families = []string{"numpy:", "float128", "complex256", "float4_", "float6_", "int4", "uint4", "bits"}
 
 // Fits reports whether a tensor of this type and shape can take size bytes. A type that is not known here fits any size.
 func Fits(name string, shape []int64, size int64) bool {
-	total, known := Size(name)
+	element, known := Size(name)
+	bits := 8 * element
+	if !known {
+		bits, known = packedBits[name]
+	}
 	switch {
 	case size < 0 || slices.ContainsFunc(shape, func(n int64) bool { return n < 0 }):
 		return false
@@ -41,10 +49,10 @@ func Fits(name string, shape []int64, size int64) bool {
 		return true
 	}
 	for _, n := range shape {
-		if total > math.MaxInt64/n {
+		if bits > math.MaxInt64/n {
 			return false
 		}
-		total *= n
+		bits *= n
 	}
-	return total == size
+	return bits%8 == 0 && bits/8 == size
 }

@@ -24,7 +24,7 @@ const (
 // Tensor is one entry of the index.
 type Tensor struct {
 	Name string
-	// DType is as PyTorch names it, or the format's own name for a type that is not known here.
+	// DType and Shape are as PyTorch has them, or as the file does if PyTorch cannot hold the tensor.
 	DType        string
 	Shape        []int64
 	Offset, Size int64 // in the file
@@ -34,13 +34,6 @@ type indexEntry struct {
 	DType   string   `json:"dtype"`
 	Shape   []int64  `json:"shape"`
 	Offsets [2]int64 `json:"data_offsets"`
-}
-
-var dtypes = map[string]string{
-	"BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16",
-	"U32": "uint32", "I32": "int32", "U64": "uint64", "I64": "int64",
-	"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "C64": "complex64",
-	"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
 }
 
 // Index returns the size of the header and the tensors in file order, which together cover exactly size bytes.
@@ -84,9 +77,10 @@ func parseEntry(name string, encoded json.RawMessage) (Tensor, error) {
 		return Tensor{}, err
 	}
 	begin, end := entry.Offsets[0], entry.Offsets[1]
-	t := Tensor{Name: name, DType: cmp.Or(dtypes[entry.DType], entry.DType), Shape: entry.Shape, Offset: begin, Size: end - begin}
+	t := Tensor{Name: name, Offset: begin, Size: end - begin}
+	t.DType, t.Shape = fromFile(entry.DType, entry.Shape)
 	if begin < 0 || end < begin || end > maxOffset || !dtype.Fits(t.DType, t.Shape, t.Size) {
-		return t, fmt.Errorf("%s of shape %v cannot lie at offsets %v", t.DType, t.Shape, entry.Offsets)
+		return t, fmt.Errorf("%s of shape %v cannot lie at offsets %v", entry.DType, entry.Shape, entry.Offsets)
 	}
 	return t, nil
 }
