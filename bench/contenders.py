@@ -70,6 +70,7 @@ class Job(Contender):
             "MASTER_PORT": port,
             "GLOO_SOCKET_IFNAME": "eth1",
             "TORCH_CPP_LOG_LEVEL": "ERROR",
+            "P2PD_BINARY": str(self.lab.binary),
             **env,
         }
         return [

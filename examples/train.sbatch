@@ -8,7 +8,7 @@
 #SBATCH --time=10
 set -euo pipefail
 
-# A key in a home folder that the nodes share never goes through torch's store.
+# A key in a home folder that the nodes share keeps out even someone who can write to torch's store.
 export P2PD_KEY_FILE=$HOME/.p2pd-key
 [[ -e $P2PD_KEY_FILE ]] || p2pd keygen "$P2PD_KEY_FILE"
 

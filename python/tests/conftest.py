@@ -15,7 +15,10 @@ def binary(tmp_path_factory):
     subprocess.run(
         ["go", "build", "-o", path, "./cmd/p2pd"], cwd=ROOT, env={**os.environ, "CGO_ENABLED": "0"}, check=True
     )
-    return path
+    # A PyTorch rank runs the command even with deployed daemons, and the package's own copy may be stale.
+    with pytest.MonkeyPatch.context() as environment:
+        environment.setenv("P2PD_BINARY", str(path))
+        yield path
 
 
 @contextlib.contextmanager

@@ -66,7 +66,7 @@ def test_with_no_daemon_a_job_starts_one_says_so_once_and_leaves_nothing(bare, t
     folders = dict.fromkeys(("HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR"), str(tmp_path))
     pids, (line,) = placed([bare | folders] * 3)
     assert len(set(pids)) == 1
-    assert "whoever can reach that store could join" in line
+    assert "writes to torch's store while the job starts could get in: P2PD_KEY_FILE" in line
     await_end(*pids)
     assert not list(tmp_path.iterdir())
 
@@ -137,23 +137,15 @@ def test_a_store_with_the_keys_of_an_earlier_group_serves_again(bare):
     run([bare] * 2, again_and_again, backend=None)
 
 
-def key_in_store(rank, init_method):
-    _, log = logged(rank, init_method, 2)
-    return dist.group.WORLD.get_group_store()._underlying_non_prefix_store.check(["p2pd/key"]), log
-
-
-def test_a_key_file_keeps_the_key_out_of_the_store(site, bare):
-    assert run([bare] * 2, key_in_store, backend=None)[0][0]
-    in_store, (line,) = run([bare | {"P2PD_KEY_FILE": str(site.key)}] * 2, key_in_store, backend=None)[0]
-    assert not in_store
-    assert "the key in P2PD_KEY_FILE" in line
+def test_a_key_file_takes_the_place_of_the_warning(site, bare):
+    _, (line,) = placed([bare | {"P2PD_KEY_FILE": str(site.key)}] * 2)
+    assert line.endswith("They use the key in P2PD_KEY_FILE.")
 
 
 @pytest.mark.parametrize(
     ("first", "second", "cause"),
     [
         ({}, {"P2PD_SOCKET": "/nowhere/p2pd.sock"}, "rank 1: P2PD_SOCKET is set, but no p2pd daemon is listening"),
-        ({"P2PD_KEY_FILE": "/nowhere/key"}, {}, "P2PD_KEY_FILE is set, but not for rank 1"),
         ({"P2PD_KEY_FILE": "/nowhere/key"}, None, "/nowhere/key"),
         ({"P2PD_LINKS": "many"}, None, "P2PD_LINKS"),
         ({"P2PD_BINARY": "/nowhere/p2pd"}, None, "install the package with pip, or set P2PD_BINARY"),
@@ -183,6 +175,46 @@ def test_a_group_of_p2pd_works_inside_a_gloo_job(bare):
     first, _, second = run([bare] * 3, within_gloo, backend="gloo")
     assert first == second
     await_end(first)
+
+
+def in_groups(rank, groups):
+    """Return this rank's daemon in each of the groups that it is in. Each list of them forms at the same time."""
+    pids = []
+    for together in groups:
+        formed = [(ranks, dist.new_group(ranks, backend="p2pd")) for ranks in together]
+        pids += [summed(rank, group) for ranks, group in formed if rank in ranks]
+        dist.barrier()
+    return pids
+
+
+def test_groups_of_a_gloo_job_share_a_daemon_though_they_have_no_rank_in_common(bare):
+    pids = run([bare] * 4, in_groups, [[[0, 1], [2, 3]], [[0, 2], [1, 3]]], backend="gloo")
+    (pid,) = {pid for of_rank in pids for pid in of_rank}
+    await_end(pid)
+
+
+def in_groups_of_gloo(rank, init_method, groups):
+    os.environ["GLOO_SOCKET_IFNAME"] = "eth1"
+    init(rank, init_method, 4, "gloo")
+    return in_groups(rank, groups)
+
+
+@pytest.mark.usefixtures("namespaces")
+@pytest.mark.parametrize(
+    ("hosts", "groups", "daemons"),
+    [
+        pytest.param((1, 1, 2, 2), [[[0, 2], [1, 3]]], 2, id="the same hosts at once"),
+        pytest.param((1, 2, 2, 3), [[[2, 3]], [[0, 1]]], 3, id="a host with a key that is not the first"),
+        pytest.param((1, 1, 2, 2), [[[0, 1], [2, 3]], [[0, 2], [1, 3]]], 3, id="hosts with different keys"),
+    ],
+)
+def test_groups_of_a_gloo_job_share_daemons_across_hosts(binary, bare, hosts, groups, daemons):
+    with Lab("open", binary, hosts=max(hosts)) as lab:
+        variables = [{"P2PD_BINARY": str(binary), "HOST": f"{lab.name}-{host}"} for host in hosts]
+        results = run(variables, on_a_host, in_groups_of_gloo, groups, backend=None)
+        pids = {pid for of_rank in results for pid in of_rank}
+        assert len(pids) == daemons
+        await_end(*pids)
 
 
 def on_a_host(rank, init_method, body, *args):

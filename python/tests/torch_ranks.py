@@ -22,7 +22,7 @@ _context.set_forkserver_preload(["p2pd.torch", "torch._dynamo", "torch.distribut
 
 def on(*nodes):
     """Return the variables of a rank on each of these nodes."""
-    return [{"P2PD_SOCKET": str(node.socket)} for node in nodes]
+    return [{"P2PD_SOCKET": str(node.socket), "P2PD_BINARY": str(node.site.binary)} for node in nodes]
 
 
 def daemon_pid(group=None):

@@ -5,7 +5,7 @@ import socket
 import struct
 from typing import NamedTuple
 
-from . import _lifeline, _wire
+from . import _jobs, _lifeline, _wire
 from ._arguments import DEFAULT_TIMEOUT
 from ._errors import DaemonError
 
@@ -36,7 +36,7 @@ def _user_sockets() -> list[str]:
     return list(dict.fromkeys(paths))
 
 
-def _dial(path: str, own: bool, timeout: float) -> socket.socket | None:
+def dial(path: str, own: bool, timeout: float) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     connection.settimeout(timeout)
     try:
@@ -74,7 +74,7 @@ def attach(named: str | None, timeout: float) -> Attached:
     named = named or os.environ.get("P2PD_SOCKET")
     paths = [os.path.expanduser(named)] if named else [*_user_sockets(), _SYSTEM_SOCKET]
     for path in paths:
-        if connection := _dial(path, path.startswith("@") if named else path != _SYSTEM_SOCKET, timeout):
+        if connection := dial(path, path.startswith("@") if named else path != _SYSTEM_SOCKET, timeout):
             try:
                 return Attached(
                     connection, path if path.startswith("@") else os.path.abspath(path), *_greet(connection)
@@ -86,5 +86,5 @@ def attach(named: str | None, timeout: float) -> Attached:
                 raise kind(f"the daemon at {path} did not accept this client: {cause}") from None
     raise DaemonError(
         f"no p2pd daemon is listening at {' or '.join(paths)}: "
-        "start one with `p2pd serve`, or set P2PD_SOCKET to its socket"
+        "start one with `p2pd serve`, or set P2PD_SOCKET to its socket" + ("" if named else _jobs.hint())
     )

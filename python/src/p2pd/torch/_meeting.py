@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from .._errors import DaemonError, Error, TimeoutError
+from .._patience import Patience
 
 # The store's own waits cannot be interrupted, and do not say who is missing. So it is polled.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.05
@@ -29,9 +31,22 @@ def pauses(deadline: float) -> Iterator[None]:
         yield
 
 
+def retries(patience: Patience, deadline: float = math.inf) -> Iterator[None]:
+    """Yield as `pauses` does, until the deadline has come or the patience is spent."""
+    for _ in pauses(deadline):
+        yield
+        if patience.spent():
+            return
+
+
 def name_ranks(ranks: list[int]) -> str:
     more = f" and {len(ranks) - _MAX_NAMED} more" if len(ranks) > _MAX_NAMED else ""
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MAX_NAMED]))}{more}"
+
+
+def root_of(store: Store) -> Any:
+    """Return the store that all of a job's groups share, under no group's prefix."""
+    return getattr(store, "_underlying_non_prefix_store", store)
 
 
 class Meeting:
@@ -46,21 +61,33 @@ class Meeting:
         self._round = 0
         self.id = self._welcome_all() if rank == 0 else self._ask_for_id()
 
-    def decide(self, contribute: Callable[[], Any], conclude: Callable[[list[Any]], Any]) -> Any:
-        """Return what rank 0 concludes from all ranks' contributions. An error in either is raised on every rank."""
+    def decide(self, contribute: Callable[[], Any], conclude: Callable[[list[Any]], Any], leader: int = 0) -> Any:
+        """Return what the leader concludes from all ranks' contributions. An error in either is raised on every rank.
+
+        Both pass through the store, so neither may hold a secret.
+        """
         self._round += 1
         prefix = f"p2pd/{self.id}/{self._round}"
-        mine = _outcome(contribute)
-        if self.rank:
-            self.store.set(f"{prefix}/{self.rank}", json.dumps(mine))
-            verdict = json.loads(self._await(prefix))
-        else:
-            verdict = _outcome(lambda: conclude(_values([mine, *self._collect(prefix)])))
+        self.store.set(f"{prefix}/{self.rank}", json.dumps(_outcome(contribute)))
+        if self.rank == leader:
+            verdict = _outcome(lambda: conclude(_values(self._collect(prefix))))
             self.store.set(prefix, json.dumps(verdict))
+        else:
+            verdict = json.loads(self._await(prefix, leader))
         if "error" in verdict:
             self._part(f"{prefix}/told")
             raise DaemonError(f"cannot form a p2pd group: {verdict['error']}")
         return verdict["value"]
+
+    def deal(self, dealer: int, contribute: Callable[[], Any], divide: Callable[[list[Any]], list[str]]) -> str:
+        """Like `decide`, but the dealer concludes with a share for each rank, and each reads only its own."""
+        prefix = f"p2pd/{self.id}/{self._round + 1}/share"
+
+        def hand_out(contributions: list[Any]) -> None:
+            self.store.multi_set([f"{prefix}/{rank}" for rank in range(self.size)], divide(contributions))
+
+        self.decide(contribute, hand_out, dealer)
+        return self.store.get(f"{prefix}/{self.rank}").decode()
 
     def _welcome_all(self) -> str:
         meeting, store = secrets.token_hex(8), self.store
@@ -83,26 +110,26 @@ class Meeting:
         self.store.set(f"p2pd/{meeting}/here/{self.rank}", "yes")
         return meeting
 
-    def _await(self, key: str) -> str:
+    def _await(self, key: str, sender: int = 0) -> str:
         for _ in pauses(self.deadline):
             if self.store.check([key]):
                 return self.store.get(key).decode()
         others = [rank for rank in range(1, self.size) if not self.store.check([f"p2pd/asks/{rank}"])]
-        raise self._late(others if self._round and others else [0, *others])
+        raise self._late(others if self._round and others else [sender, *others])
 
-    def _collect(self, prefix: str) -> list[Any]:
-        keys = {rank: f"{prefix}/{rank}" for rank in range(1, self.size)}
+    def _collect(self, prefix: str) -> list[dict[str, Any]]:
+        keys = [f"{prefix}/{rank}" for rank in range(self.size)]
         for _ in pauses(self.deadline):
-            if not keys or self.store.check(list(keys.values())):
-                return [json.loads(self.store.get(key)) for key in keys.values()]
-        raise self._late([rank for rank, key in keys.items() if not self.store.check([key])])
+            if self.store.check(keys):
+                return [json.loads(outcome) for outcome in self.store.multi_get(keys)]
+        raise self._late([rank for rank, key in enumerate(keys) if not self.store.check([key])])
 
     def _part(self, key: str) -> None:
         with contextlib.suppress(dist.DistError):  # the store going must not hide the cause
             if self.rank:
                 self.store.add(key, 1)
                 return
-            for _ in pauses(time.monotonic() + _PARTING):
+            for _ in retries(Patience(_PARTING)):
                 if self.store.add(key, 0) == self.size - 1:
                     return
 

@@ -1,24 +1,27 @@
 """Which daemons serve a group: the deployed ones if all ranks reach one cluster, and otherwise the job's own."""
 
-import base64
+import contextlib
 import logging
 import os
-import secrets
+import socket
 import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
+
 from .._daemon import Daemon, connect
 from .._errors import DaemonError, Error
 from .._group import Group
-from . import _private
-from ._meeting import Meeting, name_ranks, pauses
+from .._patience import Patience
+from . import _private, _secrets
+from ._meeting import Meeting, retries, root_of
+from ._secrets import Secrets
 
 # Deployed daemons that started with the job may not have heard of each other yet.
 _GOSSIP_PATIENCE = 3.0
-_KEY_SIZE = 32
 
 # The groups of a process share a connection, which closes with the last of them.
 _connections: "weakref.WeakValueDictionary[str, Daemon]" = weakref.WeakValueDictionary()
@@ -31,21 +34,113 @@ class Placement(NamedTuple):
 
 def form(meeting: Meeting, name: str) -> Placement:
     """Every rank of the group calls this."""
-    deployed: list[Daemon] = []
-    survey = meeting.decide(lambda: _survey(deployed), _conclude_survey)
-    obstacle = survey["obstacle"]
-    if not obstacle and len(survey["daemons"]) > 1:
-        obstacle = meeting.decide(lambda: _unseen(deployed[0], survey["daemons"]), _first_obstacle)
-    daemon = _private_daemon(meeting, obstacle, survey["keyless"]) if obstacle else deployed[0]
-    left = max(0.0, meeting.deadline - time.monotonic())
-    group = daemon.group(f"{name}-{meeting.id[:8]}", meeting.rank, meeting.size, token=survey["token"], timeout=left)
-    return Placement(group, survey["shares_hosts"])
+    with contextlib.closing(_Forming(meeting)) as forming:
+        return forming.form(name)
 
 
-def _connection(socket: str, attach: Callable[[], Daemon]) -> Daemon:
-    daemon = _connections.get(socket)
+class _Forming:
+    """One rank's part in forming one group: survey the hosts, agree on secrets, attach to a daemon, and join."""
+
+    _deployed: Daemon  # set by the survey, unless that finds an obstacle
+    _own: Daemon  # set once this rank has attached to a daemon of the job's own
+
+    def __init__(self, meeting: Meeting) -> None:
+        self._meeting = meeting
+        self._is_default_group = not dist.is_initialized()
+        self._known: list[Secrets] = []
+        self._exchange: _secrets.Exchange | None = None  # if it knows no secrets yet
+        # In a job of another backend with no key file, each group exchanges secrets of its own. So that they still
+        # share one daemon on each host, the daemons then have this name, and share their key with the host's ranks.
+        self._shared_job: str | None = None
+
+    def form(self, name: str) -> Placement:
+        meeting = self._meeting
+        survey = meeting.decide(self._survey, _conclude_survey)
+        obstacle = survey["obstacle"]
+        if not obstacle and len(survey["daemons"]) > 1:
+            obstacle = meeting.decide(lambda: _unseen(self._deployed, survey["daemons"]), _first_obstacle)
+
+        if self._exchange:
+            secrets = self._fresh_secrets(self._exchange, survey["dealer"], bool(obstacle))
+        else:
+            secrets = _secrets.choose(self._known, survey["fingerprint"], meeting)
+        if self._is_default_group:
+            _secrets.remember(secrets)
+
+        daemon = self._own_daemon(secrets, obstacle) if obstacle else self._deployed
+        left = max(0.0, meeting.deadline - time.monotonic())
+        token = secrets.token(meeting)
+        group = daemon.group(f"{name}-{meeting.id[:8]}", meeting.rank, meeting.size, token=token, timeout=left)
+        return Placement(group, survey["shares_hosts"])
+
+    def close(self) -> None:
+        if self._exchange:
+            self._exchange.close()
+
+    def _survey(self) -> dict[str, Any]:
+        self._known = _secrets.already_known(self._meeting)
+        if not self._known:
+            self._exchange = _secrets.Exchange()  # now, so that its process starts while the ranks confer
+            self._shared_job = None if self._is_default_group else _secrets.common_name(self._meeting)
+        found: dict[str, Any] = {
+            "machine": _machine(),
+            "fingerprints": [secrets.fingerprint(self._meeting) for secrets in self._known],
+            "has_key": bool(self._shared_job and _private.shared_key(self._shared_job)),
+            "obstacle": None,
+        }
+
+        named = os.environ.get("P2PD_SOCKET", "")
+        try:
+            self._deployed = daemon = _connection(named, connect)
+            found["daemon"] = (daemon.node, _members(daemon)[daemon.node]["incarnation"])
+        except DaemonError as error:
+            if named:
+                raise DaemonError(f"P2PD_SOCKET is set, but {error}") from None
+            found["obstacle"] = "no daemon is listening" if "is listening" in str(error) else str(error)
+        return found
+
+    def _fresh_secrets(self, exchange: _secrets.Exchange, dealer: int, needs_own_daemons: bool) -> Secrets:
+        make_key = self._key_of_this_host if needs_own_daemons and self._shared_job else _secrets.fresh_key
+        seed, key = exchange.run(self._meeting, dealer, make_key)
+        return Secrets(seed, key, self._shared_job or _secrets.public_name(seed, "job"))
+
+    def _key_of_this_host(self) -> bytes:
+        """Start the daemon with a fresh key, unless another group has been first, and ask which key it has."""
+        assert self._shared_job
+        self._attach(self._shared_job, _secrets.fresh_key())
+        key = _private.shared_key(self._shared_job)
+        if key is None:
+            raise DaemonError("this job's own daemon did not give its key")
+        return key
+
+    def _own_daemon(self, secrets: Secrets, obstacle: str) -> Daemon:
+        meeting = self._meeting
+        seed = meeting.decide(lambda: self._attach_with(secrets), _choose_seed)
+        if seed:
+            meeting.decide(lambda: _private.introduce(self._own, seed, meeting.deadline), lambda _: None)
+        if meeting.rank == 0 and root_of(meeting.store).add("p2pd/announced", 1) == 1:
+            _announce(secrets, obstacle)
+        return self._own
+
+    def _attach_with(self, secrets: Secrets) -> dict[str, Any]:
+        """Attach to a daemon that has the group's key, and describe its node."""
+        self._attach(secrets.job, secrets.key)
+        if self._shared_job and secrets.key and _private.shared_key(secrets.job) != secrets.key:
+            # Earlier groups with no host in common each made a key, and this group joins their hosts.
+            try:
+                self._attach(f"{secrets.job}.{_secrets.public_name(secrets.key, 'key')}", secrets.key)
+            except DaemonError as error:
+                raise DaemonError(f"{error}; with P2PD_KEY_FILE, this host would need no second daemon") from None
+        return dict(_members(self._own)[self._own.node])
+
+    def _attach(self, job: str, key: bytes | None) -> None:
+        self._own = _connection(job, lambda: _private.attach(job, key, share_key=job == self._shared_job))
+
+
+def _connection(name: str, attach: Callable[[], Daemon]) -> Daemon:
+    daemon = _connections.get(name)
     if daemon is None or daemon._channel.ended:
-        daemon = _connections[socket] = attach()
+        daemon = _connections[name] = attach()
     return daemon
 
 
@@ -53,30 +148,21 @@ def _members(daemon: Daemon) -> dict[str, Any]:
     return {member["name"]: member for member in daemon.status()["members"]}
 
 
-def _survey(deployed: list[Daemon]) -> dict[str, Any]:
-    found: dict[str, Any] = {
-        "machine": Path("/proc/sys/kernel/random/boot_id").read_text(),
-        "keyless": not os.environ.get("P2PD_KEY_FILE", "").strip(),
-        "obstacle": None,
-    }
-    named = os.environ.get("P2PD_SOCKET", "")
+def _machine() -> str:
+    """Return what the containers of one machine have in common. Older gVisor has no boot id."""
     try:
-        deployed.append(daemon := _connection(named, connect))
-        found["daemon"] = (daemon.node, _members(daemon)[daemon.node]["incarnation"])
-    except DaemonError as error:
-        if named:
-            raise DaemonError(f"P2PD_SOCKET is set, but {error}") from None
-        found["obstacle"] = "no daemon is listening" if "is listening" in str(error) else str(error)
-    return found
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        return socket.gethostname()
 
 
 def _conclude_survey(found: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "obstacle": _first_obstacle([rank["obstacle"] for rank in found]),
         "daemons": sorted({tuple(rank["daemon"]) for rank in found if "daemon" in rank}),
-        "keyless": [number for number, rank in enumerate(found) if rank["keyless"]],
         "shares_hosts": len({rank["machine"] for rank in found}) < len(found),
-        "token": secrets.token_hex(),
+        "fingerprint": _secrets.common_fingerprint([rank["fingerprints"] for rank in found]),
+        "dealer": next((number for number, rank in enumerate(found) if rank["has_key"]), 0),
     }
 
 
@@ -86,34 +172,12 @@ def _first_obstacle(obstacles: list[str | None]) -> str | None:
 
 def _unseen(daemon: Daemon, daemons: list[list[str]]) -> str | None:
     """Look for the very daemons that the ranks found, since two clusters may have nodes of one name."""
-    for _ in pauses(time.monotonic() + _GOSSIP_PATIENCE):
+    for _ in retries(Patience(_GOSSIP_PATIENCE)):
         members = _members(daemon)
         unseen = [name for name, incarnation in daemons if members.get(name, {}).get("incarnation") != incarnation]
         if not unseen:
             return None
     return f"its node {daemon.node!r} is not in one cluster with another rank's node {unseen[0]!r}"
-
-
-def _private_daemon(meeting: Meeting, obstacle: str, keyless: list[int]) -> Daemon:
-    if 0 < len(keyless) < meeting.size:
-        raise DaemonError(f"cannot form a p2pd group: P2PD_KEY_FILE is set, but not for {name_ranks(keyless)}")
-    # Under no group's prefix, so that groups with no rank in common still share the daemons. The first offer stands.
-    store: Any = getattr(meeting.store, "_underlying_non_prefix_store", meeting.store)
-    job = store.compare_set("p2pd/job", "", secrets.token_hex(8)).decode()
-    offer = base64.b64encode(secrets.token_bytes(_KEY_SIZE)).decode()
-    key = store.compare_set("p2pd/key", "", offer) if keyless else None
-    attached: list[Daemon] = []
-
-    def attach() -> dict[str, Any]:
-        attached.append(daemon := _connection(job, lambda: _private.attach(job, key)))
-        return dict(_members(daemon)[daemon.node])
-
-    seed = meeting.decide(attach, _choose_seed)
-    if seed:
-        meeting.decide(lambda: _private.introduce(attached[0], seed, meeting.deadline), lambda _: None)
-    if meeting.rank == 0 and store.add("p2pd/announced", 1) == 1:
-        _announce(job, obstacle, bool(keyless))
-    return attached[0]
 
 
 def _choose_seed(nodes: list[dict[str, Any]]) -> dict[str, Any] | None:
@@ -124,12 +188,13 @@ def _choose_seed(nodes: list[dict[str, Any]]) -> dict[str, Any] | None:
     return nodes[0] if len(incarnations) > 1 else None
 
 
-def _announce(job: str, obstacle: str, keyless: bool) -> None:
-    key = (
-        "Their key went through torch's store, so whoever can reach that store could join: P2PD_KEY_FILE avoids that"
-        if keyless
+def _announce(secrets: Secrets, obstacle: str) -> None:
+    trust = (
+        "Someone who writes to torch's store while the job starts could get in: P2PD_KEY_FILE prevents that"
+        if secrets.key
         else "They use the key in P2PD_KEY_FILE"
     )
+    address = _private.socket_of(secrets.job)
     logging.getLogger("p2pd").warning(
-        "p2pd: this job runs its own daemon on each host, at %s (%s). %s.", _private.socket_of(job), obstacle, key
+        "p2pd: this job runs its own daemon on each host, at %s (%s). %s.", address, obstacle, trust
     )
