@@ -137,17 +137,24 @@ func (e *Endpoint) place(h hello) (*bundle, hello) {
 // judge needs e.mu.
 func (e *Endpoint) judge(h hello) (verdict, string) {
 	var b *bundle
+	var last failure
 	if p := e.peers[h.node]; p != nil {
-		b = p.bundle
+		b, last = p.bundle, p.lastFailure
 	}
+	gone := h.peerBundle != 0 && (b == nil || b.id != h.peerBundle)
+	busy := e.config.admit()
 	switch {
 	case e.ctx.Err() != nil:
 		return refused, "the daemon is stopping"
+	case busy != nil && !gone: // a probe, which names no peer, must hear this too
+		return refused, fmt.Sprintf("the daemon of node %q is %v", e.config.Node, busy)
 	case h.peerNode != e.config.Node || h.node == e.config.Node:
 		return refused, fmt.Sprintf("this address belongs to node %q", e.config.Node)
 	case h.tag > 2*maxTags:
 		return refused, fmt.Sprintf("tag %d is above the limit", h.tag)
-	case h.peerBundle != 0 && (b == nil || b.id != h.peerBundle):
+	case gone && last.bundle == h.peerBundle:
+		return unknown, last.cause
+	case gone:
 		return unknown, ""
 	case b == nil:
 		return welcome, ""

@@ -144,6 +144,9 @@ func (b *bundle) survey() {
 		return
 	}
 	routes := survey{addresses, e.config.Interfaces, netip.AddrPortFrom(e.config.Bind, e.Port()), e.config.Transports, netif.Source}.routes(remotes)
+	if e.config.admit() != nil {
+		return // routes may be missing only because no socket could be had to ask for them
+	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	b.paths.update(routes)
@@ -162,6 +165,7 @@ func (b *bundle) tick() (time.Duration, error) {
 	}
 	b.tendControl(now)
 	b.tendData(now)
+	b.checkStalledPaths(now)
 	_, waiting := b.control.Waiting()
 	b.brisk = now.Sub(b.touched) < busyLinger || b.scheduler.Len() > 0
 	switch {
@@ -194,6 +198,14 @@ func (b *bundle) expired(now time.Time) error {
 }
 
 func (b *bundle) diagnosis() error {
+	if err := b.endpoint.config.admit(); err != nil {
+		return fmt.Errorf("the daemon of node %q is %w", b.endpoint.config.Node, err)
+	}
+	for _, p := range b.paths.all {
+		if hole := b.peer.blackHole(p.route); hole != "" {
+			return fmt.Errorf("the path from %s to %v %s", p.nic, p.remote, hole)
+		}
+	}
 	switch {
 	case len(b.peer.addresses) == 0:
 		return errors.New("its addresses are not known")
@@ -259,6 +271,9 @@ func (b *bundle) fail(cause error) {
 	defer e.deliver.Unlock()
 	e.mu.Lock()
 	first := !b.ended
+	if first {
+		b.peer.lastFailure = failure{b.id, fmt.Sprintf("%.*s", maxReason, cause)}
+	}
 	b.end()
 	e.mu.Unlock()
 	if first {

@@ -68,10 +68,21 @@ type Config struct {
 	// Time in which this process does not run counts toward neither.
 	Grace, Idle time.Duration
 
+	// Admit, if set, is asked before each new link. Its error is told to the peer, and completes "the daemon is".
+	// It must be quick, and must not use the endpoint.
+	Admit func() error
+
 	// Trace, if set, is told of each chunk that leaves or arrives. It must be quick, and must not use the endpoint.
 	Trace func(Crossing)
 
 	Log *slog.Logger
+}
+
+func (c Config) admit() error {
+	if c.Admit == nil {
+		return nil
+	}
+	return c.Admit()
 }
 
 func (c Config) validate() error {

@@ -104,7 +104,12 @@ func (b *bundle) dial(p *path, tag int, generation uint64) {
 	h.plaintext = e.config.Plaintext && tag != controlTag && p.transport == TCP
 	e.mu.Unlock()
 
-	c, reply, err := e.greet(b.ctx, p.route, h)
+	var c conn
+	var reply hello
+	err := e.config.admit()
+	if err == nil {
+		c, reply, err = e.greet(b.ctx, p.route, h)
+	}
 	var info connInfo
 	if err == nil {
 		info = c.describe()
@@ -131,6 +136,9 @@ func (b *bundle) accepted(reply hello) error {
 	switch {
 	case reply.verdict == unknown:
 		b.doomed = b.whyGone(reply.incarnation)
+		if reply.reason != "" {
+			b.doomed = fmt.Errorf("%w (%s)", b.doomed, reply.reason)
+		}
 		b.poke()
 		return b.doomed
 	case reply.verdict != welcome:

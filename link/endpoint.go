@@ -70,14 +70,23 @@ type Endpoint struct {
 	lastBundle uint64
 	incoming   int // data links, over all bundles
 	senders    int // bundles that want data links
+	mtuChecks  int // under way
 	savings    Savings
 }
 
 // peer is what outlives a bundle.
 type peer struct {
-	name      string
-	addresses []netip.AddrPort
-	bundle    *bundle
+	name        string
+	addresses   []netip.AddrPort
+	bundle      *bundle
+	mtuChecks   map[route]mtuCheck
+	lastFailure failure
+}
+
+// failure is why a bundle failed, which its other end is told when it asks for it.
+type failure struct {
+	bundle uint64
+	cause  string
 }
 
 // Listen opens the endpoint's port. Nothing is accepted until Start.
@@ -264,7 +273,7 @@ func (e *Endpoint) ifOpen(name string, f func(*bundle)) {
 func (e *Endpoint) peer(name string) *peer {
 	p := e.peers[name]
 	if p == nil {
-		p = &peer{name: name}
+		p = &peer{name: name, mtuChecks: map[route]mtuCheck{}}
 		e.peers[name] = p
 	}
 	return p

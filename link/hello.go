@@ -18,6 +18,9 @@ const (
 	// maxHello has room for long names and dozens of addresses.
 	maxHello = 4 << 10
 
+	// maxReason, in characters, leaves the rest of a hello its room.
+	maxReason = 400
+
 	// controlTag is the tag of a bundle's control link. Data links have the others:
 	// odd when dialled by the node whose name sorts first, and even when dialled by its peer.
 	controlTag = 0
@@ -29,7 +32,7 @@ type verdict uint8
 const (
 	welcome verdict = iota
 	refused         // for the reason given
-	unknown         // the bundle that the dialler named is gone
+	unknown         // the bundle that the dialler named is gone, perhaps for the reason given
 )
 
 // hello is the first message each way on a link. It alone decides where the link belongs.

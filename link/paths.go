@@ -8,6 +8,8 @@ import (
 	"slices"
 	"syscall"
 	"time"
+
+	"p2pd/internal/descriptors"
 )
 
 const (
@@ -119,6 +121,8 @@ func (ps *paths) diagnosis() error {
 	var best *path
 	weight := func(p *path) int {
 		switch {
+		case descriptors.Reported(p.err.Error()):
+			return 4
 		case errors.Is(p.err, errNoAnswer), errors.Is(p.err, errWrongKey) && p.proven:
 			return 3
 		case p.proven:

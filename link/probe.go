@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"p2pd/internal/descriptors"
 	"p2pd/internal/netif"
 	"p2pd/internal/probe"
 )
@@ -28,12 +29,13 @@ const (
 	// maxProbeTime ends before the acceptor's own timeout, which would look like a receipt for the ballast.
 	maxProbeTime = handshakeTimeout - time.Second
 
-	fullSize = 0 // as a packet size: whatever the kernel chooses
+	fullSize    = 0 // as a packet size: whatever the kernel chooses
+	smallestMTU = 576
 )
 
 // commonMTUs are tried on a path that stalls: Ethernet, VXLAN, WireGuard, IPsec, and the minimums of IPv6 and IPv4.
 // Full size comes first, so that a passing stall is not taken for a black hole.
-var commonMTUs = []int{fullSize, 1500, 1450, 1420, 1400, 1280, 576}
+var commonMTUs = []int{fullSize, 1500, 1450, 1420, 1400, 1280, smallestMTU}
 
 // Probe tries, over both transports, every path that an endpoint with this configuration would try to a node with
 // these addresses. It listens on no port, and opens no bundle at either end.
@@ -101,7 +103,7 @@ func (e *Endpoint) probeQUIC(ctx context.Context, r route) (hello, probe.Result)
 	if err == nil {
 		c.Close()
 	}
-	return reply, judgeHandshake(err, probe.Unconnected(cmp.Or(context.Cause(ctx), err)))
+	return reply, judgeHandshake(reply, err, probe.Unconnected(cmp.Or(context.Cause(ctx), err)))
 }
 
 func (e *Endpoint) probeTCP(ctx context.Context, r route, packetSize int) (p probe.Path) {
@@ -120,8 +122,11 @@ func (e *Endpoint) probeTCP(ctx context.Context, r route, packetSize int) (p pro
 	_ = socket.SetDeadline(time.Now().Add(min(probe.Patience+probeRounds*rtt, maxProbeTime))) // it fails only once closed
 
 	secure := tls.Client(socket, e.identity.Load().tlsConfig())
+	e.mu.Lock()
+	h := e.introduce()
+	e.mu.Unlock()
 	var reply hello
-	if _, err = secure.Write(e.introduce().encode()); err == nil {
+	if _, err = secure.Write(h.encode()); err == nil {
 		reply, err = readHello(secure)
 	}
 	if err == nil {
@@ -131,7 +136,7 @@ func (e *Endpoint) probeTCP(ctx context.Context, r route, packetSize int) (p pro
 	if errors.Is(err, os.ErrDeadlineExceeded) {
 		otherwise.Outcome = probe.Silent
 	}
-	p.TCP, p.Node, p.Release = judgeHandshake(explainTLS(err), otherwise), reply.node, reply.release
+	p.TCP, p.Node, p.Release = judgeHandshake(reply, explainTLS(err), otherwise), reply.node, reply.release
 	p.RTT, p.MTU = measureTCP(socket, r.remote)
 	return p
 }
@@ -149,8 +154,10 @@ func sendBallast(secure *tls.Conn) error {
 	return nil
 }
 
-func judgeHandshake(err error, otherwise probe.Result) probe.Result {
+func judgeHandshake(reply hello, err error, otherwise probe.Result) probe.Result {
 	switch {
+	case err == nil && descriptors.Reported(reply.reason):
+		return probe.Result{Outcome: probe.Exhausted, Err: errors.New(reply.reason)}
 	case err == nil:
 		return probe.Result{Outcome: probe.Works}
 	case errors.Is(err, errWrongKey):

@@ -86,7 +86,8 @@ func (e *Endpoint) Problems() []string {
 			return
 		}
 		for _, p := range b.paths.all {
-			if problem := b.paths.problem(p); problem != "" && b.sending {
+			problem := cmp.Or(b.peer.blackHole(p.route), b.paths.problem(p))
+			if problem != "" && b.sending {
 				problems = append(problems, fmt.Sprintf("the path to node %q from %s to %v %s", b.peer.name, p.nic, p.remote, problem))
 			}
 		}

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"p2pd/client"
+	"p2pd/internal/descriptors"
 	"p2pd/internal/proto"
 )
 
@@ -75,15 +76,22 @@ func findDaemons(ctx context.Context, socket string) (all daemons, err error) {
 		return all, err
 	}
 	for _, private := range proto.PrivateSockets() {
-		if d, err := client.Connect(ctx, client.WithSocket(private), client.AsObserver()); err == nil { // otherwise it is another user's, or has just ended
+		d, refusal := client.Connect(ctx, client.WithSocket(private), client.AsObserver())
+		switch {
+		case refusal == nil:
 			all = append(all, found{d, private})
+		case isShortage(refusal): // any other means that it is another user's, or has just ended
+			err = refusal
 		}
 	}
-	if len(all) == 0 {
+	if len(all) == 0 || isShortage(err) {
+		all.close()
 		return nil, err
 	}
 	return all, nil
 }
+
+func isShortage(err error) bool { return err != nil && descriptors.Reported(err.Error()) }
 
 // one returns the usual daemon, or else the only one.
 func (all daemons) one() (found, error) {

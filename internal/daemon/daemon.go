@@ -17,6 +17,7 @@ import (
 
 	"p2pd/internal/awake"
 	"p2pd/internal/collective"
+	"p2pd/internal/descriptors"
 	"p2pd/internal/fifo"
 	"p2pd/internal/gate"
 	"p2pd/internal/headroom"
@@ -46,6 +47,7 @@ type Daemon struct {
 	store        *store.Store
 	metrics      *metrics.Collector
 	socket       *socket
+	descriptors  *descriptors.Reserve
 	http         *http.Server
 	httpAddr     netip.AddrPort
 	greeting     gate.Gate    // clients that have not said hello
@@ -106,6 +108,10 @@ func Start(config Config) (_ *Daemon, err error) {
 	if err = errors.Join(err, config.Chunks.Validate()); err != nil {
 		return nil, err
 	}
+	d.descriptors, err = descriptors.Hold(config.Log)
+	if err != nil {
+		return nil, err
+	}
 	d.metrics = d.newMetrics()
 	d.tracker = trace.New(func() time.Duration { return time.Since(d.started) }, d.ended)
 	d.engine = transfer.New(network{d}, config.Chunks)
@@ -126,7 +132,7 @@ func Start(config Config) (_ *Daemon, err error) {
 		Node: config.Name, Incarnation: d.incarnation, Keys: config.Keys, Cluster: config.Cluster,
 		Bind: config.Bind, Port: config.LinkPort, Interfaces: config.Interfaces, Transports: config.Transports,
 		Links: config.Links, Plaintext: config.Plaintext, Grace: config.Grace, Idle: config.Idle, Log: config.Log,
-		Compress: config.Compress, Trace: d.crossed,
+		Compress: config.Compress, Trace: d.crossed, Admit: d.descriptors.Check,
 	})
 	if err != nil {
 		return nil, err
@@ -153,6 +159,7 @@ func Start(config Config) (_ *Daemon, err error) {
 	d.links.Start(handler{d})
 	d.learnMembers()
 	d.workers.Go(d.followMembers)
+	d.workers.Go(d.watchDescriptors)
 	d.workers.Go(d.awaitFirstClient)
 	d.workers.Go(func() { _ = d.http.Serve(web) }) // it ends when Close says so
 	d.workers.Go(func() { gate.AcceptAll(d.socket.listener, d.attach) })
@@ -209,6 +216,7 @@ func (d *Daemon) Close() {
 			d.links.Close()
 		}
 		d.self.Close()
+		d.descriptors.Close()
 	})
 }
 

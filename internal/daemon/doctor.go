@@ -24,6 +24,9 @@ func (c Config) Patient() doctor.Patient {
 }
 
 func (d *Daemon) checkUp(ctx context.Context) (any, error) {
+	if err := d.shortage(); err != nil { // the probes would blame the peers for it
+		return nil, proto.Errorf(proto.Failed, "%v", err)
+	}
 	if !d.checkup.running.CompareAndSwap(false, true) {
 		return nil, proto.Errorf(proto.Limit, "another check is running on node %q: try again in %v", d.config.Name, doctor.TimeLimit)
 	}

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -84,7 +85,7 @@ func (d *Daemon) Healthy() error {
 
 // ready is true of the first node of a cluster, alone, but not of nodes that came later with another key.
 func (d *Daemon) ready() error {
-	if err := d.cluster.Disputed(); err != nil {
+	if err := cmp.Or(d.shortage(), d.cluster.Disputed()); err != nil {
 		return err
 	}
 	d.mu.Lock()

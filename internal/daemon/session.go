@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/collective"
 	"p2pd/internal/fdio"
 	"p2pd/internal/lifeline"
@@ -143,9 +145,19 @@ func (s *session) serve(greeted func() bool) error {
 		if len(s.files) > maxPassedFiles {
 			return 0, errors.New("it passed descriptors that no frame uses")
 		}
+		if errors.Is(err, fdio.ErrFilesLost) {
+			return 0, cmp.Or(s.daemon.shortage(), err)
+		}
+		if len(s.files) > 0 {
+			_ = s.daemon.shortage() // if that was the last descriptor, this frees the reserve for the next
+		}
 		return n, err
 	}}
-	late := time.AfterFunc(helloTimeout, func() { s.interrupt(fmt.Errorf("no hello within %v", helloTimeout)) })
+	patience, lateness := helloTimeout, fmt.Errorf("no hello within %v", helloTimeout)
+	if shortage := s.daemon.shortage(); shortage != nil {
+		patience, lateness = shortageHelloTimeout, shortage
+	}
+	late := awake.AfterFunc(patience, func() { s.interrupt(lateness) })
 	kind, body, err := frames.Next()
 	late.Stop()
 	greeted()
@@ -173,6 +185,9 @@ func (s *session) hello(kind proto.Kind, body []byte) error {
 	if f.MinVersion > proto.MaxVersion || f.MaxVersion < proto.MinVersion {
 		return fmt.Errorf("the client speaks socket protocol %d to %d, and the daemon %d to %d",
 			f.MinVersion, f.MaxVersion, proto.MinVersion, proto.MaxVersion)
+	}
+	if err := s.daemon.shortage(); err != nil {
+		return err
 	}
 	passed := s.takeFile()
 	if passed != nil {

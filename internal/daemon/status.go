@@ -59,9 +59,12 @@ func (d *Daemon) status(group string) proto.StatusResult {
 	return status
 }
 
-// reachProblems lists seeds that cannot be joined, and nodes that matter and do not answer. It needs d.mu.
+// reachProblems lists a shortage of descriptors, seeds that cannot be joined, and nodes that matter and do not answer. It needs d.mu.
 func (d *Daemon) reachProblems() []string {
 	problems := []string{}
+	if err := d.shortage(); err != nil {
+		problems = append(problems, err.Error())
+	}
 	for _, err := range d.cluster.Problems() {
 		problems = append(problems, err.Error())
 	}

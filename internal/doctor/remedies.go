@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"syscall"
 
+	"p2pd/internal/descriptors"
 	"p2pd/internal/probe"
 )
 
@@ -61,6 +62,8 @@ func (e *exam) explain(a attempt) (text, remedy string) {
 		return fmt.Sprintf("%v holds another cluster key", a.at), "Copy one key file to both nodes, and send SIGHUP to a daemon whose file has changed."
 	case probe.OtherVersion:
 		return fmt.Sprintf("%s fails: %v", where, a.Err), "Install the same p2pd release on both nodes."
+	case probe.Exhausted:
+		return fmt.Sprintf("%s is turned away: that daemon is %v", where, descriptors.ErrExhausted), "There, " + descriptors.Remedy + "."
 	case probe.BlackHole:
 		return fmt.Sprintf("%s loses full-size packets, while those of %d bytes pass: an MTU black hole", where, a.path.MTU),
 			fmt.Sprintf("Raise the MTU of the switches or tunnel between, or let ICMP \"packet too big\" through, or run `ip link set %s mtu %d`.", a.path.Interface, a.path.MTU)

@@ -10,6 +10,7 @@ import (
 
 	"p2pd/internal/hostport"
 	"p2pd/internal/probe"
+	"p2pd/internal/proto"
 	"p2pd/rendezvous"
 )
 
@@ -66,6 +67,9 @@ func resolve(ctx context.Context, v *visit, seed string) (addresses []netip.Addr
 }
 
 func (e *exam) explainSeed(ctx context.Context, v *visit, g gossiped) {
+	if g.TCP.Outcome == probe.Silent && e.reportBlackHole(ctx, v, g.at.Addr()) {
+		return
+	}
 	switch outcome := g.TCP.Outcome; {
 	case outcome == probe.HungUp && e.isLinkPort(ctx, g.at):
 		v.findings.fail("gossip", fmt.Sprintf("%v is a link port, and --join needs the gossip port", g.at),
@@ -76,6 +80,19 @@ func (e *exam) explainSeed(ctx context.Context, v *visit, g gossiped) {
 		text, remedy := e.explain(attempt{Result: g.TCP, service: "gossip", protocol: "TCP", at: g.at})
 		v.findings.fail("gossip", text, remedy)
 	}
+}
+
+// reportBlackHole looks for one on the way to a silent seed, whose list of members may be too long for one packet.
+// It supposes that the seed has this node's link port.
+func (e *exam) reportBlackHole(ctx context.Context, v *visit, seed netip.Addr) bool {
+	paths, _ := e.probeLinks(ctx, netip.AddrPortFrom(seed, e.LinkPort)) // with none, the silence is reported as it is
+	for _, p := range paths {
+		if p.TCP.Outcome == probe.BlackHole {
+			e.reportPath(v, proto.LevelFail, p, true)
+			return true
+		}
+	}
+	return false
 }
 
 func (e *exam) isLinkPort(ctx context.Context, at netip.AddrPort) bool {

@@ -127,13 +127,16 @@ func (c *Conn) ReadGuarded(guard Guard, p []byte) (int, error) {
 	return c.read(c.in.attempt)
 }
 
+// ErrFilesLost means that the kernel has dropped passed descriptors.
+var ErrFilesLost = errors.New("descriptors that it passed were lost: they were too many at once, or the daemon had no room for them")
+
 // ReadFiles is Read that also appends passed descriptors to files. control is scratch space for them.
 func (c *Conn) ReadFiles(p, control []byte, files *[]*os.File) (int, error) {
 	c.in.prepare(nil, p, unix.MSG_CMSG_CLOEXEC)
 	c.in.message.Control = &control[0]
 	c.in.message.SetControllen(len(control))
 	n, err := c.read(c.in.attempt)
-	if err != nil || c.in.message.Controllen == 0 {
+	if err != nil {
 		return n, err
 	}
 	messages, err := unix.ParseSocketControlMessage(control[:c.in.message.Controllen])
@@ -142,6 +145,9 @@ func (c *Conn) ReadFiles(p, control []byte, files *[]*os.File) (int, error) {
 		for _, fd := range fds {
 			*files = append(*files, os.NewFile(uintptr(fd), "passed descriptor"))
 		}
+	}
+	if c.in.message.Flags&unix.MSG_CTRUNC != 0 {
+		return n, ErrFilesLost
 	}
 	return n, err
 }

@@ -30,6 +30,7 @@ const (
 	WrongKey             // on the link port, also another cluster's name
 	OtherVersion         // the two share no link protocol
 	BlackHole            // small packets arrive, and full-size ones do not
+	Exhausted            // the daemon says that it is out of file descriptors
 	Works
 )
 

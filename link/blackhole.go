@@ -1,0 +1,95 @@
+package link
+
+// A path that drops full-size packets without a word lets TCP connect and then stalls, just as a frozen daemon does.
+// So a path that stalls is probed with small packets, which only a frozen daemon leaves unanswered.
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"p2pd/internal/awake"
+	"p2pd/internal/probe"
+)
+
+const (
+	// stallSuspicion is how long a bundle makes no progress before its paths are checked.
+	stallSuspicion = time.Second
+	// mtuCheckInterval keeps the checks of one route from burdening a peer that is merely busy.
+	mtuCheckInterval = 10 * time.Second
+	// blackHoleMemory lets a finding last until the next check of a route that is still in use.
+	blackHoleMemory = 2 * mtuCheckInterval
+	// maxMTUChecks bounds those that an endpoint runs at once.
+	maxMTUChecks = 8
+)
+
+// mtuCheck is the last check of a route. It outlives the bundle, whose successor would stall in the same way.
+type mtuCheck struct {
+	at     time.Time // when it began or, later, ended
+	passes int       // the largest packet that passed a black hole, or 0 if there was none
+}
+
+// checkStalledPaths starts the checks that are due. It needs Endpoint.mu.
+func (b *bundle) checkStalledPaths(now time.Time) {
+	e := b.endpoint
+	since, waiting := b.control.Waiting()
+	controlStalled := waiting && now.Sub(since) > stallSuspicion
+	bulkStalled := b.scheduler.Len() > 0 && now.Sub(b.bulkProgress) > stallSuspicion
+	for _, p := range b.paths.all {
+		pathStalled := b.sending && (errors.Is(p.err, errNoAnswer) || errors.Is(p.err, errSilent))
+		if !controlStalled && !bulkStalled && !pathStalled {
+			continue
+		}
+		last := b.peer.mtuChecks[p.route]
+		due := now.Sub(last.at) > mtuCheckInterval && e.mtuChecks < maxMTUChecks
+		if !due || p.transport != TCP || cannotConnect(p.err) {
+			continue
+		}
+		b.peer.noteMTUCheck(p.route, mtuCheck{now, last.passes})
+		e.mtuChecks++
+		e.workers.Go(func() { e.checkMTU(b.peer, p.route) })
+	}
+}
+
+func cannotConnect(err error) bool {
+	failure, ok := errors.AsType[*net.OpError](err)
+	return ok && failure.Op == "dial"
+}
+
+func (e *Endpoint) checkMTU(peer *peer, r route) {
+	found := e.probeTCP(e.ctx, r, smallestMTU)
+	if found.TCP.Outcome == probe.Works && found.Node == peer.name {
+		found = e.probeSmaller(e.ctx, r, found)
+	}
+
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.mtuChecks--
+	check := mtuCheck{at: awake.Now()}
+	if found.TCP.Outcome == probe.BlackHole && e.ctx.Err() == nil {
+		check.passes = found.MTU
+		e.warnings.Warn("found an MTU black hole", "peer", peer.name, "interface", r.nic, "to", r.remote.String(), "largest_packet", found.MTU)
+	}
+	peer.noteMTUCheck(r, check)
+}
+
+// noteMTUCheck also forgets the checks of routes that are no longer tried. It needs Endpoint.mu.
+func (p *peer) noteMTUCheck(r route, check mtuCheck) {
+	for old, last := range p.mtuChecks {
+		if awake.Since(last.at) > blackHoleMemory {
+			delete(p.mtuChecks, old)
+		}
+	}
+	p.mtuChecks[r] = check
+}
+
+// blackHole says what a route does to packets, or nothing if it is not known to lose them. It needs Endpoint.mu.
+func (p *peer) blackHole(r route) string {
+	check := p.mtuChecks[r]
+	if check.passes == 0 || awake.Since(check.at) > blackHoleMemory {
+		return ""
+	}
+	return fmt.Sprintf("loses full-size packets, while those of %d bytes pass: an MTU black hole. "+
+		"Raise the MTU of the switches or tunnel between, or run `ip link set %s mtu %[1]d`", check.passes, r.nic)
+}
