@@ -5,14 +5,9 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"io"
-	"maps"
-	"os"
-	"path/filepath"
-	"slices"
-	"strings"
 	"time"
 
+	"p2pd/internal/folder"
 	"p2pd/internal/proto"
 	"p2pd/internal/safetensors"
 )
@@ -20,103 +15,186 @@ import (
 // FetchPath is Fetch into a file or a folder, which appears as with [Daemon.RecvPath]. What [Store.PublishPath] published comes
 // byte for byte. Any other version, or some keys of one, becomes a safetensors file: model.safetensors, if path is a folder.
 func (s *Store) FetchPath(ctx context.Context, name, path string, options FetchOptions) (version int64, summary FileSummary, err error) {
-	if err := checkDestination(path); err != nil {
-		return 0, summary, fmt.Errorf("fetch %q: %w", name, err)
-	}
 	started := time.Now()
-	version, err = s.fetch(ctx, name, options, true, func(opened proto.Opened, w window) error {
-		l, write, err := planFiles(ctx, opened, w)
-		if err != nil {
-			return fmt.Errorf("%s: %w", w.what, err)
-		}
-		if err := checkLeftovers(path, l); err != nil {
-			return fmt.Errorf("%s: %w", w.what, err)
-		}
-		a, err := newArrival(path, l)
-		if err != nil {
-			return fmt.Errorf("%s: %w", w.what, err)
-		}
-		defer a.discard()
-		for _, e := range l.Entries {
-			if !e.Folder && err == nil {
-				err = a.fill(e, write)
-			}
-		}
-		if err != nil {
-			return err
-		}
-		summary = l.summary()
-		summary.Path = a.target
-		return a.commit()
+	explain := func(err error) error { return fmt.Errorf("fetch %q: %w", name, classify(err)) }
+	if options.Delete && options.Keys != nil {
+		return 0, summary, explain(&failure{ErrInvalid, "--delete is refused with --tensor: it would remove a whole checkpoint for some of its tensors"})
+	}
+	err = prepareDestination(ctx, path, options.Delete)
+	if err != nil {
+		return 0, summary, explain(err)
+	}
+
+	// The folder is checked before the version crosses the network, and again for the version that did.
+	peeked, err := s.peek(ctx, name, options)
+	if err != nil {
+		return peeked.Version, summary, err
+	}
+	expected := tensorsListing(0, 0)
+	if options.Keys == nil && peeked.Listing != nil {
+		expected, err = parseListing(peeked.Listing)
+	}
+	if err == nil {
+		err = folder.Check(ctx, path, expected, options.Delete)
+	}
+	if err != nil {
+		return 0, summary, explain(err)
+	}
+
+	version, err = s.fetch(ctx, name, options, true, func(opened proto.Opened, w window) (err error) {
+		summary, err = writeVersion(ctx, path, options.Delete, opened, w)
+		return err
 	})
 	summary.Elapsed = time.Since(started)
 	return version, summary, err
 }
 
-// checkLeftovers refuses a folder with weights that the version would not replace, since a loader might prefer those.
-func checkLeftovers(path string, l listing) error {
-	if !l.Folder {
-		return nil
+func writeVersion(ctx context.Context, path string, prune bool, opened proto.Opened, w window) (FileSummary, error) {
+	explain := func(err error) error { return fmt.Errorf("%s: %w", w.what, classify(err)) }
+	layout, err := layOut(opened)
+	if err != nil {
+		return FileSummary{}, explain(err)
 	}
-	coming := map[string]bool{}
-	for _, e := range l.Entries {
-		coming[filepath.Join(path, string(e.Path))] = e.Folder
+	arrival, err := folder.Begin(ctx, path, layout.listing, prune)
+	if err != nil {
+		return FileSummary{}, explain(err)
 	}
-	for _, folder := range slices.Sorted(maps.Keys(coming)) {
-		if !coming[folder] {
-			continue
-		}
-		present, _ := os.ReadDir(folder) // if it is not there, or in the way, writing deals with that
-		for _, old := range present {
-			file := filepath.Join(folder, old.Name())
-			if _, replaced := coming[file]; !replaced && strings.HasSuffix(strings.TrimSuffix(file, ".index.json"), ".safetensors") {
-				return &failure{ErrMismatch, file + " is not of this version, and could be loaded in its place: remove it, or choose another folder"}
-			}
-		}
+	defer arrival.Close()
+
+	files := &filesWriter{arrival: arrival, entries: layout.listing.Entries, rest: layout.extents}
+	if layout.header != nil {
+		err = files.writeTo(0, layout.header, 0)
 	}
-	return nil
+	if err == nil {
+		err = w.move(ctx, 0, layout.size, nil, files.write)
+	}
+	err = cmp.Or(err, files.close())
+	if err != nil {
+		return FileSummary{}, err
+	}
+	deleted, err := arrival.Commit(ctx)
+	if err != nil {
+		return FileSummary{}, explain(err)
+	}
+
+	summary := summarize(layout.listing, arrival.Path(), time.Now())
+	summary.Deleted, summary.Metadata = deleted, opened.Metadata
+	return summary, nil
 }
 
-// planFiles returns what to make, and what writes each file in turn.
-func planFiles(ctx context.Context, opened proto.Opened, w window) (l listing, write func(listed, io.WriterAt) error, err error) {
-	var start int64
-	if opened.Listing != nil {
-		if err := json.Unmarshal(opened.Listing, &l); err != nil {
-			return l, nil, err
+// fileLayout says where each byte of an open version goes.
+type fileLayout struct {
+	listing folder.Listing
+	header  []byte   // of the safetensors file, if one is being made
+	extents []extent // in the order of the version's bytes
+	size    int64    // of them all
+}
+
+// extent is a range of the file that is one of a listing's entries.
+type extent struct {
+	entry        int
+	offset, size int64
+}
+
+func (l *fileLayout) add(next extent) {
+	l.size += next.size
+	if len(l.extents) > 0 {
+		last := &l.extents[len(l.extents)-1]
+		if last.entry == next.entry && last.offset+last.size == next.offset {
+			last.size += next.size
+			return
 		}
-		return l, func(e listed, file io.WriterAt) error {
-			start += e.Size
-			return w.move(ctx, start-e.Size, e.Size, nil, file.WriteAt)
-		}, l.validate()
 	}
-	var tensors []safetensors.Tensor
-	for _, e := range opened.Entries {
-		tensors = append(tensors, safetensors.Tensor{Name: e.Name, DType: e.DType, Shape: e.Shape, Size: e.Size})
+	if next.size > 0 {
+		l.extents = append(l.extents, next)
+	}
+}
+
+func parseListing(encoded []byte) (l folder.Listing, err error) {
+	err = json.Unmarshal(encoded, &l)
+	return l, err
+}
+
+func tensorsListing(tensors int, size int64) folder.Listing {
+	return folder.Listing{Name: []byte("model.safetensors"), Entries: []folder.Entry{{Size: size, Mode: 0o666, Tensors: tensors}}}
+}
+
+func layOut(opened proto.Opened) (l fileLayout, err error) {
+	if opened.Listing != nil {
+		l.listing, err = parseListing(opened.Listing)
+		for i, e := range l.listing.Entries {
+			if !e.Folder {
+				l.add(extent{i, 0, e.Size})
+			}
+		}
+		return l, err
+	}
+
+	tensors := make([]safetensors.Tensor, len(opened.Entries))
+	for i, e := range opened.Entries {
+		tensors[i] = safetensors.Tensor{Name: e.Name, DType: e.DType, Shape: e.Shape, Size: e.Size}
 	}
 	header, size, err := safetensors.Lay(tensors)
-	l = listing{Name: []byte("model.safetensors"), Entries: []listed{{Size: size, Mode: 0o666, Tensors: len(tensors)}}}
-	return l, func(_ listed, file io.WriterAt) error {
-		_, err := file.WriteAt(header, 0)
-		for _, t := range tensors {
-			if err == nil {
-				err = w.move(ctx, start, t.Size, nil, io.NewOffsetWriter(file, t.Offset).WriteAt)
-			}
-			start += t.Size
-		}
-		return err
-	}, err
+	if err != nil {
+		return l, err
+	}
+	l.listing, l.header = tensorsListing(len(tensors), size), header
+	for _, t := range tensors {
+		l.add(extent{0, t.Offset, t.Size})
+	}
+	return l, nil
 }
 
-func (a *arrival) fill(e listed, write func(listed, io.WriterAt) error) error {
-	file, err := a.root.OpenFile(a.drafted(e), os.O_WRONLY, 0)
-	if err != nil {
-		return err
+// filesWriter spreads a version's bytes over its files, so that many small ones share a trip to the daemon.
+type filesWriter struct {
+	arrival *folder.Arrival
+	entries []folder.Entry
+	rest    []extent // what has not been written
+
+	open      *folder.Writer
+	openEntry int
+}
+
+// write must be called in order of offset.
+func (w *filesWriter) write(p []byte, _ int64) (n int, err error) {
+	for n < len(p) {
+		next := &w.rest[0]
+		length := min(int64(len(p)-n), next.size)
+		err = w.writeTo(next.entry, p[n:][:length], next.offset)
+		if err != nil {
+			return n, err
+		}
+		n += int(length)
+		next.offset += length
+		next.size -= length
+		if next.size == 0 {
+			w.rest = w.rest[1:]
+		}
 	}
-	if err = write(e, sink{file, func(int) {}}); err == nil {
-		err = file.Sync()
+	return n, nil
+}
+
+func (w *filesWriter) writeTo(entry int, p []byte, offset int64) error {
+	if w.open == nil || w.openEntry != entry {
+		err := w.close()
+		if err != nil {
+			return err
+		}
+		w.open, err = w.arrival.Open(w.entries[entry])
+		if err != nil {
+			return err
+		}
+		w.openEntry = entry
 	}
-	if err = cmp.Or(err, file.Close()); err != nil {
-		return fmt.Errorf("writing %s: %w", filepath.Join(a.target, string(e.Path)), withoutPath(err))
+	_, err := w.open.WriteAt(p, offset)
+	return err
+}
+
+func (w *filesWriter) close() error {
+	open := w.open
+	if open == nil {
+		return nil
 	}
-	return nil
+	w.open = nil
+	return open.Close()
 }

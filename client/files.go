@@ -12,7 +12,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"slices"
 	"strings"
 	"sync"
@@ -20,6 +19,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"p2pd/internal/awake"
+	"p2pd/internal/folder"
 	"p2pd/internal/proto"
 )
 
@@ -31,8 +32,6 @@ const (
 
 	// filesInFlight hides round trips when files are small.
 	filesInFlight = 16
-	// maxFiles bounds a listing's entries.
-	maxFiles = 1 << 20
 
 	// partingTimeout is how long an end that has failed tries to tell the other why.
 	partingTimeout = 2 * time.Second
@@ -50,6 +49,8 @@ type FileOptions struct {
 	Timeout time.Duration
 	// Progress is called as bytes move. It must be quick.
 	Progress func(done, total int64)
+	// Delete, for RecvPath, removes whatever the folder holds and the source does not.
+	Delete bool
 }
 
 // FileSummary is what crossed.
@@ -61,30 +62,39 @@ type FileSummary struct {
 	Bytes          int64
 	// Elapsed leaves out the wait for the other end.
 	Elapsed time.Duration
+	// Deleted counts the files that Delete removed.
+	Deleted int
+	// Notes name what the source holds that did not cross, such as a socket or a dangling link, or that is not what it seems.
+	Notes []string
+	// Metadata, after [Store.FetchPath], is the version's, or nil.
+	Metadata json.RawMessage
 }
 
-// listing is the sender's first message. Names are bytes, since a file's name need not be UTF-8.
-type listing struct {
-	Name    []byte   `json:"name"`
-	Folder  bool     `json:"folder"`
-	Entries []listed `json:"entries"` // a file alone has one; parents come before their children
-}
-
-type listed struct {
-	Path    []byte      `json:"path"`
-	Folder  bool        `json:"folder"`
-	Size    int64       `json:"size"`
-	Mode    fs.FileMode `json:"mode"`
-	Tensors int         `json:"tensors"`
-}
-
-func (l listing) summary() (s FileSummary) {
-	for _, e := range l.Entries {
-		if !e.Folder {
-			s.Files, s.Tensors, s.Bytes = s.Files+1, s.Tensors+e.Tensors, s.Bytes+e.Size
-		}
+func summarize(l folder.Listing, path string, started time.Time) FileSummary {
+	s := FileSummary{Path: path, Elapsed: time.Since(started)}
+	s.Files, s.Tensors, s.Bytes = l.Totals()
+	for _, note := range l.Notes {
+		s.Notes = append(s.Notes, note.String())
 	}
 	return s
+}
+
+// classify gives one of package folder's refusals its kind, for errors.Is.
+func classify(err error) error {
+	refusal, ok := errors.AsType[*proto.Error](err)
+	if !ok {
+		return err
+	}
+	return &failure{kinds[refusal.Code], err.Error()}
+}
+
+// prepareDestination runs before the wait for a source, so that a bad path fails at once, and a repair does not depend on one coming.
+func prepareDestination(ctx context.Context, path string, prune bool) error {
+	err := folder.CheckPath(path, prune)
+	if err != nil {
+		return err
+	}
+	return folder.Repair(ctx, path)
 }
 
 // fileTransfer is what the two ends have in common.
@@ -131,12 +141,12 @@ func (d *Daemon) meet(ctx context.Context, rank int, node string, options FileOp
 
 // awaitNode fails for a name that gossip has never heard of.
 func (d *Daemon) awaitNode(ctx context.Context, node string) error {
-	for start := time.Now(); ; time.Sleep(nodePoll) {
+	for start := awake.Now(); ; time.Sleep(nodePoll) {
 		status, err := d.Status(ctx, "\x00") // no group has this name
 		if err != nil || slices.ContainsFunc(slices.Concat(status.Members, status.Lost), func(m Member) bool { return m.Name == node }) {
 			return err
 		}
-		if time.Since(start) > nodeTimeout {
+		if awake.Since(start) > nodeTimeout {
 			var names []string
 			for _, m := range status.Members {
 				names = append(names, m.Name)
@@ -176,17 +186,19 @@ func (t *fileTransfer) hear(ctx context.Context, tag int64, value any) error {
 }
 
 // eachFile moves the listing's files, several at a time. The first to fail cancels the rest.
-func (t *fileTransfer) eachFile(ctx context.Context, l listing, move func(ctx context.Context, tag int64, e listed) error) (FileSummary, error) {
-	summary := l.summary()
-	t.total = summary.Bytes
-	moving, ctx := errgroup.WithContext(ctx)
+func (t *fileTransfer) eachFile(ctx context.Context, l folder.Listing, move func(ctx context.Context, index int) error) error {
+	_, _, t.total = l.Totals()
+	moving, working := errgroup.WithContext(ctx)
 	moving.SetLimit(filesInFlight)
 	for i, e := range l.Entries {
+		if working.Err() != nil {
+			return cmp.Or(moving.Wait(), ctx.Err())
+		}
 		if !e.Folder {
-			moving.Go(func() error { return move(ctx, int64(i), e) })
+			moving.Go(func() error { return move(working, i) })
 		}
 	}
-	return summary, moving.Wait()
+	return moving.Wait()
 }
 
 // converse runs this end's part. Meanwhile it listens for the other end's failure, which explains any that follows here;
@@ -208,7 +220,7 @@ func (t *fileTransfer) converse(ctx context.Context, part func(context.Context) 
 	if err == nil {
 		return nil
 	}
-	parting, cancel := context.WithTimeout(context.WithoutCancel(ctx), partingTimeout)
+	parting, cancel := awake.WithTimeout(context.WithoutCancel(ctx), partingTimeout)
 	defer cancel()
 	if secondhand := errors.Is(err, ErrAborted) || errors.Is(err, ErrPeerLost) || errors.Is(err, context.Canceled); ctx.Err() != nil || !secondhand {
 		if errors.Is(context.Cause(ctx), context.Canceled) {

@@ -120,8 +120,7 @@ func TestASafetensorsFileTravelsAsItsTensors(t *testing.T) {
 
 func TestAFailureIsToldAtBothEndsAndLeavesNothing(t *testing.T) {
 	e, whole := twoEnds(t), safetensorsFile()
-	from, before := tree{"cut/m.safetensors": whole[:len(whole)-1], "big": string(Noise(60<<20, 1)), "loop/": ""}.write(t), tree{"kept": "old"}
-	Must(t, os.Symlink(".", from+"/loop/self"))
+	from, before := tree{"cut/m.safetensors": whole[:len(whole)-1], "big": string(Noise(60<<20, 1))}.write(t), tree{"kept": "old"}
 	interruptible, interrupt := context.WithCancel(Context(t))
 	defer interrupt()
 	for _, c := range []struct {
@@ -130,7 +129,6 @@ func TestAFailureIsToldAtBothEndsAndLeavesNothing(t *testing.T) {
 	}{
 		{"cut", "m.safetensors is not a valid safetensors file: it is truncated", nil},
 		{"absent", "absent: no such file", nil},
-		{"loop", "is a link to a folder that holds it", nil},
 		{"big", "big changed while it was being sent", func(int64, int64) { _ = os.Truncate(from+"/big", 59<<20) }},
 		{"big", "interrupted", func(int64, int64) { interrupt() }},
 	} {

@@ -158,3 +158,12 @@ func (p *Profile) export(ctx context.Context, request proto.ProfileRequest, take
 		request = proto.ProfileRequest{Action: proto.ProfileNext, ID: page.ID}
 	}
 }
+
+// withoutPath drops a temporary file's name, which means nothing to the user.
+func withoutPath(err error) error {
+	pathErr, ok := errors.AsType[*fs.PathError](err)
+	if ok {
+		return pathErr.Err
+	}
+	return err
+}

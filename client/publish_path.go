@@ -4,79 +4,111 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"os"
-	"path/filepath"
 	"strconv"
+	"strings"
 	"time"
 
+	"p2pd/internal/folder"
 	"p2pd/internal/proto"
 )
 
 // PublishPath is Publish for a file or a folder, which [Store.FetchPath] writes again byte for byte.
-// The tensors of its .safetensors files can also be fetched as tensors. Symbolic links are followed.
+// It is read as by [Daemon.SendPath]. The tensors of its .safetensors files can also be fetched as tensors.
 func (s *Store) PublishPath(ctx context.Context, name, path string) (version int64, summary FileSummary, err error) {
-	started, r := time.Now(), proto.StoreRequest{Name: name}
-	l, err := list(path)
-	var files []*source
-	if err == nil {
-		files, r.Entries, err = l.index(path)
-	}
-	if err == nil {
-		r.Listing, err = json.Marshal(l)
-	}
+	started := time.Now()
+	source, err := folder.Scan(path)
 	if err != nil {
-		return 0, summary, fmt.Errorf("publish %q: %w", name, err)
+		return 0, summary, fmt.Errorf("publish %q: %w", name, classify(err))
 	}
-	version, err = s.publish(ctx, r, func(w window) (err error) {
-		var start int64
-		for _, f := range files {
-			if f.file, err = os.Open(f.file.Name()); err != nil {
-				return err
-			}
-			err = w.move(ctx, start, f.info.Size(), f.ReadAt, nil)
-			if f.file.Close(); err != nil {
-				return err
-			}
-			start += f.info.Size()
-		}
-		return nil
+	summary = summarize(source.Listing, path, started)
+	if summary.Files == 0 {
+		reasons := append([]string{fmt.Sprintf("publish %q: %s holds no files", name, path)}, summary.Notes...)
+		return 0, FileSummary{}, &failure{ErrInvalid, strings.Join(reasons, "; ")}
+	}
+	listing, err := json.Marshal(source.Listing)
+	if err != nil {
+		return 0, FileSummary{}, err
+	}
+
+	request := proto.StoreRequest{Name: name, Entries: storedEntries(source), Listing: listing}
+	version, err = s.publish(ctx, request, func(w window) error {
+		files := &filesReader{rest: source.Files}
+		defer files.close()
+		return w.move(ctx, 0, summary.Bytes, files.read, nil)
 	})
-	summary = l.summary()
-	summary.Path, summary.Elapsed = path, time.Since(started)
+	summary.Elapsed = time.Since(started)
 	return version, summary, err
 }
 
-// index returns the files, closed, and their entries. A tensor whose name several files have is called PATH:NAME.
-func (l listing) index(root string) (files []*source, entries []proto.Entry, err error) {
-	var paths []string
-	uses := map[string]int{}
-	for _, e := range l.Entries {
-		if e.Folder {
+// storedEntries has each file's bytes that are no tensor, and then its tensors. One whose name several files have is called PATH:NAME.
+func storedEntries(source folder.Source) []proto.Entry {
+	files, tensors, _ := source.Listing.Totals()
+	uses := make(map[string]int, tensors)
+	for _, f := range source.Files {
+		if f == nil {
 			continue
 		}
-		f, err := openSource(filepath.Join(root, string(e.Path)))
-		if err != nil {
-			return nil, nil, err
+		for _, t := range f.Tensors {
+			uses[t.Name]++
 		}
-		if f.file.Close(); f.info.Size() != e.Size {
-			return nil, nil, changed(f.file.Name())
+	}
+
+	entries := make([]proto.Entry, 0, files+tensors)
+	for i, f := range source.Files {
+		if f == nil {
+			continue
 		}
-		f.advance, files = func(int) {}, append(files, f)
-		for i, part := range f.description.Entries {
-			stored := part.stored()
-			if stored.Filler = i == 0; stored.Filler {
-				stored.Name = strconv.Quote(string(e.Path))
-			} else {
-				stored.Kind = "torch"
-				uses[stored.Name]++
+		path := string(source.Listing.Entries[i].Path)
+		header := plainEntry(strconv.Quote(path), f.Header).stored()
+		header.Filler = true
+		entries = append(entries, header)
+		for _, t := range f.Tensors {
+			name := t.Name
+			if uses[name] > 1 {
+				name = path + ":" + name
 			}
-			entries, paths = append(entries, stored), append(paths, string(e.Path))
+			entries = append(entries, entry{name, "torch", t.DType, t.Shape, t.Size}.stored())
 		}
 	}
-	for i := range entries {
-		if e := &entries[i]; !e.Filler && uses[e.Name] > 1 {
-			e.Name = paths[i] + ":" + e.Name
+	return entries
+}
+
+// filesReader reads files end to end, so that many small ones share a trip to the daemon.
+type filesReader struct {
+	rest   []*folder.File // the first is being read; nil stands for a folder
+	open   *folder.Reader
+	offset int64
+}
+
+// read must be called in order of offset.
+func (r *filesReader) read(p []byte, _ int64) (n int, err error) {
+	for n < len(p) {
+		f := r.rest[0]
+		if f == nil || r.offset == f.Size() {
+			r.close()
+			r.rest, r.offset = r.rest[1:], 0
+			continue
 		}
+		if r.open == nil {
+			r.open, err = f.Open()
+			if err != nil {
+				return n, err
+			}
+		}
+		length := min(int64(len(p)-n), f.Size()-r.offset)
+		_, err = r.open.ReadAt(p[n:][:length], r.offset)
+		if err != nil {
+			return n, err
+		}
+		n += int(length)
+		r.offset += length
 	}
-	return files, entries, nil
+	return n, nil
+}
+
+func (r *filesReader) close() {
+	if r.open != nil {
+		r.open.Close()
+		r.open = nil
+	}
 }

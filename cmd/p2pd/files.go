@@ -22,18 +22,23 @@ const (
 
 func sendCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "send PATH --to NODE", Short: "Send a file or a checkpoint folder"}
-	return fileCommand(cmd, "to", "sent", (*client.Daemon).SendPath)
+	return fileCommand(cmd, "to", "sent", new(client.FileOptions), (*client.Daemon).SendPath)
 }
 
 func recvCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "recv PATH --from NODE", Short: "Receive a file or a checkpoint folder"}
-	return fileCommand(cmd, "from", "received", (*client.Daemon).RecvPath)
+	options := new(client.FileOptions)
+	declareDelete(cmd, &options.Delete)
+	return fileCommand(cmd, "from", "received", options, (*client.Daemon).RecvPath)
+}
+
+func declareDelete(cmd *cobra.Command, value *bool) {
+	cmd.Flags().BoolVar(value, "delete", false, "remove whatever the folder holds and the source does not; it has no variable")
 }
 
 type moveFiles func(d *client.Daemon, ctx context.Context, path, node string, options client.FileOptions) (client.FileSummary, error)
 
-func fileCommand(cmd *cobra.Command, direction, verb string, move moveFiles) *cobra.Command {
-	var options client.FileOptions
+func fileCommand(cmd *cobra.Command, direction, verb string, options *client.FileOptions, move moveFiles) *cobra.Command {
 	cmd.Args = takes(1, 1)
 	node := cmd.Flags().String(direction, "", "the other `node`")
 	cobra.CheckErr(cmd.MarkFlagRequired(direction))
@@ -46,13 +51,14 @@ func fileCommand(cmd *cobra.Command, direction, verb string, move moveFiles) *co
 			fmt.Fprintf(file, "waiting for node %s\r", printable(*node))
 			defer bar.clear()
 		}
-		summary, err := move(d, cmd.Context(), args[0], *node, options)
+		summary, err := move(d, cmd.Context(), args[0], *node, *options)
 		if err != nil {
 			return err
 		}
 		if options.Progress != nil {
 			bar.clear()
 		}
+		printNotes(cmd.ErrOrStderr(), summary)
 		fmt.Fprintf(cmd.OutOrStdout(), "%s %s %s %s: %s\n", verb, printable(summary.Path), direction, printable(*node), describeFiles(summary))
 		return nil
 	})
@@ -63,7 +69,17 @@ func describeFiles(s client.FileSummary) string {
 	if s.Tensors > 0 {
 		text += ", " + count(s.Tensors, "tensor")
 	}
-	return fmt.Sprintf("%s, %s in %.2f s (%s)", text, bytesText(s.Bytes), s.Elapsed.Seconds(), rateText(s.Bytes, s.Elapsed))
+	text = fmt.Sprintf("%s, %s in %.2f s (%s)", text, bytesText(s.Bytes), s.Elapsed.Seconds(), rateText(s.Bytes, s.Elapsed))
+	if s.Deleted > 0 {
+		text += "; deleted " + count(s.Deleted, "file")
+	}
+	return text
+}
+
+func printNotes(out io.Writer, s client.FileSummary) {
+	for _, note := range s.Notes {
+		fmt.Fprintln(out, "p2pd:", printable(note))
+	}
 }
 
 type progress struct {

@@ -19,6 +19,10 @@ import (
 	"p2pd/internal/textfile"
 )
 
+// withoutVariable are the flags that count only on the command line. To whoever sets it, P2PD_VERSION is p2pd's own,
+// and a P2PD_DELETE that was exported for one folder would empty the next.
+var withoutVariable = []string{"version", "delete"}
+
 func variableFor(flag string) string {
 	return "P2PD_" + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
 }
@@ -26,7 +30,7 @@ func variableFor(flag string) string {
 func applyEnvironment(flags *pflag.FlagSet) (err error) {
 	flags.VisitAll(func(flag *pflag.Flag) {
 		name := variableFor(flag.Name)
-		if flag.Name == "version" { // to whoever sets it, P2PD_VERSION is p2pd's own
+		if slices.Contains(withoutVariable, flag.Name) {
 			return
 		}
 		if value := strings.TrimSpace(os.Getenv(name)); value != "" && !flag.Changed && !flag.Hidden && err == nil {

@@ -2,12 +2,14 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"strconv"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 
@@ -46,10 +48,22 @@ func parseOneVersion(text string) (int64, error) {
 	return version, err
 }
 
+func parseMetadata(text string) (json.RawMessage, error) {
+	if !json.Valid([]byte(text)) || !utf8.ValidString(text) {
+		return nil, errors.New(`not JSON, such as '{"step": 3}'`)
+	}
+	return json.RawMessage(text), nil
+}
+
 // printMoved has JSON for scripts, which need the number for the next --newer-than.
-func printMoved(out io.Writer, asJSON bool, verb, name string, version int64, direction string, s client.FileSummary) error {
+func printMoved(cmd *cobra.Command, asJSON bool, verb, name string, version int64, direction string, s client.FileSummary) error {
+	out := cmd.OutOrStdout()
+	printNotes(cmd.ErrOrStderr(), s)
 	if asJSON {
-		return printJSON(out, map[string]any{"name": name, "version": version, "path": s.Path, "files": s.Files, "tensors": s.Tensors, "bytes": s.Bytes})
+		return printJSON(out, map[string]any{
+			"name": name, "version": version, "metadata": s.Metadata, "path": s.Path,
+			"files": s.Files, "tensors": s.Tensors, "bytes": s.Bytes, "deleted": s.Deleted, "notes": append([]string{}, s.Notes...),
+		})
 	}
 	fmt.Fprintf(out, "%s %s version %d %s %s: %s\n", verb, printable(name), version, direction, printable(s.Path), describeFiles(s))
 	return nil
@@ -57,13 +71,19 @@ func printMoved(out io.Writer, asJSON bool, verb, name string, version int64, di
 
 func publishCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "publish NAME PATH", Short: "Make a file or a checkpoint folder the newest version of a name", Args: takes(2, 2)}
+	var metadata json.RawMessage
+	cmd.Flags().Var(parsed(&metadata, parseMetadata, ""), "metadata", "`JSON` that comes back with the version, such as '{\"step\": 3}'")
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	return onStore(cmd, func(ctx context.Context, s *client.Store, args []string) error {
+		if metadata != nil {
+			s = s.WithMetadata(metadata)
+		}
 		version, summary, err := s.PublishPath(ctx, args[0], args[1])
 		if err != nil {
 			return err
 		}
-		return printMoved(cmd.OutOrStdout(), *asJSON, "published", args[0], version, "from", summary)
+		summary.Metadata = metadata
+		return printMoved(cmd, *asJSON, "published", args[0], version, "from", summary)
 	})
 }
 
@@ -73,6 +93,7 @@ func fetchCommand() *cobra.Command {
 	cmd.Flags().Var(parsed(&options.NewerThan, parseVersion, ""), "newer-than", "wait for a version above this `number`")
 	cmd.Flags().Var(parsed(&options.Version, parseOneVersion, ""), "version", "get the version with this `number` (default: the newest)")
 	cmd.Flags().StringArrayVar(&options.Keys, "tensor", nil, "`name` of a tensor to get, and not the rest; may be repeated")
+	declareDelete(cmd, &options.Delete)
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	return onStore(cmd, func(ctx context.Context, s *client.Store, args []string) error {
 		if _, _, watched := terminalSize(cmd.ErrOrStderr()); watched {
@@ -85,7 +106,7 @@ func fetchCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return printMoved(cmd.OutOrStdout(), *asJSON, "fetched", args[0], version, "into", summary)
+		return printMoved(cmd, *asJSON, "fetched", args[0], version, "into", summary)
 	})
 }
 
@@ -137,6 +158,9 @@ func deleteCommand() *cobra.Command {
 func printSilent(out io.Writer, in client.Inventory, sequel string) {
 	if len(in.Silent) > 0 {
 		printProse(out, "", "no answer from "+strings.Join(in.Silent, ", ")+sequel)
+	}
+	if in.Doubt != "" {
+		printProse(out, "", in.Doubt)
 	}
 }
 

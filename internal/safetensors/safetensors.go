@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -19,7 +20,12 @@ const (
 	maxHeader = 100_000_000
 	// maxOffset leaves room to add the header without overflow.
 	maxOffset = 1 << 62
+
+	lfsPointerStart = "version https://git-lfs.github.com/spec/"
 )
+
+// ErrLFSPointer is the error for the few lines of text that a clone has in place of a file that it has not downloaded.
+var ErrLFSPointer = errors.New("it is a Git LFS pointer, whose weights `git lfs pull` would get")
 
 // Tensor is one entry of the index.
 type Tensor struct {
@@ -46,6 +52,9 @@ func Index(file io.ReaderAt, size int64) (header int64, tensors []Tensor, err er
 		return 0, nil, err
 	}
 	declared := binary.LittleEndian.Uint64(length[:])
+	if declared > maxHeader && isLFSPointer(file) {
+		return 0, nil, ErrLFSPointer
+	}
 	if declared > maxHeader {
 		return 0, nil, fmt.Errorf("it does not start with a safetensors header, but with %q", length)
 	}
@@ -69,6 +78,12 @@ func Index(file io.ReaderAt, size int64) (header int64, tensors []Tensor, err er
 		return cmp.Or(cmp.Compare(a.Offset, b.Offset), cmp.Compare(a.Size, b.Size), cmp.Compare(a.Name, b.Name))
 	})
 	return header, tensors, checkCoverage(tensors, header, size)
+}
+
+func isLFSPointer(file io.ReaderAt) bool {
+	start := make([]byte, len(lfsPointerStart))
+	n, _ := file.ReadAt(start, 0)
+	return string(start[:n]) == lfsPointerStart
 }
 
 func parseEntry(name string, encoded json.RawMessage) (Tensor, error) {

@@ -33,7 +33,8 @@ func TestTensorsComeInFileOrderAndEveryTruncationIsCalledThat(t *testing.T) {
 
 func TestOtherFaultsAreNamed(t *testing.T) {
 	for want, content := range map[string][]byte{
-		`but with "version "`: []byte("version https://git-lfs.github.com/spec/v1\n"),
+		`but with "<!DOCTYP"`: []byte("<!DOCTYPE html>"),
+		"Git LFS pointer":     []byte("version https://git-lfs.github.com/spec/v1\n"),
 		"not a JSON object":   file("[1]", 0),
 		"1 stray bytes":       file(goodHeader, 12),
 		`"b" starts at byte`:  file(strings.Replace(goodHeader, "[8,11]", "[9,12]", 1), 12),

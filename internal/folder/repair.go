@@ -1,0 +1,163 @@
+package folder
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+)
+
+// Repair puts right what killed receivers have left at path and beside it, and removes their drafts.
+func Repair(ctx context.Context, path string) error {
+	folder, err := resolve(path)
+	if err != nil || !isFolder(folder) {
+		folder, err = resolve(filepath.Dir(filepath.Clean(path)))
+	}
+	if err != nil {
+		return nil // nobody has written there
+	}
+	home, err := openHome(ctx, folder)
+	if err != nil {
+		return err
+	}
+	defer home.Close()
+	_, err = repairFolder(home, "", "")
+	return err
+}
+
+// openHome opens the folder itself, and never a stand-in for it. Its path has no links.
+func openHome(ctx context.Context, path string) (*os.Root, error) {
+	for {
+		home, err := os.OpenRoot(path)
+		if err != nil {
+			return nil, err
+		}
+		inPlace, err := awaitInPlace(ctx, home)
+		if inPlace {
+			return home, nil
+		}
+		home.Close()
+		if err != nil {
+			return nil, err
+		}
+	}
+}
+
+// awaitInPlace waits until no stand-in has home's name, and reports whether home has it then.
+func awaitInPlace(ctx context.Context, home *os.Root) (bool, error) {
+	parent, err := os.OpenRoot(filepath.Dir(home.Name()))
+	if err == nil { // otherwise this user cannot have made a stand-in there
+		defer parent.Close()
+		err = awaitNoStandIn(ctx, parent, filepath.Base(home.Name()))
+		if err != nil {
+			return false, err
+		}
+	}
+	opened, err := home.Stat(".")
+	if err != nil {
+		return false, err
+	}
+	named, err := os.Stat(home.Name())
+	return err == nil && os.SameFile(opened, named), err
+}
+
+func awaitNoStandIn(ctx context.Context, parent *os.Root, name string) error {
+	for {
+		rival, err := repairFolder(parent, "", filepath.Join(standInName, name))
+		if err != nil || rival == "" {
+			return err
+		}
+		err = pause(ctx, rival)
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// repairFolder deals with the drafts in home whose receivers have died. It returns a live one, other than own, that holds
+// the name sign, or else nothing.
+func repairFolder(home *os.Root, own, sign string) (rival string, err error) {
+	names, err := draftsIn(home)
+	if err != nil {
+		return "", err
+	}
+	for _, name := range names {
+		if name == own {
+			continue
+		}
+		d := &draft{home: home, name: name}
+		shown := filepath.Join(home.Name(), name)
+		lockErr := d.acquire()
+		switch {
+		case lockErr == nil:
+			err = d.repair()
+		case sign == "" || !d.has(sign):
+		case errors.Is(lockErr, errTaken):
+			rival = shown
+		default:
+			err = fmt.Errorf("%w, so its receiver may be alive; if it is not, the folder is half written: delete the draft, and receive again", withoutPath(lockErr))
+		}
+		if err != nil {
+			return "", fmt.Errorf("repairing what %s left: %w", shown, err)
+		}
+	}
+	return rival, nil
+}
+
+// draftsIn leaves out those of other users, who could otherwise have this one move files for them.
+// The folder's owner can do that anyway, and is the owner of everything on some network file systems.
+func draftsIn(home *os.Root) (drafts []string, err error) {
+	folder, err := home.Open(".")
+	if err != nil {
+		return nil, err
+	}
+	defer folder.Close()
+	homeInfo, err := folder.Stat()
+	if err != nil {
+		return nil, err
+	}
+	names, err := folder.Readdirnames(0)
+	for _, name := range names {
+		if !isDraft(name) {
+			continue
+		}
+		info, err := home.Lstat(name)
+		switch {
+		case err != nil: // it has just been removed
+		case statOf(info).Uid != uint32(os.Geteuid()) && statOf(info).Uid != statOf(homeInfo).Uid:
+		case info.IsDir():
+			drafts = append(drafts, name)
+		default:
+			_ = home.Remove(name) // a file has no lock, and nothing to undo
+		}
+	}
+	return drafts, err
+}
+
+// repair ends what the draft's receiver began, and releases the draft.
+func (d *draft) repair() error {
+	err := d.repairStandIn()
+	if err == nil {
+		err = d.repairJournal(false)
+	}
+	_ = d.remove() // what cannot be deleted is hidden, and in nobody's way
+	return err
+}
+
+// repairJournal undoes the draft's change. One that was finished stays, unless a stand-in has kept it from being seen.
+func (d *draft) repairJournal(unseen bool) error {
+	j := journal{draft: d}
+	err := load(d.home, d.path(journalName), &j.steps)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	if j.finished() && !unseen {
+		return j.close()
+	}
+	return j.undo(true)
+}
