@@ -11,8 +11,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"runtime"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
 
 	"p2pd/internal/keyfile"
 )
@@ -73,18 +75,24 @@ func exchange(in io.Reader, out io.Writer) error {
 	return answers.Encode(secret)
 }
 
+// sealToEach uses every processor, since the largest group would keep one busy for seconds.
 func sealToEach(recipients [][]byte, info, secret []byte) ([][]byte, error) {
 	sealed := make([][]byte, len(recipients))
+	var sealing errgroup.Group
+	sealing.SetLimit(runtime.GOMAXPROCS(0))
 	for rank, recipient := range recipients {
-		public, err := sealKEM.NewPublicKey(recipient)
-		if err == nil {
-			sealed[rank], err = hpke.Seal(public, sealKDF, sealAEAD, info, secret)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("the public key of rank %d is not valid: %w", rank, err)
-		}
+		sealing.Go(func() error {
+			public, err := sealKEM.NewPublicKey(recipient)
+			if err == nil {
+				sealed[rank], err = hpke.Seal(public, sealKDF, sealAEAD, info, secret)
+			}
+			if err != nil {
+				return fmt.Errorf("the public key of rank %d is not valid: %w", rank, err)
+			}
+			return nil
+		})
 	}
-	return sealed, nil
+	return sealed, sealing.Wait()
 }
 
 func deriveCommand() *cobra.Command {

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import re
 import secrets
 import select
@@ -15,9 +16,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import PATIENCE, output, until
-from torch_ranks import on, run
+from torch_ranks import Job, daemon_pid, on, run
 
 import p2pd
+from netlab import NOBODY
 from p2pd.torch import _secrets
 
 SIZE = 3
@@ -77,8 +79,8 @@ class Spy:
         paths = [self.folder / name for name in ("arguments", "variables", "log")]
         return [path.read_bytes() for path in paths if path.exists()]
 
-    def exchanges(self):
-        return (self.folder / "arguments").read_text().count("job exchange")
+    def runs_with(self, arguments):
+        return (self.folder / "arguments").read_text().count(arguments)
 
 
 def reveals(recording, secret):
@@ -143,7 +145,8 @@ def test_nothing_shows_a_key_or_a_token(nodes, bare, store, tmp_path, deployed, 
         assert not any(reveals(recording, secret) for recording in shown)
     assert not list(home.iterdir())
     # An exchange is a writer's only way in: there is none with a key file, and none for a p2pd job's subgroups.
-    assert spy.exchanges() == (0 if with_key_file else SIZE if backend == "p2pd" else 4)
+    assert spy.runs_with("job exchange") == (0 if with_key_file else SIZE if backend == "p2pd" else 4)
+    assert bool(spy.runs_with("--share-key")) == (backend == "gloo" and not deployed and not with_key_file)
 
 
 def with_fixed_nonces(rank, *args):
@@ -241,3 +244,39 @@ def beside_another_job(rank, _, ports):
 def test_a_group_with_a_store_of_its_own_has_secrets_of_its_own(nodes):
     servers = [dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) for _ in range(3)]
     assert run(on(*nodes), beside_another_job, [server.port for server in servers], backend=None) == [2, 2]
+
+
+def in_a_gloo_job(rank, _, port, folder):
+    init(rank, port, "gloo", size=1)
+    group = dist.new_group(backend="p2pd")
+    (folder / str(port)).touch()
+    until(lambda: len(list(folder.iterdir())) == 2, "the other job")
+    return daemon_pid(group)
+
+
+def test_a_name_copied_from_another_jobs_store_does_not_lead_to_its_daemon(bare, tmp_path):
+    servers = [dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) for _ in range(2)]
+    name = secrets.token_hex()
+    for server in servers:
+        server.set("p2pd/job", name)
+    jobs = [Job([bare], in_a_gloo_job, server.port, tmp_path, backend=None) for server in servers]
+    first, second = (job.results() for job in jobs)
+    assert first != second
+
+
+def asking_for_the_key(rank):
+    dist.new_group(backend="p2pd")
+    job = p2pd.torch.daemon()._channel._stream.socket.getpeername().removeprefix(b"\0p2pd-")
+    answers = []
+    for user in (0, NOBODY):
+        os.seteuid(user)
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(b"\0p2pd.key-" + job)
+            answers.append(len(base64.b64decode(connection.recv(100))))
+        os.seteuid(0)
+    return answers
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_a_daemon_shares_its_key_with_its_own_user_alone(bare):
+    assert run([bare], asking_for_the_key, backend="gloo") == [[32, 0]]

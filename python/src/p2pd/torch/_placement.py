@@ -81,7 +81,7 @@ class _Forming:
         self._known = _secrets.already_known(self._meeting)
         if not self._known:
             self._exchange = _secrets.Exchange()  # now, so that its process starts while the ranks confer
-            self._shared_job = None if self._is_default_group else _secrets.common_name(self._meeting)
+            self._shared_job = None if self._is_default_group else _secrets.name_on_this_host(self._meeting)
         found: dict[str, Any] = {
             "machine": _machine(),
             "fingerprints": [secrets.fingerprint(self._meeting) for secrets in self._known],

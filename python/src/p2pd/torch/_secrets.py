@@ -62,6 +62,15 @@ def common_name(meeting: Meeting) -> str:
     return hashlib.sha256(offered).hexdigest()[:_NAME_LENGTH]
 
 
+def name_on_this_host(meeting: Meeting) -> str:
+    """Return the common name, and after a dot what sets it apart from that of any job with another store.
+
+    A daemon gives its key to whoever has this name, and the common name alone is one that a writer can copy.
+    """
+    location = repr(_location(meeting.store)).encode()
+    return f"{common_name(meeting)}.{hashlib.sha256(location).hexdigest()[:_NAME_LENGTH]}"
+
+
 def already_known(meeting: Meeting) -> list[Secrets]:
     """Return the secrets that this rank has with no exchange. A key file gives several while its key is rotated."""
     if _is_within_default_group(meeting):
