@@ -20,8 +20,8 @@ const (
 	mtuCheckInterval = 10 * time.Second
 	// blackHoleMemory lets a finding last until the next check of a route that is still in use.
 	blackHoleMemory = 2 * mtuCheckInterval
-	// maxMTUChecks bounds those that an endpoint runs at once.
-	maxMTUChecks = 8
+	// maxMTUChecks bounds those that an endpoint runs at once. On an overloaded node every path stalls.
+	maxMTUChecks = 2
 )
 
 // mtuCheck is the last check of a route. It outlives the bundle, whose successor would stall in the same way.
@@ -33,23 +33,27 @@ type mtuCheck struct {
 // checkStalledPaths starts the checks that are due. It needs Endpoint.mu.
 func (b *bundle) checkStalledPaths(now time.Time) {
 	e := b.endpoint
-	since, waiting := b.control.Waiting()
-	controlStalled := waiting && now.Sub(since) > stallSuspicion
-	bulkStalled := b.scheduler.Len() > 0 && now.Sub(b.bulkProgress) > stallSuspicion
 	for _, p := range b.paths.all {
-		pathStalled := b.sending && (errors.Is(p.err, errNoAnswer) || errors.Is(p.err, errSilent))
-		if !controlStalled && !bulkStalled && !pathStalled {
+		if !b.stalls(p, now) || p.transport != TCP || cannotConnect(p.err) {
 			continue
 		}
 		last := b.peer.mtuChecks[p.route]
-		due := now.Sub(last.at) > mtuCheckInterval && e.mtuChecks < maxMTUChecks
-		if !due || p.transport != TCP || cannotConnect(p.err) {
+		if now.Sub(last.at) < mtuCheckInterval || e.mtuChecks >= maxMTUChecks {
 			continue
 		}
 		b.peer.noteMTUCheck(p.route, mtuCheck{now, last.passes})
 		e.mtuChecks++
-		e.workers.Go(func() { e.checkMTU(b.peer, p.route) })
+		e.workers.Go(func() { b.checkMTU(p) })
 	}
+}
+
+// stalls needs Endpoint.mu.
+func (b *bundle) stalls(p *path, now time.Time) bool {
+	since, waiting := b.control.Waiting()
+	controlStalled := waiting && now.Sub(since) > stallSuspicion
+	bulkStalled := b.scheduler.Len() > 0 && now.Sub(b.bulkProgress) > stallSuspicion
+	pathStalled := b.sending && (errors.Is(p.err, errNoAnswer) || errors.Is(p.err, errSilent))
+	return controlStalled || bulkStalled || pathStalled
 }
 
 func cannotConnect(err error) bool {
@@ -57,9 +61,16 @@ func cannotConnect(err error) bool {
 	return ok && failure.Op == "dial"
 }
 
-func (e *Endpoint) checkMTU(peer *peer, r route) {
+func (b *bundle) checkMTU(p *path) {
+	e, peer, r := b.endpoint, b.peer, p.route
 	found := e.probeTCP(e.ctx, r, smallestMTU)
-	if found.TCP.Outcome == probe.Works && found.Node == peer.name {
+	answered := found.TCP.Outcome == probe.Works && found.Node == peer.name
+
+	// A peer that was only busy has caught up by the time it answers, and is spared the other sizes.
+	e.mu.Lock()
+	stillStalled := b.stalls(p, awake.Now())
+	e.mu.Unlock()
+	if answered && stillStalled {
 		found = e.probeSmaller(e.ctx, r, found)
 	}
 
