@@ -19,7 +19,8 @@ spec:
     spec:
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
-      priorityClassName: p2pd
+      # No job may displace the daemon. Only this class also makes the OOM killer take it last.
+      priorityClassName: system-node-critical
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:
@@ -77,12 +78,15 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 2
+          # A stuck daemon is gone within 17 s, so that the next is up before its peers' grace of 30 s ends.
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             initialDelaySeconds: 5
-            periodSeconds: 5
-            timeoutSeconds: 5
-            failureThreshold: 3
+            periodSeconds: 3
+            timeoutSeconds: 3
+            failureThreshold: 4
+            # It cannot drain, so the pod's 30 s would be wasted on it.
+            terminationGracePeriodSeconds: 2
           # No CPU limit: throttling one daemon stalls every rank of a collective.
           resources:
             requests: {cpu: 500m, memory: 512Mi}

@@ -3,7 +3,7 @@ kind: Kustomization
 namespace: p2pd
 resources:
   - namespace.yaml
-  - priority.yaml
+  - quota.yaml
   - seeds.yaml
   - daemonset.yaml
 # Its name changes with its content, so an edit restarts the daemons one by one.

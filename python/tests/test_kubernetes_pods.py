@@ -113,12 +113,12 @@ def printed(process):
 @pytest.fixture(scope="module")
 def lab(namespaces, binary):
     needs("dnsmasq")
-    with Lab("open", binary, hosts=3) as lab:
+    with Lab("open", binary, hosts=4) as lab:
         lab.folder.chmod(0o1777)
         seeds = manifest("seeds.yaml")
         assert seeds["spec"]["publishNotReadyAddresses"]
         name = f"{seeds['metadata']['name']}.{NAMESPACE}.svc.cluster.local"
-        records = [f"--host-record={name},{address(host)}" for host in (1, 2, 3)]
+        records = [f"--host-record={name},{address(host)}" for host in (1, 2, 3, 4)]
         alone = ["--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--local=/#/"]
         dns = lab.spawn(DNS_HOST, "dnsmasq", "--no-daemon", *alone, *records, stderr=subprocess.PIPE)
         with dns.stderr:
@@ -145,12 +145,16 @@ def test_clients_under_another_uid_move_a_file_if_they_are_in_the_group(lab, pod
     assert "permission denied" in pods[0].neighbour(outsider, lab.binary, "status").communicate()[0]
 
 
-def test_a_node_with_the_wrong_key_is_not_ready_and_the_others_stay_so(lab, pods):
+def test_nodes_with_the_same_wrong_key_are_not_ready_and_the_others_stay_so(lab, pods):
     output(lab.binary, "keygen", wrong := lab.folder / "wrong")
-    stranger = Pod(lab, 3, wrong)
-    until(lambda: "different cluster keys" in stranger.log(), "the stranger to try its seeds")
-    assert not stranger.passes("readinessProbe")
-    assert stranger.passes("livenessProbe")  # a restart would not help
+    strangers = []
+    for host in (3, 4):
+        strangers.append(Pod(lab, host, wrong))
+        until(lambda: "different cluster keys" in strangers[-1].log(), "the stranger to try its seeds")
+        assert not any(pod.passes("readinessProbe") for pod in strangers)
+    assert strangers[1].members() == ["node-3", "node-4"]
+    assert all(pod.passes("livenessProbe") for pod in strangers)  # a restart would not help
+    until(lambda: all("different cluster keys" in pod.log() for pod in pods), "the others to try the strangers")
     assert all(pod.passes("readinessProbe") for pod in pods)
 
 
