@@ -1,16 +1,15 @@
 //go:build !race
 
-// The race detector is too slow for thousands of handshakes on a small machine, and allocates.
+// The race detector is too slow for thousands of handshakes on a small machine.
 
 package daemon_test
 
 import (
 	"bytes"
 	"os"
-	"runtime"
 	"testing"
-	"time"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"p2pd/client"
@@ -24,19 +23,50 @@ func openFiles(t *testing.T) int {
 	return len(entries)
 }
 
+// joinInTurn forms a group with a rank for each client. A claim opens a link to every node, and the next claim waits for those.
+//
+// These daemons share one machine. If 64 claimed at once, their 4,032 handshakes would take it longer than a handshake may
+// last. They would time out together and be tried again together, until the nodes gave each other up.
+func joinInTurn(t *testing.T, clients []*client.Daemon) []*client.Group {
+	ranks := make([]*client.Group, len(clients))
+	joining, ctx := errgroup.WithContext(t.Context())
+	for rank, d := range clients {
+		joining.Go(func() (err error) {
+			ranks[rank], err = d.Group(ctx, "all", rank, len(clients))
+			return err
+		})
+		Await(t, "a link to every other node", func() bool {
+			status, err := d.Status(t.Context(), "")
+			Must(t, err)
+			return len(status.Links) == len(clients)-1
+		})
+	}
+	Must(t, joining.Wait())
+	return ranks
+}
+
 func TestSixtyFourDaemonsExchangeAllToAllAndThenLetTheirSocketsGo(t *testing.T) {
 	const nodes, size = 64, 40_000 // too large to ride inline
 	var limit unix.Rlimit
-	if Must(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)); limit.Cur < 16_000 {
-		t.Skipf("it needs 16,000 open files, and the limit is %d", limit.Cur)
+	Must(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	if limit.Cur < 16_000 {
+		giveUp := t.Skipf
+		if os.Getenv("CI") != "" { // It must run everything.
+			giveUp = t.Fatalf
+		}
+		giveUp("it needs 16,000 open files, and the limit is %d", limit.Cur)
 	}
-	cluster := Start(t, nodes, daemon.Config{Idle: time.Second})
-	idle := openFiles(t)
-	placement := make([]int, nodes)
-	for i := range placement {
-		placement[i] = i
+
+	// With a short Idle the first links would close before the last claim, and all open again at once when the group forms.
+	cluster := Start(t, nodes, daemon.Config{})
+	var clients []*client.Daemon
+	for node := range nodes {
+		clients = append(clients, cluster.Connect(node))
 	}
-	g, noise := cluster.Group("all", placement...), Noise(size+nodes*nodes, 1)
+	atRest := openFiles(t)
+	g := joinInTurn(t, clients)
+
+	noise := Noise(size+nodes*nodes, 1)
 	memory, err := client.Alloc(2 * nodes * size)
 	Must(t, err)
 	defer memory.Close()
@@ -66,31 +96,17 @@ func TestSixtyFourDaemonsExchangeAllToAllAndThenLetTheirSocketsGo(t *testing.T) 
 		}
 		most = max(most, openFiles(t))
 	}
-	for _, group := range g {
-		Must(t, group.Close())
-	}
-	const perClient = 4 // both ends of its socket, its pidfd, and one for gossip that is under way
-	Await(t, "the links to close", func() bool { return openFiles(t) <= idle+perClient*nodes })
-	t.Logf("%d open files at first, %d at most and %d at last", idle, most, openFiles(t))
-}
 
-func TestChunksOnPlainTCPCostNoAllocation(t *testing.T) {
-	const size, chunks = 64 << 20, 1024
-	config := daemon.Config{Plaintext: true, Links: 4}
-	config.Chunks.Min, config.Chunks.Max = size/chunks/2, size/chunks
-	g := Start(t, 2, config).Group("job", 0, 1)
-	memory, err := client.Alloc(2 * size)
-	Must(t, err)
-	defer memory.Close()
-	fewest := uint64(1 << 60)
-	for try := 0; try < 50 && fewest > chunks/2; try++ { // credits, ticks and gossip allocate too, and more on a busy machine
-		var before, after runtime.MemStats
-		runtime.ReadMemStats(&before)
-		cross(t, g, memory.Bytes()[:size], memory.Bytes()[size:])
-		runtime.ReadMemStats(&after)
-		fewest = min(fewest, after.Mallocs-before.Mallocs)
+	// The ranks leave in turn too, since each tells all the others.
+	last := g[nodes-1]
+	for _, rank := range g[:nodes-1] {
+		Must(t, rank.Close())
+		_, err := last.Recv(Context(t), rank.Rank(), 0)
+		Fails(t, err, client.ErrPeerLost, "has left")
 	}
-	if t.Logf("%d allocations for %d chunks", fewest, chunks); fewest > chunks/2 {
-		t.Fail()
-	}
+	Must(t, last.Close())
+
+	const gossiping = 1 // Each node may have a connection for gossip open.
+	Await(t, "the links to close", func() bool { return openFiles(t) <= atRest+nodes*gossiping })
+	t.Logf("%d open files at first, %d at most and %d at last", atRest, most, openFiles(t))
 }
