@@ -12,7 +12,7 @@ import tables
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "bench/results.json"
 PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")
-_BLOCK = re.compile(r"<!-- ([^>]+) -->\n.*?<!-- end -->", re.DOTALL)
+BLOCK = re.compile(r"<!-- ([^>]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 
 def filled(text: str, results: tables.Results) -> str:
@@ -20,7 +20,7 @@ def filled(text: str, results: tables.Results) -> str:
         name, *arguments = block[1].split()
         return f"<!-- {block[1]} -->\n\n{getattr(tables, name)(results, *arguments)}\n\n<!-- end -->"
 
-    return _BLOCK.sub(fill, text)
+    return BLOCK.sub(fill, text)
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import compare
 import page
 import tables
 
@@ -17,6 +18,16 @@ def test_a_page_is_current(path):
     assert page.filled(text, RESULTS) == text, "run bench/page.py"
 
 
+def cases_in_tables(text):
+    """Yield the cases that a page's tables are filled from. Prose that happens to use a case's name does not count."""
+    for block in page.BLOCK.finditer(text):
+        table, *arguments = block[1].split()
+        if table == "cases":
+            yield from arguments
+        elif table == "sizes":
+            yield f"sizes-{arguments[0]}"
+
+
 def test_no_case_is_left_off_the_page():
-    text = page.PAGES[1].read_text(encoding="utf-8")
-    assert [name for name in RESULTS if f"| `{name}` |" not in text and name.replace("-", " ") not in text] == []
+    shown = cases_in_tables(page.PAGES[1].read_text(encoding="utf-8"))
+    assert sorted(shown) == sorted(RESULTS) == sorted(compare.CASES.keys() - {"cuda"})  # that one needs a GPU
