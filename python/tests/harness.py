@@ -69,13 +69,17 @@ class Node:
         with self._log.open("w") as log:
             command = [self.site.binary, "serve", f"--name={self.name}", f"--key-file={self.site.key}", *self._flags]
             self.process = self.site.spawn(command, self, stderr=log)
-        ready = until(
-            lambda: re.search("link_port=([0-9]+) gossip_port=([0-9]+) http_port=([0-9]+)", self.log()), "the daemon"
-        )
+        ready = until(self._ready_line, "the daemon")
         self._flags += [
             f"--{name}-port={port}" for name, port in zip(("link", "gossip", "http"), ready.groups(), strict=True)
         ]
         self.gossip, self.http = (f"127.0.0.1:{port}" for port in ready.groups()[1:])
+
+    def _ready_line(self):
+        ended = self.process.poll() is not None
+        line = re.search("link_port=([0-9]+) gossip_port=([0-9]+) http_port=([0-9]+)", self.log())
+        assert line or not ended, self.log()
+        return line
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)

@@ -1,5 +1,6 @@
 """Real kernels' networks, in namespaces: odd topologies, cuts and partitions. Flags are defaults unless shown."""
 
+import json
 import os
 import subprocess
 import sys
@@ -35,6 +36,30 @@ def drop(lab, host, rule):
     lab.run(host, "nft", f"{chain}; add rule inet cut in {rule} drop")
 
 
+class Trap:
+    """Breaks host 1's first rail once it has carried 3 MiB more. The kernel counts, so no transfer can end first."""
+
+    def __init__(self, lab, *, reset=False):
+        self._lab = lab
+        rules = ["iifname h1r1 quota name fuse counter name caught drop", "oifname h1r1 quota name fuse drop"]
+        table, host, hook = "bridge trap", "switch", "forward"
+        if reset:
+            sprung = "iifname eth1 quota name fuse"
+            rules = [f"{sprung} tcp dport 7460 counter name caught reject with tcp reset"]
+            rules.append(f"{sprung} counter name caught drop")
+            table, host, hook = "inet trap", 2, "input"
+        self._table, self._host = table, host
+        chain = f"chain packets {{ type filter hook {hook} priority 0; {'; '.join(rules)}; }}"
+        lab.run(host, "nft", f"table {table} {{ quota fuse {{ over 3 mbytes; }}; counter caught {{}}; {chain}; }}")
+
+    def has_sprung(self):
+        listed = json.loads(self._lab.run(self._host, "nft", "--json", f"list counter {self._table} caught"))
+        return listed["nftables"][-1]["counter"]["packets"] > 0
+
+    def remove(self):
+        self._lab.run(self._host, "nft", f"delete table {self._table}")
+
+
 class Job:
     def __init__(self, cluster, name="job", hosts=(1, 2)):
         self.ranks = form_over(name, [p2pd.connect(cluster.socket(host)) for host in hosts])
@@ -57,6 +82,12 @@ def out_links(cluster, host=1):
     return [link for link in cluster.status(host)["links"] if link["role"] == "out"]
 
 
+def slow_down(lab):
+    """Make the rails the limit. Where the processor is, the scheduler may rightly leave the slowest rail out."""
+    for rail in (1, 2, 3):
+        lab.netlab("rate", 1, rail, "100mbit")
+
+
 def carried(lab, rail, job):
     before = lab.sent_bytes(1, rail)
     job.begin()()
@@ -65,15 +96,14 @@ def carried(lab, rail, job):
 
 @rails
 def test_every_rail_is_used_and_a_silent_cut_costs_only_speed(lab):
+    slow_down(lab)
     job = Job(Cluster(lab).start())
     assert all(carried(lab, rail, job) for rail in (1, 2, 3))
-    before = lab.sent_bytes(1, 1)
-    finish = job.begin(DATA * 8)
-    until(lambda: lab.sent_bytes(1, 1) - before > 10 << 20, "the transfer to be under way")
-    lab.netlab("cut", 1, 1)
-    finish()
+    trap = Trap(lab)
+    job.begin()()
+    assert trap.has_sprung()
     job.both_ways()
-    lab.netlab("heal", 1, 1)
+    trap.remove()
     until(lambda: carried(lab, 1, job), "the rail to be used again")
 
 
@@ -81,17 +111,15 @@ def test_every_rail_is_used_and_a_silent_cut_costs_only_speed(lab):
 def test_a_rail_cut_in_the_middle_of_a_collective_changes_no_bit(lab):
     ranks = Job(Cluster(lab).start(), hosts=(1, 2, 3, 1)).ranks
     inputs = [np.random.default_rng(rank).standard_normal(12 << 20, "float32") for rank in range(4)]
-    seen = set()
-    for cut in (False, True):
-        before, futures = (
-            lab.sent_bytes(1, 1),
-            [g.iall_reduce(inputs[g.rank], out=np.empty_like(inputs[0])) for g in ranks],
-        )
-        if cut:
-            until(lambda before=before: lab.sent_bytes(1, 1) - before > 3 << 20, "the collective to be under way")
-            lab.netlab("cut", 1, 1)
-            assert not futures[0].done()
-        seen |= {future.result(60).tobytes() for future in futures}
+
+    def all_reduce():
+        futures = [g.iall_reduce(inputs[g.rank], out=np.empty_like(inputs[0])) for g in ranks]
+        return {future.result(60).tobytes() for future in futures}
+
+    seen = all_reduce()
+    trap = Trap(lab)
+    seen |= all_reduce()
+    assert trap.has_sprung()
     assert len(seen) == 1
 
 
@@ -127,10 +155,9 @@ def test_a_rail_that_was_down_from_the_start_is_used_once_it_is_up(lab):
 def test_links_that_are_reset_or_rejected_mid_transfer_lose_nothing(lab, transport):
     job = Job(Cluster(lab, f"--transport={transport}").start())
     job.both_ways()
-    before, finish = lab.sent_bytes(1), job.begin(DATA * 4)
-    until(lambda: lab.sent_bytes(1) - before > 10 << 20, "the transfer to be under way")
-    drop(lab, 2, "iifname eth1 tcp dport 7460 reject with tcp reset; add rule inet cut in iifname eth1")
-    finish()
+    trap = Trap(lab, reset=True)
+    job.begin(DATA * 4)()
+    assert trap.has_sprung()
     job.both_ways()
 
 
@@ -164,6 +191,7 @@ def test_interfaces_in_one_subnet_are_all_used(lab):
         for rail in (2, 3):
             sh(lab, host, f"ip addr flush dev eth{rail}; ip addr add 198.18.1.{10 * rail + host}/24 dev eth{rail}")
             sh(lab, "switch", f"ip link set h{host}r{rail} master rail1")
+    slow_down(lab)
     job = Job(Cluster(lab).start())
     job.both_ways()
     assert all(carried(lab, rail, job) for rail in (1, 2, 3))

@@ -115,8 +115,10 @@ def test_a_timeout_names_operation_peer_and_cause_and_consumes_nothing(ranks):
     sending = ranks[0].isend(b"kept", 1, 3)
     with pytest.raises(TimeoutError, match="still in flight"):
         sending.result(timeout=0)
+    ranks[0].isend(b"", 1, 5)
+    ranks[1].recv(0, 5)  # Offers arrive in order, so the one with tag 3 has.
     with pytest.raises(p2pd.TimeoutError, match="waiting to send one with tag 3"):
-        ranks[1].irecv(0, 4, timeout=0.5).result()
+        ranks[1].irecv(0, 4, timeout=0.05).result()
     cancelled = ranks[0].isend(b"withdrawn", 1, 3)
     assert cancelled.cancel()
     ranks[0].isend(b"last", 1, 3)

@@ -6,11 +6,10 @@ import json
 import signal
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import ROOT, Node, form, form_over, learns, output, until
+from harness import ROOT, Node, form, form_over, freeze, learns, output, until
 
 import p2pd
 
@@ -104,17 +103,26 @@ def test_hta_finds_the_same_queue_lengths(site, tmp_path):
     assert kinds["COMMUNICATION"] == 100
 
 
+def await_callers(daemon, group, callers):
+    """Wait until each of these ranks is known, on the daemon's node, to have been waiting for a while."""
+
+    def waiting():
+        [diagnosis] = daemon.status(group)["diagnoses"]
+        return [number for number, rank in enumerate(diagnosis["ranks"]) if rank["state"] == "waiting"]
+
+    until(lambda: waiting() == callers, f"ranks {callers} to wait")
+
+
 def test_one_node_alone_can_name_the_rank_that_others_waited_for(nodes):
     ranks = form("slow", nodes[0], nodes[1], nodes[1], nodes[1])
-
-    def train(rank):
-        for _ in range(5):
-            time.sleep(0.1 * (rank.rank == 2))
-            rank.barrier()
-
-    daemon = nodes[0].connect()
-    with daemon.profile() as here, daemon.profile(["a", "b"]) as both, ThreadPoolExecutor(4) as pool:
-        list(pool.map(train, ranks))
+    daemon, prompt = nodes[0].connect(), [0, 1, 3]
+    with daemon.profile() as here, daemon.profile(["a", "b"]) as both:
+        for _ in range(3):
+            barriers = [ranks[rank].ibarrier() for rank in prompt]
+            await_callers(daemon, "slow", prompt)
+            ranks[2].barrier()
+            for barrier in barriers:
+                barrier.wait()
     assert [(s["rank"], s["node"]) for s in (here.summary()["straggler"], both.summary()["straggler"])] == [
         (2, ""),
         (2, "b"),
@@ -124,10 +132,11 @@ def test_one_node_alone_can_name_the_rank_that_others_waited_for(nodes):
 def test_the_summary_of_a_stuck_collective_names_who_has_not_called(site):
     a, b = site.pair()
     ranks = form("stuck", a, b, b)
-    with a.connect().profile(all_nodes=True) as profile:
+    daemon = a.connect()
+    with daemon.profile(all_nodes=True) as profile:
         ranks[0].ibarrier()
-        with pytest.raises(p2pd.TimeoutError):
-            ranks[1].ibarrier().wait(0.3)
+        ranks[1].ibarrier()
+        await_callers(daemon, "stuck", [0, 1])
     assert profile.summary()["straggler"]["rank"] == 2
 
 
@@ -147,7 +156,9 @@ def test_a_merged_trace_has_each_transfer_inside_the_call_that_made_it(nodes, ra
         "profile", "merge", tmp_path / "torch.json.gz", *profile.files, "-o", merged := tmp_path / "merged.json"
     )
     slack = 1e6 * profile.nodes["a"]["clock_error_seconds"]
-    for step, send in zip(events(merged, "X", "step"), events(merged, "X", "send"), strict=True):
+    steps, sends = events(merged, "X", "step"), events(merged, "X", "send")
+    assert len(steps) == 3
+    for step, send in zip(steps, sends, strict=True):
         assert step["ts"] - slack < send["ts"] < send["ts"] + send["dur"] < step["ts"] + step["dur"] + slack
 
 
@@ -187,7 +198,7 @@ def test_the_command_names_an_unreachable_node_and_gives_the_rest(site, tmp_path
     assert "b     paused" in a.run("profile", "pause", "--node", "b")
     back_up(a.connect(), ranks)
     a.run("profile", "resume")
-    c.process.send_signal(signal.SIGSTOP)
+    freeze(c.process)
     commands = [a.cli("profile", *words) for words in (["summary"], ["dump", tmp_path])]
     (table, _), (wrote, warning) = (command.communicate() for command in commands)
     assert 'Node "c" is missing' in table

@@ -5,12 +5,11 @@ import os
 import re
 import secrets
 import shutil
-import signal
 import subprocess
 
 import numpy as np
 import pytest
-from harness import form, form_over, missing, output, until
+from harness import form, form_over, freeze, missing, output, until
 
 import p2pd
 
@@ -20,7 +19,7 @@ def test_status_and_a_timeout_name_a_frozen_trainer(site):
     trainer = b.trainer("g = p2pd.connect().group('job', 1, 2); f = g.irecv(0); print(); input()")
     group = a.connect().group("job", 0, 2)
     trainer.stdout.readline()
-    trainer.send_signal(signal.SIGSTOP)
+    freeze(trainer)
     group.isend(np.ones(1 << 20), 1)
     cause = 'rank 0 waits for rank 1; rank 1 on node "b" has not answered its daemon for'
     until(lambda: cause in a.run("status"), "the diagnosis")
@@ -102,7 +101,7 @@ def test_a_timeout_leads_through_a_group_that_timed_out_just_before(site):
     a, b = site.pair()
     middle = b.connect()
     first, second = form_over("first", [a.connect(), middle]), form_over("second", [middle, a.connect()])
-    earlier = second[0].ibarrier(timeout=0.4)
+    with pytest.raises(p2pd.TimeoutError):
+        second[0].barrier(timeout=0.4)
     with pytest.raises(p2pd.TimeoutError, match='in group "second", as its rank 0; there, rank 0 waits for rank 1'):
         first[0].barrier(timeout=0.6)
-    assert earlier.done()
