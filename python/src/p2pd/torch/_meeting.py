@@ -84,7 +84,8 @@ class Meeting:
         prefix = f"p2pd/{self.id}/{self._round + 1}/share"
 
         def hand_out(contributions: list[Any]) -> None:
-            self.store.multi_set([f"{prefix}/{rank}" for rank in range(self.size)], divide(contributions))
+            keys = [f"{prefix}/{rank}" for rank in range(self.size)]
+            self.store.multi_set(keys, divide(contributions))  # type: ignore[attr-defined,unused-ignore]
 
         self.decide(contribute, hand_out, dealer)
         return self.store.get(f"{prefix}/{self.rank}").decode()

@@ -20,6 +20,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from .._errors import DaemonError, Error
 from ._command import JobCommand
@@ -147,6 +148,6 @@ def _is_within_default_group(meeting: Meeting) -> bool:
     return _location(meeting.store) == _location(dist.distributed_c10d._get_default_store())
 
 
-def _location(store: dist.Store) -> list[Any]:
+def _location(store: Store) -> list[Any]:
     """Stores cannot be compared as objects, because splitting a group clones its store."""
     return [getattr(root_of(store), name, None) for name in ("host", "port", "path")]
