@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/proto"
 )
 
@@ -99,12 +100,10 @@ func (w window) drainWhole(ctx context.Context, out *spans) error {
 		defer cancel()
 		for {
 			delivered.Store(false)
-			select {
-			case <-copying.Done():
-				return
-			case <-time.After(stallPatience):
-			}
-			if !delivered.Load() {
+			waiting, release := awake.WithTimeout(copying, stallPatience)
+			<-waiting.Done()
+			release()
+			if copying.Err() != nil || !delivered.Load() {
 				return
 			}
 		}

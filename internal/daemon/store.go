@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"p2pd/internal/proto"
@@ -15,6 +16,13 @@ import (
 
 // maxHandles bounds one client's drafts and open versions.
 const maxHandles = 256
+
+// privatePublication is logged once, since a worker on another host has no way to learn it.
+const privatePublication = "these weights went to the job's own daemons, and end with the job: a worker can fetch them only on one of its hosts, " +
+	"with P2PD_SOCKET set to this socket; " + proto.JobRemedy
+
+// A job's own daemon is a process of its own.
+var publicationExplained sync.Once
 
 // handle is a draft, an upload or an open version. Only the session's goroutine moves its bytes.
 type handle interface {
@@ -28,13 +36,31 @@ type storeNetwork struct {
 	daemon *Daemon
 }
 
-func (n storeNetwork) Nodes() (nodes []string) {
-	live, _ := n.daemon.cluster.Members()
-	for _, m := range live {
-		nodes = append(nodes, m.Name)
+func (n storeNetwork) Members() (live, lost []string) {
+	liveMembers, lostMembers := n.daemon.cluster.Members()
+	for _, m := range liveMembers {
+		live = append(live, m.Name)
 	}
-	return nodes
+	for _, m := range lostMembers {
+		lost = append(lost, m.Name)
+	}
+	return live, lost
 }
+
+func (n storeNetwork) Unmet() error {
+	d := n.daemon
+	if err := d.cluster.Unmet(); err != nil {
+		return err
+	}
+	// The first node of a cluster needs no seed. After a restart the others join it again, if its port is the same.
+	findable := d.config.GossipPort != 0 && !d.config.Private
+	if findable && time.Since(d.started) < store.MeetingTime {
+		return fmt.Errorf("node %q has just started, and nodes that knew it before may be about to join it", d.config.Name)
+	}
+	return nil
+}
+
+func (n storeNetwork) Private() bool { return n.daemon.config.Private }
 
 // Ask tries twice, since the first question to a node that has restarted is what finds that out.
 func (n storeNetwork) Ask(ctx context.Context, patience time.Duration, node string, question, answer any) ([]byte, error) {
@@ -139,6 +165,9 @@ func (d *Daemon) serveStore(ctx context.Context, r proto.StoreRequest) (result a
 	case proto.StoreCommit, proto.StoreCommitMetadata:
 		if err = d.checkNodes(r.Drafts); err == nil {
 			result, size, err = d.store.Commit(ctx, key, store.Proposal{Drafts: r.Drafts, Metadata: r.Metadata, NewerThan: r.NewerThan})
+		}
+		if err == nil && d.config.Private {
+			publicationExplained.Do(func() { d.config.Log.Warn(privatePublication, "name", r.Name, "socket", d.config.Socket) })
 		}
 	case proto.StoreList:
 		result, err = d.store.List(ctx, key)

@@ -9,6 +9,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -67,7 +68,9 @@ func (s *Store) Commit(ctx context.Context, key Key, p Proposal) (number, bytes 
 	if len(l.tensors) == 0 {
 		return 0, 0, proto.Errorf(proto.Invalid, "there is nothing to publish: a version needs a tensor or a file")
 	}
-	if err := s.refresh(ctx, key); err != nil {
+	// A doubt that lasts is no reason to refuse: the silent nodes may be gone for good, and the number then rests on the clocks.
+	f, err := s.settle(ctx, key)
+	if err != nil {
 		return 0, 0, err
 	}
 	m.Number = s.nextNumber(key, p.NewerThan)
@@ -77,12 +80,13 @@ func (s *Store) Commit(ctx context.Context, key Key, p Proposal) (number, bytes 
 	}
 	rec := record{Key: key, Number: m.Number, ID: xxh3.Hash(encoded), Origin: s.config.Node, Published: time.Now().UTC().Truncate(time.Millisecond)}
 	rec.Bytes, rec.Tensors = l.measure()
-	err = s.detached(ctx, fmt.Sprint("commit ", rec.ID), func() error {
+	_, err = detached(ctx, s, fmt.Sprint("commit ", rec.ID), func() (any, error) {
 		if err := s.prepare(rec, encoded, l, &reserved); err != nil {
-			return err
+			return nil, err
 		}
-		s.broadcast(s.ctx, question{Action: askLearn, Key: key, History: history{Records: []record{rec}}}, l.publishers()...)
-		return nil
+		told := slices.AppendSeq(l.publishers(), maps.Keys(f.answered))
+		s.broadcast(s.ctx, question{Action: askLearn, Key: key, History: history{Records: []record{rec}}}, told...)
+		return nil, nil
 	})
 	if err != nil && ctx.Err() != nil {
 		return 0, 0, fmt.Errorf("version %d was being committed, and may yet appear", rec.Number)
@@ -113,11 +117,14 @@ func (s *Store) collect(ctx context.Context, key Key, p Proposal, reserved *allo
 }
 
 // nextNumber follows the clock, because that is all that outlives a restart of every node.
+// A node whose clock is behind goes by that of the last version, so it need not hear of each one to stay above it.
 func (s *Store) nextNumber(key Key, above int64) int64 {
-	place, _ := slices.BinarySearch(slices.Sorted(slices.Values(s.network.Nodes())), s.config.Node)
+	live, _ := s.network.Members()
+	place, _ := slices.BinarySearch(slices.Sorted(slices.Values(live)), s.config.Node)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	tick := max(time.Now().UnixMilli(), max(above, s.lastNumber, s.shelves[key].highest())/places+1)
+	sh := s.shelves[key]
+	tick := max(time.Now().UnixMilli(), sh.clock(), max(above, s.lastNumber, sh.highest())/places+1)
 	s.lastNumber = tick*places + int64(place%places)
 	return s.lastNumber
 }

@@ -3,11 +3,12 @@ package store
 import (
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/stripe"
 )
 
-// maxFeeds bounds the passes of other nodes that are served at once. One past it tries elsewhere.
-const maxFeeds = 4096
+// maxFeeds allows for 4,096 nodes that fetch at once, each with a pass and two reservations. One past it tries elsewhere.
+const maxFeeds = 3 * 4096
 
 type feedID struct {
 	node     string
@@ -29,12 +30,12 @@ func (s *Store) heardWant(node string, m message) {
 	f := s.feeds[id]
 	if r := s.replicas[m.version]; f == nil && r != nil && !r.deleted && len(s.feeds) < maxFeeds {
 		f = &feed{feedID: id, replica: r, base: s.replicas[m.base], parked: map[int]int{}, sending: map[int]bool{}}
-		if s.feeds[id], r.feeds[f], r.used = f, true, time.Now(); f.base != nil {
+		if s.feeds[id], r.feeds[f], r.used = f, true, awake.Now(); f.base != nil {
 			f.base.underlies++
 		}
 	}
 	if f != nil {
-		f.used = time.Now()
+		f.used = awake.Now()
 	}
 	var lacks []wanted
 	for _, w := range m.pieces {
@@ -68,7 +69,7 @@ func (s *Store) put(f *feed, w wanted) {
 	if f.base.has(w.base) && len(f.base.pieces[w.base].memory) == len(c.Data) {
 		c.Base = f.base.pieces[w.base].memory
 	}
-	f.sending[w.piece], f.used = true, time.Now()
+	f.sending[w.piece], f.used = true, awake.Now()
 	s.network.Put(f.node, c)
 }
 
@@ -112,7 +113,7 @@ func (s *Store) Sent(node string, key stripe.Key) {
 	defer s.mu.Unlock()
 	if f := s.feeds[feedID{node, key.Transfer}]; f != nil {
 		delete(f.sending, int(key.Offset))
-		f.used = time.Now()
+		f.used = awake.Now()
 	}
 }
 

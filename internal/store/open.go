@@ -1,17 +1,22 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/proto"
 )
 
 // A waiting worker is told of a new version. It also asks again, at growing intervals, in case its node was out of reach then.
 const firstRefresh, slowestRefresh = 200 * time.Millisecond, 5 * time.Second
+
+// slowestDoubtful is the longest interval while the node is in doubt, since nobody will tell it when that is over.
+const slowestDoubtful = time.Second
 
 // Wish is what a worker wants: the fields of proto.StoreRequest.
 type Wish struct {
@@ -28,7 +33,10 @@ type Lost struct {
 
 func (l *Lost) Error() string { return fmt.Sprintf("version %d is lost: %s", l.Version, l.Cause) }
 
-var errDeleted = errors.New("it was deleted")
+var (
+	errDeleted    = errors.New("it was deleted")
+	errUnanswered = errors.New("not every node has said which versions it knows")
+)
 
 // Open waits for the newest version that the wish allows, and until this node holds every piece that it needs.
 // If ctx ends, the error says what it was waiting for, and the pieces keep coming.
@@ -54,36 +62,67 @@ func (s *Store) Open(ctx context.Context, key Key, w Wish) (*View, error) {
 	}
 }
 
+// await returns the newest version that the wish allows, once the other nodes have left no doubt that it is.
 func (s *Store) await(ctx context.Context, key Key, w Wish) (record, error) {
 	if w.Version != 0 {
 		return s.find(ctx, key, w.Version)
 	}
-	due := time.After(0)
-	for pause, fresh := firstRefresh, false; ; {
+	doubt := errUnanswered
+	due, pause, since := time.After(0), firstRefresh, awake.Now()
+	for {
 		s.mu.Lock()
 		rec, found := s.choose(key, w)
-		newest, known := s.choose(key, Wish{})
 		learned := s.learned
 		s.mu.Unlock()
-		// One that names its version can do with any later, so it does not wait for nodes that are slow to answer.
-		if found && (fresh || w.NewerThan > 0) {
+		if found && doubt == nil {
 			return rec, nil
 		}
+		// A worker that names its version has one to serve meanwhile, and expects to wait.
+		if found && w.NewerThan == 0 && !errors.Is(doubt, errUnanswered) && awake.Since(since) > s.config.Grace {
+			return rec, proto.Errorf(proto.PeerLost, "%v; the newest version that it knows is %d, which can be fetched by that number", doubt, rec.Number)
+		}
+
 		select {
 		case <-learned:
 		case <-due:
-			fresh = s.refresh(ctx, key) == nil
-			due, pause = time.After(pause), min(2*pause, slowestRefresh)
-		case <-ctx.Done():
-			switch {
-			case found:
-				return rec, errors.New("not every node has said whether it has a newer version")
-			case known:
-				return rec, fmt.Errorf("the newest version is %d", newest.Number)
+			// Once the nodes have answered, whatever is learned is at least as new as anything from before this call.
+			f, err := s.refresh(ctx, key)
+			if err == nil && doubt != nil {
+				doubt = f.doubt()
 			}
-			return rec, errors.New("no node knows a version of this name under this token")
+			due, pause = time.After(pause), min(2*pause, slowestRefresh)
+			if doubt != nil {
+				pause = min(pause, slowestDoubtful)
+			}
+		case <-ctx.Done():
+			return rec, s.explainWait(key, doubt)
 		}
 	}
+}
+
+// explainWait says why a fetch has not found its version.
+func (s *Store) explainWait(key Key, doubt error) error {
+	s.mu.Lock()
+	newest, known := s.choose(key, Wish{})
+	s.mu.Unlock()
+	doubt = cmp.Or(s.unmet(), doubt)
+	switch {
+	case doubt != nil && known:
+		return fmt.Errorf("%w; the newest version that it knows is %d", doubt, newest.Number)
+	case doubt != nil:
+		return doubt
+	case known:
+		return fmt.Errorf("the newest version is %d", newest.Number)
+	}
+	return errors.New("no node knows a version of this name under this token" + s.elsewhere())
+}
+
+// elsewhere ends the error for a name that this cluster does not know, with where it may have been published.
+func (s *Store) elsewhere() string {
+	if s.network.Private() {
+		return "; this daemon is a job's own, and sees only what that job publishes; " + proto.JobRemedy
+	}
+	return cmp.Or(proto.JobHint(), "; if it was published to a PyTorch job's own daemons, only that job sees it; "+proto.JobRemedy)
 }
 
 // choose needs s.mu.
@@ -98,28 +137,33 @@ func (s *Store) choose(key Key, w Wish) (record, bool) {
 	return record{}, false
 }
 
-// find waits only for silent nodes, and on a node that has just started and does not know the others yet.
+// find waits only for nodes that are silent, or that this one has yet to meet.
 func (s *Store) find(ctx context.Context, key Key, number int64) (record, error) {
 	if rec, held := s.holds(key, number); held {
 		return rec, nil
 	}
 	var f findings
-	for since := time.Now(); ; {
-		settled := time.Since(s.started) > quickPatience
-		f = s.survey(ctx, key, f.mayReturn()...)
+	for since := awake.Now(); ; {
+		f = s.canvass(ctx, key, f.mayReturn()...)
 		if i := slices.IndexFunc(f.holdings, func(h holding) bool { return h.Number == number }); i >= 0 {
 			return f.holdings[i].record, nil
 		}
 		s.mu.Lock()
-		deleted := s.shelves[key].isDeleted(number)
+		known, deleted := s.shelves[key] != nil, s.shelves[key].isDeleted(number)
 		s.mu.Unlock()
 		switch {
 		case ctx.Err() != nil:
-			return record{}, errors.New("no node has said that it holds this version")
+			return record{}, cmp.Or(f.unmet, errors.New("no node has said that it holds this version"))
 		case deleted:
 			return record{}, &Lost{number, errDeleted.Error()}
-		case settled && (len(f.mayReturn()) == 0 || time.Since(since) > s.config.Grace):
-			return record{}, &Lost{number, "no node holds it under this token: it was given up for newer ones, went with a restart, or never was" + f.silence()}
+		case f.unmet != nil && awake.Since(since) > MeetingTime:
+			return record{}, f.unmet
+		case f.unmet == nil && (len(f.mayReturn()) == 0 || awake.Since(since) > s.config.Grace):
+			cause := "no node holds it under this token: it was given up for newer ones, went with a restart, or never was" + f.silence()
+			if !known {
+				cause += s.elsewhere()
+			}
+			return record{}, &Lost{number, cause}
 		}
 		sleep(ctx, firstRefresh)
 	}
@@ -144,6 +188,9 @@ func sleep(ctx context.Context, pause time.Duration) {
 }
 
 func (s *Store) open(ctx context.Context, rec record, w Wish) (*View, error) {
+	if _, held := s.holds(rec.Key, rec.Number); !held {
+		defer s.reserve([]string{rec.Origin}, rec.ID, 0)() // a pull makes its own, but only once the manifest is here
+	}
 	r, err := s.obtain(ctx, rec)
 	if err != nil {
 		return nil, err
@@ -173,14 +220,14 @@ func (s *Store) obtain(ctx context.Context, rec record) (*replica, error) {
 		r := s.replicas[rec.ID]
 		if r != nil {
 			r.users++
-			r.awaited, r.used = false, time.Now()
+			r.awaited, r.used = false, awake.Now()
 		}
 		s.mu.Unlock()
 		if r != nil {
 			return r, nil
 		}
-		err := s.detached(ctx, fmt.Sprint("load ", rec.ID), func() error {
-			return s.persist(s.ctx, rec, []string{rec.Origin}, func(holders []holding) (bool, error) { return s.loadFromAny(rec, holders) })
+		_, err := detached(ctx, s, fmt.Sprint("load ", rec.ID), func() (any, error) {
+			return nil, s.persist(s.ctx, rec, []string{rec.Origin}, func(holders []holding) (bool, error) { return s.loadFromAny(rec, holders) })
 		})
 		if err != nil && ctx.Err() != nil {
 			return nil, fmt.Errorf("the manifest of version %d has not arrived from node %q", rec.Number, rec.Origin)
@@ -223,7 +270,7 @@ func (s *Store) complete(ctx context.Context, r *replica, pieces []int) error {
 		case r.deleted:
 			err = errDeleted
 		case len(pieces) == 0:
-			r.settled, r.used = true, time.Now()
+			r.settled, r.used = true, awake.Now()
 			s.sweep(r.Key)
 		case p != nil && p.err != nil && slices.ContainsFunc(pieces, p.wants):
 			err = p.err

@@ -11,6 +11,7 @@ import (
 
 	"github.com/zeebo/xxh3"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/fifo"
 	"p2pd/internal/stripe"
 )
@@ -34,14 +35,13 @@ type pass struct {
 	ahead   []string
 	holders []holding
 
-	fresh    []int           // not yet asked for
-	again    fifo.Queue[int] // to be asked for at their next node
-	tried    map[int]int     // by piece: how many nodes
-	sources  map[string]*source
-	flying   int
-	gained   int
-	setback  error
-	reserved time.Time
+	fresh   []int           // not yet asked for
+	again   fifo.Queue[int] // to be asked for at their next node
+	tried   map[int]int     // by piece: how many nodes
+	sources map[string]*source
+	flying  int
+	gained  int
+	setback error
 }
 
 // source is a node that one pass asks.
@@ -84,7 +84,6 @@ func (p *pass) run(ctx context.Context) (progress bool, err error) {
 	missing := len(p.fresh)
 	watch := time.NewTicker(watchTick)
 	defer watch.Stop()
-	p.reserve()
 	for p.request(); p.flying > 0 && ctx.Err() == nil; p.request() {
 		select {
 		case <-ctx.Done():
@@ -134,7 +133,7 @@ func (p *pass) request() {
 	}
 	for src, pieces := range wants {
 		p.want(src, pieces)
-		src.heard = time.Now()
+		src.heard = awake.Now()
 		s.mu.Lock()
 		p.asking = src.node
 		s.mu.Unlock()
@@ -143,16 +142,6 @@ func (p *pass) request() {
 
 func (p *pass) want(src *source, pieces []wanted) {
 	p.store.tell(src.node, message{kind: kindWant, transfer: src.transfer, version: p.replica.ID, base: p.baseID(), patient: slices.Contains(p.ahead, src.node), pieces: pieces})
-}
-
-// reserve has the publishers keep their shards, although it may be long before they are asked for.
-func (p *pass) reserve() {
-	p.reserved = time.Now()
-	for _, node := range p.replica.layout.publishers() {
-		if src := p.source(node); src != nil {
-			p.want(src, nil)
-		}
-	}
 }
 
 func (p *pass) nextSource(piece int) *source {
@@ -218,7 +207,7 @@ func (p *pass) digest() {
 		case !src.awaited[e.landed]:
 		case p.restore(src, e.landed):
 			delete(src.awaited, e.landed)
-			src.heard = time.Now()
+			src.heard = awake.Now()
 			p.flying--
 			p.gain(e.landed)
 		default:
@@ -262,16 +251,13 @@ func (p *pass) retry(src *source, piece int) {
 }
 
 func (p *pass) watch() {
-	if time.Since(p.reserved) > abandonedAfter/3 {
-		p.reserve()
-	}
 	for _, src := range p.sources {
 		if len(src.awaited) == 0 {
 			continue
 		}
 		if err := p.store.network.Unreachable(src.node); err != nil {
 			p.drop(src, err)
-		} else if time.Since(src.heard) > stallLimit {
+		} else if awake.Since(src.heard) > stallLimit {
 			p.drop(src, errStalled)
 		}
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/proto"
 )
 
@@ -120,6 +121,7 @@ func (p *pull) wants(piece int) bool {
 
 func (p *pull) run(ctx context.Context) error {
 	s, r := p.store, p.replica
+	defer s.reserve(r.layout.publishers(), r.ID, p.baseID())()
 	return s.persist(ctx, r.record, r.layout.publishers(), func(holders []holding) (bool, error) {
 		pass := &pass{pull: p, ahead: p.joinChain(ctx, holders), holders: holders, sources: map[string]*source{}, tried: map[int]int{}}
 		return pass.run(ctx)
@@ -137,10 +139,10 @@ func (p *pull) baseID() uint64 {
 // It gives up when nobody has what is missing, or when those who might have been out of reach for the grace period.
 func (s *Store) persist(ctx context.Context, rec record, publishers []string, round func([]holding) (progress bool, err error)) error {
 	f := findings{holdings: []holding{{record: rec, Node: rec.Origin}}}
-	for barren, since := 0, time.Now(); ; {
+	for barren, since := 0, awake.Now(); ; {
 		progress, err := round(f.of(rec.ID))
 		if barren++; progress {
-			barren, since = 0, time.Now()
+			barren, since = 0, awake.Now()
 		}
 		_, final := errors.AsType[*proto.Error](err)
 		switch {
@@ -150,7 +152,7 @@ func (s *Store) persist(ctx context.Context, rec record, publishers []string, ro
 			return ctx.Err()
 		case errors.Is(err, errNowhere) && barren > 2 && len(f.mayReturn()) == 0:
 			return fmt.Errorf("%w: node %q published it, and has restarted, stopped or given it up since%s", err, rec.Origin, f.silence())
-		case time.Since(since) > s.config.Grace && barren > 2:
+		case awake.Since(since) > s.config.Grace && barren > 2:
 			return fmt.Errorf("nothing has arrived for %v: %w%s", s.config.Grace, err, f.silence())
 		case barren > 1:
 			sleep(ctx, retryPause)
@@ -191,7 +193,7 @@ func (p *pull) end(err error) {
 	}
 	s.serveParked(r, p.pieces)
 	if r.pull, p.err = nil, err; err == nil {
-		r.settled, r.used = true, time.Now()
+		r.settled, r.used = true, awake.Now()
 	}
 	p.use(-1)
 	s.sweep(r.Key)

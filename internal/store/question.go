@@ -53,7 +53,8 @@ type question struct {
 	Base    uint64  `json:",omitzero"`
 	Needs   uint64  `json:",omitzero"`
 
-	patience time.Duration // for the answer, if not quickPatience
+	patience time.Duration   // for the answer, if not quickPatience
+	lost     map[string]bool // the nodes that get only lostPatience
 }
 
 type answer struct {
@@ -67,6 +68,9 @@ type answer struct {
 
 func (s *Store) ask(ctx context.Context, node string, q question) (a answer, err error) {
 	patience := cmp.Or(q.patience, quickPatience)
+	if q.lost[node] {
+		patience = lostPatience
+	}
 	if err := s.network.Unreachable(node); err != nil {
 		return a, fmt.Errorf("it is %w", err)
 	}
@@ -116,7 +120,8 @@ func (s *Store) askEach(ctx context.Context, nodes []string, q question) (answer
 
 // broadcast asks the members, and also nodes that gossip may have lost while links have not.
 func (s *Store) broadcast(ctx context.Context, q question, also ...string) (map[string]answer, map[string]error) {
-	return s.askEach(ctx, slices.Compact(slices.Sorted(slices.Values(slices.Concat(s.network.Nodes(), also)))), q)
+	live, _ := s.network.Members()
+	return s.askEach(ctx, slices.Compact(slices.Sorted(slices.Values(slices.Concat(live, also)))), q)
 }
 
 func inParallel(ctx context.Context, count int, f func(context.Context, int) error) error {

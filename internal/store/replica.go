@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/zeebo/xxh3"
+
+	"p2pd/internal/awake"
 )
 
 // noPiece stands where a piece's number would.
@@ -48,7 +50,7 @@ type piece struct {
 // hold adds a replica with no pieces, unless there is one. Either way it has one more user.
 // The room that was reserved for its manifest, if any, passes to it.
 func (s *Store) hold(rec record, encoded []byte, l *layout, hidden bool, reserved *allowance) (*replica, error) {
-	r := &replica{record: rec, manifest: encoded, layout: l, pieces: make([]piece, len(l.sizes)), feeds: map[*feed]bool{}, hidden: hidden, used: time.Now()}
+	r := &replica{record: rec, manifest: encoded, layout: l, pieces: make([]piece, len(l.sizes)), feeds: map[*feed]bool{}, hidden: hidden, used: awake.Now()}
 	for _, i := range piecesOf(l.tensors) {
 		r.pieces[i].needed = true
 		r.missing++

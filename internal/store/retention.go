@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"slices"
 	"time"
+
+	"p2pd/internal/awake"
 )
 
 const (
@@ -17,7 +19,7 @@ const (
 func (s *Store) sweep(key Key) {
 	newer, newerWhole := 0, false
 	for _, r := range slices.Clone(s.named[key]) {
-		idle, wanted := time.Since(r.used), false
+		idle, wanted := awake.Since(r.used), false
 		switch {
 		case r.hidden, r.awaited && !r.deleted:
 			wanted = idle < abandonedAfter+loadTime(r.manifest)
@@ -98,7 +100,7 @@ func (s *Store) tidy() {
 		}
 		s.mu.Lock()
 		for _, f := range s.feeds {
-			if time.Since(f.used) > abandonedAfter {
+			if awake.Since(f.used) > abandonedAfter {
 				s.endFeed(f, true)
 			}
 		}

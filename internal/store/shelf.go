@@ -34,6 +34,8 @@ type history struct {
 type shelf struct {
 	history
 	used time.Time
+	// raised is when highest last rose. Only the time since then is used, so no change of the clock affects it.
+	raised time.Time
 }
 
 func (sh *shelf) isDeleted(number int64) bool {
@@ -51,6 +53,14 @@ func (sh *shelf) highest() int64 {
 	return highest
 }
 
+// clock is the time in milliseconds by the clock that the highest number came from, at the least.
+func (sh *shelf) clock() int64 {
+	if sh == nil || sh.raised.IsZero() {
+		return 0
+	}
+	return sh.highest()/places + time.Since(sh.raised).Milliseconds()
+}
+
 func sortRecords(records []record) []record {
 	slices.SortFunc(records, func(a, b record) int { return cmp.Or(cmp.Compare(a.Number, b.Number), cmp.Compare(a.ID, b.ID)) })
 	return slices.CompactFunc(records, func(a, b record) bool { return a.ID == b.ID })
@@ -64,6 +74,7 @@ func (s *Store) learn(key Key, h history) {
 		return
 	}
 	sh := s.shelf(key)
+	before, known := sh.highest(), sh.Records
 	sh.Through = max(sh.Through, h.Through)
 	sh.Deleted = last(slices.Compact(slices.Sorted(slices.Values(slices.Concat(sh.Deleted, h.Deleted)))), maxDeleted)
 	records := slices.DeleteFunc(slices.Concat(sh.Records, h.Records), func(rec record) bool { return sh.isDeleted(rec.Number) })
@@ -73,6 +84,9 @@ func (s *Store) learn(key Key, h history) {
 		}
 	}
 	sh.Records = slices.Clone(last(sortRecords(records), maxRecords))
+	if sh.highest() > before {
+		sh.raised = time.Now()
+	}
 	for _, r := range s.named[key] {
 		if sh.isDeleted(r.Number) {
 			if r.hidden, r.deleted = false, true; r.pull != nil {
@@ -81,8 +95,10 @@ func (s *Store) learn(key Key, h history) {
 		}
 	}
 	s.sweep(key)
-	close(s.learned)
-	s.learned = make(chan struct{})
+	if !slices.EqualFunc(known, sh.Records, func(a, b record) bool { return a.ID == b.ID }) {
+		close(s.learned)
+		s.learned = make(chan struct{})
+	}
 }
 
 func (s *Store) shelf(key Key) *shelf {

@@ -2,15 +2,17 @@
 //
 // A version's life, a file each:
 //
-//	draft.go      each publishing rank writes its tensors or shards into its own node's memory
-//	commit.go     one node joins the drafts into a manifest, numbers it, and tells every node
-//	open.go       a worker waits for a version, and for the pieces of it that it needs
-//	pull.go       its node finds where they are
-//	chain.go      it takes its place among the nodes that fetch
-//	pass.go       it asks for them, and verifies each
-//	feed.go       a node that has a piece, or gets it, sends it on, or its difference from the version before
-//	view.go       the worker reads whole tensors, however they were sharded
-//	retention.go  it is let go
+//	draft.go        each publishing rank writes its tensors or shards into its own node's memory
+//	commit.go       one node joins the drafts into a manifest, numbers it, and tells every node
+//	newest.go       before that, and before a fetch, the node asks the others which version is the newest
+//	open.go         a worker waits for a version, and for the pieces of it that it needs
+//	pull.go         its node finds where they are
+//	reservation.go  it has the publishers keep the version meanwhile
+//	chain.go        it takes its place among the nodes that fetch
+//	pass.go         it asks for them, and verifies each
+//	feed.go         a node that has a piece, or gets it, sends it on, or its difference from the version before
+//	view.go         the worker reads whole tensors, however they were sharded
+//	retention.go    it is let go
 //
 // No node is in charge of a name, and nothing is on disk.
 package store
@@ -46,10 +48,14 @@ type Config struct {
 	Grace time.Duration
 }
 
-// Network reaches the stores of other nodes. All but the first two methods are those of link.Endpoint, and never call back.
+// Network reaches the stores of other nodes. All but the first four methods are those of link.Endpoint, and never call back.
 type Network interface {
-	// Nodes returns the live members, this node included.
-	Nodes() []string
+	// Members returns the live nodes, this one included, and those that gossip has lost.
+	Members() (live, lost []string)
+	// Unmet is for a node that has met no other. It returns why there may be some all the same, or nil.
+	Unmet() error
+	// Private reports whether the nodes are a job's own.
+	Private() bool
 	// Ask reaches a node's Answer, and waits.
 	Ask(ctx context.Context, patience time.Duration, node string, question, answer any) (bulk []byte, err error)
 
@@ -65,7 +71,6 @@ type Network interface {
 type Store struct {
 	config  Config
 	network Network
-	started time.Time
 	ctx     context.Context // ends with Close
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
@@ -80,7 +85,8 @@ type Store struct {
 	named      map[Key][]*replica  // newest first
 	feeds      map[feedID]*feed
 	sources    map[uint64]*source // by transfer
-	learned    chan struct{}      // closed, and replaced, when a shelf has changed
+	learned    chan struct{}      // closed, and replaced, when a shelf's records have changed
+	company    map[string]bool    // the nodes that answered when last a majority did; nil until then
 	lastNumber int64
 	transfers  uint64
 	answering  int
@@ -89,7 +95,7 @@ type Store struct {
 // New returns an empty store.
 func New(config Config, network Network) *Store {
 	s := &Store{
-		config: config, network: network, started: time.Now(), learned: make(chan struct{}), transfers: firstTransfer + uint64(time.Now().UnixMicro()),
+		config: config, network: network, learned: make(chan struct{}), transfers: firstTransfer + uint64(time.Now().UnixMicro()),
 		drafts: map[uint64]*Draft{}, shelves: map[Key]*shelf{}, replicas: map[uint64]*replica{}, named: map[Key][]*replica{},
 		feeds: map[feedID]*feed{}, sources: map[uint64]*source{},
 	}
@@ -121,22 +127,24 @@ func (s *Store) spawn(work func()) bool {
 }
 
 // detached runs work for as long as it takes, and waits for it only until ctx ends. Calls with one key share one run.
-func (s *Store) detached(ctx context.Context, key string, work func() error) error {
-	outcome := make(chan error, 1)
+func detached[T any](ctx context.Context, s *Store, key string, work func() (T, error)) (T, error) {
+	var none T
+	outcome := make(chan singleflight.Result, 1)
 	s.mu.Lock()
 	running := s.spawn(func() {
-		_, err, _ := s.shared.Do(key, func() (any, error) { return nil, work() })
-		outcome <- err
+		result, err, _ := s.shared.Do(key, func() (any, error) { return work() })
+		outcome <- singleflight.Result{Val: result, Err: err}
 	})
 	s.mu.Unlock()
 	if !running {
-		return s.ctx.Err()
+		return none, s.ctx.Err()
 	}
 	select {
-	case err := <-outcome:
-		return err
+	case ended := <-outcome:
+		result, _ := ended.Val.(T)
+		return result, ended.Err
 	case <-ctx.Done():
-		return ctx.Err()
+		return none, ctx.Err()
 	}
 }
 

@@ -3,9 +3,9 @@ package store
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	"p2pd/internal/proto"
 )
@@ -20,7 +20,13 @@ type holding struct {
 // findings is what the nodes have said of a name, or of all names of a scope.
 type findings struct {
 	holdings []holding // by node
+	answered map[string]bool
 	silent   map[string]error
+
+	// These are set by a canvass.
+	began    time.Time
+	unmet    error
+	doubtful bool
 }
 
 // report needs s.mu.
@@ -42,10 +48,16 @@ func (s *Store) report(key Key) (a answer) {
 
 // survey asks every node, and learns what they know. A node that missed a deletion is corrected.
 func (s *Store) survey(ctx context.Context, key Key, also ...string) findings {
-	answers, silent := s.broadcast(ctx, question{Action: askReport, Key: key}, also...)
-	f := findings{silent: silent}
+	return s.surveyWith(ctx, question{Action: askReport, Key: key}, also)
+}
+
+func (s *Store) surveyWith(ctx context.Context, q question, also []string) findings {
+	key := q.Key
+	answers, silent := s.broadcast(ctx, q, also...)
+	f := findings{answered: map[string]bool{}, silent: silent}
 	var all history
 	for _, node := range slices.Sorted(maps.Keys(answers)) {
+		f.answered[node] = true
 		h := answers[node].History
 		all = history{append(all.Records, h.Records...), append(all.Deleted, h.Deleted...), max(all.Through, h.Through)}
 		f.holdings = append(f.holdings, answers[node].Holdings...)
@@ -73,17 +85,15 @@ func (s *Store) survey(ctx context.Context, key Key, also ...string) findings {
 	return f
 }
 
-// refresh is a survey that the node's clients share.
-func (s *Store) refresh(ctx context.Context, key Key) error {
-	return s.detached(ctx, fmt.Sprint("refresh ", key), func() error { s.survey(s.ctx, key); return nil })
-}
-
 func (f findings) of(id uint64) []holding {
 	return slices.DeleteFunc(slices.Clone(f.holdings), func(h holding) bool { return h.ID != id })
 }
 
 func (f findings) inventory() proto.Inventory {
 	in := proto.Inventory{Versions: []proto.StoredVersion{}, Silent: append([]string{}, slices.Sorted(maps.Keys(f.silent))...)}
+	if doubt := f.doubt(); doubt != nil {
+		in.Doubt = doubt.Error()
+	}
 	slices.SortStableFunc(f.holdings, func(a, b holding) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Number, b.Number)) })
 	for i, h := range f.holdings {
 		if i == 0 || h.ID != f.holdings[i-1].ID {
@@ -102,12 +112,16 @@ func (f findings) inventory() proto.Inventory {
 
 // List returns the versions that any node holds.
 func (s *Store) List(ctx context.Context, key Key) (proto.Inventory, error) {
-	return s.survey(ctx, key).inventory(), ctx.Err()
+	f, err := s.settle(ctx, key)
+	return f.inventory(), err
 }
 
 // Delete removes one version from every node, or with 0, all of a name. It returns those that some node held.
 func (s *Store) Delete(ctx context.Context, key Key, number int64) (proto.Inventory, error) {
-	f := s.survey(ctx, key)
+	f, err := s.settle(ctx, key)
+	if err != nil {
+		return proto.Inventory{}, err
+	}
 	f.holdings = slices.DeleteFunc(f.holdings, func(h holding) bool { return number != 0 && h.Number != number })
 	s.mu.Lock()
 	_, known := s.choose(key, Wish{Version: number})
@@ -119,9 +133,11 @@ func (s *Store) Delete(ctx context.Context, key Key, number int64) (proto.Invent
 	switch {
 	case ctx.Err() != nil:
 		return proto.Inventory{}, ctx.Err()
+	case !known && len(f.holdings) == 0 && f.doubtful:
+		return proto.Inventory{}, f.doubt()
 	case !known && len(f.holdings) == 0:
 		return proto.Inventory{}, proto.Errorf(proto.Invalid, "no node has such a version under this token")
 	}
-	_, f.silent = s.broadcast(ctx, question{Action: askLearn, Key: key, History: deletion})
+	_, f.silent = s.broadcast(ctx, question{Action: askLearn, Key: key, History: deletion}, slices.Collect(maps.Keys(f.answered))...)
 	return f.inventory(), ctx.Err()
 }

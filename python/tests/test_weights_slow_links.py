@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import PATIENCE, form_over, until
+from harness import PATIENCE, form_over, freeze, until
 
 import p2pd
 from netlab import Cluster, Lab
@@ -57,6 +57,19 @@ def test_a_slow_fetch_ends_although_a_full_store_has_moved_on(lab, pool):
     assert (fetching.result().version, fetching.result()["w"] == noise(0)) == (first, True)
 
 
+def test_a_slow_fetch_keeps_its_version_while_the_publisher_is_briefly_out_of_reach(lab, pool):
+    _, (trainer, worker, _) = start(lab, "--store-keep=1")
+    first = trainer.publish("m", {"w": noise(0)})
+    fetching = begin_fetch(lab, pool, worker)
+    trainer.publish("m", {"w": b"later"})
+    lab.netlab("cut", 1, 1)
+    with pytest.raises(p2pd.PeerLostError, match="out of reach"):  # by then the fetch has found that too
+        worker.versions("m")
+    lab.netlab("heal", 1, 1)
+    let_go(lab)
+    assert fetching.result().version == first
+
+
 def test_a_slow_fetch_finds_the_shards_that_it_asks_for_last(lab, pool):
     _, (*trainers, worker) = start(lab)
     groups, large = form_over("ranks", trainers), noise(0, 130 * MIB)  # more than is asked for at once
@@ -92,7 +105,7 @@ def test_a_version_is_not_lost_while_its_only_holder_is_silent(lab):
     version = holder.fetch("m", version=trainer.publish("m", {"w": b"kept"})).version
     trainer.close()
     cluster.daemons[1].kill()
-    cluster.daemons[2].send_signal(signal.SIGSTOP)
+    freeze(cluster.daemons[2])
     with ThreadPoolExecutor() as pool:
         fetches = [
             pool.submit(worker.fetch, "m", timeout=8, **wish) for wish in ({"newer_than": 1}, {"version": version})

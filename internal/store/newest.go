@@ -1,0 +1,137 @@
+package store
+
+// No node is in charge of a name, so a node finds the newest version by asking the others, each time.
+// It can rely on what they say in any of these cases, and is in doubt otherwise:
+//
+//   - Every node has answered, or is known to have lost its daemon.
+//   - The node that committed the newest known version has answered. That is where the next one usually comes from.
+//   - That node has left the cluster, and most of the nodes that answered last time have answered again.
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"p2pd/internal/awake"
+	"p2pd/internal/proto"
+)
+
+const (
+	// MeetingTime is how long nodes that can reach each other take to meet, after a start or after a cut.
+	MeetingTime = 5 * time.Second
+	// lostPatience is for a node that gossip has lost. It is short because that is usually right.
+	lostPatience = time.Second
+)
+
+// canvass is a survey that also reaches the nodes from which this one may have been cut off, and says whether it can be relied on.
+func (s *Store) canvass(ctx context.Context, key Key, also ...string) findings {
+	unmet := s.unmet() // first, since a node that is met during the survey is not asked
+	live, lost := s.network.Members()
+	s.mu.Lock()
+	origins := s.origins(key)
+	lost = slices.DeleteFunc(lost, func(node string) bool { return s.company != nil && !s.company[node] && !origins[node] })
+	s.mu.Unlock()
+
+	f := s.surveyWith(ctx, question{Action: askReport, Key: key, lost: setOf(lost)}, slices.Concat(lost, also))
+	f.unmet = unmet
+	if ctx.Err() != nil {
+		return f
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	silent := setOf(f.mayReturn())
+	majority := len(f.answered) > len(silent)
+	origins = s.origins(key)
+	f.doubtful = len(origins) == 0 && !majority
+	for origin := range origins {
+		awaited := silent[origin] && slices.Contains(live, origin)
+		f.doubtful = f.doubtful || awaited || !f.answered[origin] && !majority
+	}
+	if majority && unmet == nil {
+		s.company = f.answered
+	}
+	return f
+}
+
+func setOf(nodes []string) map[string]bool {
+	set := map[string]bool{}
+	for _, node := range nodes {
+		set[node] = true
+	}
+	return set
+}
+
+// origins returns the node that committed the newest known version of a name, or of each name of a scope. It needs s.mu.
+func (s *Store) origins(key Key) map[string]bool {
+	shelves := map[Key]*shelf{key: s.shelves[key]}
+	if key.Name == "" {
+		shelves = maps.Clone(s.shelves)
+	}
+	origins := map[string]bool{}
+	for other, sh := range shelves {
+		if other.Scope == key.Scope && sh != nil && len(sh.Records) > 0 {
+			origins[sh.Records[len(sh.Records)-1].Origin] = true
+		}
+	}
+	return origins
+}
+
+// unmet returns why this node knows no other although there may be some.
+func (s *Store) unmet() error {
+	live, lost := s.network.Members()
+	if len(live)+len(lost) > 1 {
+		return nil
+	}
+	cause := s.network.Unmet()
+	if cause == nil {
+		return nil
+	}
+	return proto.Errorf(proto.PeerLost, "the versions of other nodes cannot be known: %v", cause)
+}
+
+// doubt returns why other nodes may well know of newer versions, or nil.
+func (f findings) doubt() error {
+	if f.unmet != nil || !f.doubtful {
+		return f.unmet
+	}
+	return proto.Errorf(proto.PeerLost, "this node may be cut off from newer versions%s", f.silence())
+}
+
+// refresh is a canvass that the node's clients share, and that has begun after this call.
+func (s *Store) refresh(ctx context.Context, key Key) (findings, error) {
+	called := awake.Now()
+	for {
+		f, err := detached(ctx, s, fmt.Sprint("refresh ", key), func() (findings, error) {
+			began := awake.Now()
+			f := s.canvass(s.ctx, key)
+			f.began = began
+			return f, s.ctx.Err()
+		})
+		if err != nil || !f.began.Before(called) {
+			f.holdings = slices.Clone(f.holdings) // the caller may change them
+			return f, err
+		}
+	}
+}
+
+// settle repeats refresh until there is no doubt, or until nodes that were only just cut off or started would have answered.
+// It fails on a node that has met no other.
+func (s *Store) settle(ctx context.Context, key Key) (findings, error) {
+	var doubt error
+	for since := awake.Now(); ; sleep(ctx, firstRefresh) {
+		f, err := s.refresh(ctx, key)
+		if err != nil && doubt != nil {
+			return f, doubt // it says what the caller has been waiting for
+		}
+		if err != nil {
+			return f, err
+		}
+		doubt = f.doubt()
+		if doubt == nil || f.began.Sub(since) > MeetingTime {
+			return f, f.unmet
+		}
+	}
+}
