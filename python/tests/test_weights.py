@@ -67,6 +67,17 @@ def test_every_kind_of_array_comes_back_as_it_went(ends):
     assert same(got, tensors)
 
 
+def test_metadata_comes_back_with_its_version(ends):
+    trainer, worker = ends
+    for metadata in ({"step": 2**70, "note": "<é\udcff>", "more": [0.1, None, True, {}]}, 0, {}):
+        trainer.publish("m", {"w": b"1"}, metadata=metadata)
+        assert worker.fetch("m").metadata == worker.fetch("m", lazy=True).metadata == metadata
+    trainer.publish("m", {"w": b"1"})
+    assert worker.fetch("m", out={"w": bytearray(1)}).metadata == {}
+    with pytest.raises(p2pd.LimitError, match="1 MiB"):
+        trainer.publish("m", {"w": b"1"}, metadata="x" * (1 << 20))
+
+
 def test_an_out_that_does_not_fit_is_not_touched(ends):
     trainer, worker = ends
     trainer.publish("m", {"a": torch.ones(4), "b": torch.ones(2, 3)})
@@ -129,11 +140,19 @@ def test_the_token_comes_from_the_commands_variable_and_weights_can_be_saved(end
 def test_arguments_that_make_no_sense_are_named(ends):
     trainer, _ = ends
     for call, words in [
-        (lambda: trainer.publish("", {}), "1 to 256 bytes"),
+        (lambda: trainer.publish("", {"w": b"1"}), "1 to 256 bytes"),
         (lambda: trainer.publish("\udcff", {}), "UTF-8"),
         (lambda: trainer.publish("m", torch.ones(2)), "dict of tensors"),
         (lambda: trainer.publish("m", {"nested": {}}), "'nested'"),
         (lambda: trainer.publish("m", {}, group="g"), "what Daemon.group returns"),
+        (lambda: trainer.publish("m", {}), "nothing to publish"),
+        (lambda: trainer.publish("m", torch.nn.ReLU()), "nothing to publish"),
+        (lambda: trainer.fetch("m", keys=[]), "nothing to fetch"),
+        (lambda: trainer.fetch("m", keys=filter(str.isdigit, "abc"), lazy=True), "nothing to fetch"),
+        (lambda: trainer.fetch("m", out={}), "nothing to fill"),
+        (lambda: trainer.publish("m", {"w": b"1"}, metadata={"loss": float("nan")}), "JSON values"),
+        (lambda: trainer.publish("m", {"w": b"1"}, metadata={"step": torch.tensor(1)}), "JSON values.*Tensor"),
+        (lambda: trainer.publish("m", {"w": b"1"}, metadata=[{1: "one"}]), "key must be a string"),
         (lambda: trainer.fetch("m", keys="weight"), "list of tensors' names"),
         (lambda: trainer.fetch("m", newer_than=1, version=2), "newer_than"),
         (lambda: trainer.delete("m", 0), "version must be"),
@@ -178,6 +197,9 @@ def test_the_ranks_of_a_group_publish_their_keys_as_one_version_or_all_fail(ends
             outcome.result()
     for outcome in publish({"a": torch.ones(2)}, {"a": torch.ones(3)}):
         with pytest.raises(p2pd.MismatchError, match="an earlier rank has"):
+            outcome.result()
+    for outcome in publish({}, {}):
+        with pytest.raises(p2pd.InvalidError, match="nothing to publish"):
             outcome.result()
     weights = ends[1].fetch("m")
     assert weights.version == first.result() == second.result()
@@ -284,7 +306,7 @@ def test_a_chain_closes_over_a_node_that_dies_and_a_lost_version_is_never_an_old
     trainer, last = a.connect(), c.connect()
     version = trainer.publish("m", {"w": np.arange(1 << 22)})
     b.connect().fetch("m")
-    b.process.send_signal(signal.SIGSTOP)  # it is ahead of c in the chain
+    freeze(b.process)  # it is ahead of c in the chain
     assert np.array_equal(last.fetch("m", timeout=PATIENCE)["w"], np.arange(1 << 22))
     b.process.send_signal(signal.SIGCONT)
 

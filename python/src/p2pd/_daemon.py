@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from . import _publish, _shards, _socket, _wire
+from . import _publish, _socket, _wire
 from ._arguments import DEFAULT_TIMEOUT, integer, seconds
 from ._channel import Channel
-from ._errors import InvalidError
+from ._errors import InvalidError, PeerLostError
 from ._group import Group
 from ._operation import Join, Question
 from ._out import Out
@@ -33,6 +33,7 @@ class Daemon:
     def __init__(self, channel: Channel, node: str) -> None:
         self._channel = channel
         self._node = node
+        self._last_version = 0  # the next is above it, whatever the nodes have forgotten
         weakref.finalize(self, channel.later, channel.close_when_idle).atexit = False
 
     @property
@@ -70,6 +71,7 @@ class Daemon:
         name: str,
         weights: Any,
         *,
+        metadata: Any = None,
         group: Group | None = None,
         token: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
@@ -78,15 +80,11 @@ class Daemon:
 
         If it holds DTensors, every rank of their meshes calls this, and their shards become one version.
         With a `group`, its ranks do, and each may have other keys. Numbers rise, but not by one.
+        `metadata` is JSON values, such as the step. It must be equal on all ranks, and keeps their steps from mixing.
         """
-        call = 0 if group is None else _publish.count_call(group)
-        errand = Errand(self._channel, "publish", name, token, timeout)
-        if group is not None:
-            return _publish.in_group(errand, weights, group, call)
-        state = _publish.state_of(weights)
-        if len(ranks := _shards.holders(state)) > 1:
-            return _publish.over_meshes(errand, state, ranks, self.group)
-        return _publish.alone(errand, state)
+        publication = _publish.Publication(self._channel, group, self._last_version)
+        self._last_version = version = publication.run(name, weights, metadata, token, timeout)
+        return version
 
     def fetch(
         self,
@@ -105,7 +103,7 @@ class Daemon:
 
         Only the tensors in `keys` cross the network. `out`, a dict of tensors or a module, is filled once this node
         holds all of them, verified. With `lazy`, each tensor is made only when it is asked for.
-        The timeout does not cut the copy short. If anything else does, the error is `AbortedError`.
+        Neither the timeout nor a signal cuts the copy into `out` short. A daemon that fails does: `AbortedError`.
         """
         errand = Errand(self._channel, "fetch", name, token, timeout)
         if (newer_than is not None and version is not None) or (out is not None and (lazy or device is not None)):
@@ -115,7 +113,7 @@ class Daemon:
         device = None if device is None else library("torch").check_device(device)
         newer_than = integer("newer_than", newer_than or 0, 0, _MAX_VERSION)
         try:
-            opened = Opened(errand, wanted, newer_than=newer_than, version=_version(version))
+            opened = Opened(errand, wanted, newer_than, _version(version))
             tensors = opened.fill(target) if target else None if lazy else opened.allocate(device)
             return Weights(opened, tensors, device, self)
         except BaseException:
@@ -126,7 +124,11 @@ class Daemon:
         self, name: str | None = None, *, token: str | None = None, timeout: float | None = DEFAULT_TIMEOUT
     ) -> list[dict[str, Any]]:
         """Return the versions that any node holds, of one name or of all, as `p2pd store list --json` prints them."""
-        return list(Errand(self._channel, "list", name or "", token, timeout).ask("list")[1]["versions"])
+        errand = Errand(self._channel, "list", name or "", token, timeout)
+        _, found = errand.ask("list")
+        if "doubt" in found:
+            raise PeerLostError(f"{errand.description}: {found['doubt']}")
+        return list(found["versions"])
 
     def delete(
         self,
@@ -195,6 +197,8 @@ def _keys(keys: Any) -> list[str]:
     listed: list[Any] = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [None]
     if not all(isinstance(key, str) for key in listed):
         raise InvalidError(f"keys must be a list of tensors' names, not {keys!r}")
+    if not listed:
+        raise InvalidError("the list of keys is empty, so there is nothing to fetch")
     return list(dict.fromkeys(listed))
 
 

@@ -1,27 +1,22 @@
 """How one rank, or several together, make a version."""
 
-import array
-import collections
 import contextlib
-import hashlib
-import itertools
+import json
 import struct
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import _errors, _payload, _shards, _wire
-from ._errors import AbortedError, Error, InvalidError
+from . import _metadata, _pairing, _payload, _publishers, _shards, _wire
+from ._arguments import seconds
+from ._channel import Channel
+from ._errors import Error, InvalidError
 from ._group import Group
 from ._payload import Payload
-from ._window import Errand, again
+from ._publishers import Publishers, as_part_of
+from ._window import Copy, Errand, Span, again
 
 # What a rank tells the others: a number, or else the name of an error's class and its text.
 _OUTCOME = struct.Struct(f"<Q32s{_wire.MAX_REASON // 4}s")
-
-# Each rank counts its calls, failed ones too, so that the shards of one step never meet those of another.
-_calls_by_group: "weakref.WeakKeyDictionary[Group, Iterator[int]]" = weakref.WeakKeyDictionary()
-_calls_by_label: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 def state_of(weights: Any) -> Mapping[str, Any]:
@@ -31,21 +26,115 @@ def state_of(weights: Any) -> Mapping[str, Any]:
     return state
 
 
-def count_call(group: Group) -> int:
-    if not isinstance(group, Group):
-        raise InvalidError(f"group must be what Daemon.group returns, not this {type(group).__name__}")
-    return next(_calls_by_group.setdefault(group, itertools.count()))
+class Publication:
+    """One rank's call of `Daemon.publish`."""
 
+    def __init__(self, channel: Channel, group: Group | None, last_version: int) -> None:
+        self._channel, self._last_version = channel, last_version
+        self._has_group = group is not None
+        # The checks find these out in turn. Whatever they have found when one fails says which ranks to tell.
+        self._publishers: Publishers | None = None if group is None else _publishers.of_group(group)
+        self._errand: Errand | None = None
+        self._state: Mapping[str, Any] = {}
 
-def alone(errand: Errand, state: Mapping[str, Any]) -> int:
-    entries, payload = _describe(state)
+    def run(self, name: str, weights: Any, metadata: Any, token: str | None, timeout: float | None) -> int:
+        try:
+            errand = self._find_publishers(name, weights, token)
+            errand.restart(seconds(timeout))
+            self._metadata = _metadata.encode(metadata)
+            self._entries, self._payload = _describe(self._state)
+            call = self._describe_call(errand)
+        except BaseException as error:
+            self._refuse(error, timeout)
+            if self._publishers and isinstance(error, Error):  # as the other ranks see it
+                error.args = (f"{error} (on rank {self._publishers.rank})",)
+            raise
+        if self._publishers is None:
+            return _with_drafts(errand, lambda: self._commit(errand, [self._draft(errand)]))
+        return self._publishers.publish(errand, call, lambda group: self._together(errand, group))
 
-    def attempt() -> int:
-        handle, draft = errand.ask("draft", entries=entries)
-        errand.move(handle, 0, payload, into_store=True)
-        return int(errand.ask("commit", drafts=[draft])[1])
+    def _find_publishers(self, name: str, weights: Any, token: str | None) -> Errand:
+        try:
+            errand = self._errand = Errand(self._channel, "publish", name, token, None)
+        finally:
+            self._state = state_of(weights)
+        if self._has_group:  # some of its ranks may have nothing, as long as not all do
+            return errand
+        if not self._state:
+            raise InvalidError(f"{errand.description}: there is nothing to publish: a version needs a tensor")
+        ranks = _shards.holders(self._state)
+        if len(ranks) > 1:
+            self._publishers = _publishers.of_meshes(errand, ranks)
+        return errand
 
-    return _with_drafts(errand, attempt)
+    def _describe_call(self, errand: Errand) -> _pairing.Call:
+        call = _pairing.Call(name=errand.name, token=_pairing.digest(errand.token))
+        call.set_metadata(self._metadata)
+        if self._publishers and not self._has_group:
+            common = _shards.held_by_all(self._state)
+            call.layout = _pairing.digest(sorted((key, str(t.dtype), tuple(t.shape)) for key, t in common.items()))
+            call.edits = sum(map(_shards.edits, common.values()))
+        return call
+
+    def _refuse(self, error: BaseException, timeout: Any) -> None:
+        """See that the call fails on every other rank that makes it."""
+        publishers = self._publishers
+        if publishers is None and not self._state and self._errand:
+            publishers = _publishers.last_of(self._errand)
+        if publishers:
+            errand = Errand(self._channel, "publish", "", "", None)
+            with contextlib.suppress(InvalidError):  # it may be what was refused
+                errand.restart(seconds(timeout))
+            publishers.refuse(errand, error)
+        elif self._may_be_sharded():
+            _publishers.note_untold(self._errand)
+
+    def _may_be_sharded(self) -> bool:
+        if not self._state:
+            return self._errand is not None and _shards.has_other_ranks()
+        return self._errand is None and any(map(_shards.is_sharded, self._state.values()))
+
+    def _draft(self, errand: Errand) -> dict[str, Any]:
+        handle, draft = errand.ask("draft", entries=self._entries)
+        Copy(errand, handle, [Span(0, self._payload.size, self._payload.read)], into_store=True).run()
+        return dict(draft)
+
+    def _commit(self, errand: Errand, drafts: list[dict[str, Any]]) -> int:
+        fields: dict[str, Any] = {"drafts": drafts, "newer_than": self._last_version}
+        if self._metadata:
+            return int(errand.ask("commit-with-metadata", metadata=json.loads(self._metadata), **fields)[1])
+        return int(errand.ask("commit", **fields)[1])
+
+    def _together(self, errand: Errand, group: Group) -> int:
+        """Each rank writes a draft, and rank 0 commits them all. Every rank gets the same number or the same error."""
+        foreign: list[Exception] = []
+
+        def write() -> int:
+            try:
+                return int(self._draft(errand)["id"])
+            except Error:
+                raise
+            except Exception as error:
+                foreign.append(error)
+                raise Error(f"{errand.description}: {error!r}") from error
+
+        def commit(outcomes: bytearray) -> int:
+            ids = [_unpack(outcome) for outcome in _OUTCOME.iter_unpack(outcomes)]
+            drafts = [{"node": node, "id": draft} for node, draft in zip(group.nodes, ids, strict=True)]
+            return self._commit(errand, drafts)
+
+        def attempt() -> int:
+            outcomes, verdict = bytearray(_OUTCOME.size * group.size), bytearray(_OUTCOME.size)
+            with as_part_of(errand):
+                group.gather(outcomes, _pack(write, f" (on rank {group.rank})"), 0, timeout=errand.left())
+                if group.rank == 0:
+                    verdict[:] = _pack(lambda: commit(outcomes), "")
+                group.broadcast(verdict, 0, timeout=errand.left())
+            if foreign:
+                raise foreign.pop()
+            return _unpack(_OUTCOME.unpack(verdict))
+
+        return _with_drafts(errand, attempt)
 
 
 def _with_drafts(errand: Errand, attempt: Callable[[], int]) -> int:
@@ -61,78 +150,6 @@ def _with_drafts(errand: Errand, attempt: Callable[[], int]) -> int:
     return again(released)
 
 
-def in_group(errand: Errand, weights: Any, group: Group, call: int) -> int:
-    while not _in_step(errand, group, call):
-        pass
-    return _together(errand, weights, group)
-
-
-def over_meshes(errand: Errand, state: Mapping[str, Any], ranks: list[int], join: Callable[..., Group]) -> int:
-    """Form a group for this one call. `join` is `Daemon.group`."""
-    # The token goes into the group's name too, or jobs that share a name would refuse each other.
-    label = f"publish/{errand.name}/{hashlib.sha256(repr((ranks, errand.token)).encode()).hexdigest()[:12]}"
-    call, place = next(_calls_by_label[label]), ranks.index(_shards.own_rank())
-    while True:
-        with join(label, place, len(ranks), token=errand.token, timeout=errand.left()) as group:
-            if _in_step(errand, group, call):
-                return _together(errand, state, group)
-
-
-@contextlib.contextmanager
-def _as_part_of(errand: Errand) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        # Only a verdict may make a rank begin again, or the others would not.
-        kind = Error if isinstance(error, AbortedError) else type(error)
-        raise kind(f"{errand.description}: {error}") from None
-
-
-def _in_step(errand: Errand, group: Group, call: int) -> bool:
-    """Tell whether all ranks are in the same call. One that is behind fails, as the others' call has."""
-    calls = array.array("q", [0] * group.size)
-    with _as_part_of(errand):
-        group.all_gather(calls, array.array("q", [call]), timeout=errand.left())
-    if call < max(calls):
-        raise AbortedError(f"{errand.description}: rank {calls.index(max(calls))} has given this call up already")
-    return call == min(calls)
-
-
-def _together(errand: Errand, weights: Any, group: Group) -> int:
-    """Each rank writes a draft, and rank 0 commits them all. Every rank gets the same number or the same error."""
-    foreign: list[Exception] = []
-
-    def write() -> int:
-        try:
-            entries, payload = _describe(state_of(weights))
-            handle, draft = errand.ask("draft", entries=entries)
-            errand.move(handle, 0, payload, into_store=True)
-        except Error:
-            raise
-        except Exception as error:
-            foreign.append(error)
-            raise Error(f"{errand.description}: {error!r}") from error
-        return int(draft["id"])
-
-    def commit(outcomes: bytearray) -> int:
-        ids = [_unpack(outcome) for outcome in _OUTCOME.iter_unpack(outcomes)]
-        drafts = [{"node": node, "id": draft} for node, draft in zip(group.nodes, ids, strict=True)]
-        return int(errand.ask("commit", drafts=drafts)[1])
-
-    def attempt() -> int:
-        outcomes, verdict = bytearray(_OUTCOME.size * group.size), bytearray(_OUTCOME.size)
-        with _as_part_of(errand):
-            group.gather(outcomes, _pack(write, f" (on rank {group.rank})"), 0, timeout=errand.left())
-            if group.rank == 0:
-                verdict[:] = _pack(lambda: commit(outcomes), "")
-            group.broadcast(verdict, 0, timeout=errand.left())
-        if foreign:
-            raise foreign.pop()
-        return _unpack(_OUTCOME.unpack(verdict))
-
-    return _with_drafts(errand, attempt)
-
-
 def _pack(step: Callable[[], int], where: str) -> bytes:
     try:
         return _OUTCOME.pack(step(), b"", b"")
@@ -143,7 +160,7 @@ def _pack(step: Callable[[], int], where: str) -> bytes:
 def _unpack(outcome: tuple[Any, ...]) -> int:
     number, (kind, text) = outcome[0], (field.rstrip(b"\0").decode(errors="replace") for field in outcome[1:])
     if kind:
-        raise {known.__name__: known for known in _errors.Error.__subclasses__()}.get(kind, Error)(text)
+        raise _publishers.error_from(kind, text)
     return int(number)
 
 
@@ -165,4 +182,4 @@ def _describe(state: Mapping[str, Any]) -> tuple[list[dict[str, Any]], Payload]:
             entry |= {"same_as": first, "size": 0}
             del local[name]
         entries.append(entry)
-    return entries, Payload(local, False)
+    return entries, whole if len(local) == len(entries) else Payload(local, False)

@@ -79,3 +79,19 @@ def holders(state: Mapping[str, Any]) -> list[int]:
     if ranks and own_rank() not in ranks:
         raise InvalidError(f"rank {own_rank()} is in none of the DTensors' meshes, so it has nothing to publish")
     return ranks
+
+
+def has_other_ranks() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return distributed is not None and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+def held_by_all(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the DTensors whose mesh has every rank that holds any."""
+    everyone = len(holders(state))
+    return {name: value for name, value in state.items() if is_sharded(value) and value.device_mesh.size() == everyone}
+
+
+def edits(tensor: Any) -> int:
+    """Return how often autograd has seen it change in place. All ranks of its mesh make the same changes."""
+    return 0 if tensor.is_inference() else int(tensor._version)

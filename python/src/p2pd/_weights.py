@@ -1,59 +1,104 @@
 """What a fetch returns."""
 
 import collections
+import json
+import logging
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from . import _payload
-from ._errors import AbortedError, Error, InvalidError, LostError, MismatchError
+from . import _jobs, _payload
+from ._errors import AbortedError, DaemonError, Error, InvalidError, LostError, MismatchError, PeerLostError
 from ._out import Out
 from ._payload import Payload
 from ._piece import Entry
-from ._window import Errand, again
+from ._uninterrupted import uninterrupted
+from ._window import Copy, Errand, Span, again
 
 # The least time that a copy from the daemon gets, so that a short timeout does not tear a model.
 _COPY_PATIENCE = 300.0
+_TORN = "out may hold parts of two versions"
+_ELSEWHERE = "; if it was published to a PyTorch job's own daemons, only that job sees it"
+
+_wait_explained = threading.Event()
+
+
+def _explain_wait(errand: Errand) -> None:
+    """Log, once in a process, that a name is unknown. The fetch would say so only at its timeout."""
+    if _wait_explained.is_set():
+        return
+    try:
+        _, found = Errand(errand.channel, "list", errand.name, errand.token, errand.left()).ask("list")
+        unknown = "no node holds a version of this name under this token" + (_jobs.hint() or _ELSEWHERE)
+        cause = found.get("doubt") or ("" if found["versions"] else unknown)
+    except PeerLostError as error:
+        cause = str(error)
+    except Error:
+        return  # the fetch itself meets this too
+    if cause:
+        _wait_explained.set()
+        logging.getLogger("p2pd").warning("p2pd: %s is still waiting: %s", errand.description, cause)
 
 
 class Opened:
     """A version that the daemon holds for this client."""
 
-    def __init__(self, errand: Errand, keys: list[str] | None, **wish: int) -> None:
+    def __init__(self, errand: Errand, keys: list[str] | None, newer_than: int, version: int) -> None:
         self.errand, self._keys, self._handle = errand, keys, 0
         self._lock = threading.Lock()
-        opened = self._open(**wish)
+        opened = again(lambda: self._read_description(self._open(newer_than, version)))
         self.version: int = opened["version"]
         self.entries: dict[str, Entry] = {}
         self.starts: dict[str, int] = {}
         self._equals = {e["name"]: e.get("same_as", e["name"]) for e in opened["entries"]}
+        self._knows_metadata, self._metadata = "metadata" in opened, opened.get("metadata")
         end = 0
         for e in opened["entries"]:
             self.entries[e["name"]] = (e.get("kind", ""), e["dtype"], tuple(e["shape"] or ()), e["size"])
             self.starts[e["name"]], end = end, end + e["size"]
 
-    def _open(self, **wish: int) -> Any:
-        self._handle, opened = self.errand.ask("open", keys=self._keys, **wish)
+    def _open(self, newer_than: int, version: int) -> Any:
+        errand = self.errand
+        explain = None if newer_than or version else lambda: _explain_wait(errand)
+        wish = {"keys": self._keys, "newer_than": newer_than, "version": version, "long": True}
+        self._handle, opened = errand.ask("open", when_slow=explain, **wish)
         if cause := opened.get("lost"):
-            error = LostError(f"{self.errand.description}: {cause}")
+            error = LostError(f"{errand.description}: {cause}")
             error.version = opened["version"]
             raise error
         return opened
 
+    def _read_description(self, opened: Any) -> Any:
+        """Complete an answer that no frame could hold."""
+        if "long" not in opened:
+            return opened
+        text = Payload(bytearray(opened["long"]["size"]), True)
+        self.errand.restart(max(self.errand.timeout, _COPY_PATIENCE))
+        Copy(self.errand, self._handle, [Span(opened["long"]["offset"], text.size, text.write)], into_store=False).run()
+        return json.loads(text.value)
+
+    def metadata(self) -> Any:
+        if not self._knows_metadata:
+            raise DaemonError("this node's daemon is too old to pass metadata on: upgrade it")
+        return {} if self._metadata is None else self._metadata
+
     def read(self, start: int, payload: Payload) -> None:
+        self._read([Span(start, payload.size, payload.write)], Copy.run)
+
+    def _read(self, spans: Sequence[Span], run: Callable[[Copy], None]) -> None:
         """If the daemon restarts meanwhile, its node fetches the same version again."""
         opened = True
 
         def attempt() -> None:
             nonlocal opened
             if not opened:
-                self._open(version=self.version)
+                self._open(0, self.version)
             opened = False
-            self.errand.move(self._handle, start, payload, into_store=False)
+            run(Copy(self.errand, self._handle, spans, into_store=False))
 
         with self._lock:
-            self.errand.extend(_COPY_PATIENCE)
+            self.errand.restart(max(self.errand.timeout, _COPY_PATIENCE))
             again(attempt)
 
     def allocate(self, device: Any) -> dict[str, Any]:
@@ -62,32 +107,28 @@ class Opened:
         return tensors
 
     def fill(self, out: Out) -> dict[str, Any]:
-        """Check all of `out` before any of it is written."""
+        """Check all of `out` before any of it is written, and write all of it before any signal is handled."""
         try:
             out.check(self.entries, self._equals, self.version)
         except MismatchError as error:
             raise MismatchError(f"{self.errand.description}: {error}") from None
-        try:
-            if not out.boxes:
-                out.payload.reorder(list(self.entries))
-                self.read(0, out.payload)
-            for name in self.entries if out.boxes else ():
-                self._fill_one(name, out.payload.value[name], out.boxes.get(name))
-        except Error as error:  # a worker that waits out timeouts and lost versions must not serve on after this
-            raise AbortedError(f"{error}; out may hold parts of two versions") from error
-        return {name: out.tensors[name] for name in self.entries}
+        copies: list[Copy] = []
 
-    def _fill_one(self, name: str, target: Any, box: tuple[int, ...] | None) -> None:
-        """Read only the rows that a shard is in."""
-        _, dtype, shape, _ = self.entries[name]
-        if not box:
-            self.read(self.starts[name], Payload(target, True))
-        elif target.numel():
-            rows = _payload.library("torch").allocate(dtype, (target.shape[0], *shape[1:]), None)
-            self.read(self.starts[name] + box[0] * rows[0].nbytes, Payload(rows, True))
-            for dim in range(1, len(shape)):
-                rows = rows.narrow(dim, box[dim], target.shape[dim])
-            target.copy_(rows)
+        def run(copy: Copy) -> None:
+            copies.append(copy)
+            copy.run(uninterrupted)
+
+        try:
+            self._read(out.spans(self.entries, self.starts), run)
+        except BaseException as error:
+            torn = any(copy.begun for copy in copies) and not copies[-1].done
+            if torn and isinstance(error, Error):
+                # A worker that waits out timeouts and lost versions must not serve on after this.
+                raise AbortedError(f"{error}; {_TORN}") from error
+            if torn:  # the daemon has stalled or gone, and then the caller was interrupted
+                raise error from AbortedError(f"{self.errand.description}: the copy could not be finished; {_TORN}")
+            raise
+        return {name: out.tensors[name] for name in self.entries}
 
 
 class Weights(Mapping[str, Any]):
@@ -115,6 +156,11 @@ class Weights(Mapping[str, Any]):
     def version(self) -> int:
         """The version's number, for the next `newer_than`."""
         return self._opened.version
+
+    @property
+    def metadata(self) -> Any:
+        """What the publisher gave as `metadata`, or an empty dict."""
+        return self._opened.metadata()
 
     def __getitem__(self, key: str) -> Any:
         if self._tensors is not None:

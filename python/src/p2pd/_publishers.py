@@ -1,0 +1,213 @@
+"""The ranks that publish together, and how they meet for each call.
+
+They form a group for that one call. The caller's own group would not do: the publish of a rank that is a step behind
+would meet some other collective there, and make that fail too.
+"""
+
+import array
+import collections
+import contextlib
+import dataclasses
+import itertools
+import json
+import weakref
+from collections.abc import Callable, Iterator
+from time import monotonic
+
+from . import _errors, _pairing, _shards
+from ._errors import AbortedError, Error, InvalidError, PeerLostError, TimeoutError
+from ._group import Group
+from ._operation import Join
+from ._pairing import Call, Earlier, Series, Verdict
+from ._record import EVERYONE, Record
+from ._window import Errand
+
+# A call that waits for others which may never come gives them this long, and twice the time since its rank's last call.
+_LEAST_PATIENCE = 5.0
+# How often a rank that waits for the others looks whether one has left the caller's group.
+_CHECK_INTERVAL = 0.1
+_MAX_LABEL = 200
+
+
+class Publishers:
+    """One rank's view of them."""
+
+    def __init__(self, label: str, rank: int, size: int, token: str, record: Record | None = None) -> None:
+        """`record` is that of the caller's group, if it gave one."""
+        self.rank, self._record = rank, record
+        self._place = (label, rank, size, token)
+        self._last_ended: float | None = None
+        self.series = Series()
+
+    def publish(self, errand: Errand, call: Call, write: Callable[[Group], int]) -> int:
+        """Wait until all ranks are in the same call, and then return what `write` does with their group."""
+        call.collectives = self._record.sent.get(EVERYONE, 0) if self._record else 0
+        self.series.begin(call)
+        agreed = False
+
+        def agree(group: Group, calls: list[Call]) -> int:
+            nonlocal agreed
+            agreed = True
+            self.series.agree(calls)
+            return write(group)
+
+        try:
+            return self._meet_until_agreed(errand, call, agree)
+        except BaseException as error:
+            if not agreed:
+                self.series.give_up(call, owed=not isinstance(error, Error))
+            raise
+        finally:
+            self._last_ended = monotonic()
+
+    def refuse(self, errand: Errand, error: BaseException) -> None:
+        """Make a call that this rank will not make fail on the others: now if they come soon, or else at its next."""
+        call = Call(refusal=describe_error(error))
+        self.series.begin(call)
+        told = False
+        try:
+            if isinstance(error, Exception):  # an interrupt must not wait
+                with contextlib.suppress(Error), self._join(errand, self._patience()) as group:
+                    _exchange(errand, group, call)
+                    told = True
+        finally:
+            self.series.give_up(call, owed=not told)
+
+    def _meet_until_agreed(self, errand: Errand, call: Call, agree: Callable[[Group, list[Call]], int]) -> int:
+        verdict: Verdict | None = None
+        while True:
+            with self._join_again(errand, verdict) as group:
+                calls = _exchange(errand, group, call)
+                _raise_refusal(errand, calls)
+                verdict = _pairing.judge(calls, group.rank)
+                if verdict is None:
+                    return agree(group, calls)
+            if not verdict.others_earlier:
+                raise _failure(errand, verdict)
+            call.has_waited = True
+
+    def _join_again(self, errand: Errand, verdict: Verdict | None) -> Group:
+        """`verdict` is that of the last meeting, if there was one."""
+        guessed = verdict is not None and verdict.others_earlier is Earlier.LIKELY
+        try:
+            return self._join(errand, self._patience() if guessed else errand.left())
+        except (TimeoutError, PeerLostError):
+            if verdict is None:
+                raise
+            raise _failure(errand, verdict) from None
+
+    def _join(self, errand: Errand, patience: float) -> Group:
+        channel, op = errand.channel, Join(*self._place)
+        with as_part_of(errand):
+            try:
+                self._check_group()
+                channel.start(op, min(patience, errand.left()))
+                self._await_ranks(errand, op)
+                assert op.record
+                return Group(channel, self, op.record, self.rank, op.result["nodes"])
+            except BaseException:
+                channel.withdraw(op)
+                channel.leave(op.number)  # it may have formed just as the wait was cut short
+                raise
+
+    def _await_ranks(self, errand: Errand, op: Join) -> None:
+        while not op.done:
+            self._check_group()
+            errand.channel.serve(op, monotonic() + _CHECK_INTERVAL)
+        if op.error:
+            raise op.error
+
+    def _patience(self) -> float:
+        step_time = 0.0 if self._last_ended is None else monotonic() - self._last_ended
+        return _LEAST_PATIENCE + 2 * step_time
+
+    def _check_group(self) -> None:
+        """Raise if a rank of the caller's group will never come."""
+        if self._record is None:
+            return
+        if self._record.left:
+            raise InvalidError("the group is closed")
+        for gone in list(self._record.gone.values()):
+            if not gone["cut"]:
+                raise PeerLostError(f"rank {gone['rank']} of group {self._record.name!r} {gone['cause']}")
+
+
+_by_group: "weakref.WeakKeyDictionary[Group, Publishers]" = weakref.WeakKeyDictionary()
+_by_label: dict[str, Publishers] = {}
+_last_by_name: dict[tuple[str, str], Publishers] = {}
+# Calls that ended before it was known who else makes them, by name and token, or under None if those were unusable.
+_untold: "collections.Counter[tuple[str, str] | None]" = collections.Counter()
+
+
+def of_group(group: Group) -> Publishers:
+    if not isinstance(group, Group):
+        raise InvalidError(f"group must be what Daemon.group returns, not this {type(group).__name__}")
+    if group not in _by_group:
+        formed = group._record._fixed
+        label = f"publish/{group.name[:_MAX_LABEL]}/{formed['epoch']:x}"
+        _by_group[group] = Publishers(label, group.rank, group.size, formed["token"], group._record)
+    return _by_group[group]
+
+
+def of_meshes(errand: Errand, ranks: list[int]) -> Publishers:
+    """`ranks` are those of torch.distributed."""
+    name = (errand.name, errand.token)
+    # The token goes into the label too, or jobs that share a name would refuse each other.
+    label = f"publish/{errand.name[:_MAX_LABEL]}/{_pairing.digest((name, ranks))}"
+    if label not in _by_label:
+        _by_label[label] = Publishers(label, ranks.index(_shards.own_rank()), len(ranks), errand.token)
+    publishers = _last_by_name[name] = _by_label[label]
+    publishers.series.owe(_untold.pop(name, 0) + _untold.pop(None, 0))
+    return publishers
+
+
+def last_of(errand: Errand) -> Publishers | None:
+    """Return the ranks with which this one last published DTensors under the name."""
+    return _last_by_name.get((errand.name, errand.token))
+
+
+def note_untold(errand: Errand | None) -> None:
+    """Count a call for whichever ranks this one next publishes DTensors with: under its name, or with None, any."""
+    _untold[(errand.name, errand.token) if errand else None] += 1
+
+
+@contextlib.contextmanager
+def as_part_of(errand: Errand) -> Iterator[None]:
+    """Name the publish in the errors of its group."""
+    try:
+        yield
+    except Error as error:
+        # Only a verdict may make a rank begin again, or the others would not.
+        kind = Error if isinstance(error, AbortedError) else type(error)
+        raise kind(f"{errand.description}: {error}") from None
+
+
+def describe_error(error: BaseException) -> list[str]:
+    """Return what another rank needs for `error_from`."""
+    text = str(error) if isinstance(error, Error) else repr(error)
+    return [type(error).__name__ if isinstance(error, Error) else "Error", text[:1000]]
+
+
+def error_from(kind: str, text: str) -> Error:
+    return {known.__name__: known for known in _errors.Error.__subclasses__()}.get(kind, Error)(text)
+
+
+def _failure(errand: Errand, verdict: Verdict) -> Error:
+    return type(verdict.error)(f"{errand.description}: {verdict.error}")
+
+
+def _raise_refusal(errand: Errand, calls: list[Call]) -> None:
+    for rank, call in enumerate(calls):
+        if call.refusal:
+            kind, text = call.refusal
+            raise error_from(kind, f"{errand.description}: {text} (on rank {rank})")
+
+
+def _exchange(errand: Errand, group: Group, call: Call) -> list[Call]:
+    own = json.dumps(dataclasses.asdict(call)).encode()
+    sizes = array.array("q", [0] * group.size)
+    with as_part_of(errand):
+        group.all_gather(sizes, array.array("q", [len(own)]), timeout=errand.left())
+        texts = group.all_gather(bytearray(sum(sizes)), own, counts=sizes.tolist(), timeout=errand.left())
+    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [Call(**json.loads(texts[start:end])) for start, end in bounds]
