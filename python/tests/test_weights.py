@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from harness import PATIENCE, Node, form_over, until
+from harness import PATIENCE, Node, form_over, freeze, until
 
 import p2pd
 

@@ -16,7 +16,7 @@ def publish_and_look_from_outside(_rank, log, outside):
     own = p2pd.torch.daemon()
     for step in range(2):
         own.publish("m", {"w": bytes([step])})
-    with pytest.raises(p2pd.TimeoutError, match="this daemon is a job's own.*p2pd serve"):
+    with pytest.raises(p2pd.TimeoutError, match=r"this daemon is a job's own.*p2pd serve"):
         own.fetch("of another job", timeout=0.5)
     (socket,) = re.findall(r"went to the job's own daemons.*p2pd serve.*socket=(\S+)", log.read_text())
 
@@ -43,7 +43,7 @@ def test_a_fetch_that_waits_long_for_an_unknown_name_says_so_once(nodes, monkeyp
     monkeypatch.setattr(p2pd._weights, "_wait_explained", type(p2pd._weights._wait_explained)())
     worker = nodes[1].connect()
     for _ in range(2):
-        with pytest.raises(p2pd.TimeoutError, match="own daemon.*p2pd serve"):
+        with pytest.raises(p2pd.TimeoutError, match=r"own daemon.*p2pd serve"):
             worker.fetch("unknown", timeout=1)
     (message,) = caplog.messages
     assert re.search("fetch 'unknown' is still waiting: no node holds.*own daemon", message)

@@ -72,7 +72,7 @@ def test_a_node_that_was_cut_off_gives_no_older_version(lab, until_lost):
 
     with pytest.raises(p2pd.PeerLostError, match=f'cut off.*node "h1".*{first}'):
         worker.fetch("m")
-    with pytest.raises(p2pd.TimeoutError, match="cut off|not every node"):
+    with pytest.raises(p2pd.TimeoutError, match=r"cut off|not every node"):
         worker.fetch("m", newer_than=1, timeout=0.5)
     if until_lost:
         with pytest.raises(p2pd.PeerLostError, match="cut off"):

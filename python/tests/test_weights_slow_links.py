@@ -1,5 +1,6 @@
 """Fetches that take long, on links in namespaces. Host 1 crawls until a test lets it go."""
 
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -63,8 +64,8 @@ def test_a_slow_fetch_keeps_its_version_while_the_publisher_is_briefly_out_of_re
     fetching = begin_fetch(lab, pool, worker)
     trainer.publish("m", {"w": b"later"})
     lab.netlab("cut", 1, 1)
-    with pytest.raises(p2pd.PeerLostError, match="out of reach"):  # by then the fetch has found that too
-        worker.versions("m")
+    # A fetch asks a node for no more once that has been silent for a second.
+    until(lambda: re.search("out of reach for [2-9]s", str(worker.status()["problems"])), "the silence", timeout=10)
     lab.netlab("heal", 1, 1)
     let_go(lab)
     assert fetching.result().version == first
