@@ -141,7 +141,8 @@ func holdsBoth(shown tree) bool {
 // halfWay kills a receiver that has set the old files aside, and placed some of the new.
 func halfWay(t *testing.T, fileSystem string) (to string) {
 	to = before.write(t)
-	killed, err := runReceiver(t, "merge", arrives.write(t), to, killAt("renameat", 7), fileSystem)
+	renames := map[string]int{"": 8, noExchange: 7}
+	killed, err := runReceiver(t, "merge", arrives.write(t), to, killAt("renameat", renames[fileSystem]), fileSystem)
 	if !killed {
 		t.Fatal("it was not killed:", err)
 	}
@@ -186,6 +187,11 @@ func TestTheNextArrivalRepairsFirst(t *testing.T) {
 		must(t, receive(t.Context(), tree{"next": "next"}.write(t), to, false))
 		before.with(tree{"next": "next"}).expect(t, to)
 	}
+
+	// One that goes into a subfolder must not write into a stand-in.
+	to := halfWay(t, "")
+	must(t, receive(t.Context(), tree{"next": "next"}.write(t), to+"/sub", false))
+	before.with(tree{"sub/next": "next"}).expect(t, to)
 }
 
 func TestAHalfWrittenFolderIsNotPassedOn(t *testing.T) {
@@ -198,7 +204,7 @@ func TestARenameThatFailsIsUndone(t *testing.T) {
 	from := arrives.write(t)
 	for _, fileSystem := range []string{"", noExchange} {
 		failures := 0
-		for count := 1; count <= 11; count++ {
+		for count := 1; count <= 12; count++ {
 			to := before.write(t)
 			_, err := runReceiver(t, "delete", from, to, fmt.Sprint("renameat:error=EIO:when=", count), fileSystem)
 			if err == nil {
@@ -218,7 +224,7 @@ func TestARenameThatFailsIsUndone(t *testing.T) {
 func TestAnUndoThatFailsKeepsTheOldFilesForTheNextRun(t *testing.T) {
 	for _, fileSystem := range []string{"", noExchange} {
 		to := before.write(t)
-		_, err := runReceiver(t, "delete", arrives.write(t), to, "renameat:error=EIO:when=5+", fileSystem)
+		_, err := runReceiver(t, "delete", arrives.write(t), to, "renameat:error=EIO:when=6+", fileSystem)
 		fails(t, err, "undoing the change failed too")
 		must(t, folder.Repair(t.Context(), to))
 		before.expect(t, to)

@@ -24,7 +24,17 @@ func Repair(ctx context.Context, path string) error {
 	}
 	defer home.Close()
 	_, err = repairFolder(home, "", "")
-	return err
+	if err != nil {
+		return err
+	}
+
+	// The draft of a folder that did not exist yet is beside it. It has nothing to undo, so it is no reason to fail.
+	parent, err := os.OpenRoot(filepath.Dir(folder))
+	if err == nil {
+		_, _ = repairFolder(parent, "", "")
+		parent.Close()
+	}
+	return nil
 }
 
 // openHome opens the folder itself, and never a stand-in for it. Its path has no links.
@@ -45,12 +55,10 @@ func openHome(ctx context.Context, path string) (*os.Root, error) {
 	}
 }
 
-// awaitInPlace waits until no stand-in has home's name, and reports whether home has it then.
+// awaitInPlace waits until neither home nor a folder above it has a stand-in, and reports whether home's path leads to it then.
 func awaitInPlace(ctx context.Context, home *os.Root) (bool, error) {
-	parent, err := os.OpenRoot(filepath.Dir(home.Name()))
-	if err == nil { // otherwise this user cannot have made a stand-in there
-		defer parent.Close()
-		err = awaitNoStandIn(ctx, parent, filepath.Base(home.Name()))
+	for path := home.Name(); path != "/"; path = filepath.Dir(path) {
+		err := awaitNoStandIn(ctx, path)
 		if err != nil {
 			return false, err
 		}
@@ -63,8 +71,14 @@ func awaitInPlace(ctx context.Context, home *os.Root) (bool, error) {
 	return err == nil && os.SameFile(opened, named), err
 }
 
-func awaitNoStandIn(ctx context.Context, parent *os.Root, name string) error {
-	for {
+func awaitNoStandIn(ctx context.Context, path string) error {
+	name := filepath.Base(path)
+	parent, err := os.OpenRoot(filepath.Dir(path))
+	if err != nil {
+		return nil // this user cannot have made one there
+	}
+	defer parent.Close()
+	for exists(parent, standInDraft(name)) {
 		rival, err := repairFolder(parent, "", filepath.Join(standInName, name))
 		if err != nil || rival == "" {
 			return err
@@ -74,6 +88,7 @@ func awaitNoStandIn(ctx context.Context, parent *os.Root, name string) error {
 			return err
 		}
 	}
+	return nil
 }
 
 // repairFolder deals with the drafts in home whose receivers have died. It returns a live one, other than own, that holds

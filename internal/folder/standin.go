@@ -13,10 +13,13 @@ package folder
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
+
+	"github.com/zeebo/xxh3"
 )
 
 // standIn is a draft in a folder's parent.
@@ -27,7 +30,7 @@ type standIn struct {
 
 // record is saved before the first exchange.
 type record struct {
-	Name          string // of the folder
+	Folder        string // its name in the parent
 	Real, StandIn uint64 // their inodes
 	Contents      []mirrored
 }
@@ -43,7 +46,7 @@ func newStandIn(path string, limit int) (*standIn, error) {
 		parent.Close()
 		return nil, err
 	}
-	s := &standIn{d, record{Name: filepath.Base(path)}}
+	s := &standIn{d, record{Folder: filepath.Base(path)}}
 	err = s.build(limit)
 	if err != nil {
 		s.close()
@@ -53,10 +56,20 @@ func newStandIn(path string, limit int) (*standIn, error) {
 }
 
 // hidden is the path of whichever of the two is not in place.
-func (s *standIn) hidden() string { return s.path(standInName, s.Name) }
+func (s *standIn) hidden() string { return s.path(standInName, s.Folder) }
+
+// standInDraft names the draft of a folder's stand-in, so that others can look for one without listing the parent.
+func standInDraft(folder string) string {
+	return fmt.Sprintf("%s%016x", draftPrefix, xxh3.HashString(folder))
+}
 
 func (s *standIn) build(limit int) error {
-	err := s.home.MkdirAll(s.hidden(), 0o700)
+	err := s.home.Rename(s.name, standInDraft(s.Folder))
+	if err != nil {
+		return err
+	}
+	s.name = standInDraft(s.Folder)
+	err = s.home.MkdirAll(s.hidden(), 0o700)
 	if err != nil {
 		return err
 	}
@@ -64,15 +77,15 @@ func (s *standIn) build(limit int) error {
 	if err != nil {
 		return err
 	}
-	s.Contents, err = listTree(s.home, s.Name, limit)
+	s.Contents, err = listTree(s.home, s.Folder, limit)
 	if err != nil {
 		return err
 	}
-	err = mirror(s.home, s.Name, s.hidden(), s.Contents)
+	err = mirror(s.home, s.Folder, s.hidden(), s.Contents)
 	if err != nil {
 		return err
 	}
-	s.Real, s.StandIn = inodeOf(s.home, s.Name), inodeOf(s.home, s.hidden())
+	s.Real, s.StandIn = inodeOf(s.home, s.Folder), inodeOf(s.home, s.hidden())
 	return save(s.home, s.path(recordName), s.record)
 }
 
@@ -87,7 +100,7 @@ func (s *standIn) probe() error {
 
 // show puts the stand-in in the folder's place.
 func (s *standIn) show() error {
-	err := exchange(s.home, s.Name, s.hidden())
+	err := exchange(s.home, s.Folder, s.hidden())
 	if err != nil {
 		return errors.Join(err, s.forget())
 	}
@@ -96,7 +109,7 @@ func (s *standIn) show() error {
 
 // withdraw puts the real folder back.
 func (s *standIn) withdraw() error {
-	err := exchange(s.home, s.Name, s.hidden())
+	err := exchange(s.home, s.Folder, s.hidden())
 	syncFolder(s.home, ".")
 	return err
 }
@@ -132,7 +145,7 @@ func (s *standIn) carryRemovals() {
 	for _, m := range slices.Backward(s.Contents) {
 		now, err := s.home.Lstat(filepath.Join(s.hidden(), m.Path))
 		removed := isMissing(err) || err == nil && now.IsDir() != m.Folder
-		path := filepath.Join(s.Name, m.Path)
+		path := filepath.Join(s.Folder, m.Path)
 		if removed && inodeOf(s.home, path) == m.Inode {
 			_ = s.home.Remove(path) // a folder stays if the change has put a file into it
 		}
@@ -151,13 +164,13 @@ func (s *standIn) carryWrites(folder string, before map[string]uint64) error {
 		if !child.IsDir() && statOf(child).Ino == inode {
 			continue
 		}
-		real, err := s.home.Lstat(filepath.Join(s.Name, path))
+		original, err := s.home.Lstat(filepath.Join(s.Folder, path))
 		isNew := isMissing(err) && !(known && child.IsDir()) // a known folder that is missing was deleted by the change
 		switch {
-		case err == nil && real.IsDir() && child.IsDir():
+		case err == nil && original.IsDir() && child.IsDir():
 			err = s.carryWrites(path, before)
-		case isNew, err == nil && statOf(real).Ino == inode && !real.IsDir() && !child.IsDir():
-			err = s.home.Rename(filepath.Join(s.hidden(), path), filepath.Join(s.Name, path))
+		case isNew, err == nil && statOf(original).Ino == inode && !original.IsDir() && !child.IsDir():
+			err = s.home.Rename(filepath.Join(s.hidden(), path), filepath.Join(s.Folder, path))
 		}
 		if err != nil && !isMissing(err) {
 			return err
@@ -177,7 +190,7 @@ func (d *draft) repairStandIn() error {
 		return err
 	}
 
-	inPlace, hidden := inodeOf(s.home, s.Name), inodeOf(s.home, s.hidden())
+	inPlace, hidden := inodeOf(s.home, s.Folder), inodeOf(s.home, s.hidden())
 	switch {
 	case inPlace == s.StandIn && hidden == s.Real:
 		err = s.undoUnseen()
@@ -200,17 +213,17 @@ func (d *draft) repairStandIn() error {
 
 // undoUnseen undoes the change to the hidden folder.
 func (s *standIn) undoUnseen() error {
-	real, err := s.home.OpenRoot(s.hidden())
+	original, err := s.home.OpenRoot(s.hidden())
 	if err != nil {
 		return err
 	}
-	defer real.Close()
-	names, err := draftsIn(real)
+	defer original.Close()
+	names, err := draftsIn(original)
 	if err != nil {
 		return err
 	}
 	for _, name := range names {
-		d := &draft{home: real, name: name}
+		d := &draft{home: original, name: name}
 		if d.acquire() != nil {
 			continue
 		}

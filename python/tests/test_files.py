@@ -1,15 +1,19 @@
 """`p2pd send` and `p2pd recv` with a real model, a full disk and a terminal."""
 
+import filecmp
 import hashlib
 import os
 import pty
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
-from harness import missing, until
+import safetensors.numpy
+from harness import freeze, missing, until
 
 
 @pytest.fixture(scope="session")
@@ -58,11 +62,16 @@ def test_a_long_transfer_shows_a_bar_on_a_terminal_and_no_file_until_it_is_whole
     )
     os.close(terminal)
     sender = nodes[0].cli("send", tmp_path / "big", "--to=b")
-    until(
-        lambda: any("have arrived" in str(g) and ": 0 of" not in str(g) for g in nodes[1].status()["groups"]),
-        "some bytes",
-    )
-    sender.send_signal(signal.SIGSTOP)
+    freeze(sender)
+
+    def has_begun():
+        """The sender runs only in short bursts, so that it cannot finish between two looks."""
+        sender.send_signal(signal.SIGCONT)
+        time.sleep(0.005)
+        freeze(sender)
+        return any("have arrived" in str(g) and ": 0 of" not in str(g) for g in nodes[1].status()["groups"])
+
+    until(has_begun, "some bytes")
     with pytest.raises(subprocess.TimeoutExpired):
         receiver.wait(0.5)
     assert not (tmp_path / "copy").exists()
@@ -70,3 +79,24 @@ def test_a_long_transfer_shows_a_bar_on_a_terminal_and_no_file_until_it_is_whole
     assert (receiver.wait(), sender.communicate()[1]) == (0, "")
     assert b"/300 MiB" in os.read(screen, 1 << 16)
     os.close(screen)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_folder_with_half_a_million_tensors_arrives_every_way(nodes, tmp_path):
+    a, b = nodes
+    names = [f"model.layers.{i // 128}.mlp.experts.{i % 128}.gate_proj.weight" for i in range(500_000)]
+    values = np.arange(len(names), dtype=np.int32)
+    (tmp_path / "source").mkdir()
+    original = tmp_path / "source/model.safetensors"
+    safetensors.numpy.save_file(dict(zip(names, values[:, None], strict=True)), original)
+
+    a.run("publish", "experts", original.parent)
+    b.run("fetch", "experts", tmp_path / "fetched")
+    sender = a.cli("send", original.parent, "--to=b")
+    b.run("recv", tmp_path / "received", "--from=a")
+    assert "500000 tensors" in sender.communicate()[0].replace(",", "")
+    for copy in ("fetched", "received"):
+        assert filecmp.cmp(original, tmp_path / copy / original.name, shallow=False)
+    with b.connect() as worker:
+        assert worker.fetch("experts", keys=names[-1:])[names[-1]].tolist() == [499_999]
