@@ -25,7 +25,9 @@ _FAILED = -1
 # Not every build of Python has these names.
 _F_ADD_SEALS = 1033
 _SEAL_SEALS_AND_SIZE = 7
-_libc.memfd_create.argtypes = [ctypes.c_char_p, ctypes.c_uint]
+_SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}[os.uname().machine]  # glibc has the function only from 2.27
+_libc.syscall.restype = ctypes.c_long
+_libc.syscall.argtypes = [ctypes.c_long, ctypes.c_char_p, ctypes.c_long]
 _MFD_CLOEXEC_AND_SEALING = 3
 
 _numbers = itertools.count(_wire.RECV_STAGING + 1)  # staging takes the first ones
@@ -66,7 +68,7 @@ class Region:
         if self.size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
             raise OSError("that is more than this machine has")
         # An interrupt after a plain call would lose its result. Unpacking a map gives it no such moment.
-        (self.fd,) = map(_libc.memfd_create, [b"p2pd"], [_MFD_CLOEXEC_AND_SEALING])
+        (self.fd,) = map(_libc.syscall, [_SYS_MEMFD_CREATE], [b"p2pd"], [_MFD_CLOEXEC_AND_SEALING])
         _checked(self.fd)
         if grows:
             os.ftruncate(self.fd, self.size)
