@@ -28,6 +28,7 @@ func (op Op) String() string { return reduce.Op(op).String() }
 //
 // All ranks must start the same collectives in the same order. In each, out and in have one dtype and may overlap in any
 // way, and their shapes do not matter. Counts are in elements, one for each rank, or nil for equal blocks.
+// A call that fails on one rank before it starts, as with [ErrInvalid], still counts, and the others get [ErrAborted].
 func (g *Group) Barrier(ctx context.Context) error { return g.IBarrier(ctx).err() }
 
 // IBarrier starts a Barrier.

@@ -48,17 +48,15 @@ func (w *workArea) letGo() {
 func (g *Group) start(ctx context.Context, c collective) *Future {
 	d := g.daemon
 	op := &operation{group: g, collective: &c, what: func() string { return fmt.Sprintf("%v in group %q", c.kind, g.name) }}
-	f, err := c.request(g.rank, len(g.nodes))
-	if err != nil {
-		err = &failure{ErrInvalid, err.Error()}
-	}
+	f, invalid := c.request(g.rank, len(g.nodes))
 	d.submit(ctx, op, func() (frame, error) {
-		if err != nil {
-			return nil, err
-		}
+		// A call that fails here takes its number too, or this rank's next one would meet the others' call of this one.
 		g.collectives++
 		f.Op, f.Group, f.Seq = op.id, g.id, g.collectives
+		var err error
 		switch in, out := int64(len(c.in.Data)), int64(len(c.out.Data)); {
+		case invalid != nil:
+			err = &failure{ErrInvalid, invalid.Error()}
 		case ctx.Err() != nil:
 			err = errorFor(codeFor(ctx), "")
 		case max(in, out) > proto.MaxInline:
@@ -70,6 +68,9 @@ func (g *Group) start(ctx context.Context, c collective) *Future {
 		}
 		if err != nil {
 			d.writeLocked(nil, proto.Abstain{Group: g.id, Seq: f.Seq, Reason: proto.Clip(err.Error())})
+		}
+		if invalid != nil {
+			err = fmt.Errorf("%w. The call counts, and fails on every rank: do not repeat it on this rank alone", err)
 		}
 		return f, err
 	})

@@ -134,6 +134,9 @@ func TestCollectiveErrorsNameTheirCauses(t *testing.T) {
 	Fails(t, a.AllGather(ctx, x, x, nil), client.ErrInvalid, "out 3, where 3 and 6 are needed")
 	Fails(t, a.AllGather(ctx, x, x, []int64{3}), client.ErrInvalid, "counts must be 2 numbers")
 	Fails(t, a.Broadcast(ctx, x, 2), client.ErrInvalid, "root must be from 0 to 1")
+	for range 7 {
+		Fails(t, b.Barrier(ctx), client.ErrAborted, `rank 0 on node "n0" could not start it`)
+	}
 	for _, f := range []*client.Future{a.IBroadcast(ctx, x, 0), b.IBroadcast(ctx, x, 1)} {
 		Fails(t, failure(f), client.ErrMismatch, `"n0" calls broadcast of 3 int32 with root 0`, `"n1" calls broadcast of 3 int32 with root 1`)
 	}
@@ -149,6 +152,25 @@ func TestACollectiveWhoseContextHasEndedKeepsTheRanksInStep(t *testing.T) {
 	next := a.IBarrier(Context(t))
 	Must(t, b.Barrier(Context(t)))
 	wait(t, next)
+}
+
+func TestACallThatOneRankRefusesFailsOnBothAndKeepsThemInStep(t *testing.T) {
+	_, a, b := pair(t)
+	ctx := Context(t)
+	for _, value := range []int{1, 10, 100, 1000} {
+		x, y := int32s(ramp(value, 1, 1)), int32s(ramp(value, 1, 1))
+		first := a.IAllReduce(ctx, x, x, client.Sum)
+		if value == 10 {
+			Fails(t, b.AllReduce(ctx, client.Tensor{}, y, client.Sum), client.ErrInvalid, "do not repeat it on this rank alone")
+			Fails(t, failure(first), client.ErrAborted, `rank 1 on node "n1" could not start it: in has 1 elements and out 0`)
+			continue
+		}
+		Must(t, b.AllReduce(ctx, y, y, client.Sum))
+		wait(t, first)
+		if want := ramp(value, 1, 2); !bytes.Equal(x.Data, want) || !bytes.Equal(y.Data, want) {
+			t.Errorf("the sums of %d are %v and %v", value, x.Data, y.Data)
+		}
+	}
 }
 
 func TestThousandsOfSmallCollectivesMayBeInFlight(t *testing.T) {
