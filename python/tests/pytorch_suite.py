@@ -1,6 +1,6 @@
 """Run PyTorch's own distributed_test.py, from the installed package, on p2pd and on Gloo, with three ranks.
 
-It fails if a test that passes on Gloo fails on p2pd. Those that only skip on p2pd ask for other backends by name.
+It fails unless each test that passes on Gloo passes on p2pd, or is listed here as asking for other backends by name.
 """
 
 import argparse

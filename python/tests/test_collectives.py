@@ -8,7 +8,7 @@ import signal
 import numpy as np
 import pytest
 import torch
-from harness import Node, form, form_over, until
+from harness import Node, form, form_over, freeze, until
 
 import p2pd
 
@@ -200,13 +200,15 @@ def test_every_rank_gets_the_same_bits_on_every_run(place):
 
 
 def test_network_bytes_do_not_grow_with_ranks_per_node(three, place):
-    def sent():
-        return sum(link["sent_bytes"] for link in three[0].status()["links"] if link["role"] == "out")
+    def total(field):
+        return sum(link[field] for link in three[0].status()["links"] if link["role"] == "out")
 
     for letters in ("ab", "aaabbb"):
-        ranks, before = place(letters), sent()
+        ranks, sent, resent = place(letters), total("sent_bytes"), total("resent_chunks")
         results(g.iall_reduce(torch.ones(1 << 20)) for g in ranks)
-        assert 4 << 20 <= sent() - before < 6 << 20  # a busy machine may make a chunk go twice
+        sent, resent = total("sent_bytes") - sent, total("resent_chunks") - resent
+        # On a busy machine, pieces of 512 KiB may be overdue and go again. An idle link may be measured with one.
+        assert 4 << 20 <= sent < (6 << 20) + resent * (512 << 10)
 
 
 @pytest.mark.parametrize(
@@ -297,7 +299,7 @@ def test_a_burst_of_small_collectives_at_a_frozen_node_ends_with_the_usual_bits(
     daemons = [three[node].connect() for node in (0, 1, 1)]
     groups, inputs = [form_over(f"burst {i}", daemons) for i in range(7)], [torch.randn(8192) for _ in daemons]
     usual = results(g.iall_reduce(inputs[g.rank].clone()) for g in groups[0])[0]
-    three[1].process.send_signal(signal.SIGSTOP)
+    freeze(three[1].process)
     try:
         futures = [ranks[0].iall_reduce(inputs[0].clone()) for ranks in groups for _ in range(250)]
     finally:
@@ -330,7 +332,7 @@ def test_a_late_rank_learns_of_a_disagreement_even_after_another_has_left(place)
         ranks[2].barrier()
 
 
-def test_bad_arguments_are_refused_and_consume_nothing(place):
+def test_bad_arguments_are_refused_and_fail_the_call_on_the_other_ranks(place):
     ranks, x = place("ab"), torch.ones(3)
     for call, cause in [
         (lambda g: g.all_reduce(x, "mean"), "op must be one of sum, avg"),
@@ -347,6 +349,8 @@ def test_bad_arguments_are_refused_and_consume_nothing(place):
     ]:
         with pytest.raises(p2pd.InvalidError, match=cause):
             call(ranks[0])
+        with pytest.raises(p2pd.AbortedError, match=f'rank 0 on node "a" could not start it: .*{cause}'):
+            ranks[1].barrier()
     assert results(g.ibarrier() for g in ranks) == [None] * 2
 
 

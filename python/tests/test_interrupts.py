@@ -2,19 +2,17 @@
 
 import ast
 import functools
-import gc
-import inspect
 import itertools
 import queue
 import signal
 import sys
-import threading
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 from harness import PATIENCE, until
+from interrupter import Interrupter
 
 import p2pd
 from p2pd import _wire
@@ -23,46 +21,6 @@ from p2pd._shm import Region
 # https://github.com/python/cpython/issues/148874
 LOSES_LOCKS = sys.version_info[:2] == (3, 14)
 MAX_HANDLES = 256
-
-
-class Interrupter:
-    """Raises KeyboardInterrupt at the first point in the client's code at which it has not yet.
-
-    The points are as a function begins, and after a call. Real signals also come in loops and generators.
-    """
-
-    def __init__(self):
-        self.points, self.point = set(), None
-
-    def run(self, daemon, call, before=lambda: None):
-        """Return whether the call ended. The background thread is kept busy, so that this one does all the work."""
-        busy, free = threading.Event(), threading.Event()
-        daemon._channel.later(lambda: (busy.set(), free.wait()))
-        assert busy.wait(PATIENCE)
-        before()
-        self.point = None
-        gc.disable()  # a finalizer's exceptions go nowhere
-        try:
-            sys.setprofile(self._trace)
-            call()
-        except KeyboardInterrupt:
-            assert self.point
-        finally:
-            sys.setprofile(None)
-            gc.enable()
-            free.set()
-        return not self.point
-
-    def _trace(self, frame, event, callee):
-        if event == "c_call" or frame.f_globals.get("__package__") != "p2pd":
-            return
-        if event == "c_return" and callee.__name__ == "__enter__":  # see LOSES_LOCKS
-            return
-        point = event, *((f.f_code.co_name, f.f_lineno, f.f_lasti) for f in (frame, frame.f_back))
-        if point not in self.points and not frame.f_code.co_flags & inspect.CO_GENERATOR:
-            self.points.add(point)
-            self.point = point
-            raise KeyboardInterrupt
 
 
 def succeeded(future):

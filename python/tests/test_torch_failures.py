@@ -79,7 +79,7 @@ def test_ctrl_c_interrupts_any_wait(nodes, wait):
 
 def child_is_interrupted(rank):
     if rank:
-        time.sleep(0.5)
+        dist.recv(torch.zeros(1), 0)
     future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
     if not (child := os.fork()):
         try:
@@ -87,6 +87,8 @@ def child_is_interrupted(rank):
         finally:
             os._exit(0)
     os.waitpid(child, 0)
+    if not rank:
+        dist.send(torch.zeros(1), 1)
     return future.wait()[0].item()
 
 
@@ -137,7 +139,7 @@ def test_abort_ends_what_is_in_flight(nodes):
 def cancelling_before_the_start(rank):
     x, note = torch.ones(100_000), torch.zeros(1)
     if rank == 1:
-        time.sleep(0.8)
+        dist.recv(torch.zeros(1), 0)
         dist.all_reduce(x)
         with pytest.raises(p2pd.AbortedError):
             dist.all_reduce(x)
@@ -146,6 +148,7 @@ def cancelling_before_the_start(rank):
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             second.wait()
+        dist.send(torch.zeros(1), 1)
         first.wait()
     dist.all_reduce(note := note + 1)
     return x[0].item(), note.item()

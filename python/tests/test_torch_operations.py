@@ -317,10 +317,11 @@ def subgroups(rank):
             dist.broadcast(x := torch.tensor([rank]), members[1], pair)
             assert (x.item(), dist.get_backend(pair), pair.name()) == (members[1], "p2pd", "p2pd")
             dist.destroy_process_group(pair)
-    if RELEASE >= (2, 16):
+    if RELEASE >= (2, 15):
         dist.all_reduce(x := torch.tensor([rank]), group=dist.split_group(split_ranks=[[0, 2], [1]]))
         assert x.item() == [2, 1, 2][rank]
-    dist.group.WORLD.allreduce(x := torch.ones(1)).wait()
+    store = dist.PrefixStore("merged", dist.group.WORLD.get_group_store())
+    dist.group.WORLD.split_group([rank]).merge_remote_group(store, 3).allreduce(x := torch.ones(1)).wait()
     dist.group.WORLD.broadcast(y := torch.tensor([rank]), 2).wait()
     assert (x.item(), y.item()) == (3, 2)
 

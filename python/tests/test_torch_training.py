@@ -1,5 +1,6 @@
 """Training gives Gloo's losses and weights: the same bits on two ranks, and within rounding on more."""
 
+import os
 import sys
 
 import pytest
@@ -12,9 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.parallel import DistributedDataParallel
-from torch_ranks import RELEASE, on, run
-
-from p2pd._shm import region_holding
+from torch_ranks import on, run
 
 sys.path.append(str(ROOT / "examples"))
 import charlm
@@ -136,22 +135,44 @@ def test_more_ranks_get_gloos_results_within_rounding(nodes, train, ranks):
     torch.testing.assert_close(run(variables, train), run(variables, train, backend="gloo"), rtol=1e-5, atol=1e-6)
 
 
-def where_gradients_lie(rank):
-    model, own = DistributedDataParallel(nn.Linear(500, 500), gradient_as_bucket_view=True), torch.ones(500 * 500)
-    model.module.weight.register_hook(lambda _: dist.all_reduce(own))
-    address = own.data_ptr()
+def with_bucket_views():
+    model = DistributedDataParallel(nn.Linear(500, 500), gradient_as_bucket_view=True)
+
+    def step():
+        model(torch.full((1, 500), dist.get_rank() + 1.0)).sum().backward()
+        return model.module.weight.grad
+
+    return model, step
+
+
+def a_child_zeroes_its_gradients(rank):
+    model, step = with_bucket_views()
     for _ in range(3):  # DDP makes its buckets anew after the first step
         model.zero_grad(set_to_none=False)
-        model(torch.full((1, 500), rank + 1.0)).sum().backward()
-    gradient = model.module.weight.grad
-    assert (gradient.unique().item(), own.unique().item(), own.data_ptr()) == (1.5, 8, address)
-    return bool(region_holding(gradient.data_ptr(), gradient.nbytes))
+        gradient = step()
+    if not (child := os.fork()):
+        model.zero_grad(set_to_none=False)
+        os._exit(0)
+    os.waitpid(child, 0)
+    return gradient.unique().item()
 
 
-def test_ddps_buckets_move_to_shared_memory_and_a_hooks_own_tensor_does_not(nodes):
-    variables = on(*nodes)
-    variables[1]["DDP_DISABLE_COMM_MEM"] = "1"
-    assert run(variables, where_gradients_lie) == [RELEASE >= (2, 12), False]
+def test_a_forked_child_has_gradients_of_its_own(nodes):
+    assert run(on(*nodes), a_child_zeroes_its_gradients) == [1.5, 1.5]
+
+
+def a_view_from_before_a_reduction(rank):
+    model, step = with_bucket_views()
+    step()
+    model.zero_grad(set_to_none=False)
+    with model.no_sync():  # DDP makes its buckets anew here, and reduces them in the next step
+        view = torch.from_dlpack(step())
+    gradient = step()
+    return view.data_ptr() == gradient.data_ptr() and view.unique().item()
+
+
+def test_gradients_stay_where_a_dlpack_view_points(nodes):
+    assert run(on(*nodes), a_view_from_before_a_reduction) == [3, 3]
 
 
 def with_power_sgd(rank):

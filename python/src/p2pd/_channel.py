@@ -18,11 +18,13 @@ from collections.abc import Callable
 from time import monotonic, sleep
 
 from . import _socket, _wire
+from ._counting import reason_of
 from ._errors import DaemonError, Error, InvalidError
 from ._memory import Memory
 from ._operation import Operation
 from ._outage import Outage
-from ._record import Record
+from ._patience import Patience
+from ._record import EVERYONE, Record
 from ._shm import Region
 from ._stream import Stream
 
@@ -37,6 +39,8 @@ _CONFIRM_TIMEOUT = 5.0
 _IDLE_TICK = 0.2
 # How long the background thread leaves a new operation to its caller, who often waits for it at once.
 _DOZE = 1e-3
+# A leader's turn that takes this long has had a pause in it, as after SIGSTOP.
+_PAUSE = 1.0
 _CLOSED = "the connection was closed"
 _REENTERED = "a signal handler cannot use the connection whose call it interrupted: connect again, or set a flag"
 _FROZEN = f"the daemon has not answered for {_CONFIRM_TIMEOUT:g} s: it is frozen or overloaded"
@@ -60,6 +64,7 @@ class Channel:
         self.inline_bytes = 0
         self._last_number = 0
         self._next_due = math.inf
+        self._last_turn = 0.0
         self._cause: str | None = None  # why the connection has ended, or is ending
         self._closing = self.ended = False
 
@@ -115,7 +120,7 @@ class Channel:
                 if self._stream.broken:
                     op.posted = False
             except BaseException as error:
-                op.abstain(self, str(error) or type(error).__name__)
+                op.abstain(self, reason_of(error))
                 if op.number in self.operations:
                     self.cancel(op)
                 else:
@@ -138,6 +143,14 @@ class Channel:
         if op.number in self.operations:
             self.cancel(op)
             self.serve(op)
+
+    def abstain(self, record: Record, reason: str) -> None:
+        """Use up the group's next collective, which fails on the other ranks."""
+        if self.interrupted():
+            raise InvalidError(_REENTERED)
+        with self.lock:
+            number = record.sent[EVERYONE] = record.sent.get(EVERYONE, 0) + 1
+            self.write(_wire.abstain(record.number, number, reason))
 
     def cancel(self, op: Operation, code: int = _wire.CANCELLED, reason: str = "") -> None:
         with self.lock:
@@ -232,8 +245,18 @@ class Channel:
             # The daemon closes its end only after it has let go of this client's memory.
             self._lose_daemon()
             return
-        if monotonic() >= self._next_due:
-            self._expire(heard)
+        now = monotonic()
+        if now - self._last_turn > _PAUSE:
+            self._restart_confirmations(now)
+        self._last_turn = now
+        if now >= self._next_due:
+            self._expire(now, heard)
+
+    def _restart_confirmations(self, now: float) -> None:
+        """Time in which this process did not run says nothing about the daemon."""
+        with self.lock:
+            for op in self._select(lambda op: bool(op.given_up)):
+                op.due = now + _CONFIRM_TIMEOUT
 
     def _act(self, kind: int, buffer: bytes, at: int) -> None:
         if kind == _wire.FATAL or kind >= _wire.GONE:
@@ -295,8 +318,7 @@ class Channel:
     def _select(self, wanted: Callable[[Operation], bool]) -> list[Operation]:
         return list(filter(wanted, self.operations.values()))
 
-    def _expire(self, heard: bool) -> None:
-        now = monotonic()
+    def _expire(self, now: float, heard: bool) -> None:
         with self.lock:
             for op in self._select(lambda op: op.due <= now and not op.given_up):
                 self.cancel(op, _wire.TIMED_OUT)
@@ -350,7 +372,8 @@ class Channel:
         # Other ranks would wait for these until the daemon has heard that they leave, so it gets a while to come back.
         for group in list(self.groups):
             self.leave(group)
-        self._serve(lambda: not self.groups, monotonic() + _CONFIRM_TIMEOUT)
+        patience = Patience(_CONFIRM_TIMEOUT, longest_turn=_PAUSE)
+        self._serve(lambda: not self.groups or patience.spent())
         closing = Closing()
         self._cause = self._cause or _CLOSED
         with self.lock:

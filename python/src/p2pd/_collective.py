@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from . import _buffer, _call, _wire
 from ._call import Call
+from ._errors import AbortedError
 from ._operation import Operation
 from ._piece import Piece, overlap
 from ._record import EVERYONE, Record
@@ -52,6 +53,8 @@ class Collective(Operation):
     def request(self, channel: "Channel") -> bytes:
         call, memory = self._call, channel.memory
         assert call
+        if self._record.fault:
+            raise self.failure(AbortedError, self._record.fault)
         overlapping = not self._inline and self._untangle(call)
         self._take_number()
         source, target, work, held, data = _UNUSED, _UNUSED, 0, False, b""

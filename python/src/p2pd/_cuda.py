@@ -10,6 +10,7 @@ import torch
 
 from . import _shm
 from ._errors import LimitError
+from ._modes import unobserved
 from ._piece import Piece
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
@@ -92,6 +93,7 @@ class Streamed(Piece):
     def write(self, offset: int, length: int, source: int) -> None:
         self._copy(self.owner.write, offset, length, source)
 
+    @unobserved
     def _copy(self, move: Any, *span: int) -> None:
         self.ready.synchronize()
         # The device comes first, or entering the stream would make a context on this thread's default device.

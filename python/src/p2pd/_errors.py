@@ -49,7 +49,7 @@ class LimitError(Error):
 
 
 class InvalidError(Error, ValueError, TypeError):
-    """An argument makes no sense. Nothing was sent or consumed."""
+    """An argument makes no sense. Nothing was sent or consumed, but a collective counts and fails on every rank."""
 
 
 class DaemonError(Error, ConnectionError):

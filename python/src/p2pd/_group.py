@@ -8,6 +8,7 @@ from ._call import Call
 from ._channel import Channel
 from ._collective import Collective
 from ._collectives import Collectives
+from ._counting import Attempt, current, reason_of
 from ._errors import InvalidError
 from ._future import Future
 from ._operation import Operation, Recv, Send
@@ -122,13 +123,25 @@ class Group(Collectives):
     def _call(self, kind: int, out: Any, tensor: Any, root: int = 0) -> Call:
         return Call(kind, self._rank, len(self._nodes), out, tensor, root)
 
-    def _run_collective(self, call: Call, timeout: float | None) -> Any:
+    def _new_collective(self, call: Call) -> Collective:
         op = Collective(self._record, call)
+        current.attempt.ops = (op,)
+        return op
+
+    def _run_collective(self, call: Call, timeout: float | None) -> Any:
+        op = self._new_collective(call)
         self._channel.run(op, seconds(timeout))
         return op.result
 
     def _start_collective(self, call: Call, timeout: float | None) -> Future[Any]:
-        return self._start(Collective(self._record, call), timeout)
+        return self._start(self._new_collective(call), timeout)
+
+    def _give_up(self, attempt: Attempt, error: BaseException) -> None:
+        """End a collective call that is raising, and see that it has counted."""
+        if attempt.ops and attempt.ops[0].collective:
+            self._channel.withdraw(attempt.ops[0])
+        else:
+            self._channel.abstain(self._record, reason_of(error))
 
     def _start(self, op: Operation, timeout: float | None) -> Future[Any]:
         try:

@@ -25,6 +25,7 @@ class Record:
         # Of the collectives, the one up to which the daemon had ended all, and the last that may have given output.
         self.ended = self.written = 0
         self.left = False  # it has been closed, which the daemon has yet to confirm
+        self.fault = ""  # why this rank may start no more collectives
 
     def resume(self) -> bytes:
         peers = [

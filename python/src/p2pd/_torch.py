@@ -6,6 +6,7 @@ import torch
 
 from . import _cuda
 from ._errors import InvalidError
+from ._modes import unobserved
 from ._piece import Entry, Piece, StridedPiece, overlaps_itself
 
 _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
@@ -24,11 +25,17 @@ class _Strided(StridedPiece):
     def layout(self) -> tuple[int, tuple[int, ...]]:
         return self.owner.data_ptr(), tuple(stride * self.owner.itemsize for stride in self.owner.stride())
 
+    @unobserved
+    def read(self, offset: int, length: int, target: int) -> None:
+        super().read(offset, length, target)
+
+    @unobserved
     def write(self, offset: int, length: int, source: int) -> None:
         with torch.inference_mode():  # any thread may get here, and the tensor may have been made in that mode
             super().write(offset, length, source)
 
 
+@unobserved
 def piece(tensor: torch.Tensor, writable: bool) -> Piece:
     name = _NAMES.get(tensor.dtype)
     if name is None or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
@@ -77,6 +84,7 @@ def check_device(device: Any) -> Any:
     return None if probe.is_cpu else probe.device
 
 
+@unobserved
 def allocate(dtype: str, shape: tuple[int, ...], device: Any) -> torch.Tensor:
     if dtype not in _DTYPES:
         raise InvalidError(f"PyTorch has no dtype {dtype!r} here")

@@ -10,29 +10,23 @@ from torch._C import _distributed_c10d as c10d
 from torch._C._distributed_c10d import Store
 
 from ._caller import waits_at_once
-from ._collectives import Collectives
+from ._forms import EveryForm
 from ._member import DEVICES, NAME
 from ._transfers import Transfers
 
 
-class Backend(Collectives, Transfers, c10d.Backend):  # type: ignore[misc,unused-ignore]
-    supports_splitting = True
-
+class Backend(EveryForm, Transfers, c10d.Backend):  # type: ignore[misc,unused-ignore]
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
         c10d.Backend.__init__(self, rank, size)
         self._take_part(store, rank, size, timeout, name)
-
-    @property
-    def options(self) -> Any:
-        return c10d.Backend.Options(NAME, timedelta(seconds=self._timeout))
 
     def split(self, store: Store, ranks: list[int], opts: Any) -> "Backend | None":
         if self._group.rank not in ranks:
             return None
         return Backend(store, ranks.index(self._group.rank), len(ranks), opts._timeout, "torch-split")
 
-    def perform_nocolor_split(self, _device: object) -> None:
-        """A rank that is left out of a new group has nothing to do."""
+    def merge(self, store: Store, opts: Any, rank: int, size: int) -> "Backend":
+        return Backend(store, rank, size, opts._timeout, "torch-merged")
 
 
 class Named(dist.ProcessGroup):

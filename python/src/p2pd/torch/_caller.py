@@ -16,6 +16,11 @@ def waits_at_once() -> bool:
         return False
 
 
+def is_named(function: str) -> bool:
+    """Tell, in a group's method, that a function of this name called it."""
+    return sys._getframe(2).f_code.co_name == function
+
+
 def is_reducer() -> bool:
     """Tell DDP's reducer, which autograd calls in C++, from a hook in Python."""
     frame = inspect.currentframe()

@@ -18,11 +18,12 @@ class _Helpers:
 
     def reset(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._threads = self._unfinished = 0
 
     def run(self, job: Callable[[], None]) -> None:
-        with self._changed:
+        with self._lock:  # an interrupt could come inside the condition's own __enter__, and leave it held
             if self._unfinished == self._threads:
                 threading.Thread(target=self._work, name="p2pd helper", daemon=True).start()
                 self._threads += 1

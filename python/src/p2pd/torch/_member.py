@@ -8,17 +8,19 @@ from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 from torch._C._distributed_c10d import Store
 
-from .._call import Call
+from .._call import BARRIER, BROADCAST, Call
 from .._collective import Collective
+from .._counting import Attempt, current, reason_of
 from .._errors import InvalidError
 from .._group import Group
 from .._operation import Operation
 from . import _interrupt
 from ._helpers import helpers
 from ._meeting import Meeting
-from ._order import Order
+from ._order import Order, Part
 from ._placement import form
 from ._turns import Turns
 from ._work import Work
@@ -26,6 +28,8 @@ from ._work import Work
 NAME, DEVICES = "p2pd", ["cpu", "cuda"]
 # How long an exit waits for futures' callbacks. A thread that is still in torch's C++ afterwards aborts the process.
 _EXIT_PATIENCE = 5.0
+# How long an interrupted call waits for the callbacks that come before it. After that, the group stops.
+_TURN_PATIENCE = 1.0
 
 # C++ does not keep the Python half of a backend alive in every release.
 _members: set["Member"] = set()
@@ -43,19 +47,26 @@ def only(items: Sequence[Any]) -> Any:
     return items[0]
 
 
+def awaited(tensor: Any) -> Any:
+    """Return the result of a functional collective once it is there, and any other tensor as it is."""
+    return tensor.trigger_wait() if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait") else tensor
+
+
 def bare(tensor: Tensor) -> Tensor:
     """Return an alias that autograd does not watch. Scripts rely on a collective's writes going unnoticed."""
     return tensor.data
 
 
 class Member:
+    supports_splitting = True
     _warned_of_shared_hosts = False
 
     def _take_part(self, store: Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
         self._timeout = timeout.total_seconds()
         self._group, self._shares_hosts = form(Meeting(store, rank, size, self._timeout), name)
+        self._channel, self._record = self._group._channel, self._group._record
         # Sends and receives never wait for a collective, which may itself need the peer to have had them.
-        self._order, self._transfer_order = Order(self._group._channel), Order(self._group._channel)
+        self._order, self._transfer_order = Order(self._channel), Order(self._channel)
         self._turns = Turns()
         self._ended = Work(self._order, [], [], self._timeout)
         self._launched = 0
@@ -74,8 +85,14 @@ class Member:
         ops, self._batch = self._batch or [], None
         return Work(self._order, ops, [], self._timeout)
 
+    @property
+    def options(self) -> Any:
+        return c10d.Backend.Options(NAME, timedelta(seconds=self._timeout))
+
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout.total_seconds()
+
+    _set_default_timeout = set_timeout
 
     def shutdown(self) -> None:
         """Let the collectives that were called end, and leave."""
@@ -91,6 +108,9 @@ class Member:
         self._group._owner = None  # the connection goes with its last group, though torch may keep this object
         _members.discard(self)
 
+    def perform_nocolor_split(self, _device: object) -> None:
+        """A rank that is left out of a new group has nothing to do."""
+
     def _get_sequence_number_for_group(self) -> int:
         return self._launched
 
@@ -102,28 +122,60 @@ class Member:
         seconds: float = opts.timeout.total_seconds()
         return seconds if seconds > 0 else self._timeout
 
-    def _launch(self, calls: Sequence[Call], outputs: list[Tensor], opts: Any, last: bool = False) -> Work | None:
-        """Return None if the caller asked to wait, and otherwise the handle. `last` makes it follow all before it."""
-        group, order, timeout = self._group, self._order, self._timeout_of(opts)
+    def _launch(self, calls: Sequence[Call], outputs: list[Tensor], opts: Any, last: bool = False) -> Work:
+        """Start a call's collectives, and wait if the caller asked to. `last` makes them follow all before them."""
+        order, timeout = self._order, self._timeout_of(opts)
+        waits = not getattr(opts, "asyncOp", True)
         self._turns.await_earlier(timeout)
         self._launched += 1
-        waits, ops = not getattr(opts, "asyncOp", True), []
-        for call in calls:
-            call.out = None  # so that an operation which has ended holds no tensor
-            op, pieces = Collective(group._record, call), call.source.parts()
-            if call.target is not call.source:
-                pieces = (*pieces, *call.target.parts())
-            if any(piece.ready for piece in pieces):
-                self._warn_of_shared_hosts()
-            elif waits and len(calls) == 1 and order.is_clear():
-                order.channel.run(op, timeout)
-                return None
-            order.submit(op, timeout, pieces, order.unfinished() if last else [])
-            ops.append(op)
+
+        if len(calls) != 1:
+            calls = [self._header(len(calls)), *calls]
+        parts = [self._part(call) for call in calls]
+        ops = current.attempt.ops = tuple(part.op for part in parts)
+        if any(piece.ready for part in parts for piece in part.pieces):
+            self._warn_of_shared_hosts()
+        elif waits and len(ops) == 1 and order.is_clear():
+            self._channel.run(ops[0], timeout)
+            return Work(order, (), outputs, timeout)
+
+        order.submit(parts, timeout, order.unfinished() if last else [])
         if waits:
             Work(order, ops, outputs, timeout).wait()
-            return None
         return self._hand_over(ops, outputs, timeout, self._turns)
+
+    def _header(self, count: int) -> Call:
+        """Return a collective on which ranks agree only if their calls have as many parts.
+
+        The parts count only once it has succeeded. So a rank that refuses the call need not know how many there are.
+        """
+        filler = bytearray(count)
+        header = self._group._call(BROADCAST, filler, filler).whole()
+        header.dtype = "coalesced calls"
+        return header
+
+    def _part(self, call: Call) -> Part:
+        call.out = None  # so that an operation which has ended holds no tensor
+        pieces = call.source.parts()
+        if call.target is not call.source:
+            pieces = (*pieces, *call.target.parts())
+        return Part(Collective(self._record, call), pieces)
+
+    def _give_up(self, attempt: Attempt, error: BaseException) -> None:
+        """End a collective call that is raising, and see that it has counted."""
+        if self._channel.interrupted():
+            raise InvalidError("a signal handler cannot call a collective while it interrupts another call of p2pd")
+        for op in attempt.ops:
+            self._order.cancel(op)
+        for op in attempt.ops:
+            self._channel.serve(op)
+
+        taken = bool(attempt.ops) and self._order.has_taken(attempt.ops[0])
+        others_go_on = attempt.continues and taken and not attempt.ops[0].error
+        if others_go_on or not taken:
+            self._turns.await_earlier(self._timeout if isinstance(error, InvalidError) else _TURN_PATIENCE)
+            stand_in = Collective(self._record, self._group._call(BARRIER, None, None))
+            self._order.abstain(stand_in, reason_of(error))
 
     def _hand_over(self, ops: Sequence[Operation], outputs: list[Tensor], timeout: float, turns: Turns | None) -> Work:
         if self._batch is not None:

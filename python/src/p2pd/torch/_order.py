@@ -6,6 +6,7 @@ shares memory with an earlier one waits for it, as it would on NCCL's stream. Ne
 
 import bisect
 import operator
+import threading
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,11 +27,20 @@ class _Claim(NamedTuple):
     op: Operation
 
 
+class Part(NamedTuple):
+    """An operation, and the memory that it uses."""
+
+    op: Operation
+    pieces: Sequence[Piece]
+
+
 class _Deferred(NamedTuple):
     op: Operation
     timeout: float
     earlier: list[Operation]
     events: list[Any]
+    # The operation that must succeed for this one to count at all.
+    header: Operation | None = None
 
 
 class Order:
@@ -39,6 +49,7 @@ class Order:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self._deferred: deque[_Deferred] = deque()
+        self._starting = threading.Lock()  # held by the one helper that starts them
         # Sorted and disjoint: an operation takes over the claims that it overlaps, since it ends after them.
         self._claims: list[_Claim] = []
         self._prune_at = _FEW_CLAIMS
@@ -54,30 +65,55 @@ class Order:
         while self._claims and self._claims[-1].op.done:
             self._claims.pop()
 
-    def submit(self, op: Operation, timeout: float, pieces: Sequence[Piece], after: list[Operation] | None) -> None:
-        """A collective follows those in `after`, and those that have its memory. A send or a receive gives None."""
-        events = [piece.ready for piece in pieces if piece.ready and not piece.ready.query()]
+    def submit(self, parts: Sequence[Part], timeout: float, after: list[Operation] | None) -> None:
+        """Take all the operations of one call, or none. If there are several, the first is their header.
+
+        A collective follows those in `after`, and those that have its memory. A send or a receive gives None.
+        """
+        first = parts[0].op
+        events = [[piece.ready for piece in part.pieces if piece.ready and not piece.ready.query()] for part in parts]
         with self.channel.lock:
-            earlier = [] if after is None else after + [other for piece in pieces for other in self._claim(piece, op)]
-            if earlier or events or self._deferred:
-                self._deferred.append(_Deferred(op, timeout, earlier, events))
-                if len(self._deferred) == 1:
-                    helpers.run(self._start_deferred)
+            entries = [
+                _Deferred(part.op, timeout, self._follows(part, after), waits, None if part.op is first else first)
+                for part, waits in zip(parts, events, strict=True)
+            ]
+            if len(entries) > 1 or entries[0].earlier or entries[0].events or self._deferred:
+                self._defer(entries)
                 return
-        try:
-            self.channel.start(op, timeout)
-        except BaseException:
-            if not op.number or op.number not in self.channel.operations:
-                op.done = True  # so that its claims lapse
-            raise
+        self.channel.start(first, timeout)
+
+    def _follows(self, part: Part, after: list[Operation] | None) -> list[Operation]:
+        if after is None:
+            return []
+        return after + [other for piece in part.pieces for other in self._claim(piece, part.op)]
+
+    def _defer(self, entries: list[_Deferred]) -> None:
+        # The helper comes first, or an interrupt could leave entries that nobody starts. It waits for the lock.
+        if not self._deferred:
+            helpers.run(self._start_deferred)
+        self._deferred += entries
+
+    def has_taken(self, op: Operation) -> bool:
+        """Tell whether a collective has its place in the order."""
+        with self.channel.lock:
+            return bool(op.collective) or op in map(operator.attrgetter("op"), self._deferred)
+
+    def abstain(self, stand_in: Operation, reason: str) -> None:
+        """Use up the next place in the order with a collective that never starts."""
+        with self.channel.lock:
+            self._fail(stand_in, Error(reason))
+            if self._deferred:
+                self._defer([_Deferred(stand_in, 0.0, [], [])])
+            else:
+                stand_in.abstain(self.channel, reason)
 
     def cancel(self, op: Operation, code: int = _wire.CANCELLED, reason: str = "") -> None:
         """Do not wait for the end."""
         with self.channel.lock:
-            if op.number:
+            if self.channel.operations.get(op.number) is op:
                 self.channel.cancel(op, code, reason)
             elif not op.done:
-                late = "timed out waiting for its CUDA stream, or for an earlier collective on the same memory"
+                late = "timed out waiting for its CUDA stream, or for an earlier collective"
                 kind, cause = (TimeoutError, late) if code == _wire.TIMED_OUT else (CancelledError, "cancelled")
                 self._fail(op, op.failure(kind, cause))
 
@@ -113,23 +149,43 @@ class Order:
         return [claim.op for claim in live if claim.op is not op]
 
     def _start_deferred(self) -> None:
+        with self._starting:
+            self._start_in_turn()
+
+    def _start_in_turn(self) -> None:
         channel = self.channel
-        while True:
-            op, timeout, earlier, events = self._deferred[0]
-            try:
-                for other in earlier:
-                    channel.serve(other)
-                if error := next((other.error for other in earlier if other.error), None):
-                    raise op.failure(type(error), f"an earlier one on the same memory failed: {error}")
-                for event in events:
-                    event.synchronize()
-                channel.start(op, timeout)
-                channel.serve_in_background()
-            except Exception as error:  # noqa: BLE001 - it becomes the operation's error
-                self._fail(op, error if isinstance(error, Error) else op.failure(Error, error))
+        with channel.lock:
+            entry = self._deferred[0] if self._deferred else None
+        while entry:
+            counts = self._start(entry)
             with channel.lock:
-                if not op.number:
-                    op.abstain(channel, str(op.error))  # or the next would be matched with the others' call of this one
+                if counts and not entry.op.collective:
+                    # Or the next would be matched with the others' call of this one.
+                    entry.op.abstain(channel, str(entry.op.error))
                 self._deferred.popleft()
-                if not self._deferred:
-                    return
+                entry = self._deferred[0] if self._deferred else None
+
+    def _start(self, entry: _Deferred) -> bool:
+        """Start an operation or fail it, and return whether it counts. A header fails on all ranks or on none."""
+        channel, op = self.channel, entry.op
+        if entry.header:
+            channel.serve(entry.header)
+            if entry.header.error:
+                self._fail(op, entry.header.error)
+                return False
+        try:
+            self._await_inputs(entry)
+            channel.start(op, entry.timeout)
+            channel.serve_in_background()
+        except Exception as error:  # noqa: BLE001 - it becomes the operation's error
+            self._fail(op, error if isinstance(error, Error) else op.failure(Error, error))
+        return True
+
+    def _await_inputs(self, entry: _Deferred) -> None:
+        for other in entry.earlier:
+            self.channel.serve(other)
+        error = next((other.error for other in entry.earlier if other.error), None)
+        if error:
+            raise entry.op.failure(type(error), f"an earlier one on the same memory failed: {error}")
+        for event in entry.events:
+            event.synchronize()

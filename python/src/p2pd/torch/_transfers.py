@@ -4,23 +4,31 @@ import math
 
 from torch import Tensor
 
+from .._modes import unobserved
 from .._operation import Operation
 from ._caller import waits_at_once
-from ._member import Member, bare, only
+from ._member import Member, awaited, bare, only
+from ._order import Part
 from ._work import Work
+
+_unobserved_bare = unobserved(bare)
 
 
 class Transfers(Member):
     """The names and arguments are those of c10d's Backend."""
 
-    def send(self, tensors: list[Tensor], dst: int, tag: int, waits: bool = False) -> Work:
-        return self._transfer(self._group._send(only(tensors), dst, tag), [], waits or waits_at_once())
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int, waits: bool = False) -> Work:
+        op = self._group._send(awaited(only(tensors)), dstRank, tag)
+        return self._transfer(op, [], waits or waits_at_once())
 
-    def recv(self, tensors: list[Tensor], src: int, tag: int, waits: bool = False) -> Work:
-        return self._transfer(self._group._recv(src, tag, bare(only(tensors)), None), tensors, waits or waits_at_once())
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int, waits: bool = False) -> Work:
+        return self._transfer(self._receive(tensors, srcRank, tag), tensors, waits or waits_at_once())
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
-        return self._transfer(self._group._recv(None, tag, bare(only(tensors)), None), tensors, False)
+        return self._transfer(self._receive(tensors, None, tag), tensors, False)
+
+    def _receive(self, tensors: list[Tensor], source: int | None, tag: int) -> Operation:
+        return self._group._recv(source, tag, _unobserved_bare(awaited(only(tensors))), None)
 
     def _transfer(self, op: Operation, outputs: list[Tensor], waits: bool) -> Work:
         assert op.payload
@@ -29,5 +37,5 @@ class Transfers(Member):
         if waits and not pieces[0].ready and order.is_clear():
             order.channel.run(op, self._timeout)
             return self._ended
-        order.submit(op, math.inf, pieces, None)
+        order.submit([Part(op, pieces)], math.inf, None)
         return self._hand_over([op], outputs, self._timeout, None)

@@ -1,0 +1,106 @@
+"""The forms in which a group's collectives can be called, which PyTorch's C++ bindings give to other backends.
+
+Python finds a Python backend's own methods before those bindings. So these take the short forms and the keywords too,
+and turn them into the full form: tensors in their lists, and then the options.
+"""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+from torch._C import _distributed_c10d as c10d
+
+from .._counting import counted
+from .._errors import InvalidError
+from .._modes import unobserved
+from ._collectives import Collectives
+from ._member import awaited
+
+_SPLIT_SIZES = -1
+
+
+class _Form(NamedTuple):
+    options: Any
+    # How deep in lists each tensor argument lies.
+    depths: tuple[int, ...]
+    earlier_name: str | None = None
+
+
+_FORMS = {
+    "allreduce": _Form(c10d.AllreduceOptions, (1,)),
+    "allreduce_sparse": _Form(c10d.AllreduceOptions, (1,)),
+    "allreduce_coalesced": _Form(c10d.AllreduceCoalescedOptions, (1,)),
+    "reduce": _Form(c10d.ReduceOptions, (1,)),
+    "reduce_scatter": _Form(c10d.ReduceScatterOptions, (1, 2)),
+    "reduce_scatter_single": _Form(c10d.ReduceScatterOptions, (0, 0), "_reduce_scatter_base"),
+    "reduce_scatter_single_coalesced": _Form(c10d.ReduceScatterOptions, (1, 1), "reduce_scatter_tensor_coalesced"),
+    "broadcast": _Form(c10d.BroadcastOptions, (1,)),
+    "allgather": _Form(c10d.AllgatherOptions, (2, 1)),
+    "allgather_coalesced": _Form(c10d.AllgatherOptions, (2, 1)),
+    "all_gather_single": _Form(c10d.AllgatherOptions, (0, 0), "_allgather_base"),
+    "all_gather_single_coalesced": _Form(c10d.AllgatherOptions, (1, 1), "allgather_into_tensor_coalesced"),
+    "gather": _Form(c10d.GatherOptions, (2, 1)),
+    "gather_single": _Form(c10d.GatherOptions, (0, 0), "gather_into_tensor"),
+    "scatter": _Form(c10d.ScatterOptions, (1, 2)),
+    "alltoall": _Form(c10d.AllToAllOptions, (1, 1)),
+    "all_to_all_single": _Form(c10d.AllToAllOptions, (0, 0, _SPLIT_SIZES, _SPLIT_SIZES), "alltoall_base"),
+    "barrier": _Form(c10d.BarrierOptions, ()),
+    "monitored_barrier": _Form(c10d.BarrierOptions, ()),
+}
+
+# Every keyword of the bindings, in the order in which the arguments come.
+_KEYWORDS = (
+    *("output", "outputs", "output_tensor", "output_tensors", "output_lists", "outputTensor"),
+    *("input", "inputs", "input_tensor", "input_tensors", "input_list", "inputTensor", "tensor", "tensors"),
+    *("output_split_sizes", "input_split_sizes", "opts", "root", "op", "timeout", "wait_all_ranks"),
+)
+
+
+class EveryForm(Collectives):
+    """Each collective of `_FORMS`, counted and hidden from the caller's modes."""
+
+
+def _in_order(named: dict[str, Any]) -> list[Any]:
+    values = [named[keyword] for keyword in _KEYWORDS if keyword in named]
+    if len(values) < len(named):
+        raise InvalidError(f"no collective takes the keyword {min(named.keys() - _KEYWORDS)!r}")
+    return values
+
+
+def _nested(value: Any, depth: int) -> Any:
+    """Put a bare tensor, or a list of them, in as many lists as the full form has."""
+    if depth == _SPLIT_SIZES:
+        return list(value)
+    if depth == 0:
+        return awaited(value)
+    if isinstance(value, torch.Tensor) or (depth == 2 and value and isinstance(value[0], torch.Tensor)):
+        value = [value]
+    return [_nested(item, depth - 1) for item in value]
+
+
+def _options(kind: Any, given: tuple[Any, ...]) -> Any:
+    """The short forms pass a root, a reduction or a timeout in place of options."""
+    if given and isinstance(given[0], kind):
+        return given[0]
+    opts = kind()
+    for value in given:
+        # The one flag is monitored_barrier's wait_all_ranks, and any barrier names all the ranks that are missing.
+        if value is not None and not isinstance(value, bool):
+            setattr(opts, {int: "rootRank", timedelta: "timeout"}.get(type(value), "reduceOp"), value)
+    return opts
+
+
+def _in_every_form(method: Callable[..., Any], form: _Form) -> Callable[..., Any]:
+    hidden, count = unobserved(method), len(form.depths)
+
+    def call(self: Collectives, *args: Any, **named: Any) -> Any:
+        given = (*args, *_in_order(named)) if named else args
+        return hidden(self, *map(_nested, given, form.depths), _options(form.options, given[count:]))
+
+    return counted(call)
+
+
+for _name, _form in _FORMS.items():
+    for _alias in filter(None, (_name, _form.earlier_name)):
+        setattr(EveryForm, _alias, _in_every_form(getattr(Collectives, _name), _form))
