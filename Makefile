@@ -35,8 +35,9 @@ dist: binaries $(UV)
 test: test-python test-go
 
 # RACE=1 adds the race detector, which needs a C compiler. The tests of scale and of allocation run only without it.
+without_race = $(sort $(dir $(shell grep -rlx --include='*_test.go' --exclude-dir='.?*' '//go:build !race' .)))
 test-go:
-	go test $(if $(RACE),./internal/daemon,./...)
+	go test $(if $(RACE),$(without_race),./...)
 	$(if $(RACE),CGO_ENABLED=1 go test -race ./...)
 
 # Needs qemu-user.
@@ -47,7 +48,7 @@ test-python: $(venv)
 	$(MAKE) --no-print-directory --jobs=2 test-python-waiting test-python-rest
 
 # These mostly wait, on hosts of their own, so they run beside the rest. Their output comes in one piece.
-waiting := python/tests/test_networks.py python/tests/test_weights_slow_links.py
+waiting := $(patsubst %,python/tests/test_%.py,networks weights_slow_links pauses black_holes)
 test-python-waiting:
 	out=$$(.venv/bin/pytest $(waiting) 2>&1); status=$$?; echo "$$out"; exit $$status
 

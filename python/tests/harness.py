@@ -41,7 +41,7 @@ def until(done, what, timeout=PATIENCE):
 def freeze(process):
     """Stop a child, and return once it has stopped. Its threads run on for a moment after the signal is sent."""
     process.send_signal(signal.SIGSTOP)
-    os.waitpid(process.pid, os.WUNTRACED)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)  # This leaves its state for others to read.
 
 
 def output(*command, **options):
