@@ -165,7 +165,8 @@ func (s *standIn) carryWrites(folder string, before map[string]uint64) error {
 			continue
 		}
 		original, err := s.home.Lstat(filepath.Join(s.Folder, path))
-		isNew := isMissing(err) && !(known && child.IsDir()) // a known folder that is missing was deleted by the change
+		oldFolder := known && child.IsDir() // if it is missing, the change has deleted it
+		isNew := isMissing(err) && !oldFolder
 		switch {
 		case err == nil && original.IsDir() && child.IsDir():
 			err = s.carryWrites(path, before)
