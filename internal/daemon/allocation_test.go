@@ -94,15 +94,17 @@ func TestChunksOnPlainTCPCostNoAllocation(t *testing.T) {
 	transfer := func() { cross(t, g, memory.Bytes()[:size], memory.Bytes()[size:]) }
 
 	transfer() // This opens the links, and grows the queues.
-	counts := allocationsDuring(t, transfer).take("p2pd/")
+	all := allocationsDuring(t, transfer)
 
-	// What runs by the clock allocates more on a slower machine: the links' ticks, and the handshakes that they start.
-	counts.take("p2pd/rendezvous.", "link.(*bundle).run", "link.(*bundle).dial", "link.(*Endpoint).welcome")
-	counts.take("allocationsSoFar")
+	// These goroutines handle the chunks. The others run by the clock, so they allocate more on a slower machine.
+	counts := all.take("link.(*link).run", "daemon.(*session).serve", "client.(*Daemon).read")
 	// One credit covers a quarter of the window. It is copied once, and TLS allocates to read it and its acknowledgement.
 	credits := counts.take("stripe.(*Control).Send", "crypto/tls.")
 
 	t.Logf("%d chunks took %d allocations for credits, and %d others", chunks, credits.total(), counts.total())
+	if credits.total() == 0 {
+		t.Fatal("not even the credits were counted, so the names of the functions are out of date")
+	}
 	if credits.total() > chunks/4 {
 		t.Errorf("credits take too many, most of all in\n%s", credits.commonest())
 	}
