@@ -37,7 +37,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	root := &cobra.Command{
 		Use:               "p2pd",
 		Short:             "p2pd moves tensors between machines over striped TCP and QUIC links",
-		Long:              "p2pd moves tensors between machines over striped TCP and QUIC links.\n\nEvery flag has a variable: --key-file is P2PD_KEY_FILE.",
+		Long:              "p2pd moves tensors between machines over striped TCP and QUIC links.\n\nEvery flag but --version and --delete has a variable: --key-file is P2PD_KEY_FILE.",
 		Version:           version.String(),
 		SilenceUsage:      true,
 		Args:              noCommand,

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import PATIENCE, Node, form, until
+from harness import PATIENCE, Node, form, freeze, until
 
 import p2pd
 
@@ -98,7 +98,7 @@ def test_a_frozen_daemon_never_touches_memory_after_the_timeout(site):
     until(b.shared_regions, "the daemon to map the tensor")
     with open(f"/proc/self/fd/{p2pd._shm.region_holding(out.ctypes.data, 1).fd}", "r+b", buffering=0) as daemons_view:
         out[:] = 7
-        b.process.send_signal(signal.SIGSTOP)
+        freeze(b.process)
         with pytest.raises(p2pd.DaemonError, match="frozen"):
             future.result()
         assert daemons_view.read(2) == b"\7\7"
