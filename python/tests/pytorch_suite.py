@@ -16,6 +16,30 @@ import unittest
 from pathlib import Path
 
 RANKS = 3
+FOR_OTHER_BACKENDS = {
+    "test_accumulate_gradients_no_sync",
+    "test_accumulate_gradients_no_sync_allreduce_hook",
+    "test_accumulate_gradients_no_sync_allreduce_with_then_hook",
+    "test_accumulate_gradients_no_sync_grad_is_view",
+    "test_all_reduce_coalesced_full_group_max",
+    "test_all_reduce_coalesced_full_group_min",
+    "test_all_reduce_coalesced_full_group_product",
+    "test_all_reduce_coalesced_full_group_sum",
+    "test_all_reduce_coalesced_max",
+    "test_all_reduce_coalesced_min",
+    "test_all_reduce_coalesced_product",
+    "test_all_reduce_coalesced_sum",
+    "test_barrier_timeout_full_group",
+    "test_batch_isend_irecv_gloo",
+    "test_batch_isend_irecv_gloo_tags",
+    "test_get_future",
+    "test_grads_same_across_ranks_with_no_sync",
+    "test_monitored_barrier_gloo",
+    "test_monitored_barrier_gloo_rank_0_timeout",
+    "test_monitored_barrier_gloo_subgroup",
+    "test_scatter_object_list",
+    "test_sparse_all_reduce_sum",
+}
 
 
 def suite_for(backend):
@@ -55,6 +79,16 @@ def outcomes_of(backend, pattern):
         return json.load(report)
 
 
+def complaints(ours, gloo):
+    if "passed" not in ours.values():
+        yield "no test passed on p2pd"
+    for name, theirs in gloo.items():
+        outcome = ours.get(name, "missing")
+        excused = outcome == "skipped" and name in FOR_OTHER_BACKENDS
+        if outcome not in ("passed", theirs) and not excused:
+            yield f"{name}: {outcome} on p2pd, {theirs} on Gloo"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the tests' names")
@@ -65,10 +99,7 @@ def main():
     ours, gloo = outcomes_of("p2pd", args.pattern), outcomes_of("gloo", args.pattern)
     for backend, outcomes in (("p2pd", ours), ("Gloo", gloo)):
         print(backend, dict(sorted(collections.Counter(outcomes.values()).items())))
-    differing = [name for name in ours if ours[name] != gloo[name]]
-    for name in differing:
-        print(f"{name}: {ours[name]} on p2pd, {gloo[name]} on Gloo")
-    return any((ours[name], gloo[name]) == ("failed", "passed") for name in differing)
+    return "\n".join(complaints(ours, gloo)) or None
 
 
 if __name__ == "__main__":
