@@ -131,3 +131,23 @@ def test_a_jobs_own_daemon_waits_for_its_first_client_through_a_pause(site):
     suspend(daemon, seconds=11)
     p2pd.connect(place.socket).close()
     assert daemon.wait() == 0
+
+
+@pytest.mark.slow
+def test_a_cancellation_that_is_under_way_does_not_make_the_daemon_look_frozen(site):
+    a, _ = site.pair()
+    script = """
+        import threading
+        receiving = group.irecv(0)
+        print("ready")
+        sys.stdin.readline()
+        threading.Timer(0.2, print, ["cancelling"]).start()
+        print(receiving.cancel(), daemon.status()["node"])
+    """
+    (trainer,) = ranks_on([a], script)
+    expect("ready", trainer)
+    send(signal.SIGSTOP, a.process)
+    tell(trainer)
+    expect("cancelling", trainer)
+    suspend(trainer, a.process, seconds=6)
+    expect("True a", trainer)
