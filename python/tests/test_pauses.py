@@ -6,7 +6,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from harness import form, until
+from harness import form, freeze, until
 
 import p2pd
 
@@ -14,18 +14,15 @@ GRACE = 2
 FLAGS = f"--grace={GRACE}s", f"--restart-wait={GRACE}s"
 
 
-def send(how, *processes):
-    for process in processes:
-        process.send_signal(how)
-
-
 def suspend(*processes, seconds=GRACE + 1):
     """The first is stopped last and goes on first, so it is sure to find the others silent."""
-    send(signal.SIGSTOP, *reversed(processes))
+    for process in reversed(processes):
+        freeze(process)
     time.sleep(seconds)
-    send(signal.SIGCONT, processes[0])
+    processes[0].send_signal(signal.SIGCONT)
     time.sleep(0.2)
-    send(signal.SIGCONT, *processes[1:])
+    for process in processes[1:]:
+        process.send_signal(signal.SIGCONT)
 
 
 def ranks_on(nodes, script):
@@ -68,7 +65,7 @@ def test_all_that_is_under_way_goes_on(site):
     """
     trainers = ranks_on([a, b], script)
     expect("ready", *trainers)
-    send(signal.SIGSTOP, b.process)  # so that none of it can end before the pause
+    freeze(b.process)  # so that none of it can end before the pause
     tell(*trainers)
     expect("begun", *trainers)
     time.sleep(0.1)
@@ -103,7 +100,7 @@ def test_a_restart_that_is_under_way_goes_on(site, how):
 def test_a_node_that_died_during_the_pause_is_lost_after_the_grace(site):
     a, b = site.pair(*FLAGS)
     waiting = form("job", a, b)[0].irecv(1)
-    send(signal.SIGSTOP, a.process)
+    freeze(a.process)
     b.stop(signal.SIGKILL)
     suspend(a.process, seconds=1)
     with pytest.raises(p2pd.PeerLostError, match=f"out of reach for {GRACE}s: its daemon is not running"):
@@ -115,7 +112,7 @@ def test_a_node_that_died_during_the_pause_is_lost_after_the_grace(site):
 @pytest.mark.slow
 def test_gossip_gives_a_suspect_its_time_after_a_pause(site):
     a, b = site.pair("--log-level=debug")
-    send(signal.SIGSTOP, b.process)
+    freeze(b.process)
     until(lambda: "Suspect b has failed" in a.log(), "the suspicion")
     suspend(a.process, b.process, seconds=5)
     until(lambda: "Refuting" in b.log(), "the refutation")
@@ -146,7 +143,7 @@ def test_a_cancellation_that_is_under_way_does_not_make_the_daemon_look_frozen(s
     """
     (trainer,) = ranks_on([a], script)
     expect("ready", trainer)
-    send(signal.SIGSTOP, a.process)
+    freeze(a.process)
     tell(trainer)
     expect("cancelling", trainer)
     suspend(trainer, a.process, seconds=6)
