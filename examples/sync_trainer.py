@@ -22,9 +22,9 @@ for module in (*model.blocks, model):
 
 
 def publish(step: int) -> None:
-    # Every rank calls this with its own shards. Nothing is gathered.
+    # Every rank calls this with its own shards. Nothing is gathered. The step keeps the ranks together.
     weights = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
-    version = daemon.publish("charlm", weights)
+    version = daemon.publish("charlm", weights, metadata={"step": step})
     checksum = torch.tensor(charlm.checksum(tensor.to_local() for tensor in weights.values()), device=args.device)
     dist.all_reduce(checksum)
     if dist.get_rank() == 0:

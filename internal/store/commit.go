@@ -73,7 +73,7 @@ func (s *Store) Commit(ctx context.Context, key Key, p Proposal) (number, bytes 
 	if err != nil {
 		return 0, 0, err
 	}
-	m.Number = s.nextNumber(key, p.NewerThan)
+	m.Number = s.nextNumber(key, p.NewerThan, f.alone)
 	encoded, err := json.Marshal(m)
 	if err != nil {
 		return 0, 0, err
@@ -118,7 +118,7 @@ func (s *Store) collect(ctx context.Context, key Key, p Proposal, reserved *allo
 
 // nextNumber follows the clock, because that is all that outlives a restart of every node.
 // A node whose clock is behind goes by that of the last version, so it need not hear of each one to stay above it.
-func (s *Store) nextNumber(key Key, above int64) int64 {
+func (s *Store) nextNumber(key Key, above int64, alone bool) int64 {
 	live, _ := s.network.Members()
 	place, _ := slices.BinarySearch(slices.Sorted(slices.Values(live)), s.config.Node)
 	s.mu.Lock()
@@ -126,6 +126,9 @@ func (s *Store) nextNumber(key Key, above int64) int64 {
 	sh := s.shelves[key]
 	tick := max(time.Now().UnixMilli(), sh.clock(), max(above, s.lastNumber, sh.highest())/places+1)
 	s.lastNumber = tick*places + int64(place%places)
+	if alone {
+		s.shelf(key).alone = s.lastNumber
+	}
 	return s.lastNumber
 }
 

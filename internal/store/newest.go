@@ -6,6 +6,8 @@ package store
 //   - Every node has answered, or is known to have lost its daemon.
 //   - The node that committed the newest known version has answered. That is where the next one usually comes from.
 //   - That node has left the cluster, and most of the nodes that answered last time have answered again.
+//
+// If the node that committed it is this one and no other answers, the others are given MeetingTime, in case a cut has just ended.
 
 import (
 	"context"
@@ -36,24 +38,32 @@ func (s *Store) canvass(ctx context.Context, key Key, also ...string) findings {
 
 	f := s.surveyWith(ctx, question{Action: askReport, Key: key, lost: setOf(lost)}, slices.Concat(lost, also))
 	f.unmet = unmet
-	if ctx.Err() != nil {
-		return f
+	if ctx.Err() == nil {
+		s.weigh(&f, key, live)
 	}
+	return f
+}
 
+// weigh decides how far a survey can be relied on.
+func (s *Store) weigh(f *findings, key Key, live []string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	silent := setOf(f.mayReturn())
 	majority := len(f.answered) > len(silent)
-	origins = s.origins(key)
+	origins := s.origins(key)
 	f.doubtful = len(origins) == 0 && !majority
 	for origin := range origins {
 		awaited := silent[origin] && slices.Contains(live, origin)
 		f.doubtful = f.doubtful || awaited || !f.answered[origin] && !majority
 	}
-	if majority && unmet == nil {
+	f.alone = len(f.answered) == 1 && len(silent) > 0
+	f.hesitant = f.alone && !s.shelves[key].endsAlone()
+
+	// A cluster that has shrunk around a publisher is not cut off.
+	shrunk := len(origins) > 0 && !f.doubtful && !f.alone
+	if f.unmet == nil && (majority || shrunk) {
 		s.company = f.answered
 	}
-	return f
 }
 
 func setOf(nodes []string) map[string]bool {
@@ -130,7 +140,7 @@ func (s *Store) settle(ctx context.Context, key Key) (findings, error) {
 			return f, err
 		}
 		doubt = f.doubt()
-		if doubt == nil || f.began.Sub(since) > MeetingTime {
+		if doubt == nil && !f.hesitant || f.began.Sub(since) > MeetingTime {
 			return f, f.unmet
 		}
 	}

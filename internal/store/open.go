@@ -89,6 +89,9 @@ func (s *Store) await(ctx context.Context, key Key, w Wish) (record, error) {
 			f, err := s.refresh(ctx, key)
 			if err == nil && doubt != nil {
 				doubt = f.doubt()
+				if doubt == nil && f.hesitant && f.began.Sub(since) < MeetingTime {
+					doubt = errUnanswered
+				}
 			}
 			due, pause = time.After(pause), min(2*pause, slowestRefresh)
 			if doubt != nil {

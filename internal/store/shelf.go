@@ -36,6 +36,8 @@ type shelf struct {
 	used time.Time
 	// raised is when highest last rose. Only the time since then is used, so no change of the clock affects it.
 	raised time.Time
+	// alone is the last number that this node gave out while no other answered.
+	alone int64
 }
 
 func (sh *shelf) isDeleted(number int64) bool {
@@ -52,6 +54,8 @@ func (sh *shelf) highest() int64 {
 	}
 	return highest
 }
+
+func (sh *shelf) endsAlone() bool { return sh != nil && sh.alone != 0 && sh.alone == sh.highest() }
 
 // clock is the time in milliseconds by the clock that the highest number came from, at the least.
 func (sh *shelf) clock() int64 {

@@ -27,6 +27,8 @@ type findings struct {
 	began    time.Time
 	unmet    error
 	doubtful bool
+	alone    bool // no other node has answered, and some may be running
+	hesitant bool // it is alone, and has not published this name since
 }
 
 // report needs s.mu.

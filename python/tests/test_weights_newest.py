@@ -87,6 +87,18 @@ def test_a_node_that_was_cut_off_gives_no_older_version(lab, until_lost):
 
 
 @pytest.mark.slow
+def test_a_publisher_that_was_cut_off_hears_of_another(lab):
+    cluster = Cluster(lab).start()
+    old, new, _ = (p2pd.connect(cluster.socket(host)) for host in cluster.daemons)
+    first = old.publish("m", {"w": b"first"})
+    lab.netlab("cut", 1, 1)
+    assert old.fetch("m", timeout=PATIENCE).version == first  # for all it knows, the others are gone
+    second = new.publish("m", {"w": b"second"})
+    lab.netlab("heal", 1, 1)
+    assert old.fetch("m", timeout=PATIENCE).version == second
+
+
+@pytest.mark.slow
 def test_a_host_that_vanishes_stops_nobody(lab):
     cluster = Cluster(lab).start()
     trainer, worker, last = (p2pd.connect(cluster.socket(host)) for host in cluster.daemons)
