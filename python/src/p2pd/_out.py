@@ -18,8 +18,13 @@ class Out:
         if not state:
             raise InvalidError("out is empty, so there is nothing to fill")
         self.tensors = state if keys is None else {key: state[key] for key in keys if key in state}
-        self.boxes = {name: _shards.box(value) for name, value in self.tensors.items() if _shards.is_sharded(value)}
-        self.payload = Payload({name: _local(value) for name, value in self.tensors.items()}, True)
+        local, finder = {name: _local(value) for name, value in self.tensors.items()}, _shards.Boxes()
+        self.boxes = {
+            name: finder.start_of(value, local[name])
+            for name, value in self.tensors.items()
+            if _shards.is_sharded(value)
+        }
+        self.payload = Payload(local, True)
         if hasattr(out, "parameters") and hasattr(out, "buffers"):
             _check_live(out, self.payload.value)
 

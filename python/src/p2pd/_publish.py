@@ -166,12 +166,13 @@ def _unpack(outcome: tuple[Any, ...]) -> int:
 
 def _describe(state: Mapping[str, Any]) -> tuple[list[dict[str, Any]], Payload]:
     """Return the entries, and the bytes that this rank writes. Tied weights are written once."""
-    boxes, local = {}, {}
+    boxes, local, finder = {}, {}, _shards.Boxes()
     for name, value in state.items():
         if not _shards.is_sharded(value):
             local[name] = value
         elif _shards.is_first_copy(name, value):
-            local[name], boxes[name] = _shards.local(value), (_shards.box(value), tuple(value.shape))
+            local[name] = _shards.local(value)
+            boxes[name] = (finder.start_of(value, local[name]), tuple(value.shape))
     whole = Payload(local, False)
     entries, ties = [], _payload.ties(whole)
     for name, (kind, dtype, shape, size) in whole.entries().items():

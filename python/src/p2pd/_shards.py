@@ -27,9 +27,21 @@ def local(tensor: Any) -> Any:
     return tensor.detach().to_local()
 
 
-def box(tensor: Any) -> tuple[int, ...]:
-    """Return where this rank's shard starts."""
-    chunks, shape = tensor.__create_chunk_list__(), tuple(local(tensor).shape)
+class Boxes:
+    """Finds where this rank's shards start, once for each way of sharding, since PyTorch is slow at it."""
+
+    def __init__(self) -> None:
+        self._found: dict[Any, tuple[int, ...]] = {}
+
+    def start_of(self, tensor: Any, shard: Any) -> tuple[int, ...]:
+        sharding = (tensor.device_mesh, tensor.placements, tensor.shape, shard.shape)
+        if sharding not in self._found:
+            self._found[sharding] = _start_of(tensor, tuple(shard.shape))
+        return self._found[sharding]
+
+
+def _start_of(tensor: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    chunks = tensor.__create_chunk_list__()
     starts, sizes, cause = list(chunks[0].offsets), list(chunks[0].sizes), "is not one box"
     # For a strided shard the chunk list gives one box even if there are several, and misplaces an uneven one.
     strided = {placement.dim for placement in tensor.placements if hasattr(placement, "split_factor")}
