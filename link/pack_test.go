@@ -44,12 +44,37 @@ func (n *node) move(to *node, source, base []byte) []byte {
 	return target
 }
 
+// hasSettled reports whether each transport has its share of the outgoing links. Until then some may close, and take their counts with them.
+func (n *node) hasSettled() bool {
+	counts := map[Transport]int{}
+	for _, l := range n.Links() {
+		if l.Role == Outgoing {
+			counts[l.Transport]++
+		}
+	}
+	share := n.config.Links / len(n.config.Transports)
+	return !slices.ContainsFunc(n.config.Transports, func(transport Transport) bool { return counts[transport] != share })
+}
+
+func (n *node) outgoingBytes() (sent, saved int64) {
+	for _, l := range n.Links() {
+		if l.Role == Outgoing {
+			sent, saved = sent+l.SentBytes, saved+l.SavedBytes
+		}
+	}
+	return sent, saved
+}
+
 func TestCompressedChunksLandExactlyAndAreCountedAsOnTheWire(t *testing.T) {
 	for name, config := range kindsOfBundle {
 		t.Run(name, func(t *testing.T) {
 			config.Compress = On
 			a, b := startPair(t, config)
-			a.begin(b, 8)()
+			await(t, "the links to settle", func() bool {
+				a.begin(b, 8)()
+				return a.hasSettled()
+			})
+			sentBefore, _ := a.outgoingBytes()
 			if s := a.Savings(); s != (Savings{}) {
 				t.Fatalf("random bytes went through the codec: %+v", s)
 			}
@@ -57,12 +82,8 @@ func TestCompressedChunksLandExactlyAndAreCountedAsOnTheWire(t *testing.T) {
 			if !bytes.Equal(a.move(b, source, nil), source) {
 				t.Fatal("the bytes differ")
 			}
-			var sent, saved int64
-			for _, l := range a.Links() {
-				if l.Role == Outgoing {
-					sent, saved = sent+l.SentBytes, saved+l.SavedBytes
-				}
-			}
+			sent, saved := a.outgoingBytes()
+			sent -= sentBefore
 			s := a.Savings()
 			if s.Original < int64(len(source)) || s.Saved < s.Original/3 || saved == 0 || sent+saved < int64(len(source)) {
 				t.Fatalf("%+v in all, and the links sent %d and saved %d", s, sent, saved)
