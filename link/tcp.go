@@ -3,13 +3,16 @@ package link
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/fdio"
 	"p2pd/internal/netif"
 	"p2pd/internal/stripe"
@@ -57,8 +60,15 @@ func (r route) dialer(local net.Addr, timeout time.Duration, prepare func(fd uin
 }
 
 func dialTCP(ctx context.Context, r route) (*tcpConn, error) {
-	dialer := r.dialer(net.TCPAddrFromAddrPort(netip.AddrPortFrom(r.local, 0)), connectTimeout, startNear)
+	// The dialer's own timeout would run in real time.
+	ctx, cancel := awake.WithTimeout(ctx, connectTimeout)
+	defer cancel()
+
+	dialer := r.dialer(net.TCPAddrFromAddrPort(netip.AddrPortFrom(r.local, 0)), 0, startNear)
 	c, err := dialer.DialContext(ctx, "tcp", r.remote.String())
+	if errors.Is(err, context.Canceled) && errors.Is(context.Cause(ctx), context.DeadlineExceeded) {
+		return nil, fmt.Errorf("dial tcp %v: %w", r.remote, os.ErrDeadlineExceeded)
+	}
 	if err != nil {
 		return nil, err
 	}

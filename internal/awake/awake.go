@@ -1,4 +1,5 @@
 // Package awake is a clock that stands still while this process does not run, as after SIGSTOP or in a frozen cgroup.
+// It also stands still while the process is so overloaded that its goroutines wait long for a processor.
 //
 // Every wait after which another process is given up uses it in place of package time: whoever was not there to hear
 // an answer cannot hold its absence against anyone. Deadlines that users set stay in real time.
@@ -7,6 +8,7 @@
 package awake
 
 import (
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -50,6 +52,10 @@ func start() {
 }
 
 func heartbeat() {
+	// A timer's goroutine runs ahead of those that wait for a processor. Going behind them makes a long backlog count as a
+	// pause. Otherwise an overloaded daemon blames its peers for answers that it has yet to read, and dials them all again.
+	runtime.Gosched()
+
 	b := read()
 	lastBeat.Store(&b)
 	time.AfterFunc(beatInterval, heartbeat)

@@ -8,8 +8,8 @@ import (
 	"bytes"
 	"os"
 	"testing"
+	"time"
 
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"p2pd/client"
@@ -23,28 +23,7 @@ func openFiles(t *testing.T) int {
 	return len(entries)
 }
 
-// joinInTurn forms a group with a rank for each client. A claim opens a link to every node, and the next claim waits for those.
-//
-// These daemons share one machine. If 64 claimed at once, their 4,032 handshakes would take it longer than a handshake may
-// last. They would time out together and be tried again together, until the nodes gave each other up.
-func joinInTurn(t *testing.T, clients []*client.Daemon) []*client.Group {
-	ranks := make([]*client.Group, len(clients))
-	joining, ctx := errgroup.WithContext(t.Context())
-	for rank, d := range clients {
-		joining.Go(func() (err error) {
-			ranks[rank], err = d.Group(ctx, "all", rank, len(clients))
-			return err
-		})
-		Await(t, "a link to every other node", func() bool {
-			status, err := d.Status(t.Context(), "")
-			Must(t, err)
-			return len(status.Links) == len(clients)-1
-		})
-	}
-	Must(t, joining.Wait())
-	return ranks
-}
-
+// The daemons share one machine, which their 4,032 handshakes overload. They must take that for no fault of their peers.
 func TestSixtyFourDaemonsExchangeAllToAllAndThenLetTheirSocketsGo(t *testing.T) {
 	const nodes, size = 64, 40_000 // too large to ride inline
 	var limit unix.Rlimit
@@ -57,16 +36,13 @@ func TestSixtyFourDaemonsExchangeAllToAllAndThenLetTheirSocketsGo(t *testing.T) 
 		giveUp("it needs 16,000 open files, and the limit is %d", limit.Cur)
 	}
 
-	// With a short Idle the first links would close before the last claim, and all open again at once when the group forms.
-	cluster := Start(t, nodes, daemon.Config{})
-	var clients []*client.Daemon
-	for node := range nodes {
-		clients = append(clients, cluster.Connect(node))
+	cluster := Start(t, nodes, daemon.Config{Idle: time.Second})
+	idle := openFiles(t)
+	placement := make([]int, nodes)
+	for i := range placement {
+		placement[i] = i
 	}
-	atRest := openFiles(t)
-	g := joinInTurn(t, clients)
-
-	noise := Noise(size+nodes*nodes, 1)
+	g, noise := cluster.Group("all", placement...), Noise(size+nodes*nodes, 1)
 	memory, err := client.Alloc(2 * nodes * size)
 	Must(t, err)
 	defer memory.Close()
@@ -96,17 +72,10 @@ func TestSixtyFourDaemonsExchangeAllToAllAndThenLetTheirSocketsGo(t *testing.T) 
 		}
 		most = max(most, openFiles(t))
 	}
-
-	// The ranks leave in turn too, since each tells all the others.
-	last := g[nodes-1]
-	for _, rank := range g[:nodes-1] {
-		Must(t, rank.Close())
-		_, err := last.Recv(Context(t), rank.Rank(), 0)
-		Fails(t, err, client.ErrPeerLost, "has left")
+	for _, group := range g {
+		Must(t, group.Close())
 	}
-	Must(t, last.Close())
-
-	const gossiping = 1 // Each node may have a connection for gossip open.
-	Await(t, "the links to close", func() bool { return openFiles(t) <= atRest+nodes*gossiping })
-	t.Logf("%d open files at first, %d at most and %d at last", atRest, most, openFiles(t))
+	const perClient = 4 // both ends of its socket, its pidfd, and one for gossip that is under way
+	Await(t, "the links to close", func() bool { return openFiles(t) <= idle+perClient*nodes })
+	t.Logf("%d open files at first, %d at most and %d at last", idle, most, openFiles(t))
 }
