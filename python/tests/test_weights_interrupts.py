@@ -1,9 +1,12 @@
-"""Signals that come while a fetch fills `out`."""
+"""Signals that come while a fetch fills `out`, or while ranks publish."""
 
 import signal
 
 import pytest
-from harness import freeze
+from harness import PATIENCE, freeze
+from test_interrupts import at_each_point
+
+import p2pd
 
 # The first slice that is written sends the signals, and each says how much of `out` is new when its handler runs.
 WORKER = """
@@ -60,3 +63,14 @@ def test_a_frozen_daemon_does_not_hold_an_interrupt_back(site):
     assert 0 < float(share) < 1
     assert outcome.startswith("KeyboardInterrupt")
     assert outcome.endswith("out may hold parts of two versions")
+
+
+@pytest.mark.slow
+def test_an_interrupt_at_each_point_of_a_joint_publish_leaves_the_rank_free_for_the_next(nodes):
+    with p2pd.connect(nodes[0].socket) as daemon, daemon.group("publishers", 0, 1) as group:
+
+        def publish():
+            return daemon.publish("joint", {"w": b""}, group=group, timeout=PATIENCE)
+
+        versions = [publish() for _ in at_each_point(daemon, publish, last=())]
+    assert versions == sorted(set(versions))

@@ -153,15 +153,23 @@ def test_a_call_that_differs_on_one_rank_fails_on_all_and_leaves_them_in_step(st
     assert stages(train) == [([0] * 3, [3] * 3)] * 3
 
 
-def test_a_refusal_that_nobody_came_to_hear_still_counts(stages):
-    refused = threading.Barrier(3)
+class Interrupting:
+    def state_dict(self):
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(("weights", "kind"), [([1], p2pd.InvalidError), (Interrupting(), KeyboardInterrupt)])
+def test_a_call_that_ends_before_the_others_come_still_counts(stages, weights, kind):
+    ended = threading.Barrier(3)
 
     def train(stage):
-        outcomes = {0: stage.publish(0, weights=[1], timeout=BRIEF)} if stage.rank == 1 else {}
-        refused.wait()
-        return failed(outcomes | {step: stage.publish(step) for step in range(3) if step not in outcomes})
+        if stage.rank == 1:
+            with pytest.raises(kind):
+                stage.daemon.publish("m", weights, group=stage.group, timeout=BRIEF)
+        ended.wait()
+        return failed({step: stage.publish(step) for step in range(stage.rank == 1, 3)})
 
-    assert stages(train) == [[0]] * 3
+    assert stages(train) == [[0], [], [0]]
 
 
 def test_a_rank_that_leaves_the_group_is_not_waited_for(stages):

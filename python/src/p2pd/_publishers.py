@@ -37,6 +37,7 @@ class Publishers:
         self.rank, self._record = rank, record
         self._place = (label, rank, size, token)
         self._last_ended: float | None = None
+        self._joins: weakref.WeakKeyDictionary[Errand, Join] = weakref.WeakKeyDictionary()  # each call's last
         self.series = Series()
 
     def publish(self, errand: Errand, call: Call, write: Callable[[Group], int]) -> int:
@@ -54,6 +55,7 @@ class Publishers:
         try:
             return self._meet_until_agreed(errand, call, agree)
         except BaseException as error:
+            self._leave(errand)
             if not agreed:
                 self.series.give_up(call, owed=not isinstance(error, Error))
             raise
@@ -71,6 +73,7 @@ class Publishers:
                     _exchange(errand, group, call)
                     told = True
         finally:
+            self._leave(errand)
             self.series.give_up(call, owed=not told)
 
     def _meet_until_agreed(self, errand: Errand, call: Call, agree: Callable[[Group, list[Call]], int]) -> int:
@@ -97,18 +100,19 @@ class Publishers:
             raise _failure(errand, verdict) from None
 
     def _join(self, errand: Errand, patience: float) -> Group:
-        channel, op = errand.channel, Join(*self._place)
+        op = self._joins[errand] = Join(*self._place)
         with as_part_of(errand):
-            try:
-                self._check_group()
-                channel.start(op, min(patience, errand.left()))
-                self._await_ranks(errand, op)
-                assert op.record
-                return Group(channel, self, op.record, self.rank, op.result["nodes"])
-            except BaseException:
-                channel.withdraw(op)
-                channel.leave(op.number)  # it may have formed just as the wait was cut short
-                raise
+            self._check_group()
+            errand.channel.start(op, min(patience, errand.left()))
+            self._await_ranks(errand, op)
+        assert op.record
+        return Group(errand.channel, self, op.record, self.rank, op.result["nodes"])
+
+    def _leave(self, errand: Errand) -> None:
+        """Free the rank for the next call, wherever this one was cut short. It may be repeated."""
+        if errand in self._joins:
+            errand.channel.withdraw(self._joins[errand])
+            errand.channel.leave(self._joins[errand].number)
 
     def _await_ranks(self, errand: Errand, op: Join) -> None:
         while not op.done:
