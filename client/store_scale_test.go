@@ -3,6 +3,7 @@ package client_test
 import (
 	"fmt"
 	"reflect"
+	"strings"
 	"testing"
 
 	"p2pd/client"
@@ -20,9 +21,18 @@ func experts(count int) []client.Tensor {
 	return tensors
 }
 
+// longNames take more than a frame holds, with few enough tensors for the race detector.
+func longNames() []client.Tensor {
+	tensors := experts(2_000)
+	for i := range tensors {
+		tensors[i].Name += strings.Repeat(".part", 450)
+	}
+	return tensors
+}
+
 func TestMoreNamesThanAFrameHoldsCrossAndLeaveNothingBehind(t *testing.T) {
 	c := Start(t, 2, daemon.Config{})
-	trainer, worker, tensors := c.Connect(0).Store(""), c.Connect(1).Store(""), experts(45_000)
+	trainer, worker, tensors := c.Connect(0).Store(""), c.Connect(1).Store(""), longNames()
 	fetches(t, worker, client.FetchOptions{}, publish(t, trainer, tensors), tensors)
 
 	_, err := worker.Delete(Context(t), "m", 0)
@@ -34,7 +44,7 @@ func TestMoreNamesThanAFrameHoldsCrossAndLeaveNothingBehind(t *testing.T) {
 
 func TestNamesThatAStoreHasNoRoomForAreRefused(t *testing.T) {
 	c := Start(t, 1, daemon.Config{StoreLimit: 8 << 20})
-	_, err := c.Connect(0).Store("").Publish(Context(t), "m", experts(45_000)...)
+	_, err := c.Connect(0).Store("").Publish(Context(t), "m", longNames()...)
 	Fails(t, err, client.ErrLimit, "--store-limit")
 	c.AwaitStatus(0, "an empty store", func(s client.Status) bool { return s.Store.UsedBytes == 0 })
 }

@@ -381,7 +381,7 @@ func TestAnEmptySelectionIsRefused(t *testing.T) {
 	_, err := s.Publish(Context(t), "m")
 	Fails(t, err, client.ErrInvalid, "nothing to publish")
 	_, _, err = s.PublishPath(Context(t), "m", t.TempDir())
-	Fails(t, err, client.ErrInvalid, "nothing to publish")
+	Fails(t, err, client.ErrInvalid, "holds no files")
 	_, err = s.Fetch(Context(t), "m", client.FetchOptions{Keys: []string{}})
 	Fails(t, err, client.ErrInvalid, "nothing to fetch")
 	_, _, err = s.FetchPath(Context(t), "m", t.TempDir(), client.FetchOptions{Keys: []string{}})

@@ -12,6 +12,8 @@ const (
 	MaxDescription = 1 << 30
 	// MaxMetadata bounds what a publisher attaches to a version, as JSON.
 	MaxMetadata = 1 << 20
+	// MaxListedMetadata is small because every node reports it, for every version, whenever it is asked.
+	MaxListedMetadata = 256
 )
 
 // Store carries a StoreRequest as JSON. After a draft, an open or an upload, its Op is the handle that Move and Release name.
@@ -151,6 +153,8 @@ type StoredVersion struct {
 	Bytes     int64     `json:"bytes"`
 	Tensors   int       `json:"tensors"`
 	Published time.Time `json:"published"`
+	// Metadata is null if the publisher gave none, or more than MaxListedMetadata.
+	Metadata json.RawMessage `json:"metadata"`
 	// Whole are the nodes that hold all of it, and Partial those that hold shards, some keys, or what has arrived so far.
 	Whole   []string `json:"whole"`
 	Partial []string `json:"partial"`

@@ -3,6 +3,7 @@ package store
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"maps"
 	"slices"
 	"time"
@@ -15,6 +16,7 @@ type holding struct {
 	record
 	Node           string
 	Whole, Pulling bool
+	Metadata       json.RawMessage `json:",omitempty"`
 }
 
 // findings is what the nodes have said of a name, or of all names of a scope.
@@ -42,7 +44,11 @@ func (s *Store) report(key Key) (a answer) {
 	}
 	for r := range replicas {
 		if r.Scope == key.Scope && !r.hidden && !r.deleted {
-			a.Holdings = append(a.Holdings, holding{r.record, s.config.Node, r.missing == 0, r.pull != nil})
+			h := holding{record: r.record, Node: s.config.Node, Whole: r.missing == 0, Pulling: r.pull != nil}
+			if len(r.layout.metadata) <= proto.MaxListedMetadata {
+				h.Metadata = r.layout.metadata
+			}
+			a.Holdings = append(a.Holdings, h)
 		}
 	}
 	return a
@@ -100,7 +106,8 @@ func (f findings) inventory() proto.Inventory {
 	for i, h := range f.holdings {
 		if i == 0 || h.ID != f.holdings[i-1].ID {
 			in.Versions = append(in.Versions, proto.StoredVersion{
-				Name: h.Name, Version: h.Number, Bytes: h.Bytes, Tensors: h.Tensors, Published: h.Published, Whole: []string{}, Partial: []string{},
+				Name: h.Name, Version: h.Number, Bytes: h.Bytes, Tensors: h.Tensors, Published: h.Published, Metadata: h.Metadata,
+				Whole: []string{}, Partial: []string{},
 			})
 		}
 		if v := &in.Versions[len(in.Versions)-1]; h.Whole {

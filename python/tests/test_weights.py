@@ -74,6 +74,9 @@ def test_metadata_comes_back_with_its_version(ends):
         assert worker.fetch("m").metadata == worker.fetch("m", lazy=True).metadata == metadata
     trainer.publish("m", {"w": b"1"})
     assert worker.fetch("m", out={"w": bytearray(1)}).metadata == {}
+    for metadata in ({"step": 3}, {"config": "x" * 256}):
+        trainer.publish("listed", {"w": b"1"}, metadata=metadata)
+    assert [version["metadata"] for version in worker.versions("listed")] == [{"step": 3}, None]
     with pytest.raises(p2pd.LimitError, match="1 MiB"):
         trainer.publish("m", {"w": b"1"}, metadata="x" * (1 << 20))
 
