@@ -5,12 +5,16 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"os"
 	"time"
 
 	"p2pd/internal/folder"
 	"p2pd/internal/proto"
 	"p2pd/internal/safetensors"
 )
+
+// tensorsFile is where tensors go in a folder, if they were not published as files.
+const tensorsFile = "model.safetensors"
 
 // FetchPath is Fetch into a file or a folder, which appears as with [Daemon.RecvPath]. What [Store.PublishPath] published comes
 // byte for byte. Any other version, or some keys of one, becomes a safetensors file: model.safetensors, if path is a folder.
@@ -23,6 +27,10 @@ func (s *Store) FetchPath(ctx context.Context, name, path string, options FetchO
 	err = prepareDestination(ctx, path, options.Delete)
 	if err != nil {
 		return 0, summary, explain(err)
+	}
+	info, err := os.Stat(path)
+	if options.Keys != nil && err == nil && info.IsDir() {
+		path += "/" + tensorsFile // a refusal of a named file does not advise --delete
 	}
 
 	// The folder is checked before the version crosses the network, and again for the version that did.
@@ -116,7 +124,7 @@ func parseListing(encoded []byte) (l folder.Listing, err error) {
 }
 
 func tensorsListing(tensors int, size int64) folder.Listing {
-	return folder.Listing{Name: []byte("model.safetensors"), Entries: []folder.Entry{{Size: size, Mode: 0o666, Tensors: tensors}}}
+	return folder.Listing{Name: []byte(tensorsFile), Entries: []folder.Entry{{Size: size, Mode: 0o666, Tensors: tensors}}}
 }
 
 func layOut(opened proto.Opened) (l fileLayout, err error) {

@@ -93,6 +93,8 @@ func TestFetchRefusesOldWeightsBeforeTheVersionCrosses(t *testing.T) {
 		_, err = p2pd(t, append([]string{"fetch", b}, args...)...)
 		Fails(t, err, nil, old...)
 	}
+	_, err = p2pd(t, "fetch", "tensors", to, "--tensor=w", b)
+	Fails(t, err, nil, "remove them, or choose another folder")
 	_, _, err = cluster.Connect(1).Store("").FetchPath(Context(t), "files", to, client.FetchOptions{})
 	Fails(t, err, client.ErrMismatch)
 	_, err = p2pd(t, "fetch", "tensors", to, "--tensor=w", "--delete", b)

@@ -31,6 +31,15 @@ func TestLinksAreReplacedAndNeverWrittenThrough(t *testing.T) {
 	cache.with(tree{"snapshot/config.json": "new", "snapshot/sub/x": "new"}).expect(t, root)
 }
 
+func TestDotsAfterALinkLeadWhereTheyDoForEveryOtherProgram(t *testing.T) {
+	files := tree{"run/from/x": "right", "run/to/stale": "old", "run/last/": "", "latest": "-> run/last", "from/x": "wrong", "to/precious": "old"}
+	root := files.write(t)
+	must(t, receive(t.Context(), root+"/latest/../from", root+"/latest/../to", true))
+	fails(t, receive(t.Context(), root+"/from", root+"/to/mistyped/..", true), "mistyped")
+	delete(files, "run/to/stale")
+	files.with(tree{"run/to/x": "right"}).expect(t, root)
+}
+
 func TestStandardOutputIsNoDestination(t *testing.T) {
 	file, err := os.Create(t.TempDir() + "/redirected")
 	must(t, err)
@@ -43,7 +52,7 @@ func TestDeleteMakesTheFolderEqualAndReachesNothingOutside(t *testing.T) {
 	outside := tree{"precious": "old"}.write(t)
 	source := tree{"was-folder": "new", "was-file/x": "new", "sub/x": "new", "hollow/": ""}
 	to := tree{"was-folder/x": "old", "was-file": "old", "sub/y": "old", "hollow/y": "old", ".hidden": "old", "deep/er/x": "old", "out": "-> " + outside}.write(t)
-	fails(t, receive(t.Context(), source.write(t), to, false), "was-file is in the way")
+	fails(t, receive(t.Context(), source.write(t), to, false), "was-file is in the way", "--delete")
 
 	arrival, err := begin(t.Context(), source.write(t), to, true)
 	must(t, err)

@@ -66,8 +66,12 @@ func checkPrunable(path string, info fs.FileInfo) error {
 }
 
 func locate(path string, l Listing, prune bool) (destination, error) {
-	to := destination{listing: l, folder: filepath.Clean(path), prune: prune}
-	err := l.validate()
+	cleaned, err := clean(path)
+	if err != nil {
+		return destination{}, err
+	}
+	to := destination{listing: l, folder: cleaned, prune: prune}
+	err = l.validate()
 	if err != nil {
 		return to, err
 	}

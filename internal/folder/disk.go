@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -45,6 +46,17 @@ func resolve(path string) (string, error) {
 		path = working + "/" + path
 	}
 	return filepath.EvalSymlinks(path)
+}
+
+// clean is [filepath.Clean], but takes ".." as the kernel does: after a link, it leads above the link's target.
+func clean(path string) (string, error) {
+	end := strings.LastIndex(path+"/", "/../")
+	if end < 0 {
+		return filepath.Clean(path), nil
+	}
+	end += len("/..")
+	above, err := filepath.EvalSymlinks(path[:end])
+	return filepath.Join(above, path[end:]), err
 }
 
 // withoutPath drops the draft's name, which means nothing to the user.

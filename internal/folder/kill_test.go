@@ -268,3 +268,18 @@ func TestAFolderThatCannotBeWrittenIsNamedAndNothingChanges(t *testing.T) {
 		before.with(arrives).expect(t, to)
 	}
 }
+
+func TestALinkIntoAClosedFolderIsLeftOutUnlessItIsTheWeights(t *testing.T) {
+	closed := tree{}.write(t)
+	from, to := tree{"x": "new", "wandb/debug.log": "-> " + closed + "/debug.log"}.write(t), tree{}.write(t)
+	handOver(t, to)
+	must(t, os.Chmod(closed, 0))
+	defer func() { must(t, os.Chmod(closed, 0o755)) }()
+	_, err := runReceiver(t, "unprivileged", from, to)
+	must(t, err)
+	tree{"x": "new", "wandb/": ""}.expect(t, to)
+
+	must(t, os.Symlink(closed+"/blob", from+"/model.safetensors"))
+	_, err = runReceiver(t, "unprivileged", from, to)
+	fails(t, err, "the weights are incomplete", "where its sender may not look")
+}

@@ -19,6 +19,7 @@ import (
 
 var (
 	shardNumber = regexp.MustCompile(`-\d+(-of-\d+)`)
+	digits      = regexp.MustCompile(`\d+`)
 	indexName   = regexp.MustCompile(`^(.+)(\.safetensors|\.bin)(\.[^.]+)?\.index(\.[^.]+)?\.json$`)
 	weightsName = regexp.MustCompile(`^([^.]+)(\..+)?\.(safetensors|bin|pt|h5|msgpack)$`)
 
@@ -137,6 +138,7 @@ func (m mix) overridesComing(name string) bool {
 type comingWeights struct {
 	kinds    []weights          // of the standard names; at most maxKinds
 	replaced map[weightSet]bool // those of which a file is replaced
+	series   map[string]bool    // the names of the files that are replaced, less their numbers
 	any      bool
 	base     bool // some are not an adapter's
 	rank     int  // in globOrder of the most preferred, or its length
@@ -147,7 +149,7 @@ type comingWeights struct {
 const maxKinds = 256
 
 func (m mix) comingWeights() comingWeights {
-	c := comingWeights{replaced: map[weightSet]bool{}, rank: len(globOrder)}
+	c := comingWeights{replaced: map[weightSet]bool{}, series: map[string]bool{}, rank: len(globOrder)}
 	configComes := m.comes(modelConfig)
 	c.globbed = configComes || slices.Contains(m.staying, modelConfig)
 	for _, name := range slices.Sorted(maps.Keys(m.coming)) {
@@ -161,6 +163,9 @@ func (m mix) comingWeights() comingWeights {
 		c.any = true
 		c.base = c.base || w.stem != adapterStem
 		c.replaced[w.weightSet] = c.replaced[w.weightSet] || m.coming[name]
+		if m.coming[name] {
+			c.series[withoutNumbers(name)] = true
+		}
 		if rank >= 0 {
 			c.rank = min(c.rank, rank)
 		}
@@ -173,6 +178,8 @@ func (m mix) comingWeights() comingWeights {
 	}
 	return c
 }
+
+func withoutNumbers(name string) string { return digits.ReplaceAllString(name, "") }
 
 // rivals reports whether a staying file is of another checkpoint than the coming weights.
 func (m mix) rivals(name string, coming comingWeights) bool {
@@ -193,6 +200,9 @@ func (m mix) rivals(name string, coming comingWeights) bool {
 	case m.oneFile:
 		sameVariant := slices.ContainsFunc(coming.kinds, func(w weights) bool { return w.variant == old.variant })
 		return globbed || old.standard() && sameVariant
+	case !coming.globbed && len(coming.kinds) == 0:
+		// With no config and no standard name this is a collection, such as of LoRAs, unless it replaces part of a numbered series.
+		return old.standard() || old.certain() && (old.shards != "" || coming.series[withoutNumbers(name)])
 	}
 	return globbed || old.standard() || old.format == "safetensors"
 }

@@ -26,7 +26,11 @@ func TestWhatALoaderWouldConfuseIsRefusedByName(t *testing.T) {
 		{why: "use_safetensors=False", coming: "model.safetensors", refused: "pytorch_model-00001-of-00002.bin pytorch_model.bin.index.json"},
 		{why: "one .bin before shards", coming: "pytorch_model-00001-of-00001.bin pytorch_model.bin.index.json", refused: "pytorch_model.bin"},
 		{why: "vLLM prefers Mistral's", coming: shards, refused: "consolidated.safetensors"},
-		{why: "vLLM reads every file", coming: "b.safetensors", refused: "a.safetensors"},
+		{why: "vLLM reads every file", coming: "b.safetensors config.json", refused: "a.safetensors"},
+		{why: "a model beside a stray file", coming: shards, refused: "a.safetensors"},
+		{why: "a collection grows", coming: "cat.safetensors step-2.safetensors", harmless: "cat.safetensors dog.safetensors step-1.safetensors"},
+		{why: "a collection beside a model", coming: "cat.safetensors", refused: "model.safetensors part-1-of-2.safetensors"},
+		{why: "only some ranks' files are replaced", coming: "rank0.safetensors", refused: "rank1.safetensors", harmless: "rank0.safetensors"},
 		{why: "vLLM reads every .pt", coming: "config.json b.pt", refused: "a.bin a.pt", harmless: "scheduler.pt"},
 		{why: "a variant is not the default", coming: "unet/diffusion_pytorch_model.fp16.safetensors", refused: "unet/diffusion_pytorch_model.safetensors", harmless: "vae/diffusion_pytorch_model.safetensors"},
 		{why: "diffusers prefers an index", coming: "diffusion_pytorch_model.fp16.safetensors", refused: "diffusion_pytorch_model.safetensors.fp16.index.json diffusion_pytorch_model.safetensors.index.fp16.json"},
@@ -78,6 +82,11 @@ func TestTheNameThatAFileIsGivenIsWhatCounts(t *testing.T) {
 	from, to := named("step-5", "n").write(t), named(shards, "o").write(t)
 	fails(t, receive(t.Context(), from+"/step-5", to+"/model.safetensors", true), shard1, "remove them, or choose another folder")
 	named(shards, "o").expect(t, to)
+}
+
+func TestARefusalOfOneFileSaysThatDeleteLeavesOnlyThat(t *testing.T) {
+	from, to := named("model.safetensors", "n").write(t), named(shards+" config.json", "o").write(t)
+	fails(t, receive(t.Context(), from+"/model.safetensors", to, false), "removes everything there but model.safetensors")
 }
 
 func TestARefusalOfManyShardsStaysShort(t *testing.T) {

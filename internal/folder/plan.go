@@ -153,7 +153,7 @@ func (p *plan) replace(old fs.FileInfo, e Entry) error {
 			return err
 		}
 	default:
-		return proto.Errorf(proto.Mismatch, "%s is in the way: one is a folder and the other is not", p.shown(path))
+		return proto.Errorf(proto.Mismatch, "%s is in the way, since a file and a folder do not replace each other: %s", p.shown(path), p.remedy("it"))
 	}
 	p.add(e)
 	return nil
@@ -219,10 +219,18 @@ func (p *plan) refusal() error {
 		names = append(names[:maxNamesShown:maxNamesShown], fmt.Sprintf("%d more", len(names)-maxNamesShown))
 	}
 	them := english.PluralWord(len(p.confusing), "it", "them")
-	remedy := fmt.Sprintf("remove %s, or choose another folder", them)
-	if !p.prune && !p.namedFile {
-		remedy = fmt.Sprintf("remove %s, choose another folder, or give --delete, which removes everything there that the source lacks", them)
-	}
 	return proto.Errorf(proto.Mismatch, "%s holds %s, which a loader could take with what is coming or in its place: %s",
-		p.shown("."), english.WordSeries(names, "and"), remedy)
+		p.shown("."), english.WordSeries(names, "and"), p.remedy(them))
+}
+
+// remedy says how to get past what is in the way. The sender reads it too.
+func (p *plan) remedy(them string) string {
+	if p.prune || p.namedFile {
+		return fmt.Sprintf("remove %s, or choose another folder", them)
+	}
+	doomed := "that the source lacks"
+	if !p.listing.Folder {
+		doomed = "but " + p.file
+	}
+	return fmt.Sprintf("remove %s, choose another folder, or receive with --delete, which removes everything there %s", them, doomed)
 }

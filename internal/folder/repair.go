@@ -11,10 +11,14 @@ import (
 
 // Repair puts right what killed receivers have left at path and beside it, and removes their drafts.
 func Repair(ctx context.Context, path string) error {
-	folder, err := resolve(path)
-	if err != nil || !isFolder(folder) {
-		folder, err = resolve(filepath.Dir(filepath.Clean(path)))
+	path, err := clean(path)
+	if err != nil {
+		return err
 	}
+	if !isFolder(path) {
+		path = filepath.Dir(path)
+	}
+	folder, err := resolve(path)
 	if err != nil {
 		return nil // nobody has written there
 	}

@@ -37,15 +37,15 @@ func Scan(path string) (Source, error) {
 	if err != nil {
 		return Source{}, err
 	}
-	absolute, err := filepath.Abs(path)
+	path, err = clean(path)
 	if err != nil {
 		return Source{}, err
 	}
 	s := &scanner{root: path}
-	s.Listing = Listing{Name: []byte(filepath.Base(absolute)), Folder: info.IsDir()}
+	s.Listing = Listing{Name: []byte(filepath.Base(path)), Folder: info.IsDir()}
 	switch {
 	case info.IsDir():
-		err = s.addFolder("", info, ancestors(absolute))
+		err = s.addFolder("", info, ancestors(path))
 	case info.Mode().IsRegular():
 		err = s.addFile("")
 	default:
@@ -59,7 +59,7 @@ func Scan(path string) (Source, error) {
 
 // ancestors returns the folders above path. A link to one of them leads back to path.
 func ancestors(path string) (infos []fs.FileInfo) {
-	path, err := filepath.EvalSymlinks(path)
+	path, err := resolve(path)
 	for err == nil && path != "/" {
 		path = filepath.Dir(path)
 		var info fs.FileInfo
@@ -87,8 +87,15 @@ func (s *scanner) add(relative string, parents []fs.FileInfo) error {
 
 	info, err := os.Stat(path)
 	switch {
-	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOTDIR):
+	case isMissing(err):
 		s.leaveOut(relative, describeMissing(path))
+	case errors.Is(err, fs.ErrPermission):
+		// A container leaves links into its /root, and outside it nobody else can tell that they dangle.
+		target, linkErr := os.Readlink(path)
+		if linkErr != nil {
+			return err
+		}
+		s.leaveOut(relative, fmt.Sprintf("a link to %s, where its sender may not look", target))
 	case errors.Is(err, syscall.ELOOP):
 		s.leaveOut(relative, "a loop of links")
 	case err != nil:
