@@ -60,7 +60,7 @@ func (c *Cluster) Problems() []error {
 	defer c.mu.Unlock()
 	var problems []error
 	for _, text := range slices.Sorted(maps.Keys(c.rounds)) {
-		if last := c.rounds[text]; last.isProblem {
+		if last := c.rounds[text]; last.isProblem() {
 			problems = append(problems, fmt.Errorf("cannot join %s: %w", text, last.failure))
 		}
 	}
@@ -94,24 +94,32 @@ func (c *Cluster) repeat(interval time.Duration, f func()) {
 
 // joinRound is what came of one attempt to join a seed, whose name may stand for many nodes.
 type joinRound struct {
-	answers      map[netip.AddrPort]error // of the addresses that were tried
-	failure      error                    // the most telling of those, or why the name did not resolve
-	isProblem    bool                     // the seed leads to no member, or to a node with another key
-	allAnswered  bool                     // at every address there is a member, or a host with no daemon
-	foundMembers bool
+	answers       map[netip.AddrPort]error // of the addresses that were tried
+	failure       error                    // the most telling of those, or why the name did not resolve
+	leadsToMember bool                     // which may be this node
+	allAnswered   bool                     // at every address there is a member, or a host with no daemon
+	foundMembers  bool                     // that were not known before
+	keyEpoch      int                      // when the round began
+}
+
+func (r joinRound) isProblem() bool {
+	return r.failure != nil && (!r.leadsToMember || errors.Is(r.failure, ErrWrongKey))
 }
 
 func (c *Cluster) joinSeed(s seed) joinRound {
+	c.mu.Lock()
+	round := joinRound{keyEpoch: c.keyEpoch}
+	known, membersBefore := c.knownAddresses(s), len(c.live)
+	c.mu.Unlock()
+
 	ctx, cancel := context.WithTimeout(c.ctx, gossipTimeout)
 	defer cancel()
 	ips, err := net.DefaultResolver.LookupNetIP(ctx, "ip", s.host)
 	if err != nil {
-		return joinRound{failure: err, isProblem: true}
+		round.failure = err
+		return round
 	}
 
-	c.mu.Lock()
-	known, membersBefore := c.knownAddresses(s), len(c.live)
-	c.mu.Unlock()
 	var targets []netip.AddrPort
 	for _, ip := range ips {
 		address := netip.AddrPortFrom(ip.Unmap(), s.port)
@@ -120,12 +128,13 @@ func (c *Cluster) joinSeed(s seed) joinRound {
 		}
 	}
 
-	round := joinRound{answers: c.joinAll(few(targets)), allAnswered: len(targets) <= joinFanout}
-	leadsToMember := len(targets) < len(ips)
+	round.answers = c.joinAll(few(targets))
+	round.allAnswered = len(targets) <= joinFanout
+	round.leadsToMember = len(targets) < len(ips)
 	for _, address := range slices.SortedFunc(maps.Keys(round.answers), netip.AddrPort.Compare) {
 		err := round.answers[address]
 		if err == nil {
-			leadsToMember = true
+			round.leadsToMember = true
 			continue
 		}
 		if round.failure == nil || errors.Is(err, ErrWrongKey) {
@@ -135,7 +144,6 @@ func (c *Cluster) joinSeed(s seed) joinRound {
 			round.allAnswered = false
 		}
 	}
-	round.isProblem = !leadsToMember || errors.Is(round.failure, ErrWrongKey)
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -152,11 +160,11 @@ func (c *Cluster) isOwnUnboundLoopback(address netip.AddrPort) bool {
 func (c *Cluster) recordSeed(s seed, round joinRound) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.ctx.Err() != nil {
+	if c.ctx.Err() != nil || round.keyEpoch != c.keyEpoch {
 		return
 	}
 	before := c.rounds[s.text]
-	isNews := round.isProblem && (!before.isProblem || before.failure.Error() != round.failure.Error())
+	isNews := round.isProblem() && (!before.isProblem() || before.failure.Error() != round.failure.Error())
 	if isNews {
 		c.warnings.Warn("cannot join yet, and will keep trying", "seed", s.text, "cause", round.failure)
 	}
@@ -173,13 +181,14 @@ func (c *Cluster) recordSeed(s seed, round joinRound) {
 }
 
 // knownAddresses returns those that need not be joined. A seed's first round tries members too,
-// since they may have been met under another key. It needs c.mu.
+// since they may have been met under another key. A member that has refused is tried until it accepts. It needs c.mu.
 func (c *Cluster) knownAddresses(s seed) map[netip.AddrPort]bool {
 	_, tried := c.rounds[s.text]
 	known := map[netip.AddrPort]bool{}
 	for _, m := range c.live {
 		for _, a := range m.Addresses {
-			if tried || m.Name == c.config.Node {
+			_, refused := c.refusals[a.Gossip()]
+			if tried && !refused || m.Name == c.config.Node {
 				known[a.Gossip()] = true
 			}
 		}

@@ -8,6 +8,9 @@ package rendezvous
 //	disputed     it is new, and a seed has refused its key, or that of a member that is new too
 //	established  it has tried its seeds with no dispute, or has met a member that is established
 //
+// A new node is stranded while none of its seeds leads to a member, itself included. The cluster that it means to join
+// is then elsewhere, so neither it nor a node that joins it was there first.
+//
 // An established node stays so, whoever turns up later. Nodes tell each other their state when they sync.
 
 import (
@@ -33,14 +36,17 @@ const (
 	saysNew uint8 = iota
 	saysRefused
 	saysEstablished
+	saysStranded
 )
 
 // standing is guarded by Cluster.mu.
 type standing struct {
-	established bool
-	refusals    map[netip.AddrPort]time.Time // when each seed last refused this node's key
-	refusedPeer string                       // the member that last said that a seed refuses its key
-	metAnyone   bool
+	established  bool
+	refusals     map[netip.AddrPort]time.Time // when each seed last refused this node's key
+	refusedPeer  string                       // the member that last said that a seed refuses its key
+	strandedPeer string                       // the member that last said that it is stranded
+	metAnyone    bool
+	keyEpoch     int // counts the times that the node has been given entirely new keys
 }
 
 // Disputed returns why this node's key is probably the wrong one, or nil.
@@ -103,15 +109,29 @@ func (c *Cluster) becomeNew() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.established = false
+	c.keyEpoch++
 	clear(c.rounds)
+}
+
+// stranded needs c.mu.
+func (c *Cluster) stranded() bool {
+	for _, s := range c.seeds {
+		last, tried := c.rounds[s.text]
+		if !tried || last.leadsToMember {
+			return false
+		}
+	}
+	return true
 }
 
 // reviewStanding follows each round of joining a seed. It needs c.mu.
 func (c *Cluster) reviewStanding() {
 	maps.DeleteFunc(c.refusals, func(_ netip.AddrPort, at time.Time) bool { return awake.Since(at) > refusalMemory })
-	if c.dispute() != nil {
+	_, memberIsStranded := c.live[c.strandedPeer]
+	if c.dispute() != nil || c.stranded() || memberIsStranded {
 		return
 	}
+
 	alone := len(c.live) == 1
 	for _, s := range c.seeds {
 		last, tried := c.rounds[s.text]
@@ -134,6 +154,8 @@ func (d delegate) LocalState(bool) []byte {
 		state = saysEstablished
 	case len(c.refusals) > 0:
 		state = saysRefused
+	case c.stranded():
+		state = saysStranded
 	}
 	return wire.Writer(nil).U8(state).Text(c.config.Node)
 }
@@ -147,12 +169,20 @@ func (d delegate) MergeRemoteState(encoded []byte, _ bool) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	switch {
-	case state == saysEstablished:
-		c.established = true
-	case state == saysRefused:
-		c.refusedPeer = node
-	case node == c.refusedPeer:
+
+	// What the node says now replaces what it said before.
+	if node == c.refusedPeer {
 		c.refusedPeer = ""
+	}
+	if node == c.strandedPeer {
+		c.strandedPeer = ""
+	}
+	switch state {
+	case saysEstablished:
+		c.established = true
+	case saysRefused:
+		c.refusedPeer = node
+	case saysStranded:
+		c.strandedPeer = node
 	}
 }
