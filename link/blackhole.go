@@ -70,19 +70,32 @@ func (b *bundle) checkMTU(p *path) {
 	e.mu.Lock()
 	stillStalled := b.stalls(p, awake.Now())
 	e.mu.Unlock()
+	passes := 0
 	if answered && stillStalled {
-		found = e.probeSmaller(e.ctx, r, found)
+		passes = e.measureBlackHole(r)
 	}
 
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.mtuChecks--
-	check := mtuCheck{at: awake.Now()}
-	if found.TCP.Outcome == probe.BlackHole && e.ctx.Err() == nil {
-		check.passes = found.MTU
-		e.warnings.Warn("found an MTU black hole", "peer", peer.name, "interface", r.nic, "to", r.remote.String(), "largest_packet", found.MTU)
+	if passes > 0 {
+		e.warnings.Warn("found an MTU black hole", "peer", peer.name, "interface", r.nic, "to", r.remote.String(), "largest_packet", passes)
 	}
-	peer.noteMTUCheck(r, check)
+	peer.noteMTUCheck(r, mtuCheck{at: awake.Now(), passes: passes})
+}
+
+// measureBlackHole returns the largest packet that passes one, or 0 if there is none.
+// It looks twice, since a lossy path is checked so often that chance would imitate one.
+func (e *Endpoint) measureBlackHole(r route) int {
+	first := e.probeSmaller(e.ctx, r, probe.Path{})
+	if first.TCP.Outcome != probe.BlackHole {
+		return 0
+	}
+	second := e.probeSmaller(e.ctx, r, probe.Path{})
+	if second.TCP.Outcome != probe.BlackHole || second.MTU != first.MTU {
+		return 0
+	}
+	return first.MTU
 }
 
 // noteMTUCheck also forgets the checks of routes that are no longer tried. It needs Endpoint.mu.

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"sync"
 	"time"
 
@@ -84,15 +85,28 @@ func (e *Endpoint) probeSmaller(ctx context.Context, r route, stalled probe.Path
 		all.Go(func() { tries[i] = e.probeTCP(ctx, r, size) })
 	}
 	all.Wait()
-	for i, p := range tries {
-		if p.TCP.Outcome == probe.Works {
-			if commonMTUs[i] != fullSize {
-				p.TCP.Outcome = probe.BlackHole
-			}
-			return p
-		}
+	return judgeSizes(tries, stalled)
+}
+
+// judgeSizes takes a try for each of commonMTUs. A black hole stalls every size above its limit and none below.
+// Any other pattern comes of random loss or a busy peer, and leaves the path merely stalled.
+func judgeSizes(tries []probe.Path, stalled probe.Path) probe.Path {
+	full := tries[0]
+	if full.TCP.Outcome == probe.Works {
+		return full
 	}
-	return stalled
+
+	first := slices.IndexFunc(tries, func(p probe.Path) bool { return p.TCP.Outcome != probe.Silent })
+	if first < 0 {
+		return stalled
+	}
+	largest := tries[first]
+	smallerFails := slices.ContainsFunc(tries[first:], func(p probe.Path) bool { return p.TCP.Outcome != probe.Works })
+	if smallerFails || largest.MTU >= full.MTU {
+		return stalled
+	}
+	largest.TCP.Outcome = probe.BlackHole
+	return largest
 }
 
 func (e *Endpoint) probeQUIC(ctx context.Context, r route) (hello, probe.Result) {

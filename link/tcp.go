@@ -3,7 +3,6 @@ package link
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"os"
@@ -67,7 +66,7 @@ func dialTCP(ctx context.Context, r route) (*tcpConn, error) {
 	dialer := r.dialer(net.TCPAddrFromAddrPort(netip.AddrPortFrom(r.local, 0)), 0, startNear)
 	c, err := dialer.DialContext(ctx, "tcp", r.remote.String())
 	if errors.Is(err, context.Canceled) && errors.Is(context.Cause(ctx), context.DeadlineExceeded) {
-		return nil, fmt.Errorf("dial tcp %v: %w", r.remote, os.ErrDeadlineExceeded)
+		return nil, &net.OpError{Op: "dial", Net: "tcp", Addr: net.TCPAddrFromAddrPort(r.remote), Err: os.ErrDeadlineExceeded}
 	}
 	if err != nil {
 		return nil, err
