@@ -246,6 +246,20 @@ def test_a_group_with_a_store_of_its_own_has_secrets_of_its_own(nodes):
     assert run(on(*nodes), beside_another_job, [server.port for server in servers], backend=None) == [2, 2]
 
 
+def joined_by_a_worker_of_no_job(rank, _, port):
+    if rank == 0:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    store = dist.TCPStore("127.0.0.1", port, timeout=TIMEOUT)
+    group, _ = dist.distributed_c10d._new_process_group_helper(2, rank, [], "p2pd", store, "both", timeout=TIMEOUT)
+    group.allreduce([total := torch.ones(1)]).wait()
+    return total.item()
+
+
+def test_a_group_forms_although_only_some_of_its_ranks_have_a_default_group(bare):
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    assert run([bare] * 2, joined_by_a_worker_of_no_job, server.port, backend=None) == [2, 2]
+
+
 def in_a_gloo_job(rank, _, port, folder):
     init(rank, port, "gloo", size=1)
     group = dist.new_group(backend="p2pd")

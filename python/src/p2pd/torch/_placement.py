@@ -60,6 +60,8 @@ class _Forming:
         if not obstacle and len(survey["daemons"]) > 1:
             obstacle = meeting.decide(lambda: _unseen(self._deployed, survey["daemons"]), _first_obstacle)
 
+        if not survey["can_share"]:  # to some rank this is the default group, and all must name their daemons alike
+            self._shared_job = None
         if self._exchange:
             secrets = self._fresh_secrets(self._exchange, survey["dealer"], bool(obstacle))
         else:
@@ -85,6 +87,7 @@ class _Forming:
         found: dict[str, Any] = {
             "machine": _machine(),
             "fingerprints": [secrets.fingerprint(self._meeting) for secrets in self._known],
+            "can_share": bool(self._shared_job),
             "has_key": bool(self._shared_job and _private.shared_key(self._shared_job)),
             "obstacle": None,
         }
@@ -162,6 +165,7 @@ def _conclude_survey(found: list[dict[str, Any]]) -> dict[str, Any]:
         "daemons": sorted({tuple(rank["daemon"]) for rank in found if "daemon" in rank}),
         "shares_hosts": len({rank["machine"] for rank in found}) < len(found),
         "fingerprint": _secrets.common_fingerprint([rank["fingerprints"] for rank in found]),
+        "can_share": all(rank["can_share"] for rank in found),
         "dealer": next((number for number, rank in enumerate(found) if rank["has_key"]), 0),
     }
 
