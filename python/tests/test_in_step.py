@@ -45,6 +45,12 @@ def test_a_call_that_one_rank_refuses_fails_on_both(ranks):
     assert sums_of(ranks, 1000) == [2000, 2000]
 
 
+def test_a_closed_group_does_not_claim_that_a_call_counts(ranks):
+    ranks[1].close()
+    with pytest.raises(p2pd.InvalidError, match=r"the group is closed$"):
+        ranks[1].barrier()
+
+
 class Broken:
     def __iter__(self):
         raise KeyError("of the caller's own")

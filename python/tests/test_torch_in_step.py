@@ -1,6 +1,9 @@
 """Through torch.distributed, too, a collective that one rank has entered counts on every rank, or the group stops."""
 
+import _thread
 import functools
+import operator
+import signal
 import time
 from collections import Counter
 
@@ -70,6 +73,28 @@ def one_rank_errs(rank, behind_others):
 @pytest.mark.parametrize("behind_others", [False, True])
 def test_a_mistake_on_one_rank_fails_the_call_on_both_and_the_next_is_right(nodes, behind_others):
     run(on(*nodes), one_rank_errs, behind_others)
+
+
+def sizes_of_the_wrong_type():
+    dist.all_to_all_single(ones(2), ones(2), [1, 1], [0.5, 1.5])
+
+
+def a_signal_that_is_pending():
+    """No Python code runs between these two calls."""
+    signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    interrupt = functools.partial(_thread.interrupt_main, signal.SIGUSR1)
+    list(map(operator.methodcaller("__call__"), [interrupt, dist.group.WORLD.barrier]))
+
+
+def ends_in_the_bindings(rank, call):
+    with pytest.raises((TypeError, p2pd.InvalidError, KeyboardInterrupt) if rank else p2pd.AbortedError):
+        call() if rank else sum_of(1)
+    return sum_of(10)
+
+
+@pytest.mark.parametrize("call", [sizes_of_the_wrong_type, a_signal_that_is_pending])
+def test_a_call_that_ends_on_its_way_from_the_group_to_the_backend_counts(nodes, call):
+    assert run(on(*nodes), ends_in_the_bindings, call, timeout=10) == [20, 20]
 
 
 def errs_behind_a_callback(rank):

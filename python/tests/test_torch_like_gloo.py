@@ -4,6 +4,7 @@ import copy
 import warnings
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -231,6 +232,18 @@ def keywords_in_any_order(rank, group):
     a = x()
     work = group.recv(tag=3, srcRank=0, tensors=[a]) if rank else group.send(tag=3, dstRank=1, tensors=[a])
     return results, ended(work, a)
+
+
+@way
+def numbers_of_other_types(rank, group):
+    own = dist.new_group()
+    own._get_backend(CPU)._set_default_timeout(90.0)
+    return [
+        [ended(own.broadcast(a := of(rank, 2), root), a) for root in (True, np.int64(1), torch.tensor(1))],
+        ended(own.allreduce(a := of(rank, 2), ReduceOp.MAX, 60.0), a),
+        own.barrier(60.0).wait(60.0),
+        own._get_backend(CPU).options._timeout,
+    ]
 
 
 @way

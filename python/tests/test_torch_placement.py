@@ -8,6 +8,7 @@ import socket
 import time
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -35,6 +36,17 @@ def summed(rank, group=None):
 
 def init(rank, init_method, size=2, backend="p2pd", timeout=60):
     dist.init_process_group(backend, init_method, timedelta(seconds=timeout), size, rank)
+
+
+def bound_to_a_device(rank, init_method):
+    with mock.patch("torch.accelerator.device_count", return_value=1):
+        dist.init_process_group("p2pd", init_method, timedelta(seconds=60), 2, rank, device_id=torch.device("cuda:0"))
+        dist.new_group([0])
+    summed(rank)
+
+
+def test_a_job_may_name_its_device(nodes):
+    run(on(*nodes), bound_to_a_device, backend=None)
 
 
 def logged(rank, init_method, size):

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 from ._errors import Error, InvalidError
 from ._operation import Operation
+from ._record import Record
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -30,6 +31,8 @@ class Attempt:
     ops: tuple[Operation, ...] = ()
     # Another collective follows these, unless they fail.
     continues = False
+    # Set by a counted method that this call has called in turn, which has then seen to that rank's count.
+    passed_to: Record | None = None
 
 
 class _Current(threading.local):
@@ -66,12 +69,13 @@ def counted(method: Method) -> Method:
                 self._channel.later(functools.partial(self._channel.abstain, self._record, _STOPPED))
                 if not isinstance(second, Error):
                     raise
-            if isinstance(error, InvalidError):
-                error.args = (f"{error}{_COUNTS}",)
+            if isinstance(error, InvalidError) and not self._record.left:
+                error.args = (str(error).removesuffix(_COUNTS) + _COUNTS,)
             raise
         finally:
             if _outer is not None:
                 current.attempt = _outer
+            current.attempt.passed_to = self._record
 
     _begin_first_try_at_entry(call)
     return cast("Method", functools.wraps(method)(call))

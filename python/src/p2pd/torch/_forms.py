@@ -5,7 +5,6 @@ and turn them into the full form: tensors in their lists, and then the options.
 """
 
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +26,7 @@ class _Form(NamedTuple):
     earlier_name: str | None = None
 
 
-_FORMS = {
+FORMS = {
     "allreduce": _Form(c10d.AllreduceOptions, (1,)),
     "allreduce_sparse": _Form(c10d.AllreduceOptions, (1,)),
     "allreduce_coalesced": _Form(c10d.AllreduceCoalescedOptions, (1,)),
@@ -53,19 +52,19 @@ _FORMS = {
 _KEYWORDS = (
     *("output", "outputs", "output_tensor", "output_tensors", "output_lists", "outputTensor"),
     *("input", "inputs", "input_tensor", "input_tensors", "input_list", "inputTensor", "tensor", "tensors"),
-    *("output_split_sizes", "input_split_sizes", "opts", "root", "op", "timeout", "wait_all_ranks"),
+    *("output_split_sizes", "input_split_sizes", "opts"),
 )
+# What the short forms take in place of options, likewise in order, with the field that each one sets.
+_SHORT_KEYWORDS = {"root": "rootRank", "op": "reduceOp", "timeout": "timeout"}
 
 
 class EveryForm(Collectives):
-    """Each collective of `_FORMS`, counted and hidden from the caller's modes."""
+    """Each collective of `FORMS`, counted and hidden from the caller's modes."""
 
 
-def _in_order(named: dict[str, Any]) -> list[Any]:
-    values = [named[keyword] for keyword in _KEYWORDS if keyword in named]
-    if len(values) < len(named):
-        raise InvalidError(f"no collective takes the keyword {min(named.keys() - _KEYWORDS)!r}")
-    return values
+def _pop_in_order(named: dict[str, Any]) -> list[Any]:
+    """Take the tensors and the options out of the keyword arguments."""
+    return [named.pop(keyword) for keyword in _KEYWORDS if keyword in named]
 
 
 def _nested(value: Any, depth: int) -> Any:
@@ -79,15 +78,21 @@ def _nested(value: Any, depth: int) -> Any:
     return [_nested(item, depth - 1) for item in value]
 
 
-def _options(kind: Any, given: tuple[Any, ...]) -> Any:
-    """The short forms pass a root, a reduction or a timeout in place of options."""
+def _options(kind: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """Return the options that were given, or make them from a short form's root, reduction and timeout."""
     if given and isinstance(given[0], kind):
         return given[0]
+    keywords = [keyword for keyword, field in _SHORT_KEYWORDS.items() if hasattr(kind, field)]
+    unknown = named.keys() - {*keywords, "wait_all_ranks"}
+    if unknown:
+        raise InvalidError(f"this collective takes no keyword {min(unknown)!r}")
+
+    # That leaves out monitored_barrier's wait_all_ranks, since any barrier names all the ranks that are missing.
+    values = dict(zip(keywords, given, strict=False)) | named
     opts = kind()
-    for value in given:
-        # The one flag is monitored_barrier's wait_all_ranks, and any barrier names all the ranks that are missing.
-        if value is not None and not isinstance(value, bool):
-            setattr(opts, {int: "rootRank", timedelta: "timeout"}.get(type(value), "reduceOp"), value)
+    for keyword in keywords:
+        if values.get(keyword) is not None:
+            setattr(opts, _SHORT_KEYWORDS[keyword], values[keyword])
     return opts
 
 
@@ -95,12 +100,12 @@ def _in_every_form(method: Callable[..., Any], form: _Form) -> Callable[..., Any
     hidden, count = unobserved(method), len(form.depths)
 
     def call(self: Collectives, *args: Any, **named: Any) -> Any:
-        given = (*args, *_in_order(named)) if named else args
-        return hidden(self, *map(_nested, given, form.depths), _options(form.options, given[count:]))
+        given = (*args, *_pop_in_order(named)) if named else args
+        return hidden(self, *map(_nested, given, form.depths), _options(form.options, given[count:], named))
 
     return counted(call)
 
 
-for _name, _form in _FORMS.items():
+for _name, _form in FORMS.items():
     for _alias in filter(None, (_name, _form.earlier_name)):
         setattr(EveryForm, _alias, _in_every_form(getattr(Collectives, _name), _form))

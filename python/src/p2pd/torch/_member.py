@@ -23,7 +23,7 @@ from ._meeting import Meeting
 from ._order import Order, Part
 from ._placement import form
 from ._turns import Turns
-from ._work import Work
+from ._work import Work, seconds_in
 
 NAME, DEVICES = "p2pd", ["cpu", "cuda"]
 # How long an exit waits for futures' callbacks. A thread that is still in torch's C++ afterwards aborts the process.
@@ -58,7 +58,6 @@ def bare(tensor: Tensor) -> Tensor:
 
 
 class Member:
-    supports_splitting = True
     _warned_of_shared_hosts = False
 
     def _take_part(self, store: Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
@@ -89,8 +88,8 @@ class Member:
     def options(self) -> Any:
         return c10d.Backend.Options(NAME, timedelta(seconds=self._timeout))
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = timeout.total_seconds()
+    def set_timeout(self, timeout: timedelta | float) -> None:
+        self._timeout = seconds_in(timeout)
 
     _set_default_timeout = set_timeout
 
@@ -107,9 +106,6 @@ class Member:
         self._group.close()
         self._group._owner = None  # the connection goes with its last group, though torch may keep this object
         _members.discard(self)
-
-    def perform_nocolor_split(self, _device: object) -> None:
-        """A rank that is left out of a new group has nothing to do."""
 
     def _get_sequence_number_for_group(self) -> int:
         return self._launched

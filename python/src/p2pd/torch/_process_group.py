@@ -33,6 +33,11 @@ class ProcessGroup(EveryForm, Transfers, dist.ProcessGroup):  # type: ignore[mis
         # PyTorch 2.15 takes any device to mean a backend for its flight recorder.
         return [] if _caller.is_named("_maybe_attach_flight_recorder") else list(map(torch.device, DEVICES))
 
+    @property
+    def supports_splitting(self) -> bool:
+        # Given a device_id, PyTorch otherwise treats a backend that splits as NCCL, and splits NCCL's groups off it.
+        return _caller.is_named("split_group")
+
     def _get_backend(self, device: torch.device) -> Any:
         if _caller.is_named("_set_pg_timeout"):
             return _TakesTimeouts(self)

@@ -20,6 +20,11 @@ from ._turns import Turns
 _NO_TIMEOUT = timedelta(0)
 
 
+def seconds_in(timeout: timedelta | float) -> float:
+    """PyTorch's bindings take a float for a duration too."""
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+
+
 def _unfinished(ops: Sequence[Operation]) -> list[Operation]:
     return [op for op in ops if not op.done]
 
@@ -43,11 +48,11 @@ class Work(dist.Work):
         self._order, self._ops, self._outputs, self._timeout = order, ops, outputs, timeout
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
 
-    def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
+    def wait(self, timeout: timedelta | float | None = _NO_TIMEOUT) -> bool:
         """A timeout given here ends the wait alone. Ctrl-C cancels the operations."""
         if not self._ops:
             return True
-        limit = timeout.total_seconds() if timeout and timeout > _NO_TIMEOUT else math.inf
+        limit = seconds_in(timeout) if timeout and seconds_in(timeout) > 0 else math.inf
         until, due = monotonic() + limit, monotonic() + self._timeout
         order = self._order
         try:
