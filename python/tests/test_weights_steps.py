@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from harness import PATIENCE, form_over
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch_ranks import on, run
 
@@ -129,6 +130,20 @@ def test_the_groups_collectives_tell_steps_apart(stages):
     assert stages(train) == [[1], [], [1]]
 
 
+def test_a_thread_publishes_while_another_runs_the_groups_collectives(stages):
+    def train(stage):
+        outcomes = {}
+        with ThreadPoolExecutor(1) as background:
+            for step in range(3):
+                # Rank 1's publish gets going only after its next collective has started, and the others' before.
+                early = stage.group.ibarrier() if stage.rank == 1 else None
+                outcomes[step] = background.submit(stage.publish, step).result()
+                (early or stage.group.ibarrier()).wait()
+        return failed(outcomes)
+
+    assert stages(train) == [[]] * 3
+
+
 @pytest.mark.parametrize(
     ("odd", "kind", "words"),
     [
@@ -206,7 +221,8 @@ def miss_steps_of_dtensors(rank):
     live, uneven = new(0), new(0)
 
     def edit_unevenly(step):
-        for _ in range(3 if (step, rank) == (1, 1) else 2):
+        """At step 1 that looks just like a missed step."""
+        for _ in range(4 if (step, rank) == (1, 1) else 2):
             uneven.fill_(step)
         return {"weights": {"w": uneven}}
 
@@ -220,10 +236,56 @@ def miss_steps_of_dtensors(rank):
             train("empty", fresh, barrier=True, odd={"weights": {}}),
             train("no name", fresh, odd={"name": None}),
             train("other keys", fresh, odd={"weights": {"v": new(1)}}),
-            train("uneven edits", edit_unevenly, odd={"metadata": None}),
+            train("uneven edits", edit_unevenly, barrier=True, odd={"metadata": None}),
         ]
     return missed, refused
 
 
 def test_dtensors_stay_in_step(nodes):
     assert run(on(*nodes), miss_steps_of_dtensors) == [([[1]] * 3, [[1]] * 4), ([[]] * 3, [[1]] * 4)]
+
+
+def train_with_fsdp(rank):
+    mesh = init_device_mesh("cpu", (2,))
+
+    def train(name, options=None, *, miss=False, edit=None, metadata=False):
+        """Return the steps that failed. At step 1, rank 1 misses the publish or makes the edit."""
+        torch.manual_seed(0)
+        model = fully_shard(torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Linear(5, 1)), mesh=mesh)
+        optimizer, failures = torch.optim.AdamW(model.parameters(), **options or {}), []
+        for step in range(3):
+            is_odd = (step, rank) == (1, 1)
+            model(torch.randn(2, 4)).sum().backward()
+            if is_odd and edit:
+                with torch.no_grad():
+                    edit(model)
+            optimizer.step()
+            optimizer.zero_grad()
+            expected = {key: tensor.full_tensor() for key, tensor in model.state_dict().items()}
+            if is_odd and miss:
+                continue
+            try:
+                timeout = BRIEF if miss and step == 1 else PATIENCE
+                version = daemon.publish(name, model, metadata=step if metadata else None, timeout=timeout)
+                torch.testing.assert_close(dict(daemon.fetch(name, version=version)), expected, rtol=0, atol=0)
+            except p2pd.Error:
+                failures.append(step)
+        return failures
+
+    def clamp(model):
+        for parameter in model.parameters():
+            parameter.clamp_(-0.1, 0.1)
+
+    with p2pd.connect() as daemon:
+        missed = [train(kind, {kind: True}, miss=True) for kind in ("amsgrad", "foreach", "fused")]
+        healthy = [
+            train("one edited", edit=lambda model: model[0].weight.mul_(0.5)),
+            train("one unused", edit=lambda model: setattr(model[0].bias, "grad", None)),
+            train("all edited", edit=clamp),
+            train("as often as by a step", edit=lambda model: (clamp(model), clamp(model)), metadata=True),
+        ]
+    return missed, healthy
+
+
+def test_training_loses_only_the_missed_publish_and_ranks_may_edit_unevenly(nodes):
+    assert run(on(*nodes), train_with_fsdp) == [([[1]] * 3, [[]] * 4), ([[]] * 3, [[]] * 4)]

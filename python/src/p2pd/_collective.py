@@ -1,6 +1,7 @@
 """A collective in flight."""
 
 import ctypes
+import threading
 from typing import TYPE_CHECKING
 
 from . import _buffer, _call, _wire
@@ -76,6 +77,7 @@ class Collective(Operation):
         return _wire.collective(self.number, self.group, self.collective, agreed, call.dtype, sizes, *places)
 
     def _take_number(self) -> None:
+        self._record.starter = threading.get_ident()
         self.collective = self._record.sent[EVERYONE] = self._record.sent.get(EVERYONE, 0) + 1
 
     def abstain(self, channel: "Channel", reason: str) -> None:

@@ -10,8 +10,9 @@ import collections
 import dataclasses
 import enum
 import hashlib
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ._errors import AbortedError, Error, MismatchError
@@ -39,8 +40,11 @@ class Call:
     token: str = ""
     metadata: str = ""
     layout: str = ""  # the names, dtypes and shapes of the DTensors that all ranks hold
-    collectives: int = 0  # how many the rank has started in the group that it publishes with
-    edits: int = 0  # how often those DTensors have been changed in place
+
+    # Signs of the rank's step. Healthy ranks can differ in them, so `_comparable` decides whether they count.
+    collectives: int | None = 0  # how many it has started in its group, or None if another thread starts them
+    edits: int = 0  # how often it has changed those DTensors in place since the last call that the ranks agreed on
+    edit_pattern: str = ""  # a digest of which of them it has changed, and in what proportions
 
     shown: str = ""  # the start of the metadata
     counters: list[float] = dataclasses.field(default_factory=list)  # the whole numbers in the metadata
@@ -52,7 +56,7 @@ class Call:
     given_up: list[str] = dataclasses.field(default_factory=list)  # the identities of calls since the last success
     counters_before: list[float] | None = None
     name_published: int = 0  # the number of the last call of this name that the ranks agreed on
-    edits_count: bool = False  # the ranks' edits were equal then
+    edits_count: bool = False  # edits have been a good sign of the step so far, and the metadata gives no new one
     has_waited: bool = False
 
     def set_metadata(self, text: str) -> None:
@@ -73,35 +77,53 @@ class Series:
         self._counters: list[float] | None = None
         self._agreed_metadata = ""
         self._published: dict[str, int] = {}  # by name, the oldest first
-        self._edits_count = False
+        self._trusts_edits = False
+        # By name, how often each DTensor had been changed at the last call, and at the last that was agreed on.
+        self._edits: Mapping[str, int] = {}
+        self._agreed_edits: Mapping[str, int] = {}
+        self._agreed_number = 0
 
     def owe(self, calls: int) -> None:
         """Count calls that ended before they got as far as `begin`."""
         if calls:
             self._number = self._owed = self._number + calls
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: Call, edits: Mapping[str, int]) -> None:
         self._number += 1
         call.number, call.given_up = self._number, list(self._given_up)
-        call.counters_before, call.edits_count = self._counters, self._edits_count
+        call.counters_before = self._counters
         call.name_published = self._published.get(call.name, 0)
         # Ranks that show the same new metadata are at the same step, whatever calls they have made.
         is_new = call.shown and call.metadata != self._agreed_metadata
         call.owed = 0 if is_new else self._owed
+        call.edits_count = self._trusts_edits and not is_new
+        self._describe_edits(call, edits)
         if not call.refusal:
             self._counters = call.counters
+
+    def _describe_edits(self, call: Call, edits: Mapping[str, int]) -> None:
+        self._edits = edits
+        recent = {name: count - self._agreed_edits.get(name, 0) for name, count in edits.items()}
+        call.edits = sum(recent.values())
+        unit = math.gcd(*recent.values()) or 1
+        proportions = sorted((name, count // unit) for name, count in recent.items())
+        # A rank that was interrupted as the others agreed counts from an earlier call than they do.
+        call.edit_pattern = digest((self._agreed_number, proportions))
 
     def give_up(self, call: Call, *, owed: bool) -> None:
         """If it is `owed`, the others may yet come to make this call, and it must fail for them too."""
         self._given_up.append(call.identity())
         if owed:
             self._owed = call.number
+        if call.has_waited:  # the others did not catch up, so if it was ahead in edits, that was no matter of steps
+            self._trusts_edits = False
 
     def agree(self, calls: Sequence[Call]) -> None:
-        self._number = max(call.number for call in calls)
+        self._number = self._agreed_number = max(call.number for call in calls)
         self._given_up.clear()
         self._agreed_metadata = calls[0].metadata
-        self._edits_count = len({call.edits for call in calls}) == 1
+        self._agreed_edits = self._edits
+        self._trusts_edits = len({call.edits for call in calls}) == 1
         self._published.pop(calls[0].name, None)
         self._published[calls[0].name] = self._number
         if len(self._published) > _MAX_NAMES:
@@ -126,11 +148,9 @@ class Verdict(NamedTuple):
 
 def judge(calls: Sequence[Call], rank: int) -> Verdict | None:
     """Return None if the calls make a version, which is so for all ranks or for none."""
-    # If all have failed as often, unequal edits were the ranks' own doing, and not those of different steps.
-    edits_misled = len({call.number for call in calls}) == 1 and all(call.given_up for call in calls)
-    by_edits = all(call.edits_count for call in calls) and not (edits_misled and not _any_late(calls))
+    calls = _comparable(calls)
     own = calls[rank]
-    differences = [_difference(own, call, other, by_edits) for other, call in enumerate(calls)]
+    differences = [_difference(own, call, other) for other, call in enumerate(calls)]
     difference = next(filter(None, differences), "")
     owed = max(call.owed for call in calls)
     if not difference and owed < min(call.number for call in calls):
@@ -149,7 +169,27 @@ def judge(calls: Sequence[Call], rank: int) -> Verdict | None:
     return Verdict(error, max(_earlier(call, our) for our in ours for call in distinct))
 
 
-def _difference(own: Call, call: Call, rank: int, by_edits: bool) -> str:
+def _comparable(calls: Sequence[Call]) -> Sequence[Call]:
+    """Return the calls without those signs of a step that differ for some other reason."""
+    if any(call.collectives is None for call in calls):
+        calls = [dataclasses.replace(call, collectives=0) for call in calls]
+    if len({call.edits for call in calls}) > 1 and not _edits_are_steps(calls):
+        calls = [dataclasses.replace(call, edits=0) for call in calls]
+    return calls
+
+
+def _edits_are_steps(calls: Sequence[Call]) -> bool:
+    """Tell whether the ranks have made the same changes, some of them more times over."""
+    if not all(call.edits_count for call in calls) or len({call.edit_pattern for call in calls}) > 1:
+        return False
+    if any(call.given_up for call in calls):
+        return True
+    # The rank that is behind is at its first call since they agreed, so the others have made a multiple of its edits.
+    fewest = min(call.edits for call in calls)
+    return fewest > 0 and all(call.edits % fewest == 0 for call in calls)
+
+
+def _difference(own: Call, call: Call, rank: int) -> str:
     if call.name != own.name:
         return f"rank {rank} is publishing {call.name!r}"
     if call.token != own.token:
@@ -162,14 +202,12 @@ def _difference(own: Call, call: Call, rank: int, by_edits: bool) -> str:
         return f"rank {rank} has DTensors of other names, dtypes or shapes"
     if call.collectives != own.collectives:
         return f"rank {rank} has started {call.collectives} of the group's collectives, and this {own.collectives}"
-    if by_edits and call.edits != own.edits:
-        return f"rank {rank} is at another step: it has changed the DTensors {call.edits} times, and this {own.edits}"
+    if call.edits != own.edits:
+        return (
+            f"rank {rank} seems to be at another step: it has changed the DTensors {call.edits} times since the last "
+            f"version, and this {own.edits}; if that is meant, give the step as metadata"
+        )
     return ""
-
-
-def _any_late(calls: Sequence[Call]) -> bool:
-    distinct = {call.identity(): call for call in calls}.values()
-    return any(_was_given_up(call, other) for call in distinct for other in distinct)
 
 
 def _was_given_up(call: Call, other: Call) -> bool:
@@ -179,7 +217,8 @@ def _was_given_up(call: Call, other: Call) -> bool:
 
 
 def _is_earlier(call: Call, other: Call) -> bool:
-    return call.number <= other.owed or call.collectives < other.collectives or _was_given_up(call, other)
+    has_started_fewer = (call.collectives or 0) < (other.collectives or 0)
+    return call.number <= other.owed or has_started_fewer or _was_given_up(call, other)
 
 
 def _earlier(call: Call, other: Call) -> Earlier:
@@ -197,7 +236,7 @@ def _seems_earlier(call: Call, other: Call) -> bool:
         return _counts_towards(call, other)
     if call.name != other.name:  # names are taken to come in turn
         return 0 < call.name_published < other.name_published
-    return call.layout == other.layout and call.edits_count and call.edits < other.edits
+    return call.layout == other.layout and call.edits < other.edits
 
 
 def _counts_towards(call: Call, other: Call) -> bool:

@@ -43,7 +43,7 @@ class Publication:
             errand.restart(seconds(timeout))
             self._metadata = _metadata.encode(metadata)
             self._entries, self._payload = _describe(self._state)
-            call = self._describe_call(errand)
+            call, edits = self._describe_call(errand)
         except BaseException as error:
             self._refuse(error, timeout)
             if self._publishers and isinstance(error, Error):  # as the other ranks see it
@@ -51,7 +51,7 @@ class Publication:
             raise
         if self._publishers is None:
             return _with_drafts(errand, lambda: self._commit(errand, [self._draft(errand)]))
-        return self._publishers.publish(errand, call, lambda group: self._together(errand, group))
+        return self._publishers.publish(errand, call, edits, lambda group: self._together(errand, group))
 
     def _find_publishers(self, name: str, weights: Any, token: str | None) -> Errand:
         try:
@@ -67,14 +67,15 @@ class Publication:
             self._publishers = _publishers.of_meshes(errand, ranks)
         return errand
 
-    def _describe_call(self, errand: Errand) -> _pairing.Call:
+    def _describe_call(self, errand: Errand) -> tuple[_pairing.Call, dict[str, int]]:
+        """Return what the other ranks are shown, and how often each DTensor that all hold has been changed."""
         call = _pairing.Call(name=errand.name, token=_pairing.digest(errand.token))
         call.set_metadata(self._metadata)
-        if self._publishers and not self._has_group:
-            common = _shards.held_by_all(self._state)
-            call.layout = _pairing.digest(sorted((key, str(t.dtype), tuple(t.shape)) for key, t in common.items()))
-            call.edits = sum(map(_shards.edits, common.values()))
-        return call
+        if self._publishers is None or self._has_group:
+            return call, {}
+        common = _shards.held_by_all(self._state)
+        call.layout = _pairing.digest(sorted((key, str(t.dtype), tuple(t.shape)) for key, t in common.items()))
+        return call, {key: _shards.edits(tensor) for key, tensor in common.items()}
 
     def _refuse(self, error: BaseException, timeout: Any) -> None:
         """See that the call fails on every other rank that makes it."""

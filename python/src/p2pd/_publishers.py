@@ -10,8 +10,9 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from time import monotonic
 
 from . import _errors, _pairing, _shards
@@ -40,10 +41,10 @@ class Publishers:
         self._joins: weakref.WeakKeyDictionary[Errand, Join] = weakref.WeakKeyDictionary()  # each call's last
         self.series = Series()
 
-    def publish(self, errand: Errand, call: Call, write: Callable[[Group], int]) -> int:
+    def publish(self, errand: Errand, call: Call, edits: Mapping[str, int], write: Callable[[Group], int]) -> int:
         """Wait until all ranks are in the same call, and then return what `write` does with their group."""
-        call.collectives = self._record.sent.get(EVERYONE, 0) if self._record else 0
-        self.series.begin(call)
+        call.collectives = self._count_collectives()
+        self.series.begin(call, edits)
         agreed = False
 
         def agree(group: Group, calls: list[Call]) -> int:
@@ -65,7 +66,7 @@ class Publishers:
     def refuse(self, errand: Errand, error: BaseException) -> None:
         """Make a call that this rank will not make fail on the others: now if they come soon, or else at its next."""
         call = Call(refusal=describe_error(error))
-        self.series.begin(call)
+        self.series.begin(call, {})
         told = False
         try:
             if isinstance(error, Exception):  # an interrupt must not wait
@@ -75,6 +76,13 @@ class Publishers:
         finally:
             self._leave(errand)
             self.series.give_up(call, owed=not told)
+
+    def _count_collectives(self) -> int | None:
+        """Return how many the caller's group has started, unless another thread starts them, at its own pace."""
+        if self._record is None:
+            return 0
+        started = self._record.sent.get(EVERYONE, 0)
+        return started if self._record.starter in (None, threading.get_ident()) else None
 
     def _meet_until_agreed(self, errand: Errand, call: Call, agree: Callable[[Group, list[Call]], int]) -> int:
         verdict: Verdict | None = None

@@ -24,6 +24,7 @@ class Record:
         self.gone: dict[int, dict[str, Any]] = {}
         # Of the collectives, the one up to which the daemon had ended all, and the last that may have given output.
         self.ended = self.written = 0
+        self.starter: int | None = None  # the thread that started the last collective
         self.left = False  # it has been closed, which the daemon has yet to confirm
         self.fault = ""  # why this rank may start no more collectives
 

@@ -105,5 +105,5 @@ def held_by_all(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def edits(tensor: Any) -> int:
-    """Return how often autograd has seen it change in place. All ranks of its mesh make the same changes."""
+    """Return how often autograd has seen it change in place."""
     return 0 if tensor.is_inference() else int(tensor._version)
