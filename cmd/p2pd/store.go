@@ -129,11 +129,14 @@ func listCommand() *cobra.Command {
 		}
 		var rows [][]string
 		for _, v := range in.Versions {
+			age := secondsText(max(0, time.Since(v.Published).Seconds()))
 			rows = append(rows, []string{
-				v.Name, fmt.Sprint(v.Version), bytesText(v.Bytes), fmt.Sprint(v.Tensors), secondsText(max(0, time.Since(v.Published).Seconds())), nodesText(v.Whole), nodesText(v.Partial),
+				v.Name, fmt.Sprint(v.Version), bytesText(v.Bytes), fmt.Sprint(v.Tensors), age,
+				nodesText(v.Whole), nodesText(v.Partial), metadataText(v.Metadata),
 			})
 		}
-		if printTable(out, withHeader(rows, "NAME", "VERSION", "SIZE", "TENSORS", "AGE", "WHOLE ON", "IN PART ON")); len(rows) == 0 {
+		printTable(out, withHeader(rows, "NAME", "VERSION", "SIZE", "TENSORS", "AGE", "WHOLE ON", "IN PART ON", "METADATA"))
+		if len(rows) == 0 {
 			fmt.Fprintln(out, "no node holds such a version under this token")
 		}
 		printSilent(out, in, "")
@@ -162,6 +165,13 @@ func printSilent(out io.Writer, in client.Inventory, sequel string) {
 	if in.Doubt != "" {
 		printProse(out, "", in.Doubt)
 	}
+}
+
+func metadataText(metadata []byte) string {
+	if len(metadata) == 0 || string(metadata) == "null" {
+		return "-"
+	}
+	return string(metadata)
 }
 
 func nodesText(nodes []string) string {
