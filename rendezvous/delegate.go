@@ -26,16 +26,26 @@ func (d delegate) NodeMeta(int) []byte {
 func (delegate) NotifyMsg([]byte)                {}
 func (delegate) GetBroadcasts(int, int) [][]byte { return nil }
 
-// AckPayload lets whoever pings this node see that it has restarted.
-func (d delegate) AckPayload() []byte { return wire.Writer(nil).U64(d.c.config.Incarnation) }
+// AckPayload lets whoever pings this node see that it has restarted, and what its clock shows.
+func (d delegate) AckPayload() []byte {
+	return wire.Writer(nil).U64(d.c.config.Incarnation).I64(time.Now().UnixMilli())
+}
 
 func (d delegate) NotifyPingComplete(node *memberlist.Node, _ time.Duration, payload []byte) {
 	r := wire.NewReader(payload)
-	incarnation := r.U64()
+	incarnation, clock := r.U64(), time.UnixMilli(r.I64())
+	if r.Err() != nil { // an older node sends nothing
+		return
+	}
+
 	d.c.mu.Lock()
 	m, live := d.c.live[node.Name]
+	if live {
+		m.clock, m.clockRead = clock, time.Now()
+		d.c.live[node.Name] = m
+	}
 	d.c.mu.Unlock()
-	if r.Err() != nil || !live || incarnation == m.Incarnation || len(m.Addresses) == 0 {
+	if !live || incarnation == m.Incarnation || len(m.Addresses) == 0 {
 		return
 	}
 	select {
@@ -54,9 +64,11 @@ func (d delegate) NotifyJoin(node *memberlist.Node) {
 	}
 	d.c.mu.Lock()
 	defer d.c.mu.Unlock()
-	if _, known := d.c.live[m.Name]; !known && m.Name != d.c.config.Node {
+	before, known := d.c.live[m.Name]
+	if !known && m.Name != d.c.config.Node {
 		d.c.config.Log.Info("node joined", "node", m.Name)
 	}
+	m.clock, m.clockRead = before.clock, before.clockRead
 	d.c.live[m.Name] = m
 	d.c.noteMember(m)
 	delete(d.c.lost, m.Name)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+	"time"
 	"unicode"
 	"unicode/utf8"
 
@@ -21,6 +22,17 @@ type Member struct {
 	Incarnation uint64
 	// Addresses are best first.
 	Addresses []Address
+
+	// clock is what its clock showed when it last answered a ping, and clockRead is when that was by this node's.
+	clock, clockRead time.Time
+}
+
+// Clock returns the least that the node's clock can show now, or the zero time if it has answered no ping yet.
+func (m Member) Clock() time.Time {
+	if m.clock.IsZero() {
+		return time.Time{}
+	}
+	return m.clock.Add(time.Since(m.clockRead))
 }
 
 // Address is one place where a node listens.

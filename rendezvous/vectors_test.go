@@ -24,7 +24,7 @@ func TestVersion1IsWrittenAndReadAsItWas(t *testing.T) {
 			t.Error(title, got, err)
 		}
 	}
-	want := Member{"a", 1, []Address{{netip.MustParseAddr("192.0.2.1"), 7460, 7461}}}
+	want := Member{Name: "a", Incarnation: 1, Addresses: []Address{{netip.MustParseAddr("192.0.2.1"), 7460, 7461}}}
 	if got, err := parseMember("a", vectors.Check(t, "gossip metadata", want.meta())); err != nil || !reflect.DeepEqual(got, want) {
 		t.Error(got, err)
 	}

@@ -300,6 +300,12 @@ func (d *Daemon) followMembers() {
 // gossip may have lost a node that links have not.
 func (d *Daemon) learnMembers() {
 	live, lost := d.cluster.Members()
+	if len(live)+len(lost) > 1 {
+		if err := d.socket.notePeers(); err != nil {
+			d.config.Log.Warn("after a restart, this node may answer for the store before it has met the others", "cause", err)
+		}
+	}
+
 	d.mu.Lock()
 	defer d.unlock()
 	before := d.known

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -28,6 +29,10 @@ type socket struct {
 	listener net.Listener
 	lock     *os.File
 	abstract bool
+
+	// mayHaveHadPeers is false if the lock's file shows that no earlier daemon here has met another node.
+	mayHaveHadPeers bool
+	notingPeers     sync.Once
 }
 
 func listenSocket(config Config) (_ *socket, err error) {
@@ -38,7 +43,7 @@ func listenSocket(config Config) (_ *socket, err error) {
 	if _, err := user.LookupGroup(proto.SystemGroup); path == proto.SystemSocket && err == nil {
 		group = cmp.Or(group, proto.SystemGroup)
 	}
-	s := &socket{abstract: strings.HasPrefix(path, "@")}
+	s := &socket{abstract: strings.HasPrefix(path, "@"), mayHaveHadPeers: true}
 	defer func() {
 		if err != nil {
 			s.close()
@@ -102,6 +107,12 @@ func (s *socket) claim(path string) (err error) {
 	if unix.Flock(int(s.lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
 		return taken
 	}
+	noted, err := s.lock.Stat()
+	if err != nil {
+		return err
+	}
+	s.mayHaveHadPeers = noted.Size() > 0
+
 	info, err := os.Lstat(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
@@ -123,6 +134,15 @@ func (s *socket) claim(path string) (err error) {
 	default:
 		return fmt.Errorf("it may be another user's live socket, so remove it yourself if it is not: %w", err)
 	}
+}
+
+// notePeers tells later daemons on this socket that other nodes may know of them.
+// The mark is the file's length, which needs no room on a full disk.
+func (s *socket) notePeers() (err error) {
+	if s.lock != nil {
+		s.notingPeers.Do(func() { err = s.lock.Truncate(1) })
+	}
+	return err
 }
 
 func setGroup(path, name string) error {

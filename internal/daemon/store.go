@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -53,11 +54,24 @@ func (n storeNetwork) Unmet() error {
 		return err
 	}
 	// The first node of a cluster needs no seed. After a restart the others join it again, if its port is the same.
-	findable := d.config.GossipPort != 0 && !d.config.Private
-	if findable && time.Since(d.started) < store.MeetingTime {
+	awaitsOthers := d.socket.mayHaveHadPeers && d.config.GossipPort != 0 && !d.config.Private
+	if awaitsOthers && time.Since(d.started) < store.MeetingTime {
 		return fmt.Errorf("node %q has just started, and nodes that knew it before may be about to join it", d.config.Name)
 	}
 	return nil
+}
+
+func (n storeNetwork) LatestClock(nodes []string) (latest time.Time) {
+	if len(nodes) == 0 {
+		return latest
+	}
+	live, lost := n.daemon.cluster.Members()
+	for _, m := range slices.Concat(live, lost) {
+		if slices.Contains(nodes, m.Name) && m.Clock().After(latest) {
+			latest = m.Clock()
+		}
+	}
+	return latest
 }
 
 func (n storeNetwork) Private() bool { return n.daemon.config.Private }

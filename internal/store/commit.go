@@ -68,12 +68,12 @@ func (s *Store) Commit(ctx context.Context, key Key, p Proposal) (number, bytes 
 	if len(l.tensors) == 0 {
 		return 0, 0, proto.Errorf(proto.Invalid, "there is nothing to publish: a version needs a tensor or a file")
 	}
-	// A doubt that lasts is no reason to refuse: the silent nodes may be gone for good, and the number then rests on the clocks.
+	// A doubt that lasts is no reason to refuse: the silent nodes may be gone for good, and the number allows for their clocks.
 	f, err := s.settle(ctx, key)
 	if err != nil {
 		return 0, 0, err
 	}
-	m.Number = s.nextNumber(key, p.NewerThan, f.alone)
+	m.Number = s.nextNumber(key, p.NewerThan, f)
 	encoded, err := json.Marshal(m)
 	if err != nil {
 		return 0, 0, err
@@ -117,16 +117,18 @@ func (s *Store) collect(ctx context.Context, key Key, p Proposal, reserved *allo
 }
 
 // nextNumber follows the clock, because that is all that outlives a restart of every node.
-// A node whose clock is behind goes by that of the last version, so it need not hear of each one to stay above it.
-func (s *Store) nextNumber(key Key, above int64, alone bool) int64 {
+// A node whose clock is behind goes by that of the last version, and by those of the nodes that it cannot ask.
+// So it stays above the versions that it has not heard of.
+func (s *Store) nextNumber(key Key, above int64, f findings) int64 {
+	silentClock := s.network.LatestClock(slices.Collect(maps.Keys(f.silent)))
 	live, _ := s.network.Members()
 	place, _ := slices.BinarySearch(slices.Sorted(slices.Values(live)), s.config.Node)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	sh := s.shelves[key]
-	tick := max(time.Now().UnixMilli(), sh.clock(), max(above, s.lastNumber, sh.highest())/places+1)
+	tick := max(time.Now().UnixMilli(), silentClock.UnixMilli()+1, sh.clock(), max(above, s.lastNumber, sh.highest())/places+1)
 	s.lastNumber = tick*places + int64(place%places)
-	if alone {
+	if f.alone {
 		s.shelf(key).alone = s.lastNumber
 	}
 	return s.lastNumber

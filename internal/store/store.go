@@ -48,12 +48,14 @@ type Config struct {
 	Grace time.Duration
 }
 
-// Network reaches the stores of other nodes. All but the first four methods are those of link.Endpoint, and never call back.
+// Network reaches the stores of other nodes. All but the first five methods are those of link.Endpoint, and never call back.
 type Network interface {
 	// Members returns the live nodes, this one included, and those that gossip has lost.
 	Members() (live, lost []string)
 	// Unmet is for a node that has met no other. It returns why there may be some all the same, or nil.
 	Unmet() error
+	// LatestClock returns the latest time that the clock of any of these nodes is known to show, or the zero time.
+	LatestClock(nodes []string) time.Time
 	// Private reports whether the nodes are a job's own.
 	Private() bool
 	// Ask reaches a node's Answer, and waits.

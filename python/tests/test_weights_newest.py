@@ -30,7 +30,15 @@ def test_a_node_that_has_just_restarted_numbers_above_the_others(site, which, ho
     assert [v["version"] for v in trainer.versions("m")] == [ahead, version]
 
 
-@pytest.mark.slow
+def test_a_node_that_has_always_been_alone_waits_for_nobody(site):
+    node = Node(site, "a")
+    node.restart()  # now on a fixed port, as by default
+    daemon = node.connect()
+    with pytest.raises(p2pd.TimeoutError, match="no node knows a version"):
+        daemon.fetch("m", timeout=1)
+    assert daemon.fetch("m", version=daemon.publish("m", {"w": b"1"}))["w"] == b"1"
+
+
 def test_a_trainer_numbers_above_its_last_version_when_every_node_has_forgotten_it(site):
     node = Node(site, "a")
     trainer = node.connect()
