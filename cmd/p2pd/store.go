@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -167,11 +168,20 @@ func printSilent(out io.Writer, in client.Inventory, sequel string) {
 	}
 }
 
+// metadataText encodes the JSON anew, since a publisher may have escaped every letter that is not ASCII.
 func metadataText(metadata []byte) string {
-	if len(metadata) == 0 || string(metadata) == "null" {
+	decoder := json.NewDecoder(bytes.NewReader(metadata))
+	decoder.UseNumber()
+	var value any
+	if err := decoder.Decode(&value); err != nil || value == nil {
 		return "-"
 	}
-	return string(metadata)
+
+	var text strings.Builder
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false)
+	_ = encoder.Encode(value) // what was decoded can be encoded
+	return strings.TrimSpace(text.String())
 }
 
 func nodesText(nodes []string) string {

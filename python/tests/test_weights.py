@@ -245,13 +245,13 @@ def test_the_commands_move_a_checkpoint_byte_for_byte_and_meet_python(nodes, end
     assert same(ends[1].fetch("m"), tensors)
 
     tensors["w"] += 1
-    newer = ends[0].publish("m", tensors, metadata={"step": 3})
+    newer = ends[0].publish("m", tensors, metadata={"run": "<é>", "step": 3})
     assert f"version {newer} " in b.run("fetch", "m", tmp_path / "new.safetensors", f"--newer-than={version}")
     assert same(safetensors.torch.load_file(tmp_path / "new.safetensors"), tensors)
     rows = [line.split() for line in b.run("store", "list").splitlines()[1:]]
     assert [(*row[:2], row[-1]) for row in rows] == [
         ("m", str(version), "-"),
-        ("m", str(newer), '{"step":3}'),
+        ("m", str(newer), '{"run":"<é>","step":3}'),
     ]
     assert "no node holds" in b.run("store", "list", "--token=other")
     assert "saved" in a.run("status")
