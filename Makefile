@@ -12,6 +12,9 @@ golangci_lint := .tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
 # So that builds, tests and linters share what Go has compiled.
 export CGO_ENABLED := 0
 
+# A cached finding names a file of the checkout that made it. In another checkout, its nolint comment would not be found.
+export GOLANGCI_LINT_CACHE := $(abspath .tools/lint-cache)
+
 .PHONY: build binaries dist test test-go test-arm64 test-python test-python-waiting test-python-rest test-slow lint simulate fuzz bench soak
 
 build:
