@@ -111,7 +111,7 @@ func TestOnlyAHolderOfTheKeyGetsAnAnswer(t *testing.T) {
 func TestAPeerThatBreaksTheProtocolLosesItsLink(t *testing.T) {
 	b := startNode(t, "b", Config{})
 	guarded := make([]byte, 100)
-	b.Expect("x", Key{Transfer: 1}, guarded[:50])
+	b.Expect("x", Key{Flow: 1}, guarded[:50])
 	greeting := func(tag int) []byte {
 		return hello{minVersion: 1, maxVersion: 1, node: "x", bundle: 1, peerNode: "b", tag: tag, generation: 1}.encode()
 	}
@@ -120,14 +120,14 @@ func TestAPeerThatBreaksTheProtocolLosesItsLink(t *testing.T) {
 		ones, // a hello of 4 GiB
 		append(greeting(controlTag), ones...),
 		append(greeting(1), chunkHeader{length: 1 << 30}.encode(nil)...),
-		append(append(greeting(3), chunkHeader{key: Key{Transfer: 1}, length: 100}.encode(nil)...), ones...),
+		append(append(greeting(3), chunkHeader{key: Key{Flow: 1}, length: 100}.encode(nil)...), ones...),
 	} {
 		c := tls.Client(b.dialRaw(t), b.identity.Load().tlsConfig())
 		_, err := c.Write(stream)
 		must(t, err)
 		expectClosed(t, c)
 	}
-	if b.Revoke("x", Key{Transfer: 1}); bytes.Count(guarded, []byte{0}) != len(guarded) {
+	if b.Revoke("x", Key{Flow: 1}); bytes.Count(guarded, []byte{0}) != len(guarded) {
 		t.Fatal("a chunk longer than its credit was written")
 	}
 }

@@ -180,7 +180,7 @@ func TestMemoryComesBackAtOnceFromAStalledLink(t *testing.T) {
 				stall()
 			}
 		}}).between(a, b)
-		source, target, key := bytes.Repeat([]byte{7}, 8<<20), make([]byte, 8<<20), Key{Transfer: 99}
+		source, target, key := bytes.Repeat([]byte{7}, 8<<20), make([]byte, 8<<20), Key{Flow: 99}
 		b.Expect("a", key, target)
 		a.Put("b", Chunk{Key: key, Data: source})
 		next(t, stalled)

@@ -23,9 +23,9 @@ import (
 )
 
 type (
-	// Key names a chunk within a bundle: a Transfer that the receiver never reuses, and an Offset.
+	// Key names a chunk within a bundle: a Flow that is never reused, and an Index.
 	Key = stripe.Key
-	// Chunk is a Key and its Data. Flows share a bundle equally; Behind is how much of the transfer follows.
+	// Chunk is a Key and its Data. Each Share gets an equal part of a bundle; Behind is how much of the transfer follows.
 	// Backing is the File and Offset at which Data is mapped, if it may be sent from there with no copy.
 	Chunk = stripe.Chunk
 )

@@ -32,7 +32,7 @@ func Example() {
 	defer b.Close()
 	a.SetPeer("b", []netip.AddrPort{netip.AddrPortFrom(loopback, b.Port())})
 
-	key, memory := link.Key{Transfer: 1}, make([]byte, 5)
+	key, memory := link.Key{Flow: 1}, make([]byte, 5)
 	b.Expect("a", key, memory)
 	a.Put("b", link.Chunk{Key: key, Data: []byte("hello")})
 	<-landed

@@ -50,12 +50,12 @@ func (h chunkHeader) encode(buf []byte) []byte {
 	if h.packed {
 		length |= packedFlag
 	}
-	return seal(wire.Writer(buf[:0]).U64(h.key.Transfer).I64(h.key.Offset).U32(h.attempt).U32(length))
+	return seal(wire.Writer(buf[:0]).U64(h.key.Flow).I64(h.key.Index).U32(h.attempt).U32(length))
 }
 
 func parseChunkHeader(p []byte) (chunkHeader, error) {
 	r, err := unseal(p)
-	h := chunkHeader{key: Key{Transfer: r.U64(), Offset: r.I64()}, attempt: r.U32()}
+	h := chunkHeader{key: Key{Flow: r.U64(), Index: r.I64()}, attempt: r.U32()}
 	length := r.U32()
 	h.length, h.packed = int(length&^packedFlag), length&packedFlag != 0
 	if err == nil && (h.length <= 0 || h.length > chunk.MaxSize) {

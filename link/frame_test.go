@@ -37,7 +37,7 @@ func TestEveryFlippedBitInADataFrameIsNoticed(t *testing.T) {
 			}
 		}
 	}
-	check(chunkHeader{Key{Transfer: 1, Offset: 2}, 3, 4, true}.encode(nil), chunkHeaderSize, func(p []byte) error { _, err := parseChunkHeader(p); return err })
+	check(chunkHeader{Key{Flow: 1, Index: 2}, 3, 4, true}.encode(nil), chunkHeaderSize, func(p []byte) error { _, err := parseChunkHeader(p); return err })
 	check(chunkTrailer{true, 5}.encode(nil), chunkTrailerSize, func(p []byte) error { _, err := parseChunkTrailer(p); return err })
 	check(missed.encode(nil), receiptSize, func(p []byte) error { _, err := parseReceipt(p); return err })
 }

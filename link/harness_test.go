@@ -100,7 +100,7 @@ func (n *node) begin(to *node, chunks int) (finish func()) {
 	to.lastTransfer++
 	_, _ = rand.NewChaCha8([32]byte{byte(to.lastTransfer), n.config.Node[0]}).Read(source)
 	for offset := 0; offset < len(source); offset += testChunk {
-		key := Key{Transfer: to.lastTransfer, Offset: int64(offset)}
+		key := Key{Flow: to.lastTransfer, Index: int64(offset)}
 		to.Expect(n.config.Node, key, target[offset:][:testChunk])
 		n.Put(to.config.Node, Chunk{Key: key, Data: source[offset:][:testChunk], Behind: int64(len(source) - offset)})
 	}

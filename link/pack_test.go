@@ -30,7 +30,7 @@ func (n *node) move(to *node, source, base []byte) []byte {
 	target := make([]byte, len(source))
 	to.lastTransfer++
 	for offset := 0; offset < len(source); offset += packedChunk {
-		c := Chunk{Key: Key{Transfer: to.lastTransfer, Offset: int64(offset)}, Data: source[offset:][:packedChunk], Behind: int64(len(source) - offset)}
+		c := Chunk{Key: Key{Flow: to.lastTransfer, Index: int64(offset)}, Data: source[offset:][:packedChunk], Behind: int64(len(source) - offset)}
 		if base != nil {
 			c.Base = base[offset:][:packedChunk]
 		}
@@ -145,7 +145,7 @@ func TestMemoryThatIsTakenBackMidwayIsNotTouchedByTheCodec(t *testing.T) {
 			small := skewed(packedChunk, 2)
 			for round := range 4 {
 				source, target := skewed(chunk.MaxSize, 1), make([]byte, chunk.MaxSize)
-				key := Key{Transfer: 1000 + uint64(round)}
+				key := Key{Flow: 1000 + uint64(round)}
 				b.Expect("a", key, target)
 				a.Put("b", Chunk{Key: key, Data: source})
 				await(t, "the chunk to begin", func() bool {
@@ -169,7 +169,7 @@ func TestMemoryThatIsTakenBackMidwayIsNotTouchedByTheCodec(t *testing.T) {
 
 // moveAfter is move for one chunk, which ignores late events of an earlier one.
 func (n *node) moveAfter(to *node, earlier Key, source []byte) []byte {
-	key, target := Key{Transfer: earlier.Transfer, Offset: 1}, make([]byte, len(source))
+	key, target := Key{Flow: earlier.Flow, Index: 1}, make([]byte, len(source))
 	to.Expect(n.config.Node, key, target)
 	n.Put(to.config.Node, Chunk{Key: key, Data: source})
 	for next(n.t, to.landed) != key {

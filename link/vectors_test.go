@@ -13,7 +13,7 @@ func TestVersion1IsWrittenAndReadAsItWas(t *testing.T) {
 	if got, err := readHello(bytes.NewReader(vectors.Check(t, "hello", exampleHello.encode()))); err != nil || !reflect.DeepEqual(got, exampleHello) {
 		t.Error(got, err)
 	}
-	header, trailer := chunkHeader{Key{Transfer: 1, Offset: 2}, 3, 4, false}, chunkTrailer{true, 5}
+	header, trailer := chunkHeader{Key{Flow: 1, Index: 2}, 3, 4, false}, chunkTrailer{true, 5}
 	if got, err := parseChunkHeader(vectors.Check(t, "chunk header", header.encode(nil))); err != nil || got != header {
 		t.Error(got, err)
 	}

@@ -40,7 +40,7 @@ func (r *run) stream(node int) *stream {
 
 func (s *stream) expect(t *task, memory []byte) {
 	s.landing[s.expected] = t
-	s.run.group.engine.network.Expect(s.name, stripe.Key{Transfer: s.ours, Offset: s.expected}, memory)
+	s.run.group.engine.network.Expect(s.name, stripe.Key{Flow: s.ours, Index: s.expected}, memory)
 	s.expected++
 }
 
@@ -53,9 +53,9 @@ func (s *stream) credit() {
 
 // Landed says that an expected chunk is whole in its memory. It ignores those that are not a collective's.
 func (e *Engine) Landed(key stripe.Key) {
-	if s := e.incoming[key.Transfer]; s != nil && s.landing[key.Offset] != nil {
-		t := s.landing[key.Offset]
-		delete(s.landing, key.Offset)
+	if s := e.incoming[key.Flow]; s != nil && s.landing[key.Index] != nil {
+		t := s.landing[key.Index]
+		delete(s.landing, key.Index)
 		t.gotInput()
 		t.execution.settle()
 	}
@@ -76,7 +76,7 @@ func (s *stream) send(t *task, number int64) {
 	x := t.execution
 	behind := (s.numbered*int64(x.plan.Levels)/int64(x.level) - number - 1) * int64(len(t.result.memory))
 	x.group.engine.network.Put(s.name, stripe.Chunk{
-		Key: stripe.Key{Transfer: s.theirs, Offset: number}, Data: t.result.memory, Backing: t.backing(), Flow: x.group.epoch, Behind: behind,
+		Key: stripe.Key{Flow: s.theirs, Index: number}, Data: t.result.memory, Backing: t.backing(), Share: x.group.epoch, Behind: behind,
 	})
 }
 
@@ -102,9 +102,9 @@ func (g *group) heardCredit(from int, m message) error {
 
 // Sent says that the links are done with a chunk that was put. It ignores those that are not a collective's.
 func (e *Engine) Sent(node string, key stripe.Key) {
-	if s := e.outgoing[remoteTransfer{node, key.Transfer}]; s != nil && s.sending[key.Offset] != nil {
-		t := s.sending[key.Offset]
-		delete(s.sending, key.Offset)
+	if s := e.outgoing[remoteTransfer{node, key.Flow}]; s != nil && s.sending[key.Index] != nil {
+		t := s.sending[key.Index]
+		delete(s.sending, key.Index)
 		t.gaveOutput()
 		t.execution.settle()
 	}
@@ -113,10 +113,10 @@ func (e *Engine) Sent(node string, key stripe.Key) {
 func (s *stream) close() {
 	e := s.run.group.engine
 	for number := range s.landing {
-		e.network.Revoke(s.name, stripe.Key{Transfer: s.ours, Offset: number})
+		e.network.Revoke(s.name, stripe.Key{Flow: s.ours, Index: number})
 	}
 	for number := range s.sending {
-		e.network.Recall(s.name, stripe.Key{Transfer: s.theirs, Offset: number})
+		e.network.Recall(s.name, stripe.Key{Flow: s.theirs, Index: number})
 	}
 	delete(e.incoming, s.ours)
 	delete(e.outgoing, remoteTransfer{s.name, s.theirs})

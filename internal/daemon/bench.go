@@ -69,9 +69,9 @@ func (b *bench) links() []proto.LinkStatus {
 func (b *bench) feed() {
 	links, size := b.session.daemon.links, int64(len(b.data))
 	for appetite := links.Appetite(b.node, size); int64(len(b.flying))*size < appetite; b.offset += size {
-		key := link.Key{Transfer: b.transfer, Offset: b.offset}
+		key := link.Key{Flow: b.transfer, Index: b.offset}
 		b.flying[key] = true
-		links.Put(b.node, link.Chunk{Key: key, Data: b.data, Flow: b.transfer, Behind: math.MaxInt32})
+		links.Put(b.node, link.Chunk{Key: key, Data: b.data, Share: b.transfer, Behind: math.MaxInt32})
 	}
 }
 

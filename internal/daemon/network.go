@@ -107,7 +107,7 @@ func (h handler) Sent(node string, key link.Key) {
 	}
 	h.mu.Lock()
 	defer h.unlock()
-	if h.bench != nil && h.bench.transfer == key.Transfer {
+	if h.bench != nil && h.bench.transfer == key.Flow {
 		h.bench.sent(key)
 	} else {
 		h.engine.Sent(node, key)

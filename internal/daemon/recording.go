@@ -174,7 +174,7 @@ func (d *Daemon) crossed(c link.Crossing) {
 	uptime := func(t time.Time) time.Duration { return awake.Real(t).Sub(d.started) }
 	r := trace.Record{
 		Kind: trace.KindChunkIn, Submitted: uptime(c.Assigned), Started: uptime(c.Ended), Ended: uptime(c.Ended),
-		Waited: c.Full, Number: c.Transfer, Seq: uint64(c.Offset), Bytes: c.Size, Tag: int64(c.Assigned.Sub(c.Put)), Peer: int(c.Attempt),
+		Waited: c.Full, Number: c.Flow, Seq: uint64(c.Index), Bytes: c.Size, Tag: int64(c.Assigned.Sub(c.Put)), Peer: int(c.Attempt),
 	}
 	if c.Role == link.Outgoing {
 		r.Kind = trace.KindChunkOut

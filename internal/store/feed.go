@@ -60,12 +60,12 @@ func (s *Store) refuse(id feedID, lacks []wanted) {
 }
 
 func (f *feed) key(piece int) stripe.Key {
-	return stripe.Key{Transfer: f.transfer, Offset: int64(piece)}
+	return stripe.Key{Flow: f.transfer, Index: int64(piece)}
 }
 
 func (s *Store) put(f *feed, w wanted) {
 	pieces := f.replica.pieces
-	c := stripe.Chunk{Key: f.key(w.piece), Data: pieces[w.piece].memory, Flow: f.replica.ID, Behind: int64(len(pieces)-1-w.piece) * pieceSize}
+	c := stripe.Chunk{Key: f.key(w.piece), Data: pieces[w.piece].memory, Share: f.replica.ID, Behind: int64(len(pieces)-1-w.piece) * pieceSize}
 	if f.base.has(w.base) && len(f.base.pieces[w.base].memory) == len(c.Data) {
 		c.Base = f.base.pieces[w.base].memory
 	}
@@ -111,8 +111,8 @@ func (s *Store) endFeed(f *feed, tell bool) {
 func (s *Store) Sent(node string, key stripe.Key) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if f := s.feeds[feedID{node, key.Transfer}]; f != nil {
-		delete(f.sending, int(key.Offset))
+	if f := s.feeds[feedID{node, key.Flow}]; f != nil {
+		delete(f.sending, int(key.Index))
 		f.used = awake.Now()
 	}
 }

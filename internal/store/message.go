@@ -11,7 +11,7 @@ import (
 const firstTransfer = 1 << 61
 
 // Owns reports whether a chunk is a piece.
-func Owns(key stripe.Key) bool { return key.Transfer/firstTransfer == 1 }
+func Owns(key stripe.Key) bool { return key.Flow/firstTransfer == 1 }
 
 type kind uint8
 
@@ -46,7 +46,7 @@ func parseMessage(encoded []byte) (message, error) {
 	for range r.Count(8) {
 		m.pieces = append(m.pieces, wanted{r.Int(), r.Int()})
 	}
-	if r.Err() == nil && (m.kind < kindWant || m.kind > kindStop || !Owns(stripe.Key{Transfer: m.transfer})) {
+	if r.Err() == nil && (m.kind < kindWant || m.kind > kindStop || !Owns(stripe.Key{Flow: m.transfer})) {
 		return m, fmt.Errorf("store message %d for transfer %d is malformed", m.kind, m.transfer)
 	}
 	return m, r.Err()

@@ -63,7 +63,7 @@ type event struct {
 }
 
 func (src *source) key(piece int) stripe.Key {
-	return stripe.Key{Transfer: src.transfer, Offset: int64(piece)}
+	return stripe.Key{Flow: src.transfer, Index: int64(piece)}
 }
 
 // tell needs Store.mu.
@@ -285,7 +285,7 @@ func (p *pass) drop(src *source, cause error) {
 func (s *Store) Landed(key stripe.Key) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if src := s.sources[key.Transfer]; src != nil {
-		src.tell(event{landed: int(key.Offset)})
+	if src := s.sources[key.Flow]; src != nil {
+		src.tell(event{landed: int(key.Index)})
 	}
 }

@@ -12,8 +12,10 @@ import (
 type Chunk struct {
 	Key
 	Data []byte
-	// Flow is the unit of fairness: flows with chunks waiting get equal shares of the bundle.
-	Flow uint64
+	// Share is the unit of fairness: those with chunks waiting get equal parts of the bundle.
+	Share uint64
+	// Prompt says that the sender waits for this chunk's receipt. Otherwise that may come with later traffic.
+	Prompt bool
 	// Behind is how much of the same transfer follows this chunk. It tells the body from the tail.
 	Behind int64
 	// Backing, if set, lets a plain-text link send Data with no copy.
@@ -60,13 +62,13 @@ func (b *backlog) push(p *parcel) {
 		return
 	}
 	for _, f := range b.flows {
-		if f.id == p.Flow {
+		if f.id == p.Share {
 			f.parcels.Push(p)
 			return
 		}
 	}
 	f := reuse(&b.spare)
-	f.id, f.served = p.Flow, 0
+	f.id, f.served = p.Share, 0
 	if len(b.flows) > 0 {
 		f.served = b.flows[b.neediest()].served
 	}

@@ -9,9 +9,10 @@ package stripe
 
 // Key names a chunk within a bundle.
 type Key struct {
-	// Transfer is chosen by the receiver and never reused.
-	Transfer uint64
-	Offset   int64
+	// Flow is never reused.
+	Flow uint64
+	// Index numbers the chunk within its flow.
+	Index int64
 }
 
 // Evictor is a link that may be in the middle of touching a chunk's memory.

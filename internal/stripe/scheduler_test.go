@@ -43,7 +43,7 @@ func newRig(rates ...float64) *rig {
 func (r *rig) put(flow uint64, chunks int64) {
 	r.last++
 	for i := range chunks {
-		r.Put(r.now, Chunk{Key: Key{r.last, i * testChunk}, Data: testData, Flow: flow, Behind: (chunks - i - 1) * testChunk})
+		r.Put(r.now, Chunk{Key: Key{r.last, i * testChunk}, Data: testData, Share: flow, Behind: (chunks - i - 1) * testChunk})
 	}
 }
 
@@ -76,7 +76,7 @@ func (r *rig) drain(t *testing.T, each func(elapsed time.Duration)) float64 {
 			if w.progress += w.rate * step.Seconds(); w.progress >= testChunk {
 				w.progress, w.queue, w.carried = w.progress-testChunk, w.queue[1:], w.carried+1
 				if key, first, _ := r.Receipt(r.now, w.lane, true); first {
-					r.order = append(r.order, key.Transfer)
+					r.order = append(r.order, key.Flow)
 				}
 			}
 		}

@@ -71,7 +71,7 @@ func TestAWholeChunkAfterShrunkenOnesIsNotTakenForAStall(t *testing.T) {
 	now, data := time.Now(), make([]byte, 1<<20)
 	l := s.AddLane(now, idleCarrier{}, 0)
 	for offset := range int64(9) {
-		s.Put(now, Chunk{Key: Key{Offset: offset}, Data: data})
+		s.Put(now, Chunk{Key: Key{Index: offset}, Data: data})
 		if s.Next(now, l); offset < 8 {
 			l.Shrank(int64(len(data)) / 25)
 			now = now.Add(8 * time.Millisecond)

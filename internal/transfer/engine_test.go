@@ -150,7 +150,7 @@ func TestClosingKeepsTheSlotsThatTheClientHasYetToDrain(t *testing.T) {
 	must(t, rank.Recv(proto.Recv{Op: 1, Src: 1}))
 	must(t, rank.engine.Message("there", offerOf(1, 1, 0, 100_000).append(nil)))
 	must(t, rank.session.Accept(proto.Accept{Op: 1, Place: proto.Place{Where: proto.Staged}}))
-	rank.engine.Landed(stripe.Key{Transfer: 1})
+	rank.engine.Landed(stripe.Key{Flow: 1})
 	if rank.Close(""); len(r.done) > 0 || rank.session.in.staging.Free() == proto.StagingSize {
 		t.Fatal("the slot could be given to another group")
 	}

@@ -72,7 +72,7 @@ func (f *flow) open(owner flowOwner, p *pipe, b region.Buffer) {
 	f.Hold()
 }
 
-func (f *flow) key(offset int64) stripe.Key { return stripe.Key{Transfer: f.transfer, Offset: offset} }
+func (f *flow) key(offset int64) stripe.Key { return stripe.Key{Flow: f.transfer, Index: offset} }
 
 // allow lets the first so many chunks begin.
 func (f *flow) allow(chunks int64) {

@@ -184,8 +184,8 @@ func (op *recv) begunAll() {
 
 // Landed says that an expected chunk is whole in its memory.
 func (e *Engine) Landed(key stripe.Key) {
-	if f := e.incoming[key.Transfer]; f != nil && f.slots[key.Offset].lent {
-		f.owner.crossed(key.Offset)
+	if f := e.incoming[key.Flow]; f != nil && f.slots[key.Index].lent {
+		f.owner.crossed(key.Index)
 	}
 }
 

@@ -124,7 +124,7 @@ func (op *send) filled(offset int64) {
 	}
 	s.lent = true
 	op.slots[offset] = s
-	c := stripe.Chunk{Key: op.key(offset), Data: s.memory, Flow: op.name.epoch, Behind: op.plan.Size - offset - int64(len(s.memory))}
+	c := stripe.Chunk{Key: op.key(offset), Data: s.memory, Share: op.name.epoch, Behind: op.plan.Size - offset - int64(len(s.memory))}
 	if op.Staged {
 		c.Backing = stripe.Backing{File: op.pipe.side.staging.File, Offset: s.at}
 	}
@@ -134,8 +134,8 @@ func (op *send) filled(offset int64) {
 
 // Sent says that the links are done with a chunk that was put.
 func (e *Engine) Sent(node string, key stripe.Key) {
-	if f := e.outgoing[remoteTransfer{node, key.Transfer}]; f != nil && f.slots[key.Offset].lent {
-		f.owner.crossed(key.Offset)
+	if f := e.outgoing[remoteTransfer{node, key.Flow}]; f != nil && f.slots[key.Index].lent {
+		f.owner.crossed(key.Index)
 	}
 }
 
