@@ -35,7 +35,7 @@ linters:
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
             - pkg: p2pd/internal/doctor
-            - pkg: p2pd/internal/store
+            - pkg: p2pd/internal/weights
             - pkg: p2pd/internal/collective
             - pkg: p2pd/internal/transfer
             - pkg: p2pd/rendezvous
@@ -50,7 +50,7 @@ linters:
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
             - pkg: p2pd/internal/doctor
-            - pkg: p2pd/internal/store
+            - pkg: p2pd/internal/weights
             - pkg: p2pd/internal/collective
             - pkg: p2pd/internal/transfer
             - pkg: p2pd/metrics
@@ -60,7 +60,7 @@ linters:
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
             - pkg: p2pd/internal/doctor
-            - pkg: p2pd/internal/store
+            - pkg: p2pd/internal/weights
             - pkg: p2pd/metrics
         doctor:
           files: ["**/internal/doctor/*", "!$test"]

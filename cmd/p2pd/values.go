@@ -14,8 +14,8 @@ import (
 
 	"p2pd/chunk"
 	"p2pd/internal/headroom"
-	"p2pd/internal/store"
 	"p2pd/internal/stripe"
+	"p2pd/internal/weights"
 	"p2pd/link"
 )
 
@@ -87,8 +87,8 @@ func parseMemory(text string) (size int64, err error) {
 
 func parseKeep(text string) (int, error) {
 	keep, err := strconv.Atoi(text)
-	if err != nil || keep < 1 || keep > store.MaxKeep {
-		return 0, fmt.Errorf("not a number from 1 to %d", store.MaxKeep)
+	if err != nil || keep < 1 || keep > weights.MaxKeep {
+		return 0, fmt.Errorf("not a number from 1 to %d", weights.MaxKeep)
 	}
 	return keep, nil
 }

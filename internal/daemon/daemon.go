@@ -23,9 +23,9 @@ import (
 	"p2pd/internal/headroom"
 	"p2pd/internal/loopback"
 	"p2pd/internal/quiet"
-	"p2pd/internal/store"
 	"p2pd/internal/trace"
 	"p2pd/internal/transfer"
+	"p2pd/internal/weights"
 	"p2pd/link"
 	"p2pd/metrics"
 	"p2pd/rendezvous"
@@ -44,7 +44,7 @@ type Daemon struct {
 	links        *link.Endpoint
 	self         *loopback.Bundle
 	cluster      *rendezvous.Cluster
-	store        *store.Store
+	store        *weights.Store
 	metrics      *metrics.Collector
 	socket       *socket
 	descriptors  *descriptors.Reserve
@@ -152,7 +152,7 @@ func Start(config Config) (_ *Daemon, err error) {
 	if err != nil {
 		return nil, errors.Join(err, web.Close())
 	}
-	d.store = store.New(store.Config{
+	d.store = weights.New(weights.Config{
 		Node: config.Name, Limit: cmp.Or(config.StoreLimit, headroom.Memory()/100*DefaultStoreShare),
 		Keep: cmp.Or(config.StoreKeep, DefaultStoreKeep), Age: cmp.Or(config.StoreAge, DefaultStoreAge), Grace: config.Grace,
 	}, storeNetwork{d.links, d})

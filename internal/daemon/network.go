@@ -5,8 +5,8 @@ import (
 	"fmt"
 
 	"p2pd/internal/proto"
-	"p2pd/internal/store"
 	"p2pd/internal/transfer"
+	"p2pd/internal/weights"
 	"p2pd/link"
 )
 
@@ -101,7 +101,7 @@ func (h handler) Message(node string, msg []byte) {
 }
 
 func (h handler) Sent(node string, key link.Key) {
-	if store.Owns(key) {
+	if weights.Owns(key) {
 		h.store.Sent(node, key)
 		return
 	}
@@ -116,7 +116,7 @@ func (h handler) Sent(node string, key link.Key) {
 }
 
 func (h handler) Landed(_ string, key link.Key) {
-	if store.Owns(key) {
+	if weights.Owns(key) {
 		h.store.Landed(key)
 		return
 	}

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"p2pd/internal/proto"
-	"p2pd/internal/store"
+	"p2pd/internal/weights"
 	"p2pd/internal/wire"
 	"p2pd/link"
 )
@@ -55,7 +55,7 @@ func (n storeNetwork) Unmet() error {
 	}
 	// The first node of a cluster needs no seed. After a restart the others join it again, if its port is the same.
 	awaitsOthers := d.socket.mayHaveHadPeers && d.config.GossipPort != 0 && !d.config.Private
-	if awaitsOthers && time.Since(d.started) < store.MeetingTime {
+	if awaitsOthers && time.Since(d.started) < weights.MeetingTime {
 		return fmt.Errorf("node %q has just started, and nodes that knew it before may be about to join it", d.config.Name)
 	}
 	return nil
@@ -140,10 +140,10 @@ func parseStoreRequest(text []byte) (r proto.StoreRequest, err error) {
 }
 
 // takeUpload makes an upload the caller's to release. It returns nil if there is none of that number.
-func (s *session) takeUpload(number uint64) *store.Upload {
+func (s *session) takeUpload(number uint64) *weights.Upload {
 	s.daemon.mu.Lock()
 	defer s.daemon.unlock()
-	upload, found := s.handles[number].(*store.Upload)
+	upload, found := s.handles[number].(*weights.Upload)
 	if found {
 		delete(s.handles, number)
 	}
@@ -151,7 +151,7 @@ func (s *session) takeUpload(number uint64) *store.Upload {
 }
 
 func (d *Daemon) serveStore(ctx context.Context, r proto.StoreRequest) (result any, h handle, size int64, err error) {
-	key, err := store.KeyOf(r.Name, r.Token, r.Action == proto.StoreList)
+	key, err := weights.KeyOf(r.Name, r.Token, r.Action == proto.StoreList)
 	if err != nil {
 		return nil, nil, 0, err
 	}
@@ -169,8 +169,8 @@ func (d *Daemon) serveStore(ctx context.Context, r proto.StoreRequest) (result a
 		}
 		return nil, upload, 0, nil
 	case proto.StoreOpen:
-		view, err := d.store.Open(ctx, key, store.Wish{Version: r.Version, NewerThan: r.NewerThan, Keys: r.Keys, Files: r.Files, Peek: r.Peek, Long: r.Long})
-		if lost, isLost := errors.AsType[*store.Lost](err); isLost {
+		view, err := d.store.Open(ctx, key, weights.Wish{Version: r.Version, NewerThan: r.NewerThan, Keys: r.Keys, Files: r.Files, Peek: r.Peek, Long: r.Long})
+		if lost, isLost := errors.AsType[*weights.Lost](err); isLost {
 			return proto.Opened{Version: lost.Version, Lost: lost.Error()}, nil, 0, nil
 		} else if err != nil {
 			return nil, nil, 0, err
@@ -178,7 +178,7 @@ func (d *Daemon) serveStore(ctx context.Context, r proto.StoreRequest) (result a
 		return view.Opened, view, view.Size(), nil
 	case proto.StoreCommit, proto.StoreCommitMetadata:
 		if err = d.checkNodes(r.Drafts); err == nil {
-			result, size, err = d.store.Commit(ctx, key, store.Proposal{Drafts: r.Drafts, Metadata: r.Metadata, NewerThan: r.NewerThan})
+			result, size, err = d.store.Commit(ctx, key, weights.Proposal{Drafts: r.Drafts, Metadata: r.Metadata, NewerThan: r.NewerThan})
 		}
 		if err == nil && d.config.Private {
 			publicationExplained.Do(func() { d.config.Log.Warn(privatePublication, "name", r.Name, "socket", d.config.Socket) })

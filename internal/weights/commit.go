@@ -1,4 +1,4 @@
-package store
+package weights
 
 // A commit has two phases, so that a version is whole or invisible:
 //

@@ -1,4 +1,4 @@
-// Package store keeps named, immutable versions of sets of tensors in memory, and moves them between nodes.
+// Package weights keeps named, immutable versions of sets of tensors in memory, and moves them between nodes.
 //
 // A version's life, a file each:
 //
@@ -15,7 +15,7 @@
 //	retention.go    it is let go
 //
 // No node is in charge of a name, and nothing is on disk.
-package store
+package weights
 
 import (
 	"context"

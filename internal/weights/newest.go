@@ -1,4 +1,4 @@
-package store
+package weights
 
 // No node is in charge of a name, so a node finds the newest version by asking the others, each time.
 // It can rely on what they say in any of these cases, and is in doubt otherwise:

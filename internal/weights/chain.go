@@ -1,4 +1,4 @@
-package store
+package weights
 
 import (
 	"context"
