@@ -22,6 +22,7 @@ import (
 	"p2pd/internal/gate"
 	"p2pd/internal/headroom"
 	"p2pd/internal/loopback"
+	"p2pd/internal/peer"
 	"p2pd/internal/quiet"
 	"p2pd/internal/trace"
 	"p2pd/internal/transfer"
@@ -43,6 +44,7 @@ type Daemon struct {
 	warnings     *quiet.Logger
 	links        *link.Endpoint
 	self         *loopback.Bundle
+	peers        *peer.Exchange
 	cluster      *rendezvous.Cluster
 	store        *weights.Store
 	metrics      *metrics.Collector
@@ -117,6 +119,7 @@ func Start(config Config) (_ *Daemon, err error) {
 	d.engine = transfer.New(network{d}, config.Chunks)
 	d.collectives = collective.New(collectiveNetwork{network{d}}, d.tracker, d.offload)
 	d.groups = rendezvous.NewGroups(config.Name, groupNetwork{d})
+	d.peers = peer.NewExchange(peerNetwork{d})
 	d.self = loopback.Start(config.Name, handler{d})
 	defer func() {
 		if err != nil {
@@ -205,6 +208,7 @@ func (d *Daemon) Close() {
 			d.http.Close()
 		}
 		d.workers.Wait()
+		d.peers.Close()
 		if d.cluster != nil {
 			d.store.Close()
 			ctx, cancel := awake.WithTimeout(context.Background(), farewellTimeout)

@@ -18,6 +18,7 @@ const (
 	forQueries
 	forRestarts
 	forStore
+	forPeers
 )
 
 // maxScratch is the most that is kept of the buffer in which that byte is put in front.
@@ -72,10 +73,27 @@ func (n groupNetwork) Nodes() []string              { return n.askable }
 func (n groupNetwork) Send(node string, msg []byte) { n.tell(node, forGroups, msg) }
 func (n groupNetwork) Watch(node string, on bool)   { n.links.Watch(node, on) }
 
+// peerNetwork is the questions' way out. It does not take d.mu.
+type peerNetwork struct{ *Daemon }
+
+func (n peerNetwork) Backlog(node string) int       { return n.via(node).Backlog(node) }
+func (n peerNetwork) Unreachable(node string) error { return n.via(node).Unreachable(node) }
+
+func (n peerNetwork) Send(node string, msg []byte) {
+	n.via(node).Send(node, append([]byte{forPeers}, msg...))
+	n.links.Flush()
+}
+
 // handler is the way in.
 type handler struct{ *Daemon }
 
 func (h handler) Message(node string, msg []byte) {
+	if msg[0] == forPeers {
+		if err := h.peers.Message(node, msg[1:]); err != nil {
+			h.warnings.Warn("ignored a message", "peer", node, "cause", err)
+		}
+		return
+	}
 	h.mu.Lock()
 	defer h.unlock()
 	var err error
@@ -137,6 +155,7 @@ func (h handler) Down(node string, cause error) {
 	h.collectives.Down(node, cause)
 	h.store.Down(node, cause)
 	h.cutQueries(node, cause)
+	h.peers.Down(node, cause)
 	if h.bench != nil && h.bench.node == node {
 		h.bench.finish(proto.PeerLost, cause.Error())
 	}
