@@ -64,7 +64,7 @@ func refusalOf(t *testing.T, provoke func(*node)) string {
 	b := startNode(t, "b", Config{Log: slog.New(slog.NewTextHandler(lines, &slog.HandlerOptions{Level: slog.LevelWarn}))})
 	provoke(b)
 	line := next(t, lines)
-	if b.Refused() == 0 {
+	if b.Endpoint.Refused() == 0 {
 		t.Errorf("this was not counted: %s", line)
 	}
 	return line

@@ -112,7 +112,7 @@ func (b *bundle) run() {
 		b.survey()
 		b.measureHeadroom()
 		next, err := b.tick()
-		b.endpoint.Flush()
+		b.endpoint.Flush(b.peer.name)
 		if err != nil {
 			b.fail(err)
 			return

@@ -142,7 +142,7 @@ func TestResetsLoseAndRepeatNothing(t *testing.T) {
 		finish := a.begin(b, 200)
 		for i := range 300 {
 			a.Send("b", fmt.Append(bytes.Repeat([]byte(" "), 20_000), i))
-			a.Flush()
+			a.Flush("b")
 		}
 		for i := range 300 {
 			if got := strings.TrimSpace(string(next(t, b.messages))); got != fmt.Sprint(i) {

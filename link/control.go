@@ -17,31 +17,22 @@ func (b *bundle) send(now time.Time, msg []byte) {
 		return // later messages must not overtake the one that was dropped
 	}
 	b.doomed = b.control.Send(now, msg)
-	switch l := b.controlLink; {
-	case l != nil && !l.unflushed:
-		l.unflushed = true
-		b.endpoint.unflushed = append(b.endpoint.unflushed, l)
-	case l == nil && !b.dialingControl:
+	if b.controlLink == nil && !b.dialingControl {
 		b.poke()
 	}
 }
 
-// Flush starts queued messages on their way. It writes what sockets will take at once from
-// the calling goroutine, because waking another costs more than a small message does.
-func (e *Endpoint) Flush() {
-	var few [8]*link
-	e.mu.Lock()
-	links := append(few[:0], e.unflushed...)
-	for _, l := range links {
-		l.unflushed = false
-	}
-	clear(e.unflushed)
-	e.unflushed = e.unflushed[:0]
-	e.mu.Unlock()
-	for _, l := range links {
-		if !l.tryWriteControl() {
-			l.Wake()
+// Flush starts the messages that are queued for the peer on their way. It never waits. It writes what the socket
+// will take at once from the calling goroutine, because waking another costs more than a small message does.
+func (e *Endpoint) Flush(peer string) {
+	var l *link
+	e.ifOpen(peer, func(b *bundle) {
+		if b.control.Unwritten() {
+			l = b.controlLink
 		}
+	})
+	if l != nil && !l.tryWriteControl() {
+		l.Wake()
 	}
 }
 

@@ -30,14 +30,21 @@ type (
 	Chunk = stripe.Chunk
 )
 
-// Handler is told what happens. Calls come one at a time, may use the endpoint, and must not block.
+// Handler is told what happens. Its methods may use the endpoint, and must not block.
+// Message and Down come one at a time for each peer, in order. All other calls may be concurrent.
 type Handler interface {
 	// Message delivers what the peer sent. msg is valid only during the call.
 	Message(peer string, msg []byte)
-	// Sent says that the peer needs no more of a chunk that was put.
-	Sent(peer string, key Key)
+	// Arriving says that a chunk is on its way in that is not expected. The handler may call Expect now.
+	// If it does not, the bytes are discarded, and the sender hears Refused if they are wanted and otherwise Sent.
+	// The chunk may be a second copy of one that has landed, even before Landed has said so.
+	Arriving(peer string, key Key, length int) (wanted bool)
 	// Landed says that an expected chunk is whole in its memory.
 	Landed(peer string, key Key)
+	// Sent says that the peer needs no more of a chunk that was put.
+	Sent(peer string, key Key)
+	// Refused says that the peer wants a chunk but had no memory for it. The same key may be put again.
+	Refused(peer string, key Key)
 	// Down says that the bundle has failed, with all that it held. The next use opens a new one.
 	Down(peer string, cause error)
 }
@@ -66,7 +73,6 @@ type Endpoint struct {
 	mu         sync.Mutex
 	peers      map[string]*peer
 	advertised []netip.AddrPort
-	unflushed  []*link // control links with messages that wait for Flush
 	lastBundle uint64
 	incoming   int // data links, over all bundles
 	senders    int // bundles that want data links
@@ -204,7 +210,7 @@ func (e *Endpoint) Send(peer string, msg []byte) {
 	e.use(peer, func(b *bundle, now time.Time) { b.send(now, msg) })
 }
 
-// Put lends a chunk for sending. The peer must already expect it, or it will discard it.
+// Put lends a chunk for sending. If the peer does not expect it, its handler is asked.
 func (e *Endpoint) Put(peer string, chunk Chunk) {
 	e.use(peer, func(b *bundle, now time.Time) { b.put(now, chunk) })
 }
@@ -239,10 +245,21 @@ func (e *Endpoint) Width(peer string) (links int) {
 	return links
 }
 
-// Appetite returns how many bytes, in chunks of the given size, keep all the links to the peer busy.
-func (e *Endpoint) Appetite(peer string, chunkSize int64) (bytes int64) {
-	e.use(peer, func(b *bundle, _ time.Time) { bytes = b.scheduler.Appetite(b.width(), chunkSize) })
+// Window returns how many bytes, put in chunks of the given size and not yet sent, keep all the links to the peer busy.
+func (e *Endpoint) Window(peer string, chunkSize int64) (bytes int64) {
+	e.use(peer, func(b *bundle, _ time.Time) { bytes = b.scheduler.Window(b.width(), chunkSize) })
 	return bytes
+}
+
+// InFlight returns twice what the paths to the peer carry in a round trip.
+func (e *Endpoint) InFlight(peer string) (bytes int64) {
+	e.ifOpen(peer, func(b *bundle) { bytes = b.scheduler.InFlight(b.roundTrip()) })
+	return bytes
+}
+
+// Open dials the links to the peer in the background, so that a first transfer finds them up.
+func (e *Endpoint) Open(peer string) {
+	e.use(peer, func(b *bundle, now time.Time) { b.open(now) })
 }
 
 // Backlog returns how many bytes of messages the peer has not acknowledged. At 64 MiB the bundle fails.

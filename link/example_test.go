@@ -11,10 +11,12 @@ import (
 
 type landings chan link.Key
 
-func (l landings) Landed(_ string, key link.Key) { l <- key }
-func (landings) Message(string, []byte)          {}
-func (landings) Sent(string, link.Key)           {}
-func (landings) Down(_ string, cause error)      { log.Print(cause) }
+func (l landings) Landed(_ string, key link.Key)     { l <- key }
+func (landings) Message(string, []byte)              {}
+func (landings) Sent(string, link.Key)               {}
+func (landings) Refused(string, link.Key)            {}
+func (landings) Arriving(string, link.Key, int) bool { return false }
+func (landings) Down(_ string, cause error)          { log.Print(cause) }
 
 func Example() {
 	clusterKey, loopback, landed := make([]byte, 32), netip.MustParseAddr("127.0.0.1"), make(landings, 1)

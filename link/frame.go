@@ -84,10 +84,11 @@ func parseChunkTrailer(p []byte) (chunkTrailer, error) {
 type receipt uint8
 
 const (
-	settled receipt = iota // the oldest chunk has landed, or is no longer wanted
-	missed                 // it was read but not used, and is still wanted
-	pulse                  // it is still arriving: the link is slow, not dead
-	garbled                // its checksum did not match
+	settled  receipt = iota // the oldest chunk has landed, or is no longer wanted
+	missed                  // it was read but not used, and is still wanted
+	pulse                   // it is still arriving: the link is slow, not dead
+	garbled                 // its checksum did not match
+	noMemory                // it is wanted, but no memory was lent for it
 )
 
 func (r receipt) encode(buf []byte) []byte { return seal(wire.Writer(buf[:0]).U8(uint8(r))) }
@@ -95,7 +96,7 @@ func (r receipt) encode(buf []byte) []byte { return seal(wire.Writer(buf[:0]).U8
 func parseReceipt(p []byte) (receipt, error) {
 	r, err := unseal(p)
 	kind := receipt(r.U8())
-	if err == nil && kind&^strainedFlag > garbled {
+	if err == nil && kind&^strainedFlag > noMemory {
 		err = fmt.Errorf("unknown receipt %d", kind)
 	}
 	return kind, errors.Join(err, r.Err())
@@ -109,4 +110,15 @@ func unseal(p []byte) (wire.Reader, error) {
 		return wire.NewReader(p), errCorrupt
 	}
 	return wire.NewReader(p[:end]), nil
+}
+
+func (r receipt) outcome() stripe.Outcome {
+	switch r {
+	case settled:
+		return stripe.Settled
+	case noMemory:
+		return stripe.Refused
+	default:
+		return stripe.Missed
+	}
 }

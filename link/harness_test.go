@@ -32,6 +32,8 @@ type node struct {
 	t            *testing.T
 	messages     chan []byte
 	sent, landed chan Key
+	refusals     chan Key
+	arriving     func(key Key, length int) (wanted bool)
 	down         chan error
 	lastTransfer uint64
 }
@@ -39,7 +41,11 @@ type node struct {
 func (n *node) Message(_ string, msg []byte) { n.messages <- bytes.Clone(msg) }
 func (n *node) Sent(_ string, key Key)       { n.sent <- key }
 func (n *node) Landed(_ string, key Key)     { n.landed <- key }
-func (n *node) Down(_ string, cause error)   { n.down <- cause }
+func (n *node) Refused(_ string, key Key)    { n.refusals <- key }
+func (n *node) Arriving(_ string, key Key, length int) bool {
+	return n.arriving != nil && n.arriving(key, length)
+}
+func (n *node) Down(_ string, cause error) { n.down <- cause }
 
 func startNode(t *testing.T, name string, config Config) *node {
 	t.Helper()
@@ -50,7 +56,7 @@ func startNode(t *testing.T, name string, config Config) *node {
 	e, err := Listen(config)
 	must(t, err)
 	const room = 1 << 12
-	n := &node{Endpoint: e, t: t, messages: make(chan []byte, room), sent: make(chan Key, room), landed: make(chan Key, room), down: make(chan error, 16)}
+	n := &node{Endpoint: e, t: t, messages: make(chan []byte, room), sent: make(chan Key, room), landed: make(chan Key, room), refusals: make(chan Key, room), down: make(chan error, 16)}
 	e.Start(n)
 	t.Cleanup(func() { must(t, e.Close()) })
 	return n

@@ -29,6 +29,7 @@ type link struct {
 	generation uint64
 	plaintext  bool
 	transport  Transport
+	rtt        time.Duration
 	path       *path        // nil if the peer dialled
 	lane       *stripe.Lane // for Outgoing
 
@@ -38,9 +39,8 @@ type link struct {
 	ended bool
 
 	// A control link is written by its goroutine, or by Endpoint.Flush.
-	unflushed bool
-	writing   sync.Mutex // guards batch, and the conn's writing half
-	batch     []byte
+	writing sync.Mutex // guards batch, and the conn's writing half
+	batch   []byte
 
 	sent, received counters // as on the wire
 	saved          int64
@@ -78,7 +78,8 @@ func (b *bundle) attach(c conn, h hello, p *path) {
 	}
 	_ = c.SetDeadline(time.Time{}) // a conn that refuses is closed, which its reader will find
 	l := &link{bundle: b, conn: c, tag: h.tag, generation: h.generation, plaintext: h.plaintext, path: p, heard: now}
-	l.wake, l.transport = make(chan struct{}, 1), c.describe().transport
+	info := c.describe()
+	l.wake, l.transport, l.rtt = make(chan struct{}, 1), info.transport, info.minRTT
 	b.links[l.tag] = l
 	switch {
 	case l.tag == controlTag:

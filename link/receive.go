@@ -52,7 +52,11 @@ func (l *link) readChunks() error {
 
 func (r *chunkReader) readChunk(header chunkHeader) error {
 	b, e := r.bundle, r.bundle.endpoint
-	memory, err := r.begin(header)
+	e.mu.Lock()
+	unexpected := !r.ended && !b.landing.Expects(header.key)
+	e.mu.Unlock()
+	wanted := unexpected && e.handler.Arriving(b.peer.name, header.key, header.length)
+	memory, expected, err := r.begin(header)
 	if err != nil {
 		return err
 	}
@@ -81,23 +85,26 @@ func (r *chunkReader) readChunk(header chunkHeader) error {
 		defer e.mu.Unlock()
 		b.landing.End(r.link, header.key, false)
 		return err
+	case wanted && !expected:
+		return r.answer(noMemory)
 	case done:
 		return r.answer(settled)
 	}
 	return r.answer(unused)
 }
 
-func (r *chunkReader) begin(header chunkHeader) ([]byte, error) {
+func (r *chunkReader) begin(header chunkHeader) (memory []byte, expected bool, err error) {
 	b, e := r.bundle, r.bundle.endpoint
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if r.ended {
-		return nil, io.EOF
+		return nil, false, io.EOF
 	}
 	r.lease.renew()
 	r.answered = awake.Now()
 	r.heard = r.answered
-	return b.landing.Begin(r.link, header.key, header.attempt, header.length)
+	memory, err = b.landing.Begin(r.link, header.key, header.attempt, header.length)
+	return memory, b.landing.Expects(header.key), err
 }
 
 // readBody consumes a chunk's bytes and trailer, and reports whether memory now holds the chunk.

@@ -119,11 +119,14 @@ func (l *link) readReceipts() error {
 				return errCorrupt
 			}
 			if kind != pulse {
-				key, sent, err = b.scheduler.Receipt(now, l.lane, kind == settled)
+				key, sent, err = b.scheduler.Receipt(now, l.lane, kind.outcome())
 			}
 			return err
 		}, func(h Handler) {
-			if sent {
+			switch {
+			case sent && kind == noMemory:
+				h.Refused(b.peer.name, key)
+			case sent:
 				h.Sent(b.peer.name, key)
 			}
 		})

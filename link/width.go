@@ -136,3 +136,21 @@ func (b *bundle) observe(now time.Time, complete bool) {
 	}
 	b.growth.Observe(o)
 }
+
+// open asks for the links that a first transfer would.
+func (b *bundle) open(now time.Time) {
+	if b.controlLink == nil {
+		b.send(now, nil)
+	}
+	b.setSending(true)
+	b.lastPut, b.demand = now, max(b.demand, stripe.InitialLinks)
+	b.poke()
+}
+
+// roundTrip returns that of the control link, or 0 if there is none.
+func (b *bundle) roundTrip() time.Duration {
+	if b.controlLink == nil {
+		return 0
+	}
+	return b.controlLink.rtt
+}

@@ -68,7 +68,7 @@ func (b *bench) links() []proto.LinkStatus {
 
 func (b *bench) feed() {
 	links, size := b.session.daemon.links, int64(len(b.data))
-	for appetite := links.Appetite(b.node, size); int64(len(b.flying))*size < appetite; b.offset += size {
+	for window := links.Window(b.node, size); int64(len(b.flying))*size < window; b.offset += size {
 		key := link.Key{Flow: b.transfer, Index: b.offset}
 		b.flying[key] = true
 		links.Put(b.node, link.Chunk{Key: key, Data: b.data, Share: b.transfer, Behind: math.MaxInt32})

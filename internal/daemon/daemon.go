@@ -76,9 +76,9 @@ type Daemon struct {
 	known       map[string]rendezvous.Member // the members that the links have been told of, live or lost
 	askable     []string                     // those of them that might hold a rank
 	sessions    map[*session]bool
-	clients     int  // the sessions that have been welcomed
-	regions     int  // what all sessions together may map
-	told        bool // messages are queued for peers
+	clients     int      // the sessions that have been welcomed
+	regions     int      // what all sessions together may map
+	told        []string // the nodes for which messages are queued
 	unsent      []*outbox
 	bench       *bench // the one that is running, if any
 	benched     uint64
@@ -248,11 +248,12 @@ func (d *Daemon) unlock() {
 	}
 	clear(d.unsent)
 	d.unsent = d.unsent[:0]
-	told := d.told
-	d.told = false
+	var fewNodes [16]string
+	told := append(fewNodes[:0], d.told...)
+	d.told = d.told[:0]
 	d.mu.Unlock()
-	if told {
-		d.links.Flush()
+	for _, node := range told {
+		d.links.Flush(node)
 	}
 	for _, o := range unsent {
 		o.flush()

@@ -3,9 +3,9 @@ package daemon
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"p2pd/internal/proto"
-	"p2pd/internal/transfer"
 	"p2pd/internal/weights"
 	"p2pd/link"
 )
@@ -24,8 +24,21 @@ const (
 // maxScratch is the most that is kept of the buffer in which that byte is put in front.
 const maxScratch = 64 << 10
 
+// bundle is what the links and the loopback both offer.
+type bundle interface {
+	Send(node string, msg []byte)
+	Put(node string, c link.Chunk)
+	Recall(node string, key link.Key)
+	Expect(node string, key link.Key, memory []byte)
+	Revoke(node string, key link.Key)
+	Width(node string) int
+	Window(node string, chunkSize int64) int64
+	Backlog(node string) int
+	Unreachable(node string) error
+}
+
 // via returns the way to a node: the links, or memory for this node itself.
-func (d *Daemon) via(node string) transfer.Network {
+func (d *Daemon) via(node string) bundle {
 	if node == d.config.Name {
 		return d.self
 	}
@@ -39,7 +52,9 @@ func (d *Daemon) tell(node string, service byte, msg []byte) {
 	}
 	d.scratch = append(append(d.scratch[:0], service), msg...)
 	d.via(node).Send(node, d.scratch)
-	d.told = true
+	if !slices.Contains(d.told, node) {
+		d.told = append(d.told, node)
+	}
 	if cap(d.scratch) > maxScratch {
 		d.scratch = nil
 	}
@@ -54,7 +69,7 @@ func (n network) Recall(node string, key link.Key)           { n.via(node).Recal
 func (n network) Expect(node string, key link.Key, m []byte) { n.via(node).Expect(node, key, m) }
 func (n network) Revoke(node string, key link.Key)           { n.via(node).Revoke(node, key) }
 func (n network) Width(node string) int                      { return n.via(node).Width(node) }
-func (n network) Appetite(node string, size int64) int64     { return n.via(node).Appetite(node, size) }
+func (n network) Appetite(node string, size int64) int64     { return n.via(node).Window(node, size) }
 func (n network) Backlog(node string) int                    { return n.via(node).Backlog(node) }
 
 func (n network) Unreachable(node string) error {
@@ -117,6 +132,11 @@ func (h handler) Message(node string, msg []byte) {
 		h.warnings.Warn("ignored a message", "peer", node, "cause", err)
 	}
 }
+
+func (handler) Arriving(string, link.Key, int) bool { return false }
+
+// Refused is never called, since no handler says that it wants a chunk for which it has no memory.
+func (handler) Refused(string, link.Key) {}
 
 func (h handler) Sent(node string, key link.Key) {
 	if weights.Owns(key) {

@@ -87,7 +87,7 @@ func (n storeNetwork) Ask(ctx context.Context, patience time.Duration, node stri
 
 func (n storeNetwork) Send(node string, msg []byte) {
 	n.Endpoint.Send(node, append([]byte{forStore}, msg...))
-	n.Flush()
+	n.Flush(node)
 }
 
 // useStore needs d.mu.

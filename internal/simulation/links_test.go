@@ -206,7 +206,11 @@ func (l *dataLink) finish(key stripe.Key, intact bool) {
 		if l.closed {
 			return
 		}
-		key, sent, err := b.scheduler.Receipt(w.now, l.lane, settled)
+		outcome := stripe.Missed
+		if settled {
+			outcome = stripe.Settled
+		}
+		key, sent, err := b.scheduler.Receipt(w.now, l.lane, outcome)
 		if w.must(err); sent {
 			b.node.engine.Sent(b.far.node.name, key)
 		}
@@ -224,7 +228,7 @@ func (engineNetwork) Backlog(string) int                         { return 0 }
 func (engineNetwork) Unreachable(string) error                   { return nil }
 
 func (n engineNetwork) Appetite(to string, size int64) int64 {
-	return n.bundles[to].scheduler.Appetite(n.Width(to), size)
+	return n.bundles[to].scheduler.Window(n.Width(to), size)
 }
 
 func (n engineNetwork) Put(to string, c stripe.Chunk) {

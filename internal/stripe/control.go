@@ -121,3 +121,6 @@ func (c *Control) AckOwed() bool { return c.ackOwed }
 
 // Waiting reports whether anything is unacknowledged, and since when there has been no progress.
 func (c *Control) Waiting() (since time.Time, waiting bool) { return c.progress, c.unacked.Len() > 0 }
+
+// Unwritten reports whether the current link has yet to be given some message.
+func (c *Control) Unwritten() bool { return c.written < c.unacked.Len() }

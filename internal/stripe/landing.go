@@ -25,6 +25,12 @@ func (l *Landing) Expect(key Key, memory []byte) {
 	l.spots[key] = spot{memory: memory}
 }
 
+// Expects reports whether memory is lent for a chunk. If not, a link asks its handler before it calls Begin.
+func (l *Landing) Expects(key Key) bool {
+	_, expected := l.spots[key]
+	return expected
+}
+
 // Revoke takes a chunk's memory back. No link touches it afterwards.
 func (l *Landing) Revoke(key Key) {
 	if writer := l.spots[key].writer; writer != nil {

@@ -14,6 +14,21 @@ const FarRTT = 5 * time.Millisecond
 // Rates are noisy, and waiting for a marginally better lane leaves the rest idle.
 const tailTolerance = 1.25
 
+// assumedPathRate, in bytes a second, sizes windows until a path has been measured.
+const assumedPathRate = 125e6
+
+// Outcome is what a receipt says of one copy of a chunk.
+type Outcome uint8
+
+const (
+	// Settled means that the chunk has landed, or is not wanted.
+	Settled Outcome = iota
+	// Missed means that this copy could not be used, and another is needed.
+	Missed
+	// Refused means that the chunk is wanted, but no memory was lent for it. It goes back to whoever put it.
+	Refused
+)
+
 // Scheduler assigns outgoing chunks to lanes. A chunk's life:
 //
 //	Put      it joins the backlog
@@ -56,14 +71,26 @@ func (s *Scheduler) Waiting() int {
 // Saturated reports whether chunks are waiting for lanes, so that the links are what limits speed.
 func (s *Scheduler) Saturated() bool { return s.backlog.peek() != nil }
 
-// Appetite returns how many bytes keep the given number of links busy with chunks of the given size.
-func (s *Scheduler) Appetite(links int, chunkSize int64) int64 {
+// Window returns how many bytes keep the given number of links busy with chunks of the given size.
+func (s *Scheduler) Window(links int, chunkSize int64) int64 {
 	total := int64(max(0, links-len(s.lanes))) * minFlights * chunkSize
 	for _, l := range s.lanes {
 		total += max(minFlights*chunkSize, l.window()+chunkSize)
 	}
 	// The extra is what is being staged while the rest is on the wire.
 	return total + total/4
+}
+
+// InFlight returns twice what the lanes carry in a round trip. Until one has been measured, it guesses from rtt.
+func (s *Scheduler) InFlight(rtt time.Duration) int64 {
+	var total float64
+	for _, l := range s.lanes {
+		total += l.Rate() * 2 * l.rtt.Seconds()
+	}
+	if total == 0 {
+		total = assumedPathRate * 2 * rtt.Seconds()
+	}
+	return int64(total)
 }
 
 // AddLane starts to use a link whose idle round trip is rtt.
@@ -134,20 +161,20 @@ func (s *Scheduler) Next(now time.Time, l *Lane) (Attempt, bool) {
 	return Attempt{}, false
 }
 
-// Receipt accounts for the oldest chunk written to l. If that settles the chunk, it returns its key and true.
-func (s *Scheduler) Receipt(now time.Time, l *Lane, settled bool) (Key, bool, error) {
+// Receipt accounts for the oldest chunk written to l. If that settles or refuses the chunk, it returns its key and true.
+func (s *Scheduler) Receipt(now time.Time, l *Lane, outcome Outcome) (Key, bool, error) {
 	if l.flying.Len() == 0 {
 		return Key{}, false, errors.New("receipt for a chunk that was never sent")
 	}
 	f := l.flying.Pop()
-	key, first := f.parcel.Key, settled && !f.parcel.done
+	key, first := f.parcel.Key, outcome != Missed && !f.parcel.done
 	l.measure(now, f)
 	if first {
 		s.Delivered += f.size
 		s.Settled++
 		s.Recall(key)
 	}
-	s.drop(now, l, f, first)
+	s.drop(now, l, f, first && outcome == Settled)
 	s.assign(now)
 	return key, first, nil
 }

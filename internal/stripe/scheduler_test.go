@@ -75,7 +75,7 @@ func (r *rig) drain(t *testing.T, each func(elapsed time.Duration)) float64 {
 			}
 			if w.progress += w.rate * step.Seconds(); w.progress >= testChunk {
 				w.progress, w.queue, w.carried = w.progress-testChunk, w.queue[1:], w.carried+1
-				if key, first, _ := r.Receipt(r.now, w.lane, true); first {
+				if key, first, _ := r.Receipt(r.now, w.lane, Settled); first {
 					r.order = append(r.order, key.Flow)
 				}
 			}
@@ -164,7 +164,7 @@ func TestFlowsShareTheLinksEqually(t *testing.T) {
 
 func TestAReceiptForNothingIsAnError(t *testing.T) {
 	r := newRig(1)
-	if _, _, err := r.Receipt(r.now, r.wires[0].lane, true); err == nil {
+	if _, _, err := r.Receipt(r.now, r.wires[0].lane, Settled); err == nil {
 		t.Fatal("it was accepted")
 	}
 }

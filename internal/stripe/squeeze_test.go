@@ -75,7 +75,7 @@ func TestAWholeChunkAfterShrunkenOnesIsNotTakenForAStall(t *testing.T) {
 		if s.Next(now, l); offset < 8 {
 			l.Shrank(int64(len(data)) / 25)
 			now = now.Add(8 * time.Millisecond)
-			_, _, _ = s.Receipt(now, l, true)
+			_, _, _ = s.Receipt(now, l, Settled)
 		}
 	}
 	if s.Tick(now.Add(25 * 8 * time.Millisecond)); l.Stalled() || l.WireRate() > l.Rate()/24 {
