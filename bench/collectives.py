@@ -63,6 +63,13 @@ def rails(binary: Path, turns: int, report: Report) -> None:
     report.at_least("p2pd / iperf3", s["p2pd, all_reduce"] / s["iperf3"], 0.85)
 
 
+def wan(binary: Path, turns: int, report: Report) -> None:
+    with Lab("wan", binary, loss=0.001) as lab:
+        ours = Collective(lab, Cluster(lab).start(), "all_reduce", size=256 << 20)
+        s = measure({"p2pd, all_reduce": ours, "iperf3": Iperf(lab, seconds=3)}, turns, report)
+    report.at_least("p2pd / iperf3", s["p2pd, all_reduce"] / s["iperf3"], 0.85)
+
+
 def latency(binary: Path, turns: int, report: Report) -> None:
     with Lab("open", binary) as lab:
         jobs = [Collective(lab, cluster, "all_reduce", size=4, rounds=200) for cluster in (Cluster(lab).start(), None)]

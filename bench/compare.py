@@ -14,6 +14,7 @@ from pathlib import Path
 import collectives
 import compression
 import endurance
+import middle_sizes
 import pytorch
 import recording
 import restarts
@@ -24,13 +25,18 @@ from report import Report
 
 CASES: dict[str, Callable[[Path, int, Report], None]] = {
     **{f"sizes-{profile}": functools.partial(sweep.sizes, profile) for profile in sweep.TUNINGS},
-    "first": sweep.first_transfer,
+    "middle-cloud": functools.partial(middle_sizes.against_tuned_peers, "cloud"),
+    "middle-rails": functools.partial(middle_sizes.against_tuned_peers, "rails"),
+    "middle-wan": middle_sizes.wan,
+    "first": middle_sizes.first_transfer,
     "cloud": speed.cloud,
     "open": speed.unshaped,
+    "ceiling": speed.ceiling,
     "latency": speed.latency,
     "rails": speed.rails,
     "slow-rail": speed.slow_rail,
     "wan": speed.wan,
+    "long": speed.long_path,
     "recording": recording.cost,
     "cut": endurance.cut_rail,
     "beside-bulk": endurance.beside_bulk,
@@ -38,6 +44,7 @@ CASES: dict[str, Callable[[Path, int, Report], None]] = {
     "reduce-cloud": collectives.cloud,
     "reduce-cloud-4": collectives.cloud_of_four,
     "reduce-rails": collectives.rails,
+    "reduce-wan": collectives.wan,
     "reduce-open": collectives.unshaped,
     "reduce-latency": collectives.latency,
     "kernels": collectives.kernels,

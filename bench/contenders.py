@@ -19,6 +19,10 @@ _ports = itertools.count(20000)
 Rank = subprocess.Popen[str]
 
 
+def free_port() -> int:
+    return next(_ports)
+
+
 class Contender:
     """Something that takes a turn at the network, several times over."""
 
@@ -63,7 +67,7 @@ class Job(Contender):
         self.ranks = self.launch(options, env or {})
 
     def launch(self, options: Sequence[str], env: Mapping[str, str]) -> list[Rank]:
-        port, cluster = str(next(_ports)), self.cluster
+        port, cluster = str(free_port()), self.cluster
         # Gloo takes its address from the hostname unless it is told an interface. On rails it gets the fastest.
         variables = {
             "MASTER_ADDR": address(1),
@@ -155,7 +159,7 @@ class Iperf(Contender):
     def _measure(self, rail: int) -> float:
         lab, commands = self.lab, []
         for source, target in self.directions:
-            port = next(_ports)
+            port = free_port()
             lab.spawn(target, "iperf3", "--server", "--one-off", "--port", port, stdout=subprocess.DEVNULL)
             deadline = time.monotonic() + 10
             while not lab.run(target, "ss", "-Hltn", f"sport = {port}") and time.monotonic() < deadline:

@@ -83,16 +83,12 @@ def beside_bulk(binary: Path, turns: int, report: Report) -> None:
         bulk.record(bulk.end())
     report.speeds({"the bulk transfer": bulk})
     report.figure(f"median of {len(seconds)} round trips", statistics.median(seconds) * 1e3, "ms")
-    report.at_most("99th percentile, ms", statistics.quantiles(seconds, n=100)[-1] * 1e3, 10)
+    report.at_most("99th percentile, ms", statistics.quantiles(seconds, n=100)[-1] * 1e3, 5)
 
 
 def _mebibytes(pid: int, field: str) -> float:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
-
-
-def _processor_seconds(pid: int) -> float:
-    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
 
 
 def _small_transfers(ranks: list[p2pd.Group], count: int) -> None:
@@ -120,9 +116,9 @@ def footprint(binary: Path, turns: int, report: Report) -> None:
             return sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids)
 
         ranks, idle = pair(cluster, "small"), 2 * turns
-        before = _processor_seconds(pids[0])
+        before = cluster.processor_seconds(1)
         time.sleep(idle)
-        report.at_most("idle with a group, % of a core", (_processor_seconds(pids[0]) - before) / idle * 100, 1)
+        report.at_most("idle with a group, % of a core", (cluster.processor_seconds(1) - before) / idle * 100, 1)
         report.at_most("idle, resident MiB", most("VmRSS"), 40)
 
         _small_transfers(ranks, SMALL_TRANSFERS // 10)

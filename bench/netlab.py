@@ -134,6 +134,11 @@ class Cluster:
         command = [str(self.lab.binary), "status", "--json", "--socket", str(self.socket(host))]
         return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
 
+    def processor_seconds(self, host: int) -> float:
+        """Return the time for which the daemon's threads have run."""
+        threads = Path(f"/proc/{self.daemons[host].pid}/task").glob("*/schedstat")
+        return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+
     def await_members(self, timeout: float = _STARTUP_TIMEOUT) -> None:
         deadline = time.monotonic() + timeout
         for host in self.daemons:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from contenders import Contender, Iperf, Job, race
+from go_ranks import GoJob, Probe
 from netlab import Cluster, Lab
 from report import Report
 
@@ -69,6 +70,23 @@ def unshaped(binary: Path, turns: int, report: Report) -> None:
     report.at_least("encrypted / Gloo", s["p2pd, encrypted"] / s["Gloo"], 0.6)
 
 
+def ceiling(binary: Path, turns: int, report: Report) -> None:
+    """A send from shared memory, against bare connections that move the same bytes with no daemon."""
+    with Lab("open", binary) as lab:
+        plain, encrypted = Cluster(lab, "--encrypt=false").start(), Cluster(lab).start()
+        contenders = {
+            "p2pd, plain": GoJob(plain, "send", "--shared", rounds=3),
+            "probe, plain": Probe(lab, "plain", rounds=3),
+            "p2pd, encrypted": GoJob(encrypted, "send", "--shared", rounds=3),
+            "probe, TLS": Probe(lab, "tls", rounds=3),
+            "probe, records": Probe(lab, "records", rounds=3),
+        }
+        s = measure(contenders, turns, report)
+    report.at_least("plain, p2pd / probe", s["p2pd, plain"] / s["probe, plain"], 0.85)
+    faster = max(s["probe, TLS"], s["probe, records"])
+    report.at_least("encrypted, p2pd / the faster probe", s["p2pd, encrypted"] / faster, 0.85)
+
+
 def latency(binary: Path, turns: int, report: Report) -> None:
     with Lab("open", binary) as lab:
         both = (Cluster(lab).start(), None)
@@ -103,3 +121,10 @@ def slow_rail(binary: Path, turns: int, report: Report) -> None:
 def wan(binary: Path, turns: int, report: Report) -> None:
     with Lab("wan", binary, loss=0.001) as lab:
         _against_iperf(lab, Cluster(lab).start(), Iperf(lab, seconds=3), 0.8, turns, report)
+
+
+def long_path(binary: Path, turns: int, report: Report) -> None:
+    with Lab("long", binary) as lab:
+        ours = GoJob(Cluster(lab).start(), "send", size=1 << 30)
+        s = measure({"p2pd": ours, "iperf3": Iperf(lab, seconds=2)}, turns, report)
+    report.at_least("p2pd / iperf3", s["p2pd"] / s["iperf3"], 0.85)

@@ -1,12 +1,13 @@
 """Every contender at every size, on each profile: the peers on their defaults, and at the best settings found."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from collectives import Collective
 from contenders import Iperf, Job, race
+from go_ranks import GoJob
 from mpi import Mpi
 from netlab import Cluster, Lab
 from report import Report
@@ -42,25 +43,40 @@ TUNINGS = {
     ),
     "wan": Tuning(["eth1"] * 16, _mpi_links(32)),
 }
+PYTHON, GO, GO_SHARED = "p2pd", "p2pd, Go", "p2pd, Go, shared"
+PEERS = ("Gloo", "Gloo, tuned", "Open MPI", "Open MPI, tuned")
 
 
-def _contenders(lab: Lab, clusters: Mapping[str, Cluster], work: str) -> dict[str, Job]:
-    def job(cluster: Cluster | None, *options: str, env: Mapping[str, str] | None = None) -> Job:
+def contender(name: str, cluster: Cluster, work: str) -> Job:
+    """Start the ranks of one of p2pd's clients on a cluster, or those of a peer in the same lab."""
+    lab = cluster.lab
+
+    def python(daemons: Cluster | None, *options: str, env: Mapping[str, str] | None = None) -> Job:
         if work == "send":
-            return Job(lab, cluster, *options, env=env)
-        return Collective(lab, cluster, work, *options, env=env)
+            return Job(lab, daemons, *options, env=env)
+        return Collective(lab, daemons, work, *options, env=env)
 
-    interfaces, mpi = TUNINGS[lab.profile]
-    return {
-        **{name: job(cluster) for name, cluster in clusters.items()},
-        "Gloo": job(None),
-        "Gloo, tuned": job(None, f"--ways={len(interfaces)}", env={"GLOO_SOCKET_IFNAME": ",".join(interfaces)}),
-        "Open MPI": Mpi(lab, work, 4),
-        "Open MPI, tuned": Mpi(lab, work, 4, tuning=mpi),
+    def tuned_gloo() -> Job:
+        interfaces = TUNINGS[lab.profile].gloo_interfaces
+        return python(None, f"--ways={len(interfaces)}", env={"GLOO_SOCKET_IFNAME": ",".join(interfaces)})
+
+    starters: dict[str, Callable[[], Job]] = {
+        PYTHON: lambda: python(cluster),
+        GO: lambda: GoJob(cluster, work),
+        GO_SHARED: lambda: GoJob(cluster, work, "--shared"),
+        "Gloo": lambda: python(None),
+        "Gloo, tuned": tuned_gloo,
+        "Open MPI": lambda: Mpi(lab, work, 4),
+        "Open MPI, tuned": lambda: Mpi(lab, work, 4, tuning=TUNINGS[lab.profile].mpi),
     }
+    return starters[name]()
 
 
-def _take_turns(jobs: Mapping[str, Job], size: int, turns: int) -> dict[str, float]:
+def contenders(names: Iterable[str], cluster: Cluster, work: str) -> dict[str, Job]:
+    return {name: contender(name, cluster, work) for name in names}
+
+
+def take_turns(jobs: Mapping[str, Job], size: int, turns: int) -> dict[str, float]:
     for job in jobs.values():
         job.size, job.seconds = size, []
     # All get as many rounds, since the first of a turn is cold.
@@ -88,25 +104,8 @@ def sizes(profile: str, binary: Path, turns: int, report: Report) -> None:
         race(iperf, turns)
         report.speeds(iperf)
         for work in ("send", "all_reduce"):
-            jobs = _contenders(lab, clusters, work)
+            jobs = {name: contender(PYTHON, cluster, work) for name, cluster in clusters.items()}
+            jobs |= contenders(PEERS, clusters["p2pd"], work)
             for size in SIZES:
-                report.point(work, size, _take_turns(jobs, size, turns))
+                report.point(work, size, take_turns(jobs, size, turns))
             report.point(work, LARGEST, {name: _finish(job) for name, job in jobs.items()})
-
-
-def first_transfer(binary: Path, turns: int, report: Report) -> None:
-    """The first send of a new job on new daemons, which must open links and allocate staging."""
-    for profile in ("open", "cloud", "wan"):
-        with Lab(profile, binary, loss=0.001) as lab:
-            seconds: dict[str, list[float]] = {}
-            for _ in range(turns):
-                cluster = Cluster(lab).start()
-                jobs = {"p2pd": Job(lab, cluster, size=MIB), "Gloo": Job(lab, None, size=MIB)}
-                for job in jobs.values():
-                    job.run(0)  # so that none is still starting
-                for name, job in jobs.items():
-                    seconds.setdefault(name, []).append(job.run(1)[0])
-                    job.stop()
-                cluster.stop()
-        for name, times in seconds.items():
-            report.figure(f"{profile}, {name}", statistics.median(times) * 1e3, "ms")
