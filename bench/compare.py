@@ -13,7 +13,9 @@ from pathlib import Path
 
 import collectives
 import compression
+import costs
 import endurance
+import locks
 import middle_sizes
 import pytorch
 import recording
@@ -41,6 +43,9 @@ CASES: dict[str, Callable[[Path, int, Report], None]] = {
     "cut": endurance.cut_rail,
     "beside-bulk": endurance.beside_bulk,
     "footprint": endurance.footprint,
+    "locks": locks.contention,
+    "in-flight": costs.in_flight,
+    "nodes": costs.nodes,
     "reduce-cloud": collectives.cloud,
     "reduce-cloud-4": collectives.cloud_of_four,
     "reduce-rails": collectives.rails,

@@ -116,7 +116,12 @@ class Cluster:
         demote = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
         command = [lab.binary, "serve", f"--name=h{host}", f"--key-file={lab.key}", f"--socket={self.socket(host)}"]
         with self.socket(host).with_suffix(".log").open("a") as log:
-            self.daemons[host] = lab.spawn(host, *wrap, *demote, *command, *self._flags, *flags, stderr=log)
+            self.daemons[host] = lab.spawn(
+                self._namespace(host), *wrap, *demote, *command, *self._flags, *flags, stderr=log
+            )
+
+    def _namespace(self, host: int) -> int:
+        return host
 
     def stop(self) -> None:
         for daemon in self.daemons.values():
@@ -149,3 +154,20 @@ class Cluster:
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"host {host} does not see every member:\n{self.log(host)}")
                 time.sleep(0.05)
+
+
+class LoopbackCluster(Cluster):
+    """Daemons on the loopback addresses of host 1. Dozens of hosts would fill the kernel's one table of neighbours."""
+
+    def __init__(self, lab: Lab, nodes: int) -> None:
+        super().__init__(lab)
+        self._nodes = nodes
+
+    def start(self, seed: str = "127.0.0.1") -> "Cluster":
+        for node in range(1, self._nodes + 1):
+            self.serve(node, f"--bind=127.0.0.{node}", f"--join={seed}:{self.gossip_port}")
+        self.await_members()
+        return self
+
+    def _namespace(self, host: int) -> int:
+        return 1
