@@ -37,7 +37,7 @@ def size(text: str) -> int:
 def _arguments() -> argparse.Namespace:
     choices = ", ".join([*NAMES, *PROBES])
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("profile", choices=[*TUNINGS, "long"])
+    parser.add_argument("profile", choices=[*TUNINGS, "long", "wide"])
     parser.add_argument("work", choices=WORKS)
     parser.add_argument("sizes", nargs="+", type=size, metavar="SIZE", help="bytes, or a number with K, M or G")
     parser.add_argument("--with", dest="names", default="go", metavar="NAME,...", help=choices)

@@ -123,8 +123,8 @@ def wan(binary: Path, turns: int, report: Report) -> None:
         _against_iperf(lab, Cluster(lab).start(), Iperf(lab, seconds=3), 0.8, turns, report)
 
 
-def long_path(binary: Path, turns: int, report: Report) -> None:
-    with Lab("long", binary) as lab:
+def long_path(profile: str, binary: Path, turns: int, report: Report) -> None:
+    with Lab(profile, binary) as lab:
         ours = GoJob(Cluster(lab).start(), "send", size=1 << 30)
-        s = measure({"p2pd": ours, "iperf3": Iperf(lab, seconds=2)}, turns, report)
+        s = measure({"p2pd": ours, "iperf3": Iperf(lab)}, turns, report)
     report.at_least("p2pd / iperf3", s["p2pd"] / s["iperf3"], 0.85)

@@ -107,6 +107,16 @@ def _judged(target: Mapping[str, Any]) -> str:
     return f"{target['name']}: {value if target['met'] else f'**{value}, missed**'} ({target['target']})"
 
 
+def times(results: Results, name: str) -> str:
+    measured = results[name]["points"]
+    names = list(measured[0]["seconds"])
+    rows = (
+        [f"{WORKS[p['work']]}, {size_name(p['bytes'])}", *(_number(p["seconds"][each] * 1e3) for each in names)]
+        for p in measured
+    )
+    return _table([f"`{name}`, milliseconds", *names], rows)
+
+
 def cases(results: Results, *names: str) -> str:
     def row(name: str) -> list[str]:
         figures = (f"{f['name']}: {_number(f['value'])} {f['unit']}".strip() for f in results[name].get("figures", []))
