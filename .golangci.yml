@@ -30,7 +30,7 @@ linters:
     depguard:
       rules:
         leaves:
-          files: ["**/chunk/*", "**/metrics/*", "**/internal/**", "!**/internal/{daemon,doctor,store,collective,transfer,testbed}/*", "!$test"]
+          files: ["**/chunk/*", "**/metrics/*", "**/internal/**", "!**/internal/{daemon,doctor,weights,collective,transfer,testbed}/*", "!$test"]
           deny: &layers
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
@@ -54,8 +54,8 @@ linters:
             - pkg: p2pd/internal/collective
             - pkg: p2pd/internal/transfer
             - pkg: p2pd/metrics
-        store-and-collective:
-          files: ["**/internal/{store,collective}/*", "!$test"]
+        weights-and-collective:
+          files: ["**/internal/{weights,collective}/*", "!$test"]
           deny:
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon

@@ -20,7 +20,6 @@ import (
 	"p2pd/internal/descriptors"
 	"p2pd/internal/fifo"
 	"p2pd/internal/gate"
-	"p2pd/internal/headroom"
 	"p2pd/internal/loopback"
 	"p2pd/internal/peer"
 	"p2pd/internal/quiet"
@@ -155,10 +154,7 @@ func Start(config Config) (_ *Daemon, err error) {
 	if err != nil {
 		return nil, errors.Join(err, web.Close())
 	}
-	d.store = weights.New(weights.Config{
-		Node: config.Name, Limit: cmp.Or(config.StoreLimit, headroom.Memory()/100*DefaultStoreShare),
-		Keep: cmp.Or(config.StoreKeep, DefaultStoreKeep), Age: cmp.Or(config.StoreAge, DefaultStoreAge), Grace: config.Grace,
-	}, storeNetwork{d.links, d})
+	d.store = d.newStore()
 	d.links.Start(handler{d})
 	d.learnMembers()
 	d.workers.Go(d.followMembers)
@@ -339,4 +335,5 @@ func (d *Daemon) learnMembers() {
 			d.links.Forget(name)
 		}
 	}
+	d.store.MembersChanged()
 }

@@ -96,7 +96,7 @@ func (n peerNetwork) Unreachable(node string) error { return n.via(node).Unreach
 
 func (n peerNetwork) Send(node string, msg []byte) {
 	n.via(node).Send(node, append([]byte{forPeers}, msg...))
-	n.links.Flush()
+	n.links.Flush(node)
 }
 
 // handler is the way in.

@@ -27,7 +27,6 @@ const (
 	topicRecords
 	topicRanks
 	topicRoster
-	topicStore
 )
 
 const (
@@ -130,15 +129,6 @@ func (d *Daemon) heardQuery(node string, msg []byte) error {
 			delete(d.asked, q.id)
 			waiting.answer <- q
 		}
-		return nil
-	}
-	if q.topic == topicStore {
-		d.store.Answer(node, q.body, func(result any, bulk []byte) {
-			reply := q.reply(result, bulk, nil)
-			d.mu.Lock()
-			defer d.unlock()
-			d.tellQuery(node, reply)
-		})
 		return nil
 	}
 	var bulk []byte

@@ -101,7 +101,7 @@ func (s *session) handle(kind proto.Kind, body []byte) error {
 	case proto.KindRelease:
 		var f proto.Release
 		f.Parse(&r)
-		return s.locked(&r, func() error { s.release(f.Handle); return nil })
+		return s.locked(&r, func() error { s.weights.Release(f.Handle); return nil })
 	case proto.KindMove:
 		return s.move(&r)
 	case proto.KindMap:

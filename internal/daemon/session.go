@@ -22,6 +22,7 @@ import (
 	"p2pd/internal/region"
 	"p2pd/internal/shm"
 	"p2pd/internal/transfer"
+	"p2pd/internal/weights"
 	"p2pd/internal/wire"
 )
 
@@ -71,7 +72,7 @@ type session struct {
 	welcomed, observing bool
 	inquiries           map[uint64]context.CancelFunc // those whose answer is awaited
 	investigations      map[uint64]context.CancelCauseFunc
-	handles             map[uint64]handle
+	weights             *weights.Session
 	inquiring           int    // those that run, cancelled or not
 	meeting             bool   // an introduction is under way
 	meetOp              uint64 // its operation, until that has been answered
@@ -112,7 +113,8 @@ func (d *Daemon) attach(accepted net.Conn) {
 	}
 	s := &session{daemon: d, socket: socket, conn: conn, members: map[uint64]*member{}, inquiries: map[uint64]context.CancelFunc{}}
 	s.number, s.user, s.unexplained = d.newID(), proto.PeerUser(socket), map[uint64]bool{}
-	s.unresumed, s.investigations, s.handles = map[uint64]string{}, map[uint64]context.CancelCauseFunc{}, map[uint64]handle{}
+	s.unresumed, s.investigations = map[uint64]string{}, map[uint64]context.CancelCauseFunc{}
+	s.weights = d.store.NewSession()
 	s.ctx, s.hangUp = context.WithCancel(context.Background())
 	s.outbox.conn, s.outbox.broken = conn, s.interrupt
 	if s.allowance = fewRegions; d.regions+manyRegions <= regionBudget {
@@ -254,9 +256,7 @@ func (s *session) end(cause error) {
 	if d.bench != nil && d.bench.session == s {
 		d.bench.finish(proto.Cancelled, cause.Error())
 	}
-	for number := range s.handles {
-		s.release(number)
-	}
+	s.weights.Close()
 	s.transfers.Detach()
 	regions := s.regions.Clear()
 	delete(d.sessions, s)

@@ -40,13 +40,13 @@ func (s *Store) follow(r *replica, f follower) (ahead []string) {
 func (p *pull) joinChain(ctx context.Context, holders []holding) []string {
 	i := slices.IndexFunc(holders, func(h holding) bool { return h.Node == h.Origin })
 	if i < 0 {
-		if i = slices.IndexFunc(holders, func(h holding) bool { return !h.Pulling }); i < 0 {
+		if i = slices.IndexFunc(holders, func(h holding) bool { return !h.Fetching }); i < 0 {
 			return nil
 		}
 	}
-	q := question{Action: askFollow, Record: record{ID: p.replica.ID}, Base: p.baseID(), Needs: p.needs()}
-	a, _ := p.store.ask(ctx, holders[i].Node, q) // without a place it asks the holders
-	return a.Ahead
+	q := followQuestion{Version: p.replica.ID, Base: p.baseID(), Needs: p.needs()}
+	ahead, _ := followTopic.Ask(ctx, p.store.exchange, holders[i].Node, q) // without a place it asks the holders
+	return ahead
 }
 
 // needs is the hash of the numbers of the pieces that must cross the network.

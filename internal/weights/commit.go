@@ -8,6 +8,7 @@ package weights
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -15,6 +16,7 @@ import (
 	"time"
 
 	"github.com/zeebo/xxh3"
+	"golang.org/x/sync/errgroup"
 
 	"p2pd/internal/proto"
 )
@@ -25,19 +27,21 @@ const places = 1000
 // maxNumber is beyond any clock, and far from overflowing.
 const maxNumber = 1 << 62
 
-// Proposal is what a publisher commits: the fields of proto.StoreRequest.
-type Proposal struct {
-	Drafts   []proto.Draft
-	Metadata json.RawMessage
-	// NewerThan is the last number that the publisher got. It may outlive the memory of every node.
-	NewerThan int64
-}
+// maxDraftsAtOnce bounds the goroutines of a commit.
+const maxDraftsAtOnce = 1024
 
-func (p Proposal) check() error {
+// checkCommit refuses a request that can make no version.
+func (s *Store) checkCommit(p proto.StoreRequest) error {
+	known := setOf(namesOf(slices.Concat(s.network.Members())))
 	distinct := map[proto.Draft]bool{}
 	for _, d := range p.Drafts {
+		// Asking any node that a client names would let it fill the links' table of peers.
+		if !known[d.Node] {
+			return proto.Errorf(proto.Aborted, "node %q is not known to be in the cluster", d.Node)
+		}
 		distinct[d] = true
 	}
+
 	switch {
 	case len(p.Drafts) == 0 || len(distinct) < len(p.Drafts):
 		return proto.Errorf(proto.Invalid, "a version needs drafts, each named once")
@@ -49,87 +53,111 @@ func (p Proposal) check() error {
 	return nil
 }
 
-// Commit makes one version of drafts on any nodes, and returns its number and size.
-func (s *Store) Commit(ctx context.Context, key Key, p Proposal) (number, bytes int64, err error) {
-	if err := p.check(); err != nil {
-		return 0, 0, err
+// commit makes one version of drafts on any nodes.
+func (s *Store) commit(ctx context.Context, key Key, p proto.StoreRequest) (record, error) {
+	if err := s.checkCommit(p); err != nil {
+		return record{}, err
 	}
+
 	var reserved allowance
 	defer s.giveBack(&reserved)
 	parts, err := s.collect(ctx, key, p, &reserved)
 	if err != nil {
-		return 0, 0, err
+		return record{}, err
 	}
 	m := manifest{Key: key, Parts: parts, Metadata: p.Metadata}
 	l, err := m.index()
 	if err != nil {
-		return 0, 0, proto.Errorf(proto.Mismatch, "%v", err)
+		return record{}, proto.Errorf(proto.Mismatch, "%v", err)
 	}
 	if len(l.tensors) == 0 {
-		return 0, 0, proto.Errorf(proto.Invalid, "there is nothing to publish: a version needs a tensor or a file")
+		return record{}, proto.Errorf(proto.Invalid, "there is nothing to publish: a version needs a tensor or a file")
 	}
+
 	// A doubt that lasts is no reason to refuse: the silent nodes may be gone for good, and the number allows for their clocks.
 	f, err := s.settle(ctx, key)
 	if err != nil {
-		return 0, 0, err
+		return record{}, err
 	}
 	m.Number = s.nextNumber(key, p.NewerThan, f)
 	encoded, err := json.Marshal(m)
 	if err != nil {
-		return 0, 0, err
+		return record{}, err
 	}
 	rec := record{Key: key, Number: m.Number, ID: xxh3.Hash(encoded), Origin: s.config.Node, Published: time.Now().UTC().Truncate(time.Millisecond)}
 	rec.Bytes, rec.Tensors = l.measure()
+
 	_, err = detached(ctx, s, fmt.Sprint("commit ", rec.ID), func() (any, error) {
 		if err := s.prepare(rec, encoded, l, &reserved); err != nil {
 			return nil, err
 		}
-		told := slices.AppendSeq(l.publishers(), maps.Keys(f.answered))
-		s.broadcast(s.ctx, question{Action: askLearn, Key: key, History: history{Records: []record{rec}}}, told...)
+		s.announce(rec, slices.AppendSeq(l.publishers(), maps.Keys(f.answered)))
 		return nil, nil
 	})
 	if err != nil && ctx.Err() != nil {
-		return 0, 0, fmt.Errorf("version %d was being committed, and may yet appear", rec.Number)
+		return record{}, fmt.Errorf("version %d was being committed, and may yet appear", rec.Number)
 	}
-	return rec.Number, rec.Bytes, err
+	return rec, err
 }
 
 // collect gets the drafts' descriptions, and charges them to reserved.
-func (s *Store) collect(ctx context.Context, key Key, p Proposal, reserved *allowance) ([]part, error) {
+func (s *Store) collect(ctx context.Context, key Key, p proto.StoreRequest, reserved *allowance) ([]part, error) {
 	var total atomic.Int64
 	total.Store(leastCost + int64(len(p.Metadata))) // what the manifest has besides its parts
 	admit := func(size int64) error {
-		if total.Add(size+1) > proto.MaxDescription {
+		sum := total.Add(size + 1)
+		if sum > proto.MaxDescription {
 			return errLongDescription
 		}
 		return s.chargeDescription(reserved, size)
 	}
-	drafts := p.Drafts
-	parts := make([]part, len(drafts))
-	err := inParallel(ctx, len(drafts), func(ctx context.Context, i int) error {
-		encoded, err := s.download(ctx, drafts[i].Node, question{Action: askDraft, Key: key, Draft: drafts[i].ID}, admit)
-		if err != nil {
-			return blame(drafts[i].Node, err)
-		}
-		return json.Unmarshal(encoded, &parts[i])
-	})
-	return parts, err
+
+	parts := make([]part, len(p.Drafts))
+	downloads, ctx := errgroup.WithContext(ctx)
+	downloads.SetLimit(maxDraftsAtOnce)
+	for i, draft := range p.Drafts {
+		downloads.Go(func() error {
+			encoded, err := draftBlob.Download(ctx, s.exchange, draft.Node, draftQuestion{key, draft.ID}, admit)
+			if err != nil {
+				return aborted(err)
+			}
+			return json.Unmarshal(encoded, &parts[i])
+		})
+	}
+	return parts, downloads.Wait()
+}
+
+// aborted turns a node's failure to answer into the error for the publisher. A refusal has its own code, and names its node.
+func aborted(err error) error {
+	if refusal, ok := errors.AsType[*proto.Error](err); ok {
+		return refusal
+	}
+	if errors.Is(err, context.Canceled) {
+		return err
+	}
+	return proto.Errorf(proto.Aborted, "%v", err)
 }
 
 // nextNumber follows the clock, because that is all that outlives a restart of every node.
 // A node whose clock is behind goes by that of the last version, and by those of the nodes that it cannot ask.
 // So it stays above the versions that it has not heard of.
 func (s *Store) nextNumber(key Key, above int64, f findings) int64 {
-	silentClock := s.network.LatestClock(slices.Collect(maps.Keys(f.silent)))
-	live, _ := s.network.Members()
-	place, _ := slices.BinarySearch(slices.Sorted(slices.Values(live)), s.config.Node)
+	live, lost := s.network.Members()
+	var silentClock int64
+	for _, m := range slices.Concat(live, lost) {
+		if f.silent[m.Name] != nil {
+			silentClock = max(silentClock, m.Clock.UnixMilli())
+		}
+	}
+	place := max(0, slices.Index(namesOf(live), s.config.Node))
+
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	sh := s.shelves[key]
-	tick := max(time.Now().UnixMilli(), silentClock.UnixMilli()+1, sh.clock(), max(above, s.lastNumber, sh.highest())/places+1)
+	h := s.histories[key]
+	tick := max(time.Now().UnixMilli(), silentClock+1, h.clock(), max(above, s.lastNumber, h.highest())/places+1)
 	s.lastNumber = tick*places + int64(place%places)
 	if f.alone {
-		s.shelf(key).alone = s.lastNumber
+		s.history(key).alone = s.lastNumber
 	}
 	return s.lastNumber
 }
@@ -140,34 +168,41 @@ func (s *Store) prepare(rec record, encoded []byte, l *layout, reserved *allowan
 		return err
 	}
 	defer s.leave(r)
-	others := slices.DeleteFunc(l.publishers(), func(node string) bool { return node == s.config.Node })
-	if err = s.adopt(r); err == nil {
-		// One failure does not cut the others short, or the abort could overtake them.
-		err = inParallel(s.ctx, len(others), func(_ context.Context, i int) error {
-			_, err := s.ask(s.ctx, others[i], question{Action: askAdopt, Record: rec, patience: slowPatience + loadTime(encoded)})
-			return blame(others[i], err)
-		})
+
+	err = s.adopt(r)
+	if err == nil {
+		err = s.askToAdopt(r)
 	}
 	if err != nil {
-		s.askEach(s.ctx, append(others, s.config.Node), question{Action: askAbort, Record: rec})
+		abortTopic.AskAll(s.ctx, s.exchange, append(l.publishers(), s.config.Node), rec.ID)
 	}
 	return err
 }
 
-func (s *Store) heardAdopt(origin string, rec record) error {
-	r, err := s.load(s.ctx, rec, origin, true)
-	if err != nil {
-		return err
+// askToAdopt waits for every answer even after a failure, or the abort could overtake the question.
+func (s *Store) askToAdopt(r *replica) error {
+	others := s.others(r.layout.publishers())
+	_, failures := adoptTopic.Within(adoptTopic.Timeout+loadTime(r.manifest)).AskAll(s.ctx, s.exchange, others, r.record)
+	for _, node := range others {
+		if failures[node] != nil {
+			return aborted(failures[node])
+		}
 	}
-	defer s.leave(r)
-	return s.adopt(r)
+	return nil
 }
 
-// heardAbort needs s.mu.
-func (s *Store) heardAbort(rec record) {
-	if r := s.replicas[rec.ID]; r != nil && r.hidden {
-		r.hidden, r.deleted = false, true
-		s.sweep(r.Key)
+// announce tells the members and some further nodes of a version. Those that miss it are caught up when they can be reached.
+func (s *Store) announce(rec record, also []string) {
+	nodes := s.membersAnd(also)
+	told, _ := learnTopic.AskAll(s.ctx, s.exchange, nodes, learnQuestion{rec.Key, news{Records: []record{rec}}})
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	// Gossip may lose a member and find it again between two calls of MembersChanged.
+	for _, node := range slices.AppendSeq(nodes, maps.Keys(s.members)) {
+		if _, heard := told[node]; !heard {
+			s.catchUp(node, true)
+		}
 	}
 }
 

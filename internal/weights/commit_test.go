@@ -1,32 +1,28 @@
 package weights
 
 import (
-	"context"
 	"errors"
-	"slices"
 	"testing"
 	"time"
+
+	"p2pd/internal/peer"
 )
 
 // cutOff is the network of a node that has lost node "ahead", whose clock is a minute ahead of its own.
-type cutOff struct{ Network }
+type cutOff struct{ *testNode }
 
-func (cutOff) Members() (live, lost []string) { return []string{"behind"}, []string{"ahead"} }
-func (cutOff) Unreachable(string) error       { return errors.New("silent") }
-
-func (cutOff) LatestClock(nodes []string) time.Time {
-	if !slices.Contains(nodes, "ahead") {
-		return time.Time{}
-	}
-	return time.Now().Add(time.Minute)
+func (cutOff) Members() (live, lost []Member) {
+	return []Member{{Name: "behind"}}, []Member{{Name: "ahead", Clock: time.Now().Add(time.Minute)}}
 }
 
+func (cutOff) Unreachable(string) error { return errors.New("silent") }
+
 func TestANodeThatIsCutOffNumbersAboveAVersionOfANameThatItNeverHeardOf(t *testing.T) {
-	s := New(Config{Node: "behind", Age: time.Hour}, cutOff{})
+	s := New(Config{Node: "behind", Age: time.Hour}, cutOff{}, peer.NewExchange(cutOff{}))
 	defer s.Close()
 	key := Key{Name: "m"}
 	unheard := time.Now().Add(time.Minute).UnixMilli()*places + places - 1
-	number := s.nextNumber(key, 0, s.canvass(context.Background(), key))
+	number := s.nextNumber(key, 0, s.canvass(t.Context(), key))
 	if number <= unheard {
 		t.Fatalf("it gave out %d after %d", number, unheard)
 	}

@@ -18,6 +18,9 @@ const (
 	leastCost     = 4 << 10
 )
 
+var errLongDescription = proto.Errorf(proto.Limit,
+	"the names, shapes and hashes of all ranks take more than %d MiB: publish the model in parts, under several names", proto.MaxDescription>>20)
+
 // allowance is memory that counts against the limit.
 type allowance struct {
 	charged  int64
@@ -38,6 +41,9 @@ func (s *Store) charge(a *allowance, bytes int64) error {
 
 // chargeDescription makes room for so many bytes of JSON before they are read.
 func (s *Store) chargeDescription(a *allowance, bytes int64) error {
+	if bytes > proto.MaxDescription {
+		return errLongDescription
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.charge(a, describedCost*bytes)

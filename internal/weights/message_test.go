@@ -48,7 +48,7 @@ func FuzzManifest(f *testing.F) {
 		for _, size := range l.sizes {
 			r.pieces = append(r.pieces, piece{memory: make([]byte, size)})
 		}
-		if v, err := new(Store).view(r, Wish{}); err == nil && v.Move(make([]byte, v.Size()), 0) != nil {
+		if v, err := new(Store).view(r, proto.StoreRequest{}); err == nil && v.Move(make([]byte, v.Size()), 0) != nil {
 			t.Fatal("what passed cannot be read")
 		}
 	})

@@ -23,20 +23,23 @@ import (
 const (
 	// MeetingTime is how long nodes that can reach each other take to meet, after a start or after a cut.
 	MeetingTime = 5 * time.Second
-	// lostPatience is for a node that gossip has lost. It is short because that is usually right.
-	lostPatience = time.Second
+	// lostTimeout is for a node that gossip has lost. It is short because that is usually right.
+	lostTimeout = time.Second
 )
 
 // canvass is a survey that also reaches the nodes from which this one may have been cut off, and says whether it can be relied on.
 func (s *Store) canvass(ctx context.Context, key Key, also ...string) findings {
 	unmet := s.unmet() // first, since a node that is met during the survey is not asked
-	live, lost := s.network.Members()
+	liveMembers, lostMembers := s.network.Members()
+	live := namesOf(liveMembers)
+
 	s.mu.Lock()
 	origins := s.origins(key)
-	lost = slices.DeleteFunc(lost, func(node string) bool { return s.company != nil && !s.company[node] && !origins[node] })
+	irrelevant := func(node string) bool { return s.lastHeard != nil && !s.lastHeard[node] && !origins[node] }
+	lost := slices.DeleteFunc(namesOf(lostMembers), irrelevant)
 	s.mu.Unlock()
 
-	f := s.surveyWith(ctx, question{Action: askReport, Key: key, lost: setOf(lost)}, slices.Concat(lost, also))
+	f := s.survey(ctx, key, slices.Concat(live, also), lost)
 	f.unmet = unmet
 	if ctx.Err() == nil {
 		s.weigh(&f, key, live)
@@ -57,33 +60,25 @@ func (s *Store) weigh(f *findings, key Key, live []string) {
 		f.doubtful = f.doubtful || awaited || !f.answered[origin] && !majority
 	}
 	f.alone = len(f.answered) == 1 && len(silent) > 0
-	f.hesitant = f.alone && !s.shelves[key].endsAlone()
+	f.hesitant = f.alone && !s.histories[key].endsAlone()
 
 	// A cluster that has shrunk around a publisher is not cut off.
 	shrunk := len(origins) > 0 && !f.doubtful && !f.alone
 	if f.unmet == nil && (majority || shrunk) {
-		s.company = f.answered
+		s.lastHeard = f.answered
 	}
-}
-
-func setOf(nodes []string) map[string]bool {
-	set := map[string]bool{}
-	for _, node := range nodes {
-		set[node] = true
-	}
-	return set
 }
 
 // origins returns the node that committed the newest known version of a name, or of each name of a scope. It needs s.mu.
 func (s *Store) origins(key Key) map[string]bool {
-	shelves := map[Key]*shelf{key: s.shelves[key]}
+	histories := map[Key]*history{key: s.histories[key]}
 	if key.Name == "" {
-		shelves = maps.Clone(s.shelves)
+		histories = maps.Clone(s.histories)
 	}
 	origins := map[string]bool{}
-	for other, sh := range shelves {
-		if other.Scope == key.Scope && sh != nil && len(sh.Records) > 0 {
-			origins[sh.Records[len(sh.Records)-1].Origin] = true
+	for other, h := range histories {
+		if other.Scope == key.Scope && h != nil && len(h.Records) > 0 {
+			origins[h.Records[len(h.Records)-1].Origin] = true
 		}
 	}
 	return origins
@@ -131,7 +126,7 @@ func (s *Store) refresh(ctx context.Context, key Key) (findings, error) {
 // It fails on a node that has met no other.
 func (s *Store) settle(ctx context.Context, key Key) (findings, error) {
 	var doubt error
-	for since := awake.Now(); ; sleep(ctx, firstRefresh) {
+	for since := awake.Now(); ; sleep(ctx, retryPause) {
 		f, err := s.refresh(ctx, key)
 		if err != nil && doubt != nil {
 			return f, doubt // it says what the caller has been waiting for

@@ -12,19 +12,6 @@ import (
 	"p2pd/internal/proto"
 )
 
-// A waiting worker is told of a new version. It also asks again, at growing intervals, in case its node was out of reach then.
-const firstRefresh, slowestRefresh = 200 * time.Millisecond, 5 * time.Second
-
-// slowestDoubtful is the longest interval while the node is in doubt, since nobody will tell it when that is over.
-const slowestDoubtful = time.Second
-
-// Wish is what a worker wants: the fields of proto.StoreRequest.
-type Wish struct {
-	Version, NewerThan int64
-	Keys               []string
-	Files, Peek, Long  bool
-}
-
 // Lost is the error for a version that was published and cannot be had.
 type Lost struct {
 	Version int64
@@ -33,14 +20,11 @@ type Lost struct {
 
 func (l *Lost) Error() string { return fmt.Sprintf("version %d is lost: %s", l.Version, l.Cause) }
 
-var (
-	errDeleted    = errors.New("it was deleted")
-	errUnanswered = errors.New("not every node has said which versions it knows")
-)
+var errDeleted = errors.New("it was deleted")
 
-// Open waits for the newest version that the wish allows, and until this node holds every piece that it needs.
+// open waits for the newest version that the request allows, and until this node holds every piece that it needs.
 // If ctx ends, the error says what it was waiting for, and the pieces keep coming.
-func (s *Store) Open(ctx context.Context, key Key, w Wish) (*View, error) {
+func (s *Store) open(ctx context.Context, key Key, w proto.StoreRequest) (*View, error) {
 	if w.Keys != nil && len(w.Keys) == 0 {
 		return nil, proto.Errorf(proto.Invalid, "the list of keys is empty, so there is nothing to fetch")
 	}
@@ -54,7 +38,7 @@ func (s *Store) Open(ctx context.Context, key Key, w Wish) (*View, error) {
 		if failure != nil && rec.ID == failed.ID {
 			return nil, &Lost{rec.Number, failure.Error()}
 		}
-		v, err := s.open(ctx, rec, w)
+		v, err := s.openVersion(ctx, rec, w)
 		if _, final := errors.AsType[*proto.Error](err); err == nil || final || ctx.Err() != nil {
 			return v, err
 		}
@@ -62,76 +46,20 @@ func (s *Store) Open(ctx context.Context, key Key, w Wish) (*View, error) {
 	}
 }
 
-// await returns the newest version that the wish allows, once the other nodes have left no doubt that it is.
-func (s *Store) await(ctx context.Context, key Key, w Wish) (record, error) {
-	if w.Version != 0 {
-		return s.find(ctx, key, w.Version)
-	}
-	doubt := errUnanswered
-	due, pause, since := time.After(0), firstRefresh, awake.Now()
-	for {
-		s.mu.Lock()
-		rec, found := s.choose(key, w)
-		learned := s.learned
-		s.mu.Unlock()
-		if found && doubt == nil {
-			return rec, nil
-		}
-		// A worker that names its version has one to serve meanwhile, and expects to wait.
-		if found && w.NewerThan == 0 && !errors.Is(doubt, errUnanswered) && awake.Since(since) > s.config.Grace {
-			return rec, proto.Errorf(proto.PeerLost, "%v; the newest version that it knows is %d, which can be fetched by that number", doubt, rec.Number)
-		}
-
-		select {
-		case <-learned:
-		case <-due:
-			// Once the nodes have answered, whatever is learned is at least as new as anything from before this call.
-			f, err := s.refresh(ctx, key)
-			if err == nil && doubt != nil {
-				doubt = f.doubt()
-				if doubt == nil && f.hesitant && f.began.Sub(since) < MeetingTime {
-					doubt = errUnanswered
-				}
-			}
-			due, pause = time.After(pause), min(2*pause, slowestRefresh)
-			if doubt != nil {
-				pause = min(pause, slowestDoubtful)
-			}
-		case <-ctx.Done():
-			return rec, s.explainWait(key, doubt)
-		}
-	}
-}
-
-// explainWait says why a fetch has not found its version.
-func (s *Store) explainWait(key Key, doubt error) error {
-	s.mu.Lock()
-	newest, known := s.choose(key, Wish{})
-	s.mu.Unlock()
-	doubt = cmp.Or(s.unmet(), doubt)
-	switch {
-	case doubt != nil && known:
-		return fmt.Errorf("%w; the newest version that it knows is %d", doubt, newest.Number)
-	case doubt != nil:
-		return doubt
-	case known:
-		return fmt.Errorf("the newest version is %d", newest.Number)
-	}
-	return errors.New("no node knows a version of this name under this token" + s.elsewhere())
-}
-
 // elsewhere ends the error for a name that this cluster does not know, with where it may have been published.
 func (s *Store) elsewhere() string {
-	if s.network.Private() {
+	if s.config.Private {
 		return "; this daemon is a job's own, and sees only what that job publishes; " + proto.JobRemedy
 	}
 	return cmp.Or(proto.JobHint(), "; if it was published to a PyTorch job's own daemons, only that job sees it; "+proto.JobRemedy)
 }
 
-// choose needs s.mu.
-func (s *Store) choose(key Key, w Wish) (record, bool) {
-	if sh := s.shelves[key]; sh != nil {
-		for _, rec := range slices.Backward(sh.Records) {
+// choose returns the newest known version that a request allows.
+func (s *Store) choose(key Key, w proto.StoreRequest) (record, bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if h := s.histories[key]; h != nil {
+		for _, rec := range slices.Backward(h.Records) {
 			if rec.Number == w.Version || w.Version == 0 && rec.Number > w.NewerThan {
 				return rec, true
 			}
@@ -152,7 +80,7 @@ func (s *Store) find(ctx context.Context, key Key, number int64) (record, error)
 			return f.holdings[i].record, nil
 		}
 		s.mu.Lock()
-		known, deleted := s.shelves[key] != nil, s.shelves[key].isDeleted(number)
+		known, deleted := s.histories[key] != nil, s.histories[key].isDeleted(number)
 		s.mu.Unlock()
 		switch {
 		case ctx.Err() != nil:
@@ -168,7 +96,7 @@ func (s *Store) find(ctx context.Context, key Key, number int64) (record, error)
 			}
 			return record{}, &Lost{number, cause}
 		}
-		sleep(ctx, firstRefresh)
+		sleep(ctx, retryPause)
 	}
 }
 
@@ -190,7 +118,7 @@ func sleep(ctx context.Context, pause time.Duration) {
 	}
 }
 
-func (s *Store) open(ctx context.Context, rec record, w Wish) (*View, error) {
+func (s *Store) openVersion(ctx context.Context, rec record, w proto.StoreRequest) (*View, error) {
 	if _, held := s.holds(rec.Key, rec.Number); !held {
 		defer s.reserve([]string{rec.Origin}, rec.ID, 0)() // a pull makes its own, but only once the manifest is here
 	}

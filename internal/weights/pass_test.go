@@ -1,13 +1,13 @@
 package weights
 
 import (
-	"context"
 	"errors"
 	"testing"
 	"time"
 
 	"github.com/zeebo/xxh3"
 
+	"p2pd/internal/peer"
 	"p2pd/internal/proto"
 	"p2pd/internal/stripe"
 )
@@ -21,9 +21,6 @@ type crossing struct {
 	asked, landed bool
 }
 
-func (c *crossing) Ask(context.Context, time.Duration, string, any, any) ([]byte, error) {
-	return nil, errors.ErrUnsupported
-}
 func (c *crossing) Unreachable(string) error                       { return nil }
 func (c *crossing) Expect(_ string, key stripe.Key, memory []byte) { c.lent[key] = memory }
 
@@ -43,9 +40,13 @@ func (c *crossing) Revoke(_ string, key stripe.Key) {
 	delete(c.lent, key)
 }
 
+type unreachable struct{ peer.Network }
+
+func (unreachable) Unreachable(string) error { return errors.ErrUnsupported }
+
 func TestAPieceThatLandsAsItIsAskedForAgainLeavesNoMemoryLent(t *testing.T) {
 	network := &crossing{data: []byte("piece"), lent: map[stripe.Key][]byte{}}
-	s := New(Config{Node: "b", Limit: 1 << 20, Keep: 1, Age: time.Hour, Grace: time.Second}, network)
+	s := New(Config{Node: "b", Limit: 1 << 20, Keep: 1, Age: time.Hour, Grace: time.Second}, network, peer.NewExchange(unreachable{}))
 	defer s.Close()
 	network.store = s
 	hash := xxh3.Hash128(network.data).Bytes()

@@ -157,7 +157,7 @@ func (s *Store) persist(ctx context.Context, rec record, publishers []string, ro
 		case barren > 1:
 			sleep(ctx, retryPause)
 		}
-		f = s.survey(ctx, rec.Key, append(f.mayReturn(), publishers...)...)
+		f = s.survey(ctx, rec.Key, s.membersAnd(append(f.mayReturn(), publishers...)), nil)
 	}
 }
 

@@ -12,10 +12,14 @@ import (
 	"github.com/zeebo/xxh3"
 
 	"p2pd/internal/awake"
+	"p2pd/internal/peer"
 )
 
 // noPiece stands where a piece's number would.
 const noPiece = -1
+
+// slowestLoad is the bytes of a manifest that a node gets a second more to download and index.
+const slowestLoad = 1 << 20
 
 // replica is what this node holds of one version.
 type replica struct {
@@ -62,7 +66,7 @@ func (s *Store) hold(rec record, encoded []byte, l *layout, hidden bool, reserve
 		if err := s.charge(&r.allowance, leastCost+describedCost*int64(len(encoded))); err != nil {
 			return nil, err
 		}
-		s.replicas[r.ID], r.deleted = r, s.shelves[r.Key].isDeleted(r.Number)
+		s.replicas[r.ID], r.deleted = r, s.histories[r.Key].isDeleted(r.Number)
 		place, _ := slices.BinarySearchFunc(s.named[r.Key], r, func(a, b *replica) int { return cmp.Compare(b.Number, a.Number) })
 		s.named[r.Key] = slices.Insert(s.named[r.Key], place, r)
 	}
@@ -85,11 +89,10 @@ func (s *Store) load(ctx context.Context, rec record, node string, hidden bool) 
 	defer cancel()
 	var reserved allowance
 	defer s.giveBack(&reserved)
-	encoded, err := s.download(ctx, node, question{Action: askManifest, Record: rec}, func(size int64) error {
-		return s.chargeDescription(&reserved, size)
-	})
+	admit := func(size int64) error { return s.chargeDescription(&reserved, size) }
+	encoded, err := manifestBlob.Download(ctx, s.exchange, node, rec.ID, admit)
 	if err != nil {
-		return nil, cmp.Or(context.Cause(ctx), err)
+		return nil, cmp.Or(context.Cause(ctx), peer.Cause(err))
 	}
 	if xxh3.Hash(encoded) != rec.ID {
 		return nil, errors.New("its manifest does not match its checksum")
@@ -103,6 +106,34 @@ func (s *Store) load(ctx context.Context, rec record, node string, hidden bool) 
 		return nil, fmt.Errorf("its manifest is malformed: %w", err)
 	}
 	return s.hold(rec, encoded, l, hidden, &reserved)
+}
+
+// whileReachable cuts a long wait for a node short, so that other holders are tried.
+func (s *Store) whileReachable(ctx context.Context, node string) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		for ctx.Err() == nil {
+			sleep(ctx, watchTick)
+			if err := s.network.Unreachable(node); err != nil {
+				cancel(fmt.Errorf("it is %w", err))
+			}
+		}
+	}()
+	return ctx, func() { cancel(nil) }
+}
+
+// loadTime is how much longer another node may need for a manifest because of its size.
+func loadTime(manifest []byte) time.Duration {
+	return time.Duration(len(manifest)/slowestLoad) * time.Second
+}
+
+// delete ends the replica's fetch. Its memory goes once nobody uses it. It needs s.mu.
+func (r *replica) delete() {
+	r.hidden = false
+	r.deleted = true
+	if r.pull != nil {
+		r.pull.cancel()
+	}
 }
 
 // gain needs s.mu.

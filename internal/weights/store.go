@@ -21,11 +21,13 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
+	"log/slog"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/singleflight"
 
+	"p2pd/internal/peer"
 	"p2pd/internal/proto"
 	"p2pd/internal/stripe"
 )
@@ -46,20 +48,20 @@ type Config struct {
 	Age   time.Duration
 	// Grace is how long a fetch waits for a node that has pieces and is out of reach.
 	Grace time.Duration
+	// Private says that the nodes are a job's own, and Socket is where this one's clients attach.
+	Private bool
+	Socket  string
+	Log     *slog.Logger
+	// Count is told how each publish and fetch has ended.
+	Count func(operation string, code proto.Code, bytes int64)
 }
 
-// Network reaches the stores of other nodes. All but the first five methods are those of link.Endpoint, and never call back.
+// Network is what the store needs to know of the cluster. Its methods never call back.
 type Network interface {
-	// Members returns the live nodes, this one included, and those that gossip has lost.
-	Members() (live, lost []string)
+	// Members returns the live nodes, this one included, and those that gossip has lost, each sorted by name.
+	Members() (live, lost []Member)
 	// Unmet is for a node that has met no other. It returns why there may be some all the same, or nil.
 	Unmet() error
-	// LatestClock returns the latest time that the clock of any of these nodes is known to show, or the zero time.
-	LatestClock(nodes []string) time.Time
-	// Private reports whether the nodes are a job's own.
-	Private() bool
-	// Ask reaches a node's Answer, and waits.
-	Ask(ctx context.Context, patience time.Duration, node string, question, answer any) (bulk []byte, err error)
 
 	Send(node string, msg []byte)
 	Put(node string, c stripe.Chunk)
@@ -71,38 +73,53 @@ type Network interface {
 
 // Store is one node's. It is safe for concurrent use.
 type Store struct {
-	config  Config
-	network Network
-	ctx     context.Context // ends with Close
-	cancel  context.CancelFunc
-	workers sync.WaitGroup
-	shared  singleflight.Group // so that a node's workers ask the cluster once
+	config   Config
+	network  Network
+	exchange *peer.Exchange
+	ctx      context.Context // ends with Close
+	cancel   context.CancelFunc
+	workers  sync.WaitGroup
+	shared   singleflight.Group // so that a node's workers ask the cluster once
+	warned   sync.Once          // that weights went to a job's own daemons
 
-	// mu guards what follows, and all replicas, shelves and feeds. Payload bytes never move under it, and it is never held across a wait.
+	// mu guards what follows, and all replicas and histories. Payload bytes never move under it, and it is never held across a wait.
 	mu         sync.Mutex
 	used       int64
 	drafts     map[uint64]*Draft
-	shelves    map[Key]*shelf
+	histories  map[Key]*history
 	replicas   map[uint64]*replica // by their record's ID
 	named      map[Key][]*replica  // newest first
 	feeds      map[feedID]*feed
 	sources    map[uint64]*source // by transfer
-	learned    chan struct{}      // closed, and replaced, when a shelf's records have changed
-	company    map[string]bool    // the nodes that answered when last a majority did; nil until then
-	lastNumber int64
 	transfers  uint64
-	answering  int
+	lastHeard  map[string]bool // the nodes that answered when last a majority did; nil until then
+	lastNumber int64           // the last that this node gave to a version
+
+	members  map[string]uint64   // the incarnation of each live node, at the last MembersChanged
+	awaited  map[Key]int         // how many fetches wait for a version of each name
+	catchUps map[string]*catchUp // by node
+	changed  chan struct{}       // closed, and replaced, when those fetches should look again
 }
 
-// New returns an empty store.
-func New(config Config, network Network) *Store {
+// New returns an empty store, which answers other stores on the exchange.
+func New(config Config, network Network, exchange *peer.Exchange) *Store {
 	s := &Store{
-		config: config, network: network, learned: make(chan struct{}), transfers: firstTransfer + uint64(time.Now().UnixMicro()),
-		drafts: map[uint64]*Draft{}, shelves: map[Key]*shelf{}, replicas: map[uint64]*replica{}, named: map[Key][]*replica{},
-		feeds: map[feedID]*feed{}, sources: map[uint64]*source{},
+		config:    config,
+		network:   network,
+		exchange:  exchange,
+		drafts:    map[uint64]*Draft{},
+		histories: map[Key]*history{},
+		replicas:  map[uint64]*replica{},
+		named:     map[Key][]*replica{},
+		feeds:     map[feedID]*feed{}, sources: map[uint64]*source{}, transfers: firstTransfer + uint64(time.Now().UnixMicro()),
+		awaited:  map[Key]int{},
+		catchUps: map[string]*catchUp{},
+		changed:  make(chan struct{}),
 	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
+	s.serveTopics()
 	s.workers.Go(s.tidy)
+	s.workers.Go(s.endMeetingTime)
 	return s
 }
 
@@ -130,7 +147,7 @@ func (s *Store) spawn(work func()) bool {
 
 // detached runs work for as long as it takes, and waits for it only until ctx ends. Calls with one key share one run.
 func detached[T any](ctx context.Context, s *Store, key string, work func() (T, error)) (T, error) {
-	var none T
+	var zero T
 	outcome := make(chan singleflight.Result, 1)
 	s.mu.Lock()
 	running := s.spawn(func() {
@@ -139,14 +156,14 @@ func detached[T any](ctx context.Context, s *Store, key string, work func() (T, 
 	})
 	s.mu.Unlock()
 	if !running {
-		return none, s.ctx.Err()
+		return zero, s.ctx.Err()
 	}
 	select {
 	case ended := <-outcome:
 		result, _ := ended.Val.(T)
 		return result, ended.Err
 	case <-ctx.Done():
-		return none, ctx.Err()
+		return zero, ctx.Err()
 	}
 }
 
@@ -160,8 +177,8 @@ func (s *Store) Status() proto.StoreStatus {
 // Key is a name within the scope of a token. The token itself never leaves the node.
 type Key struct{ Scope, Name string }
 
-// KeyOf checks a name. The empty one stands for all names, and only List takes it.
-func KeyOf(name, token string, all bool) (Key, error) {
+// keyOf checks a name. The empty one stands for all names, and only a list takes it.
+func keyOf(name, token string, all bool) (Key, error) {
 	if name == "" && !all || len(name) > maxName {
 		return Key{}, proto.Errorf(proto.Invalid, "a name has 1 to %d bytes, not %d", maxName, len(name))
 	}

@@ -8,15 +8,16 @@ import (
 	"slices"
 	"time"
 
+	"p2pd/internal/peer"
 	"p2pd/internal/proto"
 )
 
 // holding is a replica, as its node reports it.
 type holding struct {
 	record
-	Node           string
-	Whole, Pulling bool
-	Metadata       json.RawMessage `json:",omitempty"`
+	Node            string
+	Whole, Fetching bool
+	Metadata        json.RawMessage `json:",omitempty"`
 }
 
 // findings is what the nodes have said of a name, or of all names of a scope.
@@ -33,64 +34,87 @@ type findings struct {
 	hesitant bool // it is alone, and has not published this name since
 }
 
-// report needs s.mu.
-func (s *Store) report(key Key) (a answer) {
-	if sh := s.shelves[key]; sh != nil {
-		a.History = sh.history
+// report is what one node knows and holds of a name, or holds of all names of a scope.
+type report struct {
+	News     news      `json:",omitzero"`
+	Holdings []holding `json:",omitzero"`
+}
+
+func (s *Store) answerReport(_ context.Context, _ string, key Key) (answer report, _ error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if h := s.histories[key]; h != nil {
+		answer.News = h.news
 	}
+
 	replicas := slices.Values(s.named[key])
 	if key.Name == "" {
 		replicas = maps.Values(s.replicas)
 	}
 	for r := range replicas {
-		if r.Scope == key.Scope && !r.hidden && !r.deleted {
-			h := holding{record: r.record, Node: s.config.Node, Whole: r.missing == 0, Pulling: r.pull != nil}
-			if len(r.layout.metadata) <= proto.MaxListedMetadata {
-				h.Metadata = r.layout.metadata
-			}
-			a.Holdings = append(a.Holdings, h)
+		if r.Scope != key.Scope || r.hidden || r.deleted {
+			continue
 		}
+		h := holding{record: r.record, Node: s.config.Node, Whole: r.missing == 0, Fetching: r.pull != nil}
+		if len(r.layout.metadata) <= proto.MaxListedMetadata {
+			h.Metadata = r.layout.metadata
+		}
+		answer.Holdings = append(answer.Holdings, h)
 	}
-	return a
+	return answer, nil
 }
 
-// survey asks every node, and learns what they know. A node that missed a deletion is corrected.
-func (s *Store) survey(ctx context.Context, key Key, also ...string) findings {
-	return s.surveyWith(ctx, question{Action: askReport, Key: key}, also)
-}
+// survey asks nodes for their reports, and learns what they know. It waits less long for those that gossip has lost.
+func (s *Store) survey(ctx context.Context, key Key, nodes, lost []string) findings {
+	isLost := setOf(lost)
+	reports, silent := peer.Each(slices.Concat(nodes, lost), func(node string) (report, error) {
+		topic := reportTopic
+		if isLost[node] {
+			topic = topic.Within(lostTimeout)
+		}
+		answer, err := topic.Ask(ctx, s.exchange, node, key)
+		return answer, peer.Cause(err)
+	})
 
-func (s *Store) surveyWith(ctx context.Context, q question, also []string) findings {
-	key := q.Key
-	answers, silent := s.broadcast(ctx, q, also...)
 	f := findings{answered: map[string]bool{}, silent: silent}
-	var all history
-	for _, node := range slices.Sorted(maps.Keys(answers)) {
+	var all news
+	for _, node := range slices.Sorted(maps.Keys(reports)) {
+		r := reports[node]
 		f.answered[node] = true
-		h := answers[node].History
-		all = history{append(all.Records, h.Records...), append(all.Deleted, h.Deleted...), max(all.Through, h.Through)}
-		f.holdings = append(f.holdings, answers[node].Holdings...)
+		f.holdings = append(f.holdings, r.Holdings...)
+		all.Records = append(all.Records, r.News.Records...)
+		all.Deleted = append(all.Deleted, r.News.Deleted...)
+		all.Through = max(all.Through, r.News.Through)
 	}
+	for _, h := range f.holdings {
+		all.Records = append(all.Records, h.record)
+	}
+
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	if key.Name != "" {
-		for _, h := range f.holdings {
-			all.Records = append(all.Records, h.record)
-		}
 		s.learn(key, all)
 	}
-	behind := map[Key][]string{}
-	f.holdings = slices.DeleteFunc(f.holdings, func(h holding) bool {
-		deleted := s.shelves[h.Key].isDeleted(h.Number)
-		if deleted {
-			behind[h.Key] = append(behind[h.Key], h.Node)
-		}
-		return deleted
-	})
-	for key, nodes := range behind {
-		correction := question{Action: askLearn, Key: key, History: s.shelves[key].history}
-		s.spawn(func() { s.askEach(s.ctx, nodes, correction) })
-	}
-	s.mu.Unlock()
+	f.holdings = s.withoutDeleted(f.holdings)
 	return f
+}
+
+// withoutDeleted drops the holdings of deleted versions, and tells their nodes, which have missed that. It needs s.mu.
+func (s *Store) withoutDeleted(holdings []holding) (kept []holding) {
+	behind := map[Key][]string{}
+	for _, h := range holdings {
+		if s.histories[h.Key].isDeleted(h.Number) {
+			behind[h.Key] = append(behind[h.Key], h.Node)
+		} else {
+			kept = append(kept, h)
+		}
+	}
+
+	for key, nodes := range behind {
+		correction := learnQuestion{key, s.histories[key].news}
+		s.spawn(func() { learnTopic.AskAll(s.ctx, s.exchange, nodes, correction) })
+	}
+	return kept
 }
 
 func (f findings) of(id uint64) []holding {
@@ -119,24 +143,24 @@ func (f findings) inventory() proto.Inventory {
 	return in
 }
 
-// List returns the versions that any node holds.
-func (s *Store) List(ctx context.Context, key Key) (proto.Inventory, error) {
+// list returns the versions that any node holds.
+func (s *Store) list(ctx context.Context, key Key) (proto.Inventory, error) {
 	f, err := s.settle(ctx, key)
 	return f.inventory(), err
 }
 
-// Delete removes one version from every node, or with 0, all of a name. It returns those that some node held.
-func (s *Store) Delete(ctx context.Context, key Key, number int64) (proto.Inventory, error) {
+// delete removes one version from every node, or with 0, all of a name. It returns those that some node held.
+func (s *Store) delete(ctx context.Context, key Key, number int64) (proto.Inventory, error) {
 	f, err := s.settle(ctx, key)
 	if err != nil {
 		return proto.Inventory{}, err
 	}
 	f.holdings = slices.DeleteFunc(f.holdings, func(h holding) bool { return number != 0 && h.Number != number })
+	_, known := s.choose(key, proto.StoreRequest{Version: number})
 	s.mu.Lock()
-	_, known := s.choose(key, Wish{Version: number})
-	deletion := history{Deleted: []int64{number}}
+	deletion := news{Deleted: []int64{number}}
 	if number == 0 {
-		deletion = history{Through: s.shelves[key].highest()}
+		deletion = news{Through: s.histories[key].highest()}
 	}
 	s.mu.Unlock()
 	switch {
@@ -147,6 +171,11 @@ func (s *Store) Delete(ctx context.Context, key Key, number int64) (proto.Invent
 	case !known && len(f.holdings) == 0:
 		return proto.Inventory{}, proto.Errorf(proto.Invalid, "no node has such a version under this token")
 	}
-	_, f.silent = s.broadcast(ctx, question{Action: askLearn, Key: key, History: deletion}, slices.Collect(maps.Keys(f.answered))...)
+
+	nodes := s.membersAnd(slices.Collect(maps.Keys(f.answered)))
+	_, f.silent = learnTopic.AskAll(ctx, s.exchange, nodes, learnQuestion{key, deletion})
+	for node, err := range f.silent {
+		f.silent[node] = peer.Cause(err)
+	}
 	return f.inventory(), ctx.Err()
 }

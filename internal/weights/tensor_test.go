@@ -39,7 +39,7 @@ func assembled(entries []proto.Entry, data [][]byte) (*View, error) {
 	if r.layout, err = m.index(); err != nil {
 		return nil, err
 	}
-	return new(Store).view(r, Wish{})
+	return new(Store).view(r, proto.StoreRequest{})
 }
 
 func TestAnyGridOfShardsReadsAsTheWholeTensorAndNoneMayBeMissing(t *testing.T) {

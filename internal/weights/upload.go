@@ -2,7 +2,6 @@ package weights
 
 import (
 	"fmt"
-	"sync"
 
 	"p2pd/internal/proto"
 )
@@ -11,8 +10,6 @@ import (
 type Upload struct {
 	store *Store
 	allowance
-
-	mu   sync.Mutex
 	text []byte // its capacity is the size that was announced
 }
 
@@ -31,20 +28,11 @@ func (s *Store) Upload(size int64) (*Upload, error) {
 
 // Move appends p.
 func (u *Upload) Move(p []byte, offset int64) error {
-	u.mu.Lock()
-	defer u.mu.Unlock()
 	if offset != int64(len(u.text)) || len(p) > cap(u.text)-len(u.text) {
 		return fmt.Errorf("%d bytes at offset %d do not continue a request that has %d of %d", len(p), offset, len(u.text), cap(u.text))
 	}
 	u.text = append(u.text, p...)
 	return nil
-}
-
-// Text returns what has been written.
-func (u *Upload) Text() []byte {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	return u.text
 }
 
 // Release gives the memory back to the store.

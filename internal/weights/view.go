@@ -23,7 +23,7 @@ type View struct {
 	allowance
 }
 
-func (s *Store) view(r *replica, w Wish) (*View, error) {
+func (s *Store) view(r *replica, w proto.StoreRequest) (*View, error) {
 	l := r.layout
 	v := &View{store: s, replica: r}
 	opened := proto.Opened{Version: r.Number, Metadata: l.metadata}
