@@ -30,11 +30,11 @@ linters:
     depguard:
       rules:
         leaves:
-          files: ["**/chunk/*", "**/metrics/*", "**/internal/**", "!**/internal/{daemon,doctor,weights,collective,transfer,testbed}/*", "!$test"]
+          files: ["**/chunk/*", "**/metrics/*", "**/internal/**", "!**/internal/{daemon,weights,collective,transfer,testbed}/*", "!**/internal/observe/**", "!$test"]
           deny: &layers
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
-            - pkg: p2pd/internal/doctor
+            - pkg: p2pd/internal/observe
             - pkg: p2pd/internal/weights
             - pkg: p2pd/internal/collective
             - pkg: p2pd/internal/transfer
@@ -49,7 +49,7 @@ linters:
           deny:
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
-            - pkg: p2pd/internal/doctor
+            - pkg: p2pd/internal/observe
             - pkg: p2pd/internal/weights
             - pkg: p2pd/internal/collective
             - pkg: p2pd/internal/transfer
@@ -59,17 +59,18 @@ linters:
           deny:
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
-            - pkg: p2pd/internal/doctor
+            - pkg: p2pd/internal/observe
             - pkg: p2pd/internal/weights
             - pkg: p2pd/metrics
-        doctor:
-          files: ["**/internal/doctor/*", "!$test"]
+        observe:
+          files: ["**/internal/observe/**", "!$test"]
           deny:
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
+            - pkg: p2pd/internal/session
+            - pkg: p2pd/internal/weights
             - pkg: p2pd/internal/collective
             - pkg: p2pd/internal/transfer
-            - pkg: p2pd/metrics
         daemon:
           files: ["**/internal/daemon/*", "!$test"]
           deny:

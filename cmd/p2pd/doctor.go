@@ -15,7 +15,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"p2pd/client"
-	"p2pd/internal/doctor"
+	"p2pd/internal/observe/doctor"
 	"p2pd/internal/proto"
 )
 

@@ -15,7 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"p2pd/client"
-	"p2pd/internal/profile"
+	"p2pd/internal/observe/profile"
 )
 
 // recordingFlags are those that say which recording is meant, and on which nodes.

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"p2pd/internal/diagnose"
+	"p2pd/internal/observe/diagnose"
 	"p2pd/internal/proto"
 )
 

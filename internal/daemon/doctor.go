@@ -4,7 +4,7 @@ import (
 	"context"
 	"sync/atomic"
 
-	"p2pd/internal/doctor"
+	"p2pd/internal/observe/doctor"
 	"p2pd/internal/proto"
 )
 

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"p2pd/internal/awake"
-	"p2pd/internal/profile"
+	"p2pd/internal/observe/profile"
 	"p2pd/internal/proto"
 )
 

@@ -7,7 +7,7 @@ import (
 	"math"
 	"time"
 
-	"p2pd/internal/profile"
+	"p2pd/internal/observe/profile"
 	"p2pd/internal/trace"
 )
 

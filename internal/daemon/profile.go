@@ -14,7 +14,7 @@ import (
 
 	"p2pd/internal/abridge"
 	"p2pd/internal/awake"
-	"p2pd/internal/profile"
+	"p2pd/internal/observe/profile"
 	"p2pd/internal/proto"
 	"p2pd/internal/trace"
 )

@@ -6,7 +6,7 @@ import (
 	"iter"
 	"time"
 
-	"p2pd/internal/diagnose"
+	"p2pd/internal/observe/diagnose"
 	"p2pd/internal/proto"
 	"p2pd/internal/trace"
 )
