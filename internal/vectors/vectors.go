@@ -1,4 +1,4 @@
-// Package vectors holds tests to the bytes in testdata/wire-v1.json, which every release must go on writing and reading.
+// Package vectors holds tests to the bytes in testdata/wire-v2.json, which every release must go on writing and reading.
 package vectors
 
 import (
@@ -17,7 +17,7 @@ func Check(t *testing.T, name string, encoded []byte) []byte {
 	t.Helper()
 	_, here, _, _ := runtime.Caller(0)
 	var all map[string]string
-	text, err := os.ReadFile(filepath.Join(here, "../../../testdata/wire-v1.json"))
+	text, err := os.ReadFile(filepath.Join(here, "../../../testdata/wire-v2.json"))
 	if err = errors.Join(err, json.Unmarshal(text, &all)); err != nil {
 		t.Fatal(err)
 	}
