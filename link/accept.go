@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -9,7 +10,6 @@ import (
 
 	"p2pd/internal/awake"
 	"p2pd/internal/gate"
-	"p2pd/internal/stripe"
 )
 
 // ErrRestarted is the cause of a [Handler]'s Down when another incarnation of the peer has answered.
@@ -60,7 +60,12 @@ func (e *Endpoint) welcome(c conn, from net.Addr, establish func(context.Context
 		if err == nil {
 			b, reply, err = e.answer(c)
 		}
-		switch evicted, late := leave(), !disarm(); {
+		link := c
+		if err == nil && b != nil {
+			link = beginAccepted(c, reply)
+		}
+		evicted, late := leave(), !disarm()
+		switch {
 		case evicted:
 			err = fmt.Errorf("it was the oldest of %d unfinished handshakes", maxHandshakes)
 		case late:
@@ -69,14 +74,23 @@ func (e *Endpoint) welcome(c conn, from net.Addr, establish func(context.Context
 		if err != nil {
 			e.refuse(from, err)
 		}
-		if err != nil || b == nil {
+		if err != nil || b == nil || link == nil {
 			c.Close()
 			return
 		}
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		b.attach(c, reply, nil)
+		b.peer.mu.Lock()
+		defer b.peer.mu.Unlock()
+		b.attach(link, reply, nil)
 	})
+}
+
+// beginAccepted returns nil if the dialler no longer wants the link, which is no failed handshake.
+func beginAccepted(c conn, agreed hello) conn {
+	link, err := begin(c, agreed, false)
+	if err != nil {
+		return nil
+	}
+	return link
 }
 
 // refuse counts and reports a failed handshake, unless Close is the cause.
@@ -95,8 +109,9 @@ func (e *Endpoint) answer(c conn) (*bundle, hello, error) {
 	}
 	b, reply := e.place(h)
 	reply.plaintext = h.plaintext && e.config.Plaintext
-	if err := writeHello(c, reply); err != nil {
-		return nil, reply, err
+	writeErr := writeFrame(c, reply.encode())
+	if writeErr != nil {
+		return nil, reply, writeErr
 	}
 	if b == nil {
 		// Let the dialler close first: closing QUIC discards what has not been delivered.
@@ -107,16 +122,23 @@ func (e *Endpoint) answer(c conn) (*bundle, hello, error) {
 
 // place finds the bundle that a hello names, and replaces the one that it proves to be over.
 func (e *Endpoint) place(h hello) (*bundle, hello) {
-	e.deliver.Lock()
-	defer e.deliver.Unlock()
-	e.mu.Lock()
 	reply := e.introduce()
 	reply.peerNode, reply.peerBundle, reply.tag, reply.generation = h.node, h.bundle, h.tag, h.generation
-	if reply.verdict, reply.reason = e.judge(h); reply.verdict != welcome {
-		e.mu.Unlock()
+	if h.peerNode != e.config.Node || h.node == e.config.Node {
+		// A probe, which names no peer, must hear why links would be refused.
+		reply.verdict = refused
+		reply.reason = cmp.Or(e.whyClosed(), fmt.Sprintf("this address belongs to node %q", e.config.Node))
 		return nil, reply
 	}
-	p := e.peer(h.node)
+
+	p := e.lockPeerInOrder(h.node)
+	defer p.ordering.Unlock()
+	reply.verdict, reply.reason = e.judge(p, h)
+	if reply.verdict != welcome {
+		p.mu.Unlock()
+		return nil, reply
+	}
+
 	var superseded error
 	if p.bundle != nil && p.bundle.theirs != 0 && p.bundle.theirs != h.bundle {
 		superseded = p.bundle.whyGone(h.incarnation)
@@ -127,33 +149,37 @@ func (e *Endpoint) place(h hello) (*bundle, hello) {
 	}
 	b := e.bundleFor(p)
 	b.theirs, b.theirIncarnation, reply.bundle = h.bundle, h.incarnation, b.id
-	e.mu.Unlock()
+	p.mu.Unlock()
+
 	if superseded != nil {
 		e.handler.Down(h.node, superseded)
 	}
 	return b, reply
 }
 
-// judge needs e.mu.
-func (e *Endpoint) judge(h hello) (verdict, string) {
-	var b *bundle
-	var last failure
-	if p := e.peers[h.node]; p != nil {
-		b, last = p.bundle, p.lastFailure
+// whyClosed says why this node takes no new link, or nothing if it does.
+func (e *Endpoint) whyClosed() string {
+	if e.ctx.Err() != nil {
+		return "the daemon is stopping"
 	}
-	gone := h.peerBundle != 0 && (b == nil || b.id != h.peerBundle)
 	busy := e.config.admit()
+	if busy != nil {
+		return fmt.Sprintf("the daemon of node %q is %v", e.config.Node, busy)
+	}
+	return ""
+}
+
+// judge needs the peer's lock.
+func (e *Endpoint) judge(p *peer, h hello) (verdict, string) {
+	b, closed := p.bundle, e.whyClosed()
+	gone := h.peerBundle != 0 && (b == nil || b.id != h.peerBundle)
 	switch {
-	case e.ctx.Err() != nil:
-		return refused, "the daemon is stopping"
-	case busy != nil && !gone: // a probe, which names no peer, must hear this too
-		return refused, fmt.Sprintf("the daemon of node %q is %v", e.config.Node, busy)
-	case h.peerNode != e.config.Node || h.node == e.config.Node:
-		return refused, fmt.Sprintf("this address belongs to node %q", e.config.Node)
-	case h.tag > 2*maxTags:
+	case closed != "" && (!gone || e.ctx.Err() != nil):
+		return refused, closed
+	case h.tag > maxTag:
 		return refused, fmt.Sprintf("tag %d is above the limit", h.tag)
-	case gone && last.bundle == h.peerBundle:
-		return unknown, last.cause
+	case gone && p.lastFailure.bundle == h.peerBundle:
+		return unknown, p.lastFailure.cause
 	case gone:
 		return unknown, ""
 	case b == nil:
@@ -163,11 +189,8 @@ func (e *Endpoint) judge(h hello) (verdict, string) {
 	// Another incarnation is believed only once this one is silent: it may be a second node with the same name.
 	case h.incarnation != b.theirIncarnation && b.controlLink != nil && awake.Since(b.controlLink.heard) < silenceLimit:
 		return refused, fmt.Sprintf("another live node is named %q", h.node)
-	case h.tag != controlTag && b.incoming > 0 && e.incoming >= maxIncoming:
+	case b.roleOf(h.tag) == Incoming && b.incoming > 0 && e.incoming.Load() >= maxIncoming:
 		return refused, "the node has reached its limit of incoming links"
 	}
 	return welcome, ""
 }
-
-// maxTags leaves a bundle room to open new links before it has closed those that they replace.
-const maxTags = 2 * stripe.MaxLinks

@@ -101,7 +101,7 @@ func TestOnlyAHolderOfTheKeyGetsAnAnswer(t *testing.T) {
 	copied.PrivateKey = other.identity.Load().certificate.PrivateKey
 	for name, certificates := range map[string][]tls.Certificate{"none": nil, "another key's": {other.identity.Load().certificate}, "a copied": {copied}} {
 		c := tls.Client(b.dialRaw(t), &tls.Config{InsecureSkipVerify: true, Certificates: certificates, NextProtos: []string{alpn}})
-		_, _ = c.Write(hello{minVersion: 1, maxVersion: 1, node: "x", bundle: 1, peerNode: "b"}.encode())
+		_, _ = c.Write(hello{minVersion: minVersion, maxVersion: maxVersion, node: "x", bundle: 1, peerNode: "b"}.encode())
 		if _, err := readHello(c); err == nil {
 			t.Errorf("%s certificate was accepted", name)
 		}
@@ -113,14 +113,14 @@ func TestAPeerThatBreaksTheProtocolLosesItsLink(t *testing.T) {
 	guarded := make([]byte, 100)
 	b.Expect("x", Key{Flow: 1}, guarded[:50])
 	greeting := func(tag int) []byte {
-		return hello{minVersion: 1, maxVersion: 1, node: "x", bundle: 1, peerNode: "b", tag: tag, generation: 1}.encode()
+		return hello{minVersion: minVersion, maxVersion: maxVersion, node: "x", bundle: 1, peerNode: "b", tag: tag, generation: 1}.encode()
 	}
 	ones := bytes.Repeat([]byte{0xff}, 100)
 	for _, stream := range [][]byte{
 		ones, // a hello of 4 GiB
 		append(greeting(controlTag), ones...),
-		append(greeting(1), chunkHeader{length: 1 << 30}.encode(nil)...),
-		append(append(greeting(3), chunkHeader{key: Key{Flow: 1}, length: 100}.encode(nil)...), ones...),
+		append(append(greeting(2), 0), chunkHeader{length: 1 << 30}.encode(nil)...),
+		append(append(append(greeting(4), 0), chunkHeader{key: Key{Flow: 1}, length: 100}.encode(nil)...), ones...),
 	} {
 		c := tls.Client(b.dialRaw(t), b.identity.Load().tlsConfig())
 		_, err := c.Write(stream)
@@ -132,16 +132,23 @@ func TestAPeerThatBreaksTheProtocolLosesItsLink(t *testing.T) {
 	}
 }
 
-func TestAVersionMismatchNamesBoth(t *testing.T) {
-	b := startNode(t, "b", Config{})
-	future := hello{minVersion: 7, maxVersion: 9, node: "x"}.encode()
-	c := tls.Client(b.dialRaw(t), b.identity.Load().tlsConfig())
-	_, err := c.Write(future)
-	must(t, err)
-	if reply, err := readHello(c); err != nil || reply.verdict != refused || reply.maxVersion != maxVersion {
-		t.Fatalf("the reply is %+v, %v", reply, err)
-	}
-	if _, err := readHello(bytes.NewReader(future)); err == nil || !strings.Contains(err.Error(), "7 to 9, and this node 1 to 1") {
-		t.Fatalf("the error is %v", err)
+func TestAVersionMismatchSaysWhichSideToUpgrade(t *testing.T) {
+	for version, want := range map[int]string{
+		1: "the peer speaks wire protocol 1, and this node needs 2: upgrade p2pd on the peer",
+		7: "the peer needs wire protocol 7, and this node speaks 2: upgrade p2pd on this node",
+	} {
+		warning := refusalOf(t, func(b *node) {
+			c := tls.Client(b.dialRaw(t), b.identity.Load().tlsConfig())
+			defer c.Close()
+			_, err := c.Write(hello{minVersion: version, maxVersion: version, node: "x"}.encode())
+			must(t, err)
+			reply, err := readHello(c)
+			if err != nil || reply.verdict != refused || reply.maxVersion != maxVersion {
+				t.Fatalf("the reply is %+v, %v", reply, err)
+			}
+		})
+		if !strings.Contains(warning, want) {
+			t.Errorf("the warning is %s", warning)
+		}
 	}
 }

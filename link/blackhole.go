@@ -30,7 +30,7 @@ type mtuCheck struct {
 	passes int       // the largest packet that passed a black hole, or 0 if there was none
 }
 
-// checkStalledPaths starts the checks that are due. It needs Endpoint.mu.
+// checkStalledPaths starts the checks that are due. It needs the peer's lock.
 func (b *bundle) checkStalledPaths(now time.Time) {
 	e := b.endpoint
 	for _, p := range b.paths.all {
@@ -38,16 +38,16 @@ func (b *bundle) checkStalledPaths(now time.Time) {
 			continue
 		}
 		last := b.peer.mtuChecks[p.route]
-		if now.Sub(last.at) < mtuCheckInterval || e.mtuChecks >= maxMTUChecks {
+		if now.Sub(last.at) < mtuCheckInterval || e.mtuChecks.Load() >= maxMTUChecks {
 			continue
 		}
 		b.peer.noteMTUCheck(p.route, mtuCheck{now, last.passes})
-		e.mtuChecks++
+		e.mtuChecks.Add(1)
 		e.workers.Go(func() { b.checkMTU(p) })
 	}
 }
 
-// stalls needs Endpoint.mu.
+// stalls needs the peer's lock.
 func (b *bundle) stalls(p *path, now time.Time) bool {
 	since, waiting := b.control.Waiting()
 	controlStalled := waiting && now.Sub(since) > stallSuspicion
@@ -67,17 +67,17 @@ func (b *bundle) checkMTU(p *path) {
 	answered := found.TCP.Outcome == probe.Works && found.Node == peer.name
 
 	// A peer that was only busy has caught up by the time it answers, and is spared the other sizes.
-	e.mu.Lock()
+	peer.mu.Lock()
 	stillStalled := b.stalls(p, awake.Now())
-	e.mu.Unlock()
+	peer.mu.Unlock()
 	passes := 0
 	if answered && stillStalled {
 		passes = e.measureBlackHole(r)
 	}
 
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.mtuChecks--
+	peer.mu.Lock()
+	defer peer.mu.Unlock()
+	e.mtuChecks.Add(-1)
 	if passes > 0 {
 		e.warnings.Warn("found an MTU black hole", "peer", peer.name, "interface", r.nic, "to", r.remote.String(), "largest_packet", passes)
 	}
@@ -98,7 +98,7 @@ func (e *Endpoint) measureBlackHole(r route) int {
 	return first.MTU
 }
 
-// noteMTUCheck also forgets the checks of routes that are no longer tried. It needs Endpoint.mu.
+// noteMTUCheck also forgets the checks of routes that are no longer tried. It needs the peer's lock.
 func (p *peer) noteMTUCheck(r route, check mtuCheck) {
 	for old, last := range p.mtuChecks {
 		if awake.Since(last.at) > blackHoleMemory {
@@ -108,7 +108,7 @@ func (p *peer) noteMTUCheck(r route, check mtuCheck) {
 	p.mtuChecks[r] = check
 }
 
-// blackHole says what a route does to packets, or nothing if it is not known to lose them. It needs Endpoint.mu.
+// blackHole says what a route does to packets, or nothing if it is not known to lose them. It needs the peer's lock.
 func (p *peer) blackHole(r route) string {
 	check := p.mtuChecks[r]
 	if check.passes == 0 || awake.Since(check.at) > blackHoleMemory {

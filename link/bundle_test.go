@@ -82,11 +82,10 @@ func TestLinksAcceptedInEveryOrderAndTwiceMakeTheSameBundle(t *testing.T) {
 		t.Run(fmt.Sprint(order), func(t *testing.T) {
 			a, b := startPair(t, Config{Links: 2})
 			p := &path{route: route{transport: TCP, nic: "lo", local: localhost, remote: b.address()}}
-			a.mu.Lock()
-			own := a.bundleFor(a.peer("b"))
+			own := a.bundleFor(a.lockPeer("b"))
 			own.paths, own.lastPut, own.sending = paths{all: []*path{p}, surveyed: time.Now()}, time.Now().Add(time.Hour), true
 			own.demand, p.dialing = 2, 2 // so that it dials none of its own
-			a.mu.Unlock()
+			own.peer.mu.Unlock()
 			for _, l := range order {
 				own.dial(p, l.tag, l.generation)
 				await(t, "the acceptor to place the link", func() bool { return b.generationOf(l.tag) >= l.generation })
@@ -250,9 +249,8 @@ func TestTheEndThatForgotABundleMakesTheOtherDropIt(t *testing.T) {
 	a, b := startPair(t, Config{})
 	a.Send("b", []byte("first"))
 	next(t, b.messages)
-	a.mu.Lock()
-	old := a.peers["b"].bundle
-	a.mu.Unlock()
+	var old *bundle
+	a.ifOpen("b", func(b *bundle) { old = b })
 	old.fail(errors.New("given up"))
 	_ = next(t, a.down)
 	a.Send("b", []byte("second"))

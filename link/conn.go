@@ -17,7 +17,6 @@ type conn interface {
 	io.ReadWriteCloser
 	// Flush sends what Write and writeLent have held back.
 	Flush() error
-	SetDeadline(time.Time) error
 
 	// readLent and writeLent are Read and Write for lent memory. They touch it only inside
 	// the lease, never wait while inside it, and return fdio.ErrRevoked once it is revoked.
@@ -48,7 +47,7 @@ type lease struct {
 	sum xxh3.Hasher
 }
 
-// renew starts a chunk. It needs Endpoint.mu, which orders it against revoke.
+// renew starts a chunk. It needs the peer's lock, which orders it against revoke.
 func (l *lease) renew() {
 	l.revoked = false
 	l.sum.Reset()

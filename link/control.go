@@ -1,17 +1,36 @@
 package link
 
+// The control link: how messages leave (send, Flush, writeControl), how they arrive (readControl),
+// and how the link is kept alive (tendControl).
+
 import (
+	"errors"
 	"io"
 	"slices"
+	"syscall"
 	"time"
 
 	"p2pd/internal/stripe"
 )
 
-// controlBatch is how many bytes of queued segments share one write.
-const controlBatch = 32 << 10
+const (
+	// controlBatch is how many bytes of queued segments share one write.
+	controlBatch = 32 << 10
 
-// send queues a message, or a heartbeat if it is empty, for the next Flush or tick. It needs Endpoint.mu.
+	// An acknowledgement waits for a message to ride with, for ackDelay plus two round trips or until it covers ackBytes.
+	// That outlasts a small transfer, whose messages then share one, and stays well within controlPatience.
+	ackDelay = 50 * time.Millisecond
+	ackBytes = 128 << 10
+
+	heartbeatInterval = time.Second
+
+	// A control link is doubted when an acknowledgement takes this long plus three round trips.
+	// The allowance doubles with each replacement that does not help, up to maxControlPatience.
+	controlPatience    = 150 * time.Millisecond
+	maxControlPatience = 2 * time.Second
+)
+
+// send queues a message, or a heartbeat if it is empty, for the next Flush or tick. It needs the peer's lock.
 func (b *bundle) send(now time.Time, msg []byte) {
 	if b.doomed != nil {
 		return // later messages must not overtake the one that was dropped
@@ -27,23 +46,36 @@ func (b *bundle) send(now time.Time, msg []byte) {
 func (e *Endpoint) Flush(peer string) {
 	var l *link
 	e.ifOpen(peer, func(b *bundle) {
-		if b.control.Unwritten() {
+		if b.control.Unwritten() || b.ackNow {
 			l = b.controlLink
 		}
 	})
-	if l != nil && !l.tryWriteControl() {
+	if l != nil {
+		l.flushControl()
+	}
+}
+
+// flushControl leaves to writeControl whatever would wait. That is also where errors are met.
+func (l *link) flushControl() {
+	done := l.tryWriteControl()
+	if !done {
 		l.Wake()
 	}
 }
 
-// tryWriteControl reports whether it left nothing for writeControl to do. That is also where errors are met.
-func (l *link) tryWriteControl() bool {
+func (l *link) tryWriteControl() (done bool) {
 	secure, ok := l.conn.(*tlsConn)
-	if !ok || !l.writing.TryLock() {
+	if !ok {
+		return false
+	}
+	free := l.writing.TryLock()
+	if !free {
 		return false
 	}
 	defer l.writing.Unlock()
-	if !secure.tryFlush() {
+
+	caughtUp := secure.tryFlush()
+	if !caughtUp {
 		return false
 	}
 	more, err := l.writeSegments()
@@ -53,9 +85,10 @@ func (l *link) tryWriteControl() bool {
 func (l *link) writeControl() error {
 	for range l.wake {
 		for more := true; more; {
-			l.writing.Lock()
 			var err error
-			if more, err = l.writeSegments(); err == nil {
+			l.writing.Lock()
+			more, err = l.writeSegments()
+			if err == nil {
 				err = l.conn.Flush()
 			}
 			l.writing.Unlock()
@@ -69,66 +102,171 @@ func (l *link) writeControl() error {
 
 // writeSegments hands one batch to the conn, and reports whether there may be more. It needs l.writing.
 func (l *link) writeSegments() (more bool, err error) {
-	b, e := l.bundle, l.bundle.endpoint
-	e.mu.Lock()
-	if l.ended {
-		e.mu.Unlock()
-		return false, io.EOF
+	err = l.fillBatch()
+	if err != nil {
+		return false, err
 	}
-	l.batch = l.batch[:0]
-	for len(l.batch) < controlBatch {
-		segment, ok := b.control.Next()
-		if !ok {
-			break
-		}
-		l.batch = append(appendSegmentHeader(l.batch, segment), segment.Data...)
-	}
-	l.sent.bytes += int64(len(l.batch))
-	e.mu.Unlock()
 	_, err = l.conn.Write(l.batch)
 	return len(l.batch) >= controlBatch, err
 }
 
+func (l *link) fillBatch() error {
+	b := l.bundle
+	b.peer.mu.Lock()
+	defer b.peer.mu.Unlock()
+	if l.ended {
+		return io.EOF
+	}
+
+	l.batch, b.ackNow = l.batch[:0], false
+	l.riding = b.takeReceipts(l.riding[:0])
+	for len(l.batch) < controlBatch {
+		segment, ok := b.control.Next()
+		if !ok && len(l.riding) == 0 {
+			break
+		}
+		l.batch = appendSegment(l.batch, segment, l.riding)
+		l.riding = l.riding[:0]
+		b.endpoint.frames.countSegment(segment)
+	}
+	l.sent.bytes += int64(len(l.batch))
+	return nil
+}
+
 func (l *link) readControl() error {
 	b := l.bundle
-	header := make([]byte, segmentHeaderSize)
-	var data, msg []byte
+	in := segmentReader{from: l.conn}
+	var results []stripe.Result
 	for {
-		if _, err := io.ReadFull(l.conn, header); err != nil {
-			return err
-		}
-		segment, length, err := parseSegmentHeader(header)
+		segment, receipts, err := in.next()
 		if err != nil {
 			return err
 		}
-		data = slices.Grow(data[:0], length)[:length]
-		if _, err := io.ReadFull(l.conn, data); err != nil {
-			return err
-		}
-		segment.Data = data
-		err = l.report(func(now time.Time) (err error) {
-			msg, err = l.receiveSegment(now, segment)
-			return err
-		}, func(h Handler) {
-			if len(msg) > 0 {
-				h.Message(b.peer.name, msg)
+
+		// The receipts come first, since the message may say that their transfer is over.
+		if len(receipts) > 0 {
+			err = l.hear(func(now time.Time) error {
+				results = b.applyHeldReceipts(now, receipts, results[:0])
+				return nil
+			})
+			if err != nil {
+				return err
 			}
-		})
+			b.tell(results)
+		}
+
+		ackNow, err := l.deliver(segment, segmentSize(segment, receipts))
 		if err != nil {
 			return err
+		}
+		if ackNow {
+			l.flushControl()
 		}
 	}
 }
 
-func (l *link) receiveSegment(now time.Time, segment stripe.Segment) ([]byte, error) {
+// deliver gives the handler the message that a segment completes, if any.
+func (l *link) deliver(segment stripe.Segment, size int) (ackNow bool, err error) {
 	b := l.bundle
-	l.received.bytes += int64(segmentHeaderSize + len(segment.Data))
-	b.used = now
-	switch {
-	case len(segment.Data) > 0:
-		b.touch(now) // the next tick acknowledges it, unless a reply does first
-	case segment.Seq != 0:
-		l.Wake() // a heartbeat is answered at once, so that an idle bundle need not tick fast
+	b.peer.ordering.Lock()
+	defer b.peer.ordering.Unlock()
+
+	var msg []byte
+	err = l.hear(func(now time.Time) (err error) {
+		l.received.bytes += int64(size)
+		b.used = now
+		if len(segment.Data) > 0 {
+			b.touch(now)
+		}
+		msg, err = b.control.Receive(now, segment)
+
+		// A heartbeat is answered at once, so that an idle bundle need not tick for it.
+		_, owed := b.control.AckOwed()
+		ackNow = segment.IsHeartbeat() || owed >= ackBytes
+		return err
+	})
+	if err == nil && len(msg) > 0 {
+		b.endpoint.handler.Message(b.peer.name, msg)
 	}
-	return b.control.Receive(now, segment)
+	return ackNow, err
+}
+
+// tendControl acknowledges, probes, and replaces or closes the control link.
+func (b *bundle) tendControl(now time.Time) {
+	b.tendAcks(now)
+
+	since, waiting := b.control.Waiting()
+	quiet := now.Sub(b.used)
+	switch {
+	case waiting:
+		b.replaceStalledControl(now, since)
+	case b.needed() && quiet >= heartbeatInterval, b.receiptsInDoubt && quiet >= controlPatience:
+		b.used = now
+		b.send(now, nil)
+	case b.controlLink != nil && quiet > max(b.endpoint.config.Idle, 2*heartbeatInterval):
+		b.detach(b.controlLink, nil)
+	}
+}
+
+// tendAcks sends the acknowledgement and the receipts that have waited long enough for a message.
+func (b *bundle) tendAcks(now time.Time) {
+	if b.controlLink == nil {
+		return
+	}
+	sendBy := func(due time.Time) {
+		if due.After(now) {
+			b.tickWithin(now, due.Sub(now))
+		} else {
+			b.ackNow = true
+		}
+	}
+
+	since, owed := b.control.AckOwed()
+	if owed > 0 {
+		sendBy(since.Add(ackDelay + 2*b.roundTrip()))
+	}
+	if !b.holdingSince.IsZero() {
+		sendBy(b.holdingSince.Add(b.holdTime()))
+	}
+}
+
+// replaceStalledControl dials a control link if there is none, or if this one has made no progress for too long since then.
+func (b *bundle) replaceStalledControl(now, since time.Time) {
+	if since.After(b.controlSince) {
+		b.patience = 0 // the last replacement helped
+	}
+	if b.dialingControl || len(b.paths.all) == 0 || now.Sub(b.controlSince) < b.patience {
+		return
+	}
+
+	doubted := func(*path) bool { return false }
+	if b.controlLink != nil {
+		waited := now.Sub(later(since, b.controlSince))
+		if waited < controlPatience {
+			return
+		}
+		// Replacing the link of a peer that is merely busy would only make it busier. It is done late, to learn whether it is frozen.
+		info := b.controlLink.conn.describe()
+		pathAnswers := min(waited, info.unanswered) < controlPatience+3*info.minRTT
+		if pathAnswers && waited < silenceLimit+3*info.minRTT {
+			return
+		}
+		doubted = func(p *path) bool { return p.local == info.local.Addr() || p.remote.Addr() == info.remote.Addr() }
+	}
+
+	b.controlSince = now
+	b.patience = min(max(2*b.patience, controlPatience), maxControlPatience)
+	daemonAway := slices.ContainsFunc(b.paths.all, func(p *path) bool { return errors.Is(p.err, syscall.ECONNREFUSED) })
+	if b.watched && daemonAway {
+		b.patience = controlPatience // its host is up and its daemon may be back at any moment, with a job waiting
+	}
+	b.dialControl(b.paths.forControl(doubted))
+}
+
+// roundTrip returns that of the control link, or 0 if there is none.
+func (b *bundle) roundTrip() time.Duration {
+	if b.controlLink == nil {
+		return 0
+	}
+	return b.controlLink.rtt
 }

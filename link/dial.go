@@ -23,7 +23,7 @@ const (
 
 var errNoAnswer = errors.New("its host accepts connections but its daemon does not answer: it is frozen or overloaded")
 
-// nextRound needs Endpoint.mu.
+// nextRound needs the peer's lock.
 func (b *bundle) nextRound() uint64 {
 	b.generation = (b.generation/generationRound + 1) * generationRound
 	return b.generation
@@ -37,15 +37,15 @@ func (b *bundle) side() int {
 	return 0
 }
 
-// dialControl races the paths for a new control link. It needs Endpoint.mu.
+// dialControl races the paths for a new control link. It needs the peer's lock.
 func (b *bundle) dialControl(paths []*path) {
 	e, round, old := b.endpoint, b.nextRound(), b.controlLink
 	b.dialingControl = true
 	e.workers.Go(func() {
 		results := make(chan struct{}, len(paths))
 		replaced := func() bool {
-			e.mu.Lock()
-			defer e.mu.Unlock()
+			b.peer.mu.Lock()
+			defer b.peer.mu.Unlock()
 			return b.ended || b.controlLink != nil && b.controlLink != old
 		}
 		pending := 0
@@ -67,19 +67,19 @@ func (b *bundle) dialControl(paths []*path) {
 		for ; pending > 0 && !replaced(); pending-- {
 			<-results
 		}
-		e.mu.Lock()
-		defer e.mu.Unlock()
+		b.peer.mu.Lock()
+		defer b.peer.mu.Unlock()
 		b.dialingControl = false
 	})
 }
 
-// dialData opens one more data link. It needs Endpoint.mu.
+// dialData opens one more data link. It needs the peer's lock.
 func (b *bundle) dialData(p *path) {
 	tag := 2 - b.side()
 	for b.links[tag] != nil || b.dialingTags[tag] {
 		tag += 2
 	}
-	if tag > 2*maxTags {
+	if tag > maxTag {
 		return
 	}
 	e, generation := b.endpoint, b.nextRound()
@@ -87,8 +87,8 @@ func (b *bundle) dialData(p *path) {
 	p.dialing++
 	e.workers.Go(func() {
 		b.dial(p, tag, generation)
-		e.mu.Lock()
-		defer e.mu.Unlock()
+		b.peer.mu.Lock()
+		defer b.peer.mu.Unlock()
 		delete(b.dialingTags, tag)
 		p.dialing--
 		b.poke()
@@ -98,11 +98,11 @@ func (b *bundle) dialData(p *path) {
 // dial opens one link and records how its path did.
 func (b *bundle) dial(p *path, tag int, generation uint64) {
 	e := b.endpoint
-	e.mu.Lock()
+	b.peer.mu.Lock()
 	h := e.introduce()
 	h.bundle, h.peerNode, h.peerBundle, h.tag, h.generation = b.id, b.peer.name, b.theirs, tag, generation
 	h.plaintext = e.config.Plaintext && tag != controlTag && p.transport == TCP
-	e.mu.Unlock()
+	b.peer.mu.Unlock()
 
 	var c conn
 	var reply hello
@@ -110,28 +110,28 @@ func (b *bundle) dial(p *path, tag int, generation uint64) {
 	if err == nil {
 		c, reply, err = e.greet(b.ctx, p.route, h)
 	}
-	var info connInfo
-	if err == nil {
-		info = c.describe()
+	if err == nil && reply.verdict == welcome {
+		h.plaintext = h.plaintext && reply.plaintext
+		c, err = begin(c, h, true)
 	}
 
-	e.mu.Lock()
-	defer e.mu.Unlock()
+	b.peer.mu.Lock()
+	defer b.peer.mu.Unlock()
 	if err == nil {
-		if err = b.accepted(reply); err != nil {
-			c.Close()
-		}
+		err = b.accepted(reply)
 	}
 	if err != nil {
+		if c != nil {
+			c.Close()
+		}
 		p.failed(awake.Now(), err)
 		return
 	}
-	p.worked(info)
-	h.plaintext = h.plaintext && reply.plaintext
+	p.worked(c.describe())
 	b.attach(c, h, p)
 }
 
-// accepted takes the answer to one of this bundle's hellos. It needs Endpoint.mu.
+// accepted takes the answer to one of this bundle's hellos. It needs the peer's lock.
 func (b *bundle) accepted(reply hello) error {
 	switch {
 	case reply.verdict == unknown:
@@ -152,9 +152,7 @@ func (b *bundle) accepted(reply hello) error {
 
 // Identify asks which node of this cluster listens at an address. It opens no bundle.
 func (e *Endpoint) Identify(ctx context.Context, at netip.AddrPort) (node string, incarnation uint64, err error) {
-	e.mu.Lock()
-	h := e.introduce() // it names no peer, so it is refused, in a hello that says by whom
-	e.mu.Unlock()
+	h := e.introduce()           // it names no peer, so it is refused, in a hello that says by whom
 	local, _ := netif.Source(at) // with no route, dialling says so
 	c, reply, err := e.greet(ctx, route{transport: e.config.Transports[0], local: local, remote: at}, h)
 	if err != nil {
@@ -176,7 +174,7 @@ func (e *Endpoint) greet(ctx context.Context, r route, h hello) (conn, hello, er
 		err = secure.handshake()
 	}
 	if err == nil {
-		err = writeHello(c, h)
+		err = writeFrame(c, h.encode())
 	}
 	var reply hello
 	if err == nil {

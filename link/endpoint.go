@@ -41,7 +41,7 @@ type Handler interface {
 	Arriving(peer string, key Key, length int) (wanted bool)
 	// Landed says that an expected chunk is whole in its memory.
 	Landed(peer string, key Key)
-	// Sent says that the peer needs no more of a chunk that was put.
+	// Sent says that the peer needs no more of a chunk that was put. Unless the chunk is Prompt, it may come some 10 ms late.
 	Sent(peer string, key Key)
 	// Refused says that the peer wants a chunk but had no memory for it. The same key may be put again.
 	Refused(peer string, key Key)
@@ -64,35 +64,21 @@ type Endpoint struct {
 	ctx     context.Context // ends with Close
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
+	closing sync.Once
 
-	// deliver keeps the handler's calls in the order of the events. It is taken before mu.
-	deliver sync.Mutex
-	handler Handler
+	handler    Handler
+	peers      sync.Map // name to *peer
+	advertised atomic.Pointer[[]netip.AddrPort]
+	lastBundle atomic.Uint64
 
-	// mu guards what follows, and every peer, bundle and link. It is never held across I/O or a call of the handler.
-	mu         sync.Mutex
-	peers      map[string]*peer
-	advertised []netip.AddrPort
-	lastBundle uint64
-	incoming   int // data links, over all bundles
-	senders    int // bundles that want data links
-	mtuChecks  int // under way
-	savings    Savings
-}
+	// These count over all bundles. Two peers may pass a limit at the same moment, which does no harm.
+	incoming  atomic.Int64 // data links
+	senders   atomic.Int64 // bundles that want data links
+	opening   atomic.Int64 // bundles that Open was lately called for
+	mtuChecks atomic.Int64 // under way
 
-// peer is what outlives a bundle.
-type peer struct {
-	name        string
-	addresses   []netip.AddrPort
-	bundle      *bundle
-	mtuChecks   map[route]mtuCheck
-	lastFailure failure
-}
-
-// failure is why a bundle failed, which its other end is told when it asks for it.
-type failure struct {
-	bundle uint64
-	cause  string
+	frames          frameCounts
+	original, saved atomic.Int64 // as in Savings
 }
 
 // Listen opens the endpoint's port. Nothing is accepted until Start.
@@ -110,7 +96,8 @@ func Listen(config Config) (*Endpoint, error) {
 	config.Transports = slices.Compact(slices.Sorted(slices.Values(config.Transports)))
 	slices.Reverse(config.Transports)
 
-	e := &Endpoint{config: config, warnings: quiet.New(config.Log), peers: map[string]*peer{}, lastBundle: config.Incarnation}
+	e := &Endpoint{config: config, warnings: quiet.New(config.Log)}
+	e.lastBundle.Store(config.Incarnation)
 	e.gate.Limit = maxHandshakes
 	if err := e.SetKeys(config.Keys); err != nil {
 		return nil, err
@@ -140,72 +127,43 @@ func (e *Endpoint) Port() uint16 { return netif.AddrOf(e.tcp.Addr()).Port() }
 
 // Drain waits until peers that are in reach have acknowledged every message, or ctx ends.
 func (e *Endpoint) Drain(ctx context.Context) {
-	pending := func() bool {
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		for _, p := range e.peers {
-			if p.bundle != nil && p.bundle.controlLink != nil {
-				if _, waiting := p.bundle.control.Waiting(); waiting {
-					return true
-				}
-			}
+	// A heartbeat is acknowledged at once, with all that went before it.
+	e.eachBundle(func(b *bundle) {
+		if b.awaitsAck() {
+			b.send(awake.Now(), nil)
+			b.poke()
 		}
-		return false
-	}
-	for pending() && ctx.Err() == nil {
-		time.Sleep(busyTick)
+	})
+
+	for ctx.Err() == nil {
+		pending := false
+		e.eachBundle(func(b *bundle) { pending = pending || b.awaitsAck() })
+		if !pending {
+			return
+		}
+		time.Sleep(chunkTick)
 	}
 }
 
-// Close ends every link and waits. Afterwards no lent memory is touched and the handler is not called.
-func (e *Endpoint) Close() error {
-	e.mu.Lock()
-	first := e.ctx.Err() == nil
-	e.cancel()
-	for _, p := range e.peers {
-		if p.bundle != nil {
-			p.bundle.end()
-		}
-	}
-	e.mu.Unlock()
-	var err error
-	if first {
+// Close ends every link and waits. Afterwards no lent memory is touched and the handler is not called. It may be repeated.
+func (e *Endpoint) Close() (err error) {
+	e.closing.Do(func() {
+		e.cancel()
+		e.eachBundle((*bundle).end)
 		err = e.tcp.Close()
-	}
-	e.workers.Wait()
-	if first {
+		e.workers.Wait()
 		err = errors.Join(err, e.quic.Close())
-	}
+	})
 	return err
 }
 
 // Advertise sets the addresses that this node states in its handshakes, for peers that have not heard of it otherwise.
 func (e *Endpoint) Advertise(addresses []netip.AddrPort) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.advertised = slices.Clone(addresses)
+	addresses = slices.Clone(addresses)
+	e.advertised.Store(&addresses)
 }
 
-// SetPeer says where a node listens, best address first.
-func (e *Endpoint) SetPeer(name string, addresses []netip.AddrPort) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.peer(name).setAddresses(addresses)
-}
-
-// Forget drops what is known of a node, unless its bundle is in use.
-func (e *Endpoint) Forget(name string) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if p := e.peers[name]; p != nil && (p.bundle == nil || p.bundle.dormant()) {
-		if p.bundle != nil {
-			p.bundle.end()
-		}
-		delete(e.peers, name)
-	}
-}
-
-// Send queues a copy of msg for the peer. It leaves with Flush, or within 10 ms.
+// Send queues a copy of msg for the peer. It leaves with Flush, or within 50 ms.
 func (e *Endpoint) Send(peer string, msg []byte) {
 	e.use(peer, func(b *bundle, now time.Time) { b.send(now, msg) })
 }
@@ -257,52 +215,8 @@ func (e *Endpoint) InFlight(peer string) (bytes int64) {
 	return bytes
 }
 
-// Open dials the links to the peer in the background, so that a first transfer finds them up.
-func (e *Endpoint) Open(peer string) {
-	e.use(peer, func(b *bundle, now time.Time) { b.open(now) })
-}
-
 // Backlog returns how many bytes of messages the peer has not acknowledged. At 64 MiB the bundle fails.
 func (e *Endpoint) Backlog(peer string) (bytes int) {
 	e.ifOpen(peer, func(b *bundle) { bytes = b.control.Backlog() })
 	return bytes
-}
-
-// use runs f on the peer's bundle, which it opens if need be.
-func (e *Endpoint) use(name string, f func(*bundle, time.Time)) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.ctx.Err() == nil {
-		b, now := e.bundleFor(e.peer(name)), awake.Now()
-		f(b, now)
-		b.touch(now)
-	}
-}
-
-func (e *Endpoint) ifOpen(name string, f func(*bundle)) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if p := e.peers[name]; p != nil && p.bundle != nil {
-		f(p.bundle)
-	}
-}
-
-func (e *Endpoint) peer(name string) *peer {
-	p := e.peers[name]
-	if p == nil {
-		p = &peer{name: name, mtuChecks: map[route]mtuCheck{}}
-		e.peers[name] = p
-	}
-	return p
-}
-
-func (p *peer) setAddresses(addresses []netip.AddrPort) {
-	if slices.Equal(p.addresses, addresses) {
-		return
-	}
-	p.addresses = slices.Clone(addresses)
-	if p.bundle != nil {
-		p.bundle.paths.surveyed = time.Time{}
-		p.bundle.poke()
-	}
 }

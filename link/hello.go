@@ -7,13 +7,14 @@ import (
 	"io"
 	"net/netip"
 
+	"p2pd/internal/stripe"
 	"p2pd/internal/version"
 	"p2pd/internal/wire"
 )
 
 const (
-	// The versions of the link protocol that this build speaks.
-	minVersion, maxVersion = 1, 1
+	// The versions of the wire protocol that this build speaks.
+	minVersion, maxVersion = 2, 2
 
 	// maxHello has room for long names and dozens of addresses.
 	maxHello = 4 << 10
@@ -22,8 +23,11 @@ const (
 	maxReason = 400
 
 	// controlTag is the tag of a bundle's control link. Data links have the others:
-	// odd when dialled by the node whose name sorts first, and even when dialled by its peer.
+	// odd if the node whose name sorts first sends the chunks, and even if its peer does.
 	controlTag = 0
+
+	// maxTag leaves each direction room to open new links before it has closed those that they replace.
+	maxTag = 4 * stripe.MaxLinks
 )
 
 // verdict is the acceptor's answer.
@@ -53,7 +57,7 @@ type hello struct {
 	verdict verdict
 	reason  string
 
-	release string // for `p2pd doctor`; empty if the speaker does not say
+	release string // for `p2pd doctor`
 }
 
 func (h hello) encode() []byte {
@@ -64,11 +68,14 @@ func (h hello) encode() []byte {
 	return wire.Writer(nil).Bytes(body)
 }
 
-// versionError means that the two ends share no version.
+// versionError means that the two ends share no version. It holds the peer's.
 type versionError struct{ min, max int }
 
 func (e versionError) Error() string {
-	return fmt.Sprintf("the peer speaks link protocol %d to %d, and this node %d to %d", e.min, e.max, minVersion, maxVersion)
+	if e.max < minVersion {
+		return fmt.Sprintf("the peer speaks wire protocol %d, and this node needs %d: upgrade p2pd on the peer", e.max, minVersion)
+	}
+	return fmt.Sprintf("the peer needs wire protocol %d, and this node speaks %d: upgrade p2pd on this node", e.min, maxVersion)
 }
 
 func readHello(from io.Reader) (hello, error) {
@@ -91,26 +98,39 @@ func readHello(from io.Reader) (hello, error) {
 	}
 	h.node, h.incarnation, h.bundle, h.peerNode, h.peerBundle = r.Text(), r.U64(), r.U64(), r.Text(), r.U64()
 	h.tag, h.generation, h.plaintext, h.addresses = r.Int(), r.U64(), r.Bool(), r.Addresses()
-	h.verdict, h.reason = verdict(r.U8()), r.Text()
+	h.verdict, h.reason, h.release = verdict(r.U8()), r.Text(), r.Text()
 	if r.Err() == nil && (h.node == "" || h.tag < 0) {
 		return hello{}, errors.New("hello has no node or no tag")
 	}
-	err := r.Err()
-	h.release = r.Text() // it is optional
-	return h, err
+	return h, r.Err()
 }
 
-func writeHello(c conn, h hello) error {
-	if _, err := c.Write(h.encode()); err != nil {
-		return err
-	}
-	return c.Flush()
-}
-
-// introduce fills in what every hello from this node says. It needs e.mu.
+// introduce fills in what every hello from this node says.
 func (e *Endpoint) introduce() hello {
-	return hello{
-		minVersion: minVersion, maxVersion: maxVersion,
-		node: e.config.Node, incarnation: e.config.Incarnation, addresses: e.advertised, release: version.Release,
+	h := hello{minVersion: minVersion, maxVersion: maxVersion, node: e.config.Node, incarnation: e.config.Incarnation, release: version.Release}
+	addresses := e.advertised.Load()
+	if addresses != nil {
+		h.addresses = *addresses
 	}
+	return h
+}
+
+// begin turns a conn whose hellos have agreed into the one that the link uses.
+//
+// A data link may leave TLS here, and crypto/tls must not have read past the other end's hello. The dialler is silent
+// until it has the answer. The acceptor is silent from then until the dialler's first byte, which is sent for that purpose.
+func begin(c conn, agreed hello, dialled bool) (conn, error) {
+	if agreed.tag == controlTag {
+		return c, nil
+	}
+	if agreed.plaintext {
+		c = plaintext(c)
+	}
+
+	first := []byte{0}
+	if dialled {
+		return c, writeFrame(c, first)
+	}
+	_, err := io.ReadFull(c, first)
+	return c, err
 }

@@ -13,14 +13,14 @@ import (
 // Role is what a link carries.
 type Role string
 
-// A node sends chunks only on data links that it dialled, so it alone chooses their number, paths and congestion control.
+// A data link carries chunks one way, so their sender alone chooses how many it uses.
 const (
 	Control  Role = "control"
 	Outgoing Role = "out"
 	Incoming Role = "in"
 )
 
-// link is one connection in a bundle. Endpoint.mu guards it, but for conn, lease and batch.
+// link is one connection in a bundle. The peer's lock guards it, but for conn, lease, and what writing guards.
 type link struct {
 	bundle     *bundle
 	conn       conn
@@ -30,8 +30,9 @@ type link struct {
 	plaintext  bool
 	transport  Transport
 	rtt        time.Duration
-	path       *path        // nil if the peer dialled
-	lane       *stripe.Lane // for Outgoing
+	path       *path           // nil if the peer dialled
+	lane       *stripe.Lane    // for Outgoing
+	receipts   stripe.Receipts // for Incoming
 
 	lease lease
 	wake  chan struct{}
@@ -39,8 +40,9 @@ type link struct {
 	ended bool
 
 	// A control link is written by its goroutine, or by Endpoint.Flush.
-	writing sync.Mutex // guards batch, and the conn's writing half
+	writing sync.Mutex // guards batch, riding and the conn's writing half
 	batch   []byte
+	riding  []heldReceipt
 
 	sent, received counters // as on the wire
 	saved          int64
@@ -61,9 +63,19 @@ func (l *link) Wake() {
 // Evict implements stripe.Evictor.
 func (l *link) Evict() { l.lease.revoke() }
 
-// attach places a link whose handshake is done, by its tag alone. It needs Endpoint.mu.
+// roleOf returns what the link with a tag carries, seen from this end. Who dialled it does not matter.
+func (b *bundle) roleOf(tag int) Role {
+	switch {
+	case tag == controlTag:
+		return Control
+	case tag%2 == b.side():
+		return Outgoing
+	}
+	return Incoming
+}
+
+// attach places a link whose handshake is done, by its tag alone. p is nil if the peer dialled.
 func (b *bundle) attach(c conn, h hello, p *path) {
-	now, e := awake.Now(), b.endpoint
 	b.generation = max(b.generation, h.generation)
 	rival := b.links[h.tag]
 	if b.ended || rival != nil && rival.generation >= h.generation {
@@ -73,28 +85,31 @@ func (b *bundle) attach(c conn, h hello, p *path) {
 	if rival != nil {
 		b.detach(rival, nil)
 	}
-	if h.plaintext {
-		c = plaintext(c)
+
+	now, info := awake.Now(), c.describe()
+	l := &link{
+		bundle: b, conn: c, role: b.roleOf(h.tag), tag: h.tag, generation: h.generation, plaintext: h.plaintext,
+		transport: info.transport, rtt: info.minRTT, path: p, heard: now, wake: make(chan struct{}, 1),
 	}
-	_ = c.SetDeadline(time.Time{}) // a conn that refuses is closed, which its reader will find
-	l := &link{bundle: b, conn: c, tag: h.tag, generation: h.generation, plaintext: h.plaintext, path: p, heard: now}
-	info := c.describe()
-	l.wake, l.transport, l.rtt = make(chan struct{}, 1), info.transport, info.minRTT
+	if p != nil {
+		l.rtt = p.rtt
+	}
 	b.links[l.tag] = l
-	switch {
-	case l.tag == controlTag:
-		l.role, b.controlLink, b.controlSince = Control, l, now
+
+	switch l.role {
+	case Control:
+		b.controlLink, b.controlSince = l, now
 		b.control.Rewind()
+		b.rewindReceipts(now)
 		l.Wake()
 		l.run(l.writeControl, l.readControl)
-	case p != nil:
-		l.role, l.lane = Outgoing, b.scheduler.AddLane(now, l, p.rtt)
+	case Outgoing:
+		l.lane = b.scheduler.AddLane(now, l, l.rtt)
 		l.lane.Observe = l.trace
 		l.run(l.writeChunks, l.readReceipts)
-	default:
-		l.role = Incoming
+	case Incoming:
 		b.incoming++
-		e.incoming++
+		b.endpoint.incoming.Add(1)
 		l.run(l.readChunks)
 	}
 	b.touch(now)
@@ -102,21 +117,23 @@ func (b *bundle) attach(c conn, h hello, p *path) {
 
 // run starts the link's goroutines. The first to fail ends the link.
 func (l *link) run(loops ...func() error) {
-	e := l.bundle.endpoint
+	b := l.bundle
 	for _, loop := range loops {
-		e.workers.Go(func() {
+		b.endpoint.workers.Go(func() {
 			err := loop()
-			e.mu.Lock()
-			defer e.mu.Unlock()
 			if errors.Is(err, io.EOF) {
 				err = nil // the peer closed it, between frames
 			}
-			l.bundle.detach(l, err)
+
+			b.peer.mu.Lock()
+			defer b.peer.mu.Unlock()
+			b.detach(l, err)
+			b.tickWithin(awake.Now(), chunkTick)
 		})
 	}
 }
 
-// detach closes a link, for a cause or, if that is nil, by choice. It needs Endpoint.mu.
+// detach closes a link, for a cause or, if that is nil, by choice. It needs the peer's lock.
 func (b *bundle) detach(l *link, cause error) {
 	if l.ended {
 		return
@@ -134,7 +151,7 @@ func (b *bundle) detach(l *link, cause error) {
 		b.scheduler.RemoveLane(now, l.lane)
 	case Incoming:
 		b.incoming--
-		e.incoming--
+		e.incoming.Add(-1)
 	}
 	if cause != nil {
 		b.trouble = cause
@@ -146,21 +163,13 @@ func (b *bundle) detach(l *link, cause error) {
 	}
 }
 
-// report applies an event to the bundle under the lock, and then lets it call the handler, in order with all other events.
-// It does neither for a link that has ended.
-func (l *link) report(apply func(now time.Time) error, tell func(Handler)) error {
-	e := l.bundle.endpoint
-	e.deliver.Lock()
-	defer e.deliver.Unlock()
-	e.mu.Lock()
-	err := io.EOF
-	if !l.ended {
-		l.heard = awake.Now()
-		err = apply(l.heard)
+// hear applies, under the peer's lock, something that has come on the link. It returns io.EOF if the link has ended.
+func (l *link) hear(apply func(now time.Time) error) error {
+	l.bundle.peer.mu.Lock()
+	defer l.bundle.peer.mu.Unlock()
+	if l.ended {
+		return io.EOF
 	}
-	e.mu.Unlock()
-	if err == nil {
-		tell(e.handler)
-	}
-	return err
+	l.heard = awake.Now()
+	return apply(l.heard)
 }

@@ -33,12 +33,10 @@ type Savings struct{ Original, Saved int64 }
 
 // Savings covers links that have closed, too.
 func (e *Endpoint) Savings() Savings {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return e.savings
+	return Savings{Original: e.original.Load(), Saved: e.saved.Load()}
 }
 
-// squeezes needs Endpoint.mu.
+// squeezes needs the peer's lock.
 func (l *link) squeezes(now time.Time) bool {
 	b, e := l.bundle, l.bundle.endpoint
 	if e.config.Compress != Auto {
@@ -54,8 +52,8 @@ func (l *link) wireIsSlow(now time.Time) bool {
 		return true
 	}
 	rate := l.conn.describe().deliveryRate
-	e.mu.Lock()
-	defer e.mu.Unlock()
+	b.peer.mu.Lock()
+	defer b.peer.mu.Unlock()
 	return b.squeeze.Outruns(now, rate)
 }
 
@@ -64,16 +62,14 @@ func (e *Endpoint) strained() bool {
 	return e.config.Compress == Off || e.config.Compress == Auto && e.headroom.Spare() < stripe.LeastSpare
 }
 
-// measureHeadroom reads the kernel's counters outside the lock.
-func (b *bundle) measureHeadroom() {
-	e := b.endpoint
-	e.mu.Lock()
-	moving := b.scheduler.Len() > 0 || b.landing.Len() > 0
-	e.mu.Unlock()
-	if moving && e.config.Compress == Auto {
-		if err := e.headroom.Sample(); err != nil {
-			e.warnings.Warn("cannot tell how busy the processors are, so nothing is compressed", "cause", err)
-		}
+// measureHeadroom reads the kernel's counters, so no lock may be held.
+func (e *Endpoint) measureHeadroom() {
+	if e.config.Compress != Auto {
+		return
+	}
+	err := e.headroom.Sample()
+	if err != nil {
+		e.warnings.Warn("cannot tell how busy the processors are, so nothing is compressed", "cause", err)
 	}
 }
 
@@ -108,11 +104,13 @@ func (l *link) writePacked(attempt stripe.Attempt) (whole bool, err error) {
 		_, err = l.conn.Write(framed)
 		buffer.Free()
 	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
+	b.peer.mu.Lock()
+	defer b.peer.mu.Unlock()
 	saved := int64(max(0, done-wire))
 	l.sent.add(wire)
-	l.saved, e.savings = l.saved+saved, Savings{e.savings.Original + int64(done), e.savings.Saved + saved}
+	l.saved += saved
+	e.original.Add(int64(done))
+	e.saved.Add(saved)
 	if whole && err == nil {
 		l.lane.Shrank(int64(wire))
 		b.squeeze.Timed(awake.Now(), done, spent)

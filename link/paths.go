@@ -24,7 +24,7 @@ const (
 	quietSurvey = 10 * time.Second
 )
 
-// path is a route and what became of trying it. Endpoint.mu guards it, but for the route, which is constant.
+// path is a route and what became of trying it. The peer's lock guards it, but for the route, which is constant.
 type path struct {
 	route
 	rtt        time.Duration // the least seen
@@ -123,7 +123,7 @@ func (ps *paths) diagnosis() error {
 		switch {
 		case descriptors.Reported(p.err.Error()):
 			return 4
-		case errors.Is(p.err, errNoAnswer), errors.Is(p.err, errWrongKey) && p.proven:
+		case errors.Is(p.err, errNoAnswer), errors.As(p.err, &versionError{}), errors.Is(p.err, errWrongKey) && p.proven:
 			return 3
 		case p.proven:
 			return 2

@@ -136,9 +136,7 @@ func (e *Endpoint) probeTCP(ctx context.Context, r route, packetSize int) (p pro
 	_ = socket.SetDeadline(time.Now().Add(min(probe.Patience+probeRounds*rtt, maxProbeTime))) // it fails only once closed
 
 	secure := tls.Client(socket, e.identity.Load().tlsConfig())
-	e.mu.Lock()
 	h := e.introduce()
-	e.mu.Unlock()
 	var reply hello
 	if _, err = secure.Write(h.encode()); err == nil {
 		reply, err = readHello(secure)

@@ -136,10 +136,9 @@ func (c *quicConn) open(stream *quic.Stream, err error) error {
 	return err
 }
 
-func (c *quicConn) Read(p []byte) (int, error)    { return c.stream.Read(p) }
-func (c *quicConn) Write(p []byte) (int, error)   { return c.out.Write(p) }
-func (c *quicConn) Flush() error                  { return c.out.Flush() }
-func (c *quicConn) SetDeadline(t time.Time) error { return c.stream.SetDeadline(t) }
+func (c *quicConn) Read(p []byte) (int, error)  { return c.stream.Read(p) }
+func (c *quicConn) Write(p []byte) (int, error) { return c.out.Write(p) }
+func (c *quicConn) Flush() error                { return c.out.Flush() }
 
 func (c *quicConn) readLent(l *lease, p []byte) (int, error) {
 	if c.in == nil {

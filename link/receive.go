@@ -2,9 +2,9 @@ package link
 
 // How a chunk arrives:
 //
-//	readChunks  its header names the memory that was lent for it, and this link becomes its one writer
-//	readBody    the bytes go straight there, or through the codec, or nowhere if the chunk is unwanted or the link is evicted
-//	readChunk   the trailer vouches for them; a receipt goes back, and the handler hears of it
+//	begin     its header names the memory that was lent for it, or the handler is asked; this link becomes its one writer
+//	readBody  the bytes go straight there, or through the codec, or nowhere if the chunk is unwanted or the link is evicted
+//	finish    the trailer has vouched for them; a receipt goes back or is held, and the handler hears of it
 
 import (
 	"errors"
@@ -34,82 +34,127 @@ type chunkReader struct {
 	own            lease // for buffers, which nobody takes back
 }
 
+// arrival is a chunk that is being read.
+type arrival struct {
+	chunkHeader
+	begun   time.Time
+	memory  []byte // nil if the bytes are discarded
+	refused bool   // the handler wants it, and has lent no memory
+	intact  bool
+	garbled bool
+}
+
 func (l *link) readChunks() error {
 	r := chunkReader{link: l, frame: make([]byte, chunkHeaderSize)}
 	for {
-		if _, err := io.ReadFull(l.conn, r.frame); err != nil {
-			return err
-		}
-		header, err := parseChunkHeader(r.frame)
-		if err == nil {
-			err = r.readChunk(header)
-		}
+		err := r.readChunk()
 		if err != nil {
 			return err
 		}
 	}
 }
 
-func (r *chunkReader) readChunk(header chunkHeader) error {
-	b, e := r.bundle, r.bundle.endpoint
-	e.mu.Lock()
-	unexpected := !r.ended && !b.landing.Expects(header.key)
-	e.mu.Unlock()
-	wanted := unexpected && e.handler.Arriving(b.peer.name, header.key, header.length)
-	memory, expected, err := r.begin(header)
+func (r *chunkReader) readChunk() error {
+	_, err := io.ReadFull(r.conn, r.frame)
 	if err != nil {
 		return err
 	}
-	var landed, done bool
-	begun := r.answered
-	intact, err := r.readBody(memory, header)
-	unused := missed
-	if errors.Is(err, errGarbled) {
-		unused, err = garbled, nil
-	}
-	if err == nil {
-		err = r.report(func(now time.Time) error {
-			r.received.add(r.wire)
-			landed, done = b.landing.End(r.link, header.key, intact)
-			r.trace(stripe.Trip{Key: header.key, Size: int64(header.length), Attempt: header.attempt, Counted: landed, Put: begun, Assigned: begun, Begun: begun, Ended: now})
-			return nil
-		}, func(h Handler) {
-			if landed {
-				h.Landed(b.peer.name, header.key)
-			}
-		})
-	}
-	switch {
-	case err != nil:
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		b.landing.End(r.link, header.key, false)
+	header, err := parseChunkHeader(r.frame)
+	if err != nil {
 		return err
-	case wanted && !expected:
-		return r.answer(noMemory)
-	case done:
-		return r.answer(settled)
 	}
-	return r.answer(unused)
+	a, err := r.begin(header)
+	if err != nil {
+		return err
+	}
+
+	a.intact, err = r.readBody(a.memory, header)
+	a.garbled = errors.Is(err, errGarbled)
+	if err == nil || a.garbled {
+		err = r.finish(a)
+	}
+	if err != nil {
+		r.bundle.peer.mu.Lock()
+		defer r.bundle.peer.mu.Unlock()
+		r.bundle.landing.End(r.link, header.key, false)
+	}
+	return err
 }
 
-func (r *chunkReader) begin(header chunkHeader) (memory []byte, expected bool, err error) {
-	b, e := r.bundle, r.bundle.endpoint
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if r.ended {
-		return nil, false, io.EOF
+func (r *chunkReader) begin(header chunkHeader) (arrival, error) {
+	b, a := r.bundle, arrival{chunkHeader: header}
+	var expected bool
+	claim := func(now time.Time) (err error) {
+		r.lease.renew()
+		r.answered, a.begun = now, now
+		expected = b.landing.Expects(header.key)
+		a.memory, err = b.landing.Begin(r.link, header.key, header.attempt, header.length)
+		return err
 	}
-	r.lease.renew()
-	r.answered = awake.Now()
-	r.heard = r.answered
-	memory, err = b.landing.Begin(r.link, header.key, header.attempt, header.length)
-	return memory, b.landing.Expects(header.key), err
+
+	err := r.hear(claim)
+	if err != nil || expected {
+		return a, err
+	}
+
+	wanted := b.endpoint.handler.Arriving(b.peer.name, header.key, header.length)
+	err = r.hear(claim)
+	a.refused = wanted && !expected
+	return a, err
+}
+
+func (r *chunkReader) finish(a arrival) error {
+	b := r.bundle
+	var landed, answerNow bool
+	var kind receiptKind
+	var receipt stripe.Receipt
+	err := r.hear(func(now time.Time) error {
+		var done bool
+		landed, done = b.landing.End(r.link, a.key, a.intact)
+		kind = a.receiptKind(done)
+
+		// It is held before the handler hears of it, so that it rides with whatever the handler says.
+		receipt, answerNow = r.receipts.Add(now, kind.outcome(), a.prompt || !b.canHoldReceipts(), a.answered)
+		if !answerNow {
+			b.hold(now)
+		}
+
+		r.received.add(r.wire)
+		r.trace(stripe.Trip{Key: a.key, Size: int64(a.length), Attempt: a.attempt, Counted: landed, Put: a.begun, Assigned: a.begun, Begun: a.begun, Ended: now})
+		b.lastArrival = now
+		b.tickWithin(now, chunkTick)
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+
+	if landed {
+		b.endpoint.handler.Landed(b.peer.name, a.key)
+	}
+	if answerNow {
+		return r.answer(kind, receipt.Number)
+	}
+	return nil
+}
+
+// receiptKind takes whether the chunk needs no further copy.
+func (a arrival) receiptKind(done bool) receiptKind {
+	switch {
+	case a.refused:
+		return noMemory
+	case done:
+		return settled
+	case a.garbled:
+		return garbled
+	}
+	return missed
 }
 
 // readBody consumes a chunk's bytes and trailer, and reports whether memory now holds the chunk.
 func (r *chunkReader) readBody(memory []byte, header chunkHeader) (intact bool, err error) {
-	if r.wire = 0; header.packed {
+	r.wire = 0
+	if header.packed {
 		intact, err = r.readPacked(memory, header.length)
 	} else {
 		intact, err = r.readPlain(memory, header.length, &r.lease)
@@ -118,7 +163,8 @@ func (r *chunkReader) readBody(memory []byte, header chunkHeader) (intact bool, 
 	if err != nil && !undecoded {
 		return false, err
 	}
-	if _, err := io.ReadFull(r.conn, r.frame[:chunkTrailerSize]); err != nil {
+	_, err = io.ReadFull(r.conn, r.frame[:chunkTrailerSize])
+	if err != nil {
 		return false, err
 	}
 	trailer, err := parseChunkTrailer(r.frame[:chunkTrailerSize])
@@ -138,11 +184,12 @@ func (r *chunkReader) readPlain(memory []byte, length int, under *lease) (intact
 		} else {
 			n, err = r.discard(length - read)
 		}
-		if read += n; errors.Is(err, fdio.ErrRevoked) {
+		read += n
+		if errors.Is(err, fdio.ErrRevoked) {
 			memory, err = nil, nil
 		}
 		if err == nil && awake.Since(r.answered) > pulseInterval {
-			err = r.answer(pulse)
+			err = r.answer(pulse, 0)
 		}
 		if err != nil {
 			return false, err
@@ -157,14 +204,4 @@ func (r *chunkReader) discard(most int) (int, error) {
 		r.scratch = make([]byte, discardStep)
 	}
 	return r.conn.Read(r.scratch[:min(most, discardStep)])
-}
-
-func (r *chunkReader) answer(kind receipt) error {
-	if r.answered = awake.Now(); r.bundle.endpoint.strained() {
-		kind |= strainedFlag
-	}
-	if _, err := r.conn.Write(kind.encode(r.frame)); err != nil {
-		return err
-	}
-	return r.conn.Flush()
 }

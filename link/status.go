@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"p2pd/internal/awake"
@@ -123,12 +124,26 @@ func (ps *paths) problem(p *path) string {
 	return ""
 }
 
-func (e *Endpoint) eachBundle(f func(*bundle)) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	for _, p := range e.peers {
-		if p.bundle != nil {
-			f(p.bundle)
-		}
+// frameCounts counts the frames that an endpoint has sent.
+type frameCounts struct{ messages, acks, heartbeats, receipts, chunks atomic.Int64 }
+
+func (f *frameCounts) countSegment(s stripe.Segment) {
+	switch {
+	case s.Seq == 0:
+		f.acks.Add(1)
+	case s.IsHeartbeat():
+		f.heartbeats.Add(1)
+	default:
+		f.messages.Add(1)
+	}
+}
+
+// Frames returns how many frames the endpoint has sent, by kind. On control links the kinds are "message", "heartbeat"
+// and "ack", which is a segment with only an acknowledgement or receipts. On data links they are "chunk" and "receipt".
+func (e *Endpoint) Frames() map[string]int64 {
+	f := &e.frames
+	return map[string]int64{
+		"message": f.messages.Load(), "heartbeat": f.heartbeats.Load(), "ack": f.acks.Load(),
+		"chunk": f.chunks.Load(), "receipt": f.receipts.Load(),
 	}
 }

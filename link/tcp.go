@@ -119,8 +119,6 @@ func (c *tcpConn) writeLent(l *lease, p []byte, backing stripe.Backing) (int, er
 	return c.WritePart(l, p, backing.File, backing.Offset)
 }
 
-func (c *tcpConn) SetDeadline(t time.Time) error { return c.socket.SetDeadline(t) }
-
 func (c *tcpConn) Close() error { return c.socket.Close() }
 
 func (c *tcpConn) describe() connInfo {

@@ -6,7 +6,6 @@ import (
 	"net"
 	"os"
 	"sync"
-	"time"
 
 	"p2pd/internal/fdio"
 	"p2pd/internal/stripe"
@@ -151,15 +150,12 @@ func (c *tlsConn) writeLent(l *lease, p []byte, _ stripe.Backing) (int, error) {
 	}
 }
 
-func (c *tlsConn) SetDeadline(t time.Time) error { return c.under.tcp.SetDeadline(t) }
-
 // Close sends no close_notify, which could block. Frames have lengths, so truncation shows anyway.
 func (c *tlsConn) Close() error { return c.under.tcp.Close() }
 
 func (c *tlsConn) describe() connInfo { return c.under.tcp.describe() }
 
-// plaintext drops TLS after the two hellos. Neither end sends more until it has read the
-// other's hello and the acceptor has answered, so crypto/tls cannot have read past the boundary.
+// plaintext drops TLS after the two hellos.
 func plaintext(c conn) conn {
 	if secure, ok := c.(*tlsConn); ok {
 		return secure.under.tcp

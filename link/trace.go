@@ -15,7 +15,7 @@ type Crossing struct {
 	Interface string
 }
 
-// trace needs Endpoint.mu.
+// trace needs the peer's lock.
 func (l *link) trace(trip stripe.Trip) {
 	if tell := l.bundle.endpoint.config.Trace; tell != nil {
 		crossing := Crossing{Trip: trip, Peer: l.bundle.peer.name, Tag: l.tag, Role: l.role, Transport: l.transport}

@@ -36,32 +36,40 @@ func (b *bundle) width() int {
 	return min(max(b.growth.Links(), working), e.fairShare())
 }
 
-func (e *Endpoint) fairShare() int { return max(1, maxOutgoing/max(1, e.senders)) }
+func (e *Endpoint) fairShare() int { return max(1, maxOutgoing/max(1, int(e.senders.Load()))) }
 
 func (b *bundle) setSending(sending bool) {
 	switch {
 	case sending && !b.sending:
-		b.endpoint.senders++
+		b.endpoint.senders.Add(1)
 		b.sendingSince = awake.Now()
 	case !sending && b.sending:
-		b.endpoint.senders--
+		b.endpoint.senders.Add(-1)
 		b.demand = 0
 	}
 	b.sending = sending
 }
 
+// wantsDataLinks reports whether links that are missing should be dialled now.
+func (b *bundle) wantsDataLinks(now time.Time) bool {
+	return b.scheduler.Len() > 0 || now.Sub(b.lastPut) < chunkLinger || b.opening != notOpened
+}
+
 // tendData opens, replaces and closes data links.
 func (b *bundle) tendData(now time.Time) {
-	busy := b.scheduler.Len() > 0
-	b.setSending(busy || b.sending && now.Sub(b.lastPut) < b.endpoint.config.Idle)
+	b.tendOpening(now)
+	recent := now.Sub(later(b.lastPut, b.openedAt)) < b.endpoint.config.Idle
+	b.setSending(b.scheduler.Len() > 0 || recent && b.demand > 0)
+	b.receiptsInDoubt = false
 	if !b.sending && len(b.links) == 1 && b.controlLink != nil {
 		return
 	}
+
 	b.scheduler.Tick(now)
 	width := min(b.width(), b.demand) // a link with no chunk to carry is not worth its handshake
 	b.paths.allot(width)
 	serving := b.prune(now)
-	if !b.sending || now.Sub(b.lastPut) > busyLinger && !busy {
+	if !b.sending || !b.wantsDataLinks(now) {
 		return
 	}
 	probing := b.probe(now)
@@ -88,28 +96,37 @@ func (b *bundle) prune(now time.Time) map[*path]int {
 		switch l := b.links[tag]; l.role {
 		case Control:
 		case Incoming:
-			// Its dialler closes it when idle, unless the path is gone.
+			// Its sender closes it when idle, unless the path is gone.
 			if now.Sub(l.heard) > 2*b.endpoint.config.Idle+b.endpoint.config.Grace {
 				b.detach(l, nil)
 			}
 		case Outgoing:
-			since, waiting := l.lane.Waiting()
-			// A path that refuses new links keeps those that it has, for as long as they work.
-			if serving[l.path] >= l.path.share && (l.path.err == nil || !b.sending) {
-				l.lane.Retire()
-			}
-			switch {
-			case waiting && now.Sub(later(since, l.heard)) > silenceLimit+3*l.path.rtt:
-				l.path.failed(now, errSilent)
-				b.detach(l, errSilent)
-			case !l.lane.Retired():
-				serving[l.path]++
-			case !waiting:
-				b.detach(l, nil)
-			}
+			b.pruneOutgoing(now, l, serving)
 		}
 	}
 	return serving
+}
+
+func (b *bundle) pruneOutgoing(now time.Time, l *link, serving map[*path]int) {
+	// A path that refuses new links keeps those that it has, for as long as they work. So does a peer that dialled them.
+	surplus := l.path != nil && l.path.err == nil && serving[l.path] >= l.path.share
+	if surplus || !b.sending && l.path != nil {
+		l.lane.Retire()
+	}
+	b.receiptsInDoubt = b.receiptsInDoubt || l.lane.Stalled()
+
+	since, waiting := l.lane.Waiting()
+	switch {
+	case waiting && now.Sub(later(since, l.heard)) > silenceLimit+3*l.rtt:
+		if l.path != nil {
+			l.path.failed(now, errSilent)
+		}
+		b.detach(l, errSilent)
+	case !l.lane.Retired():
+		serving[l.path]++
+	case !waiting:
+		b.detach(l, nil)
+	}
 }
 
 // probe tries each path that is not known to work and is due, and reports whether any try is under way.
@@ -135,22 +152,4 @@ func (b *bundle) observe(now time.Time, complete bool) {
 		}
 	}
 	b.growth.Observe(o)
-}
-
-// open asks for the links that a first transfer would.
-func (b *bundle) open(now time.Time) {
-	if b.controlLink == nil {
-		b.send(now, nil)
-	}
-	b.setSending(true)
-	b.lastPut, b.demand = now, max(b.demand, stripe.InitialLinks)
-	b.poke()
-}
-
-// roundTrip returns that of the control link, or 0 if there is none.
-func (b *bundle) roundTrip() time.Duration {
-	if b.controlLink == nil {
-		return 0
-	}
-	return b.controlLink.rtt
 }

@@ -31,68 +31,68 @@ type Backing struct {
 	Offset int64
 }
 
-// parcel is a chunk's state from Put until the last copy of it has been accounted for.
-type parcel struct {
+// chunk is the state of a Chunk from Put until the last copy of it has been accounted for.
+type chunk struct {
 	Chunk
 	put      time.Time
 	attempts uint32
 	copies   int // flights that point here
-	hopes    int // those of them that are not abandoned
+	live     int // those of them that are not abandoned
 	queued   bool
 	done     bool
 }
 
-// backlog orders the chunks that wait for a lane: resends first, then the flow that has been served least.
+// backlog orders the chunks that wait for a lane: resends first, then the share that has been served least.
 type backlog struct {
-	resends fifo.Queue[*parcel]
-	flows   []*flow
-	spare   []*flow
+	resends fifo.Queue[*chunk]
+	shares  []*share
+	spare   []*share
 }
 
-type flow struct {
-	id      uint64
-	served  int64
-	parcels fifo.Queue[*parcel]
+type share struct {
+	id     uint64
+	served int64
+	chunks fifo.Queue[*chunk]
 }
 
-func (b *backlog) push(p *parcel) {
+func (b *backlog) push(p *chunk) {
 	p.queued = true
 	if p.attempts > 0 {
 		b.resends.Push(p)
 		return
 	}
-	for _, f := range b.flows {
+	for _, f := range b.shares {
 		if f.id == p.Share {
-			f.parcels.Push(p)
+			f.chunks.Push(p)
 			return
 		}
 	}
 	f := reuse(&b.spare)
 	f.id, f.served = p.Share, 0
-	if len(b.flows) > 0 {
-		f.served = b.flows[b.neediest()].served
+	if len(b.shares) > 0 {
+		f.served = b.shares[b.neediest()].served
 	}
-	f.parcels.Push(p)
-	b.flows = append(b.flows, f)
+	f.chunks.Push(p)
+	b.shares = append(b.shares, f)
 }
 
 func (b *backlog) neediest() int {
 	best := 0
-	for i, f := range b.flows {
-		if f.served < b.flows[best].served {
+	for i, f := range b.shares {
+		if f.served < b.shares[best].served {
 			best = i
 		}
 	}
 	return best
 }
 
-// peek returns the parcel that pop would remove, or nil.
-func (b *backlog) peek() *parcel {
+// peek returns the chunk that pop would remove, or nil.
+func (b *backlog) peek() *chunk {
 	switch {
 	case b.resends.Len() > 0:
 		return *b.resends.At(0)
-	case len(b.flows) > 0:
-		return *b.flows[b.neediest()].parcels.At(0)
+	case len(b.shares) > 0:
+		return *b.shares[b.neediest()].chunks.At(0)
 	}
 	return nil
 }
@@ -103,12 +103,12 @@ func (b *backlog) pop() {
 		return
 	}
 	i := b.neediest()
-	f := b.flows[i]
-	p := f.parcels.Pop()
+	f := b.shares[i]
+	p := f.chunks.Pop()
 	p.queued = false
 	f.served += int64(len(p.Data))
-	if f.parcels.Len() == 0 {
-		b.flows = slices.Delete(b.flows, i, i+1)
+	if f.chunks.Len() == 0 {
+		b.shares = slices.Delete(b.shares, i, i+1)
 		b.spare = append(b.spare, f)
 	}
 }

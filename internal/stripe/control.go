@@ -34,6 +34,9 @@ type Segment struct {
 	Data []byte
 }
 
+// IsHeartbeat reports whether the segment is an empty message.
+func (s Segment) IsHeartbeat() bool { return s.Seq != 0 && len(s.Data) == 0 }
+
 // Control makes one reliable, ordered stream of messages out of a series of
 // links, each of which is ordered but may end at any point.
 type Control struct {
@@ -43,9 +46,10 @@ type Control struct {
 	progress time.Time // when the oldest of unacked began to wait
 	lastSeq  uint64
 
-	received uint64
-	ackOwed  bool
-	partial  []byte
+	received  uint64
+	owed      int // what the segments that await our acknowledgement are charged
+	owedSince time.Time
+	partial   []byte
 }
 
 // Send queues a copy of msg. An empty message is acknowledged but not delivered, so it serves as a heartbeat.
@@ -69,22 +73,26 @@ func (c *Control) Send(now time.Time, msg []byte) error {
 	return nil
 }
 
-// Next returns what the current link should write next.
+// Next returns what the current link should write next. If it reports false, that is an acknowledgement which says nothing new.
 func (c *Control) Next() (Segment, bool) {
-	segment := Segment{}
-	switch {
-	case c.written < c.unacked.Len():
+	var segment Segment
+	needed := c.Unwritten() || c.owed > 0
+	if c.Unwritten() {
 		segment = *c.unacked.At(c.written)
 		c.written++
-	case !c.ackOwed:
-		return segment, false
 	}
-	segment.Ack, c.ackOwed = c.received, false
-	return segment, true
+	segment.Ack = c.received
+	c.owed = 0
+	return segment, needed
 }
 
-// Rewind starts on a new link: whatever is unacknowledged will be written again.
-func (c *Control) Rewind() { c.written, c.ackOwed = 0, c.received > 0 }
+// Rewind starts on a new link: whatever is unacknowledged will be written again, and so will the last acknowledgement.
+func (c *Control) Rewind() {
+	c.written = 0
+	if c.received > 0 {
+		c.owed += segmentOverhead
+	}
+}
 
 // Receive takes a segment from any link. It returns the message that this completes, if any, which may alias s.Data.
 func (c *Control) Receive(now time.Time, s Segment) ([]byte, error) {
@@ -95,7 +103,12 @@ func (c *Control) Receive(now time.Time, s Segment) ([]byte, error) {
 		c.backlog -= len(c.unacked.Pop().Data) + segmentOverhead
 		c.written, c.progress = max(0, c.written-1), now
 	}
-	c.ackOwed = c.ackOwed || s.Seq != 0
+	if s.Seq != 0 {
+		if c.owed == 0 {
+			c.owedSince = now
+		}
+		c.owed += len(s.Data) + segmentOverhead
+	}
 	if s.Seq <= c.received {
 		return nil, nil
 	}
@@ -107,7 +120,8 @@ func (c *Control) Receive(now time.Time, s Segment) ([]byte, error) {
 		return s.Data, nil
 	}
 	msg := append(c.partial, s.Data...) //nolint:gocritic // ownership moves to msg
-	if c.partial = nil; s.More {
+	c.partial = nil
+	if s.More {
 		c.partial, msg = msg, nil
 	}
 	return msg, nil
@@ -116,8 +130,8 @@ func (c *Control) Receive(now time.Time, s Segment) ([]byte, error) {
 // Backlog returns what is charged against the limit on unacknowledged bytes.
 func (c *Control) Backlog() int { return c.backlog }
 
-// AckOwed reports whether the peer is waiting for an acknowledgement.
-func (c *Control) AckOwed() bool { return c.ackOwed }
+// AckOwed returns since when the peer has been owed an acknowledgement, and for how much of its backlog. That is 0 if none is owed.
+func (c *Control) AckOwed() (since time.Time, bytes int) { return c.owedSince, c.owed }
 
 // Waiting reports whether anything is unacknowledged, and since when there has been no progress.
 func (c *Control) Waiting() (since time.Time, waiting bool) { return c.progress, c.unacked.Len() > 0 }

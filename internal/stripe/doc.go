@@ -1,5 +1,5 @@
 // Package stripe holds the decisions of one bundle of links: which link carries
-// which chunk ([Scheduler]), where a chunk may land ([Landing]), how control
+// which chunk ([Scheduler]), where a chunk may land ([Landing]), when it is answered ([Receipts]), how control
 // messages survive a change of link ([Control]), how many links to keep ([Growth])
 // and when to compress ([Squeeze]).
 //

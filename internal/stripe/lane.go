@@ -17,9 +17,9 @@ const (
 	wakeSlack = 500 * time.Microsecond
 
 	// A chunk is overdue after overdueFactor times its expected time, plus overdueSlack and three round trips.
-	// The slack covers a busy processor, and the round trips cover TCP's own loss recovery.
+	// The slack covers a busy processor and a receipt that is held, and the round trips cover TCP's own loss recovery.
 	overdueFactor = 3
-	overdueSlack  = 40 * time.Millisecond
+	overdueSlack  = 40*time.Millisecond + HoldTime
 
 	// rateMemory is the weight that past samples keep at each new one.
 	rateMemory = 0.75
@@ -50,7 +50,8 @@ type Lane struct {
 
 	assigned fifo.Queue[flight] // not yet handed to the link
 	flying   fifo.Queue[flight] // handed over, and awaiting receipts in this order
-	writing  *parcel            // whose memory the link may be reading
+	writing  *chunk             // whose memory the link may be reading
+	answered uint64             // chunks that have had receipts
 	load     int64              // bytes in both queues
 
 	delivered, wire      int64 // the second is the first as it was on the wire
@@ -77,10 +78,10 @@ type Trip struct {
 
 // flight is one copy of a chunk on one lane.
 type flight struct {
-	parcel                *parcel
+	chunk                 *chunk
 	size, wire            int64
 	attempt               uint32
-	at, begun             time.Time
+	at, begun, ended      time.Time
 	resent                bool
 	delivered, wireBefore int64 // the lane's counts when this was assigned
 	abandoned             bool  // overdue, and no longer counted on
@@ -118,8 +119,13 @@ func (l *Lane) Stalled() bool { return l.stalled }
 // Waiting reports whether the lane has chunks without receipts, and since when it has made no progress.
 func (l *Lane) Waiting() (since time.Time, waiting bool) { return l.headSince, l.flights() > 0 }
 
-// OldestWanted reports whether the chunk whose receipt is next has been neither settled nor recalled.
-func (l *Lane) OldestWanted() bool { return l.flying.Len() > 0 && !l.flying.At(0).parcel.done }
+// Wanted reports whether the link's chunk with that number awaits its receipt, and has been neither settled nor recalled.
+func (l *Lane) Wanted(number uint64) bool {
+	if number <= l.answered || number > l.answered+uint64(l.flying.Len()) {
+		return false
+	}
+	return !l.flying.At(int(number - l.answered - 1)).chunk.done
+}
 
 // Retire stops new chunks from being assigned to the lane.
 func (l *Lane) Retire() { l.retired = true }
@@ -145,16 +151,16 @@ func (l *Lane) rateOr(typical float64) float64 {
 }
 
 // take assigns a copy of p to the lane. Nothing counts on one that is spare.
-func (l *Lane) take(now time.Time, p *parcel, spare, resent bool) {
+func (l *Lane) take(now time.Time, p *chunk, spare, resent bool) {
 	if l.flights() == 0 {
 		l.headSince = now
 	}
 	p.attempts, p.copies = p.attempts+1, p.copies+1
 	if !spare {
-		p.hopes++
+		p.live++
 	}
 	size := int64(len(p.Data))
-	l.assigned.Push(flight{parcel: p, size: size, wire: size, attempt: p.attempts, at: now, delivered: l.delivered, wireBefore: l.wire, abandoned: spare, resent: resent})
+	l.assigned.Push(flight{chunk: p, size: size, wire: size, attempt: p.attempts, at: now, delivered: l.delivered, wireBefore: l.wire, abandoned: spare, resent: resent})
 	l.load += size
 	l.noteRoom(now)
 	l.carrier.Wake()
@@ -164,7 +170,8 @@ func (l *Lane) noteRoom(now time.Time) {
 	if !l.fullSince.IsZero() {
 		l.full += now.Sub(l.fullSince)
 	}
-	if l.fullSince = now; l.hasRoom() {
+	l.fullSince = now
+	if l.hasRoom() {
 		l.fullSince = time.Time{}
 	}
 }
@@ -172,8 +179,12 @@ func (l *Lane) noteRoom(now time.Time) {
 // leave accounts for a flight that has been taken off the lane.
 func (l *Lane) leave(now time.Time, f flight, counted bool) {
 	l.load -= f.size
-	if l.noteRoom(now); l.Observe != nil {
-		l.Observe(Trip{f.parcel.Key, f.size, f.attempt, f.resent, counted, f.parcel.put, f.at, f.begun, now, l.full})
+	l.noteRoom(now)
+	if f.ended.IsZero() {
+		f.ended = now
+	}
+	if l.Observe != nil {
+		l.Observe(Trip{f.chunk.Key, f.size, f.attempt, f.resent, counted, f.chunk.put, f.at, f.begun, f.ended, l.full})
 	}
 	l.full = 0
 }
@@ -183,10 +194,17 @@ func (l *Lane) finish(size int64, rate float64) float64 {
 	return float64(l.load+size)/rate + l.rtt.Seconds()/2
 }
 
+// count takes the receipt for f, which was the oldest in flight.
+func (l *Lane) count(now time.Time, f flight) {
+	l.answered++
+	l.delivered += f.size
+	l.wire += f.wire
+	l.headSince, l.stalled = now, false
+}
+
 // measure folds in the receipt for f: all that was delivered while f was in flight, over that time.
 func (l *Lane) measure(now time.Time, f flight) {
-	l.delivered, l.wire = l.delivered+f.size, l.wire+f.wire
-	elapsed := max(now.Sub(f.at), time.Microsecond)
+	elapsed := max(f.ended.Sub(f.at), time.Microsecond)
 	// The round trip is not time spent sending, but it is only an estimate, so it may not explain everything.
 	spent := max(elapsed-l.rtt, elapsed/4)
 	memory := rateMemory
@@ -196,7 +214,7 @@ func (l *Lane) measure(now time.Time, f flight) {
 	l.rateBytes = l.rateBytes*memory + float64(l.delivered-f.delivered)
 	l.rateWire = l.rateWire*memory + float64(l.wire-f.wireBefore)
 	l.rateSpent = l.rateSpent*memory + spent.Seconds()
-	l.measured, l.headSince, l.stalled = now, now, false
+	l.measured = now
 }
 
 func (l *Lane) overdue(now time.Time, typical float64) bool {

@@ -17,32 +17,24 @@ const tailTolerance = 1.25
 // assumedPathRate, in bytes a second, sizes windows until a path has been measured.
 const assumedPathRate = 125e6
 
-// Outcome is what a receipt says of one copy of a chunk.
-type Outcome uint8
-
-const (
-	// Settled means that the chunk has landed, or is not wanted.
-	Settled Outcome = iota
-	// Missed means that this copy could not be used, and another is needed.
-	Missed
-	// Refused means that the chunk is wanted, but no memory was lent for it. It goes back to whoever put it.
-	Refused
-)
+// bulkBytes divides small transfers, whose receipts can wait, from those that need them to keep their lanes' rates fresh.
+const bulkBytes = 2 << 20
 
 // Scheduler assigns outgoing chunks to lanes. A chunk's life:
 //
 //	Put      it joins the backlog
 //	assign   a lane with room, that would not finish it too late, takes it
 //	Next     that lane's link starts to write it
-//	Receipt  the receiver has it, and its memory is the caller's again
+//	Answer   the receiver has it, and its memory is the caller's again
 //
 // If its lane ends or stalls first, or the receiver could not use that copy, it
 // rejoins the backlog at the front. The zero value is ready for use.
 type Scheduler struct {
 	lanes   []*Lane
 	backlog backlog
-	parcels map[Key]*parcel
-	spare   []*parcel
+	chunks  map[Key]*chunk
+	spare   []*chunk
+	bytes   int64 // in chunks
 
 	// Delivered counts the bytes that have receipts, and Settled their chunks.
 	Delivered, Settled int64
@@ -54,16 +46,19 @@ type Attempt struct {
 	Number     uint32
 	Data, Base []byte
 	Backing    Backing
+	// Prompt asks for the receipt at once, and Answered is how many of the link's chunks have had theirs.
+	Prompt   bool
+	Answered uint64
 }
 
 // Len returns the number of chunks that have been put and are neither settled nor recalled.
-func (s *Scheduler) Len() int { return len(s.parcels) }
+func (s *Scheduler) Len() int { return len(s.chunks) }
 
 // Waiting returns the number of chunks that no lane has been given. It may count some that have just been recalled.
 func (s *Scheduler) Waiting() int {
 	waiting := s.backlog.resends.Len()
-	for _, f := range s.backlog.flows {
-		waiting += f.parcels.Len()
+	for _, f := range s.backlog.shares {
+		waiting += f.chunks.Len()
 	}
 	return waiting
 }
@@ -113,26 +108,28 @@ func (s *Scheduler) RemoveLane(now time.Time, l *Lane) {
 	s.assign(now)
 }
 
-// Put lends a chunk's memory until Receipt returns its key or it is recalled.
+// Put lends a chunk's memory until Answer returns its key or it is recalled.
 func (s *Scheduler) Put(now time.Time, c Chunk) {
-	if s.parcels == nil {
-		s.parcels = map[Key]*parcel{}
+	if s.chunks == nil {
+		s.chunks = map[Key]*chunk{}
 	}
 	s.Recall(c.Key)
 	p := reuse(&s.spare)
-	*p = parcel{Chunk: c, put: now}
-	s.parcels[c.Key] = p
+	*p = chunk{Chunk: c, put: now}
+	s.chunks[c.Key] = p
+	s.bytes += int64(len(c.Data))
 	s.backlog.push(p)
 	s.assign(now)
 }
 
 // Recall takes a chunk's memory back. No link touches it afterwards.
 func (s *Scheduler) Recall(key Key) {
-	p := s.parcels[key]
+	p := s.chunks[key]
 	if p == nil {
 		return
 	}
-	delete(s.parcels, key)
+	delete(s.chunks, key)
+	s.bytes -= int64(len(p.Data))
 	p.done, p.Data, p.Base = true, nil, nil
 	for _, l := range s.lanes {
 		if l.writing == p {
@@ -148,35 +145,71 @@ func (s *Scheduler) Next(now time.Time, l *Lane) (Attempt, bool) {
 	l.writing = nil
 	for l.assigned.Len() > 0 {
 		f := l.assigned.Pop()
-		if f.parcel.done {
+		if f.chunk.done {
 			s.drop(now, l, f, false)
 			s.assign(now)
 			continue
 		}
 		f.begun = now
 		l.flying.Push(f)
-		l.writing = f.parcel
-		return Attempt{Key: f.parcel.Key, Number: f.attempt, Data: f.parcel.Data, Base: f.parcel.Base, Backing: f.parcel.Backing}, true
+		l.writing = f.chunk
+		c := f.chunk
+		return Attempt{Key: c.Key, Number: f.attempt, Data: c.Data, Base: c.Base, Backing: c.Backing, Prompt: s.awaits(f), Answered: l.answered}, true
 	}
 	return Attempt{}, false
 }
 
-// Receipt accounts for the oldest chunk written to l. If that settles or refuses the chunk, it returns its key and true.
-func (s *Scheduler) Receipt(now time.Time, l *Lane, outcome Outcome) (Key, bool, error) {
-	if l.flying.Len() == 0 {
-		return Key{}, false, errors.New("receipt for a chunk that was never sent")
+// awaits reports whether anything waits for a flight's receipt.
+func (s *Scheduler) awaits(f flight) bool {
+	bulk := s.bytes+f.chunk.Behind > bulkBytes
+	return f.chunk.Prompt || f.resent || bulk || s.Saturated()
+}
+
+// Answer takes a receipt for chunks that were written to l, and appends those whose memory it gives back.
+func (s *Scheduler) Answer(now time.Time, l *Lane, r Receipt, results []Result) ([]Result, error) {
+	if r.Number > l.answered+uint64(l.flying.Len()) {
+		return results, errors.New("receipt for a chunk that was never sent")
 	}
-	f := l.flying.Pop()
-	key, first := f.parcel.Key, outcome != Missed && !f.parcel.done
-	l.measure(now, f)
-	if first {
-		s.Delivered += f.size
-		s.Settled++
-		s.Recall(key)
+
+	for l.answered < r.Number {
+		f := l.flying.Pop()
+		l.count(now, f)
+		f.ended = later(f.begun, now.Add(-r.Held))
+
+		// Nothing says when the earlier ones arrived.
+		outcome := Settled
+		if l.answered == r.Number {
+			outcome = r.Outcome
+			l.measure(now, f)
+		}
+
+		givenBack := outcome != Missed && !f.chunk.done
+		if givenBack {
+			results = append(results, Result{f.chunk.Key, outcome})
+			s.Delivered += f.size
+			s.Settled++
+			s.Recall(f.chunk.Key)
+		}
+		s.drop(now, l, f, givenBack && outcome == Settled)
 	}
-	s.drop(now, l, f, first && outcome == Settled)
 	s.assign(now)
-	return key, first, nil
+	return results, nil
+}
+
+// Receipt is Answer for the oldest chunk alone. If that gives the chunk back, it returns its key and true.
+func (s *Scheduler) Receipt(now time.Time, l *Lane, outcome Outcome) (Key, bool, error) {
+	results, err := s.Answer(now, l, Receipt{Number: l.answered + 1, Outcome: outcome}, nil)
+	if len(results) == 0 {
+		return Key{}, false, err
+	}
+	return results[0].Key, true, nil
+}
+
+func later(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
+	}
+	return b
 }
 
 // Tick finds lanes whose oldest chunk is overdue and sends their chunks elsewhere too.
@@ -216,7 +249,8 @@ func (s *Scheduler) assign(now time.Time) {
 			l.Resent++
 		}
 		// The trial comes first, so that the copy that counts is the later attempt, and evicts it.
-		if slow := s.dueForTrial(now, l); slow != nil {
+		slow := s.dueForTrial(now, l)
+		if slow != nil {
 			slow.take(now, p, true, false)
 		}
 		l.take(now, p, false, resent)
@@ -235,7 +269,7 @@ func (s *Scheduler) dueForTrial(now time.Time, chosen *Lane) *Lane {
 }
 
 // choose returns the lane with room that would finish p first, or nil if p is better off waiting for a busy one.
-func (s *Scheduler) choose(p *parcel) *Lane {
+func (s *Scheduler) choose(p *chunk) *Lane {
 	typical, total := s.rates()
 	size := int64(len(p.Data))
 	// The time that the rest of the transfer needs anyway. A lane that finishes within it delays nothing.
@@ -282,14 +316,15 @@ func (s *Scheduler) unassign(now time.Time, l *Lane) {
 	}
 }
 
-// abandon stops counting on one copy, and queues the chunk again if that was its last hope.
+// abandon stops counting on one copy, and queues the chunk again if that was its last live copy.
 func (s *Scheduler) abandon(f *flight) {
 	if f.abandoned {
 		return
 	}
-	p := f.parcel
+	p := f.chunk
 	f.abandoned = true
-	if p.hopes--; p.hopes == 0 && !p.done && !p.queued {
+	p.live--
+	if p.live == 0 && !p.done && !p.queued {
 		s.backlog.push(p)
 	}
 }
@@ -298,11 +333,11 @@ func (s *Scheduler) abandon(f *flight) {
 func (s *Scheduler) drop(now time.Time, l *Lane, f flight, counted bool) {
 	s.abandon(&f)
 	l.leave(now, f, counted)
-	f.parcel.copies--
-	s.recycle(f.parcel)
+	f.chunk.copies--
+	s.recycle(f.chunk)
 }
 
-func (s *Scheduler) recycle(p *parcel) {
+func (s *Scheduler) recycle(p *chunk) {
 	if p.done && p.copies == 0 && !p.queued {
 		s.spare = append(s.spare, p)
 	}
