@@ -1,11 +1,12 @@
 // Package link carries bytes between nodes over bundles of tagged TCP and QUIC links.
 //
-// An [Endpoint] keeps one bundle per peer and opens it on first use. A bundle offers two services:
+// An [Endpoint] keeps one bundle per peer and opens it on first use or with [Endpoint.Open].
+// Each peer has its own lock. A bundle offers two services:
 //
 //   - Messages. [Endpoint.Send] delivers small messages once and in order, on a
 //     control link that carries no bulk data and is always encrypted.
-//   - Chunks. The receiver lends memory with [Endpoint.Expect] and tells the sender,
-//     by a message of its own design, which then lends the bytes with [Endpoint.Put].
+//   - Chunks. The sender lends the bytes with [Endpoint.Put], and the receiver lends memory
+//     with [Endpoint.Expect], beforehand or when its handler hears that they are arriving.
 //     Chunks are striped over the data links by their measured speed, and each lands once.
 //     On the way they may be compressed, as [Config.Compress] says.
 //
