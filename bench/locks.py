@@ -25,6 +25,12 @@ RUNTIME = "the Go runtime"
 # The locks that belong to one peer, link, group or session. Any lock that is not here counts as node-wide.
 NARROW = {
     "link: l.writing",
+    "link: b.peer.mu",
+    "link: b.peer.ordering",
+    "link: l.bundle.peer.mu",
+    "link: l.mu",
+    "link: p.mu",
+    "link: r.bundle.peer.mu",
     "internal/daemon: o.mu",
 }
 _PROFILE_TIMEOUT = 10
