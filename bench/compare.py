@@ -44,6 +44,7 @@ CASES: dict[str, Callable[[Path, int, Report], None]] = {
     "cut": endurance.cut_rail,
     "beside-bulk": endurance.beside_bulk,
     "footprint": endurance.footprint,
+    "frames": costs.frames,
     "locks": locks.contention,
     "in-flight": costs.in_flight,
     "nodes": costs.nodes,

@@ -1,13 +1,18 @@
 """What the daemons spend, in processor time and in frames, and how that grows."""
 
 import contextlib
+import os
+import re
 import statistics
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 import p2pd
+from endurance import MIB, pair
 from go_ranks import GoJob
 from netlab import Cluster, Lab, LoopbackCluster
 from report import Report
@@ -15,6 +20,48 @@ from report import Report
 FEW, MANY = 5_000, 50_000
 MESSAGE_SIZE = 256  # gorank/flood.go has the same
 ALL_REDUCES = 100
+# The last acknowledgement of a send leaves within this time. Heartbeats begin only after a second of silence.
+SETTLING_SECONDS = 0.2
+
+
+def _frames_sent(cluster: Cluster) -> Counter[str]:
+    """Return the frames of all daemons by kind, once the links are at rest."""
+    time.sleep(SETTLING_SECONDS)
+    sent: Counter[str] = Counter()
+    for host in cluster.daemons:
+        counters = re.findall(r'^p2pd_link_frames_sent_total{kind="(\w+)"} (\S+)', cluster.metrics(host), re.MULTILINE)
+        sent.update({kind: int(float(count)) for kind, count in counters})
+    if not sent["chunk"]:
+        raise RuntimeError("the daemons have counted no chunks in p2pd_link_frames_sent_total")
+    return sent
+
+
+def frames(binary: Path, turns: int, report: Report) -> None:
+    """Count what both daemons send for a lone message, on links that are already open."""
+    data, counts = os.urandom(MIB), []
+    with Lab("open", binary) as lab:
+        cluster = Cluster(lab).start()
+        sender, receiver = pair(cluster, "frames")
+
+        def send() -> None:
+            out = bytearray(MIB)
+            for future in (receiver.irecv(0, out=out), sender.isend(data, 1)):
+                future.wait()
+            if out != data:
+                raise RuntimeError("wrong data arrived")
+
+        send()
+        before = _frames_sent(cluster)
+        for _ in range(turns):
+            send()
+            after = _frames_sent(cluster)
+            counts.append(after - before)
+            before = after
+
+    for kind in before:
+        report.figure(f"of the kind {kind}", statistics.median(count[kind] for count in counts), "frames")
+    overhead = statistics.median(count.total() - count["chunk"] for count in counts)
+    report.at_most("frames other than data", overhead, 4)
 
 
 def _processor_seconds(cluster: Cluster) -> float:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -96,11 +97,11 @@ class Cluster:
         self.daemons: dict[int, subprocess.Popen[str]] = {}
         self._number = lab.clusters
         lab.clusters += 1
-        self.link_port, self.gossip_port, http_port = (7460 + 10 * self._number + i for i in range(3))
+        self.link_port, self.gossip_port, self._http_port = (7460 + 10 * self._number + i for i in range(3))
         self._flags = [
             f"--link-port={self.link_port}",
             f"--gossip-port={self.gossip_port}",
-            f"--http-port={http_port}",
+            f"--http-port={self._http_port}",
             *flags,
         ]
 
@@ -138,6 +139,11 @@ class Cluster:
     def status(self, host: int) -> Any:
         command = [str(self.lab.binary), "status", "--json", "--socket", str(self.socket(host))]
         return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+
+    def metrics(self, host: int) -> str:
+        fetch = "import sys, urllib.request; sys.stdout.buffer.write(urllib.request.urlopen(sys.argv[1]).read())"
+        url = f"http://127.0.0.1:{self._http_port}/metrics"
+        return self.lab.run(host, "env", "no_proxy=*", sys.executable, "-c", fetch, url)
 
     def processor_seconds(self, host: int) -> float:
         """Return the time for which the daemon's threads have run."""
