@@ -160,6 +160,9 @@ func (c *call) giveUp(own, others failure) {
 // finish tells the client. A failure with no code is success.
 func (c *call) finish(f failure) {
 	s := c.rank.session
+	if c.run != nil && c.traced.Flags&trace.Met == 0 {
+		c.traced.Blame(c.rank.group.laggard(c.run.seq))
+	}
 	c.run = nil
 	c.in.Release()
 	c.out.Release()

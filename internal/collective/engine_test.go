@@ -240,8 +240,8 @@ func (w *world) checkNothingIsLeft() {
 		}
 	}
 	for rank, c := range w.clients {
-		if s := c.rank.stream; s.Pending != 0 || s.Queued != 0 {
-			w.t.Fatalf("rank %d still counts %d operations, %d of them queued", rank, s.Pending, s.Queued)
+		if pending, queued := c.rank.stream.Counts(); pending != 0 || queued != 0 {
+			w.t.Fatalf("rank %d still counts %d operations, %d of them queued", rank, pending, queued)
 		}
 	}
 	for _, c := range w.clients {

@@ -63,7 +63,7 @@ func (s *Session) Open(stream *trace.Stream, nodes []string) *Rank {
 		s.engine.groups[epoch] = g
 	}
 	g.open++
-	stream.Laggard = g.laggard
+	stream.SetLaggard(g.laggard)
 	return &Rank{session: s, group: g, number: rank, stream: stream}
 }
 

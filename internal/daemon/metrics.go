@@ -61,7 +61,8 @@ func (d *Daemon) snapshot() metrics.Snapshot {
 	for session := range d.sessions {
 		for _, m := range session.members {
 			if m.formed {
-				s.Streams = append(s.Streams, metrics.Stream{Group: m.claim.Group, Rank: m.claim.Rank, Queued: m.stream.Queued, Pending: m.stream.Pending, Oldest: m.stream.Age()})
+				pending, queued := m.stream.Counts()
+				s.Streams = append(s.Streams, metrics.Stream{Group: m.claim.Group, Rank: m.claim.Rank, Queued: queued, Pending: pending, Oldest: m.stream.Age()})
 			}
 		}
 	}

@@ -74,18 +74,19 @@ func (m *member) report(now time.Duration) diagnose.Report {
 	if !m.formed {
 		return r
 	}
-	r.Pending, r.Queued, r.Last, r.Called = m.stream.Pending, m.stream.Queued, m.last(now), m.part.Called()
+	r.Last, r.Called = m.last(now), m.part.Called()
+	r.Pending, r.Queued = m.stream.Counts()
 	if since := time.Duration(s.owesSince.Load()); since != 0 {
 		r.Unanswered = now - since
 	}
 	if op, expired := m.justExpired(now); expired {
 		r.Waits = append(r.Waits, waitOf(op.Record))
 	}
-	for op := range m.stream.All() {
+	for _, op := range m.stream.Oldest(diagnose.MaxWaits) {
 		if len(r.Waits) == diagnose.MaxWaits || now-op.Submitted < diagnose.MinWait {
 			break
 		}
-		r.Waits = append(r.Waits, waitOf(op.Record))
+		r.Waits = append(r.Waits, waitOf(op))
 	}
 	longest := diagnose.MinWait
 	for _, other := range s.members {

@@ -84,7 +84,8 @@ func (m *member) describe() proto.GroupStatus {
 		return status
 	}
 	now := m.session.daemon.tracker.Now()
-	status.Nodes, status.Pending, status.Queued, status.Last = m.result.Nodes, m.stream.Pending, m.stream.Queued, m.last(now)
+	status.Nodes, status.Last = m.result.Nodes, m.last(now)
+	status.Pending, status.Queued = m.stream.Counts()
 	status.Waiting = append(append(status.Waiting, m.part.Waiting(now)...), m.rank.Waiting(now)...)
 	return status
 }

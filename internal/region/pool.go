@@ -3,6 +3,7 @@ package region
 import (
 	"math/bits"
 	"os"
+	"sync"
 )
 
 // slotUnit is the granule of a pool: one page.
@@ -14,6 +15,8 @@ type Pool struct {
 	// File, if set, is what Memory is mapped from, so that links can send from it with no copy.
 	File *os.File
 
+	// mu guards what follows, since a work area passes from one group to the next.
+	mu    sync.Mutex
 	taken []uint64 // a bit per unit
 	units int
 	free  int64
@@ -25,15 +28,25 @@ func newPool(memory []byte) *Pool {
 }
 
 // Limit keeps slots within the first so many bytes, which are all that the client has allocated. Free still counts the rest.
-func (p *Pool) Limit(bytes int64) { p.units = int(min(bytes, int64(len(p.Memory))) / slotUnit) }
+func (p *Pool) Limit(bytes int64) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.units = int(min(bytes, int64(len(p.Memory))) / slotUnit)
+}
 
 // Free returns the bytes that are not in any slot.
-func (p *Pool) Free() int64 { return p.free }
+func (p *Pool) Free() int64 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.free
+}
 
 func unitsFor(length int64) int { return int((length + slotUnit - 1) / slotUnit) }
 
 // Take returns the offset of a new slot.
 func (p *Pool) Take(length int64) (at int64, ok bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	need := unitsFor(length)
 	for start, i := 0, 0; i < p.units; {
 		word := p.taken[i/64] >> (i % 64)
@@ -54,6 +67,8 @@ func (p *Pool) Take(length int64) (at int64, ok bool) {
 
 // Give frees a slot.
 func (p *Pool) Give(at, length int64) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	p.flip(int(at/slotUnit), unitsFor(length))
 	p.free += int64(unitsFor(length)) * slotUnit
 }

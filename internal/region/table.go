@@ -1,10 +1,13 @@
-// Package region keeps the memory that one client has shared with the daemon. It does no I/O and takes no lock.
+// Package region keeps the memory that one client has shared with the daemon. It does no I/O.
+//
+// A [Table] belongs to the goroutine that reads the client's frames. Its pools and buffers may be used from any.
 package region
 
 import (
 	"errors"
 	"fmt"
 	"os"
+	"sync/atomic"
 
 	"p2pd/chunk"
 	"p2pd/internal/proto"
@@ -24,7 +27,7 @@ type region struct {
 	memory []byte
 	use    proto.Use
 	pool   *Pool // unless it holds tensors
-	users  int
+	users  atomic.Int32
 }
 
 // NewTable allows so many regions of tensors at once.
@@ -61,7 +64,7 @@ func (t *Table) Map(f proto.Map, memory []byte, file *os.File) error {
 // Unmap returns the memory of a region of tensors, which nothing will touch again.
 func (t *Table) Unmap(f proto.Unmap) ([]byte, error) {
 	r := t.regions[f.Region]
-	if r == nil || r.users > 0 || r.pool != nil {
+	if r == nil || r.users.Load() > 0 || r.pool != nil {
 		return nil, fmt.Errorf("region %d is unknown or in use", f.Region)
 	}
 	delete(t.regions, f.Region)
@@ -113,13 +116,13 @@ func (t *Table) Locate(place proto.Place, size int64, staging *Pool) (Buffer, er
 // Hold keeps the buffer's region from being unmapped until Release.
 func (b Buffer) Hold() {
 	if b.region != nil {
-		b.region.users++
+		b.region.users.Add(1)
 	}
 }
 
 // Release undoes Hold.
 func (b Buffer) Release() {
 	if b.region != nil {
-		b.region.users--
+		b.region.users.Add(-1)
 	}
 }

@@ -181,8 +181,8 @@ func (w *world) checkAbortHadCause(send *op) {
 
 func (w *world) checkNothingIsLeft() {
 	for _, c := range w.clients {
-		if s := c.stream; s.Pending != 0 || s.Queued != 0 || s.Age() != 0 {
-			w.violate("rank %d still counts %d operations, %d of them queued", c.rank, s.Pending, s.Queued)
+		if pending, queued := c.stream.Counts(); pending != 0 || queued != 0 || c.stream.Age() != 0 {
+			w.violate("rank %d still counts %d operations, %d of them queued", c.rank, pending, queued)
 		}
 	}
 	for _, n := range w.nodes {

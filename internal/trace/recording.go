@@ -126,30 +126,45 @@ func (r *Recording) place(track Track, record *Record) bool {
 
 // Cut describes the recording as it is now, with the operations that are still pending.
 func (r *Recording) Cut() Cut {
+	var c Cut
+	var laggards []func(seq uint64) int // by unfinished operation
+	r.tracker.still(func() { c, laggards = r.cut() })
+
+	// This asks the engines, whose locks come before the streams'.
+	for i, laggard := range laggards {
+		record := &c.Unfinished[i]
+		if laggard != nil && record.Operation.Collective() && record.Flags&Met == 0 {
+			record.Peer = laggard(record.Seq)
+		}
+	}
+	return c
+}
+
+func (r *Recording) cut() (c Cut, laggards []func(seq uint64) int) {
 	t := r.tracker
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	c := Cut{At: t.Now(), First: r.head, End: r.tail, Periods: slices.Clone(r.periods), Dropped: r.dropped}
+	c = Cut{At: t.Now(), First: r.head, End: r.tail, Periods: slices.Clone(r.periods), Dropped: r.dropped}
 	until := r.until // so that one that has stopped gives the same each time
 	if r.running() {
 		until, c.Periods[len(c.Periods)-1].Until = c.At, c.At
 	}
 	for s := range t.streams {
 		r.place(s.Track, &Record{}) // an idle rank belongs in the picture too
-		for op := range s.All() {
+		for op := s.oldest; op != nil; op = op.younger {
 			record := op.Record
 			record.Flags |= Unfinished
-			switch s.conclude(&record, max(until, record.Started, record.Submitted+record.Waited)); {
+			record.conclude(max(until, record.Started, record.Submitted+record.Waited))
+			switch {
 			case !r.covers(record):
 			case len(c.Unfinished) < maxUnfinished && r.place(s.Track, &record):
 				c.Unfinished = append(c.Unfinished, record)
+				laggards = append(laggards, s.laggard)
 			default:
 				c.Dropped++
 			}
 		}
 	}
 	c.Tracks = slices.Clone(r.tracks)
-	return c
+	return c, laggards
 }
 
 // Read returns records by their numbers, as far as it holds them.

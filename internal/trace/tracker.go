@@ -9,8 +9,11 @@ import (
 // Tracker holds one node's streams and recordings.
 type Tracker struct {
 	// Now must be above 0, and never go back.
-	Now     func() time.Duration
-	ended   func(*Record)
+	Now   func() time.Duration
+	ended func(*Record)
+
+	// listing guards streams. It is taken before their own locks.
+	listing sync.Mutex
 	streams map[*Stream]bool
 
 	listening atomic.Bool // there is a recording, so that otherwise nothing takes mu
@@ -27,8 +30,23 @@ func New(now func() time.Duration, ended func(*Record)) *Tracker {
 // Open starts a rank's stream.
 func (t *Tracker) Open(track Track) *Stream {
 	s := &Stream{Track: track, tracker: t}
+	t.listing.Lock()
+	defer t.listing.Unlock()
 	t.streams[s] = true
 	return s
+}
+
+// still runs look while no operation begins or ends and nothing is recorded.
+func (t *Tracker) still(look func()) {
+	t.listing.Lock()
+	defer t.listing.Unlock()
+	for s := range t.streams {
+		s.mu.Lock()
+		defer s.mu.Unlock() //nolint:gocritic // all are held at once
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	look()
 }
 
 // Listening reports whether Add may have a use for a record.

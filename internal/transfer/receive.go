@@ -124,7 +124,7 @@ func (op *recv) pair(o *offer) {
 		o.inline, o.data = false, nil
 	}
 	op.peer, op.node, op.plan, op.handedOver = o.src, r.nodes[o.src], o.plan, o.inline
-	op.traced.Seq, op.traced.Bytes = o.seq, o.plan.Size
+	op.traced.Identify(o.seq, o.plan.Size)
 	if op.traced.Meet(o.src); o.inline {
 		op.traced.Start()
 	}

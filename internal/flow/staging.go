@@ -1,0 +1,149 @@
+package flow
+
+import (
+	"p2pd/internal/proto"
+	"p2pd/internal/region"
+	"p2pd/internal/stripe"
+)
+
+// Slot is memory for one chunk: a part of a client's staging or work area, or memory that needs no staging.
+type Slot struct {
+	Memory []byte
+
+	pool     *region.Pool
+	at, size int64
+}
+
+// TakeSlot takes size bytes of a pool, of which the chunk uses the first length.
+func TakeSlot(pool *region.Pool, size, length int64) (Slot, bool) {
+	at, found := pool.Take(size)
+	if !found {
+		return Slot{}, false
+	}
+	return Slot{Memory: pool.Memory[at:][:length], pool: pool, at: at, size: size}, true
+}
+
+// Staged reports whether the slot is part of a pool.
+func (s Slot) Staged() bool { return s.pool != nil }
+
+// Free gives the slot back to its pool, if it has one.
+func (s Slot) Free() {
+	if s.pool != nil {
+		s.pool.Give(s.at, s.size)
+	}
+}
+
+// Chunk returns the slot's bytes for Put. Those in a pool may be sent from its file, with no copy.
+func (s Slot) Chunk() stripe.Chunk {
+	chunk := stripe.Chunk{Data: s.Memory}
+	if s.pool != nil {
+		chunk.Backing = stripe.Backing{File: s.pool.File, Offset: s.at}
+	}
+	return chunk
+}
+
+// Client copies between its tensors and the slots of its pools.
+type Client interface {
+	// Stage queues a request for one copy, and returns the writer that has it.
+	Stage(proto.Stage) Writer
+}
+
+// Direction is which way a client copies.
+type Direction bool
+
+// A client fills a slot from a tensor, or drains it into one.
+const (
+	Fill  Direction = false
+	Drain Direction = true
+)
+
+// Copies is the copies that a client owes for one operation, each with what waits for it.
+type Copies[T any] struct {
+	Client Client
+	Op     uint64
+
+	last int64
+	owed map[int64]T // by ticket
+}
+
+// Ask has the client copy between a slot and an offset in the operation's tensor.
+func (c *Copies[T]) Ask(owner *Owner, way Direction, slot Slot, offset int64, waiter T) {
+	if c.owed == nil {
+		c.owed = map[int64]T{}
+	}
+	c.last++
+	c.owed[c.last] = waiter
+	request := proto.Stage{Op: c.Op, Ticket: c.last, Offset: offset, Length: int64(len(slot.Memory)), Slot: slot.at, Drain: bool(way)}
+	owner.FlushLater(c.Client.Stage(request))
+}
+
+// Done takes the client's answer. It reports false for a repeat, or a copy that has been forgotten.
+func (c *Copies[T]) Done(ticket int64) (waiter T, owed bool) {
+	waiter, owed = c.owed[ticket]
+	delete(c.owed, ticket)
+	return waiter, owed
+}
+
+// Owed returns the number of copies that have not been answered.
+func (c *Copies[T]) Owed() int { return len(c.owed) }
+
+// Forget stops waiting for all copies. Their slots may be used again, because a client copies in the order in which it is asked.
+func (c *Copies[T]) Forget() { clear(c.owed) }
+
+// Staging is one direction of a client's staging, which the pipes of that client share.
+type Staging struct {
+	owner *Owner
+	// Pool is nil until the client has mapped it.
+	Pool *region.Pool
+
+	starved []*share // in the order in which they found no slot
+}
+
+// NewStaging returns staging with no pool yet.
+func NewStaging(owner *Owner) *Staging { return &Staging{owner: owner} }
+
+// share is one pipe's part of a client's staging.
+type share struct {
+	staging *Staging
+	held    int64
+	starved bool
+	// retry is called when slots have been freed after take had failed.
+	retry func()
+}
+
+// take gives a pipe one slot whenever there is one. It gives more only out of what is free beyond a quarter of the pool, and
+// at most two thirds of that. So a pipe whose peer has stalled keeps its own share, and the next pipe still gets one.
+func (s *share) take(length int64) (Slot, bool) {
+	pool := s.staging.Pool
+	unreserved := pool.Free() - int64(len(pool.Memory))/4
+	if s.held == 0 || s.held <= 2*unreserved {
+		if slot, found := TakeSlot(pool, length, length); found {
+			s.held += weight(length)
+			return slot, true
+		}
+	}
+	if !s.starved {
+		s.starved = true
+		s.staging.starved = append(s.staging.starved, s)
+	}
+	return Slot{}, false
+}
+
+func (s *share) free(slot Slot) {
+	if slot.Staged() {
+		slot.Free()
+		s.held -= weight(slot.size)
+	}
+}
+
+// retryStarved lets the pipes that have found no slot try again, longest waiting first.
+func (s *Staging) retryStarved() {
+	starved := s.starved
+	s.starved = nil
+	for _, pipe := range starved {
+		pipe.starved = false
+		pipe.retry()
+	}
+}
+
+func weight(length int64) int64 { return max(length, minWeight) }
