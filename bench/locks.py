@@ -30,6 +30,7 @@ NARROW = {
     "link: l.bundle.peer.mu",
     "link: l.mu",
     "link: p.mu",
+    "link: p.ordering",
     "link: r.bundle.peer.mu",
     "internal/daemon: o.mu",
 }
