@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"p2pd/internal/observe"
 	"p2pd/internal/proto"
 	"p2pd/link"
 )
@@ -61,7 +62,7 @@ func (s *session) startBench(f proto.Bench) {
 }
 
 func (b *bench) links() []proto.LinkStatus {
-	return slices.DeleteFunc(describeLinks(b.session.daemon.links.Links()), func(l proto.LinkStatus) bool {
+	return slices.DeleteFunc(observe.DescribeLinks(b.session.daemon.links.Links()), func(l proto.LinkStatus) bool {
 		return l.Peer != b.node || l.Role != string(link.Outgoing)
 	})
 }

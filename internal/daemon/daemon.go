@@ -5,7 +5,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
+	"net"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -13,21 +15,19 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/semaphore"
-
 	"p2pd/internal/awake"
 	"p2pd/internal/collective"
 	"p2pd/internal/descriptors"
 	"p2pd/internal/fifo"
 	"p2pd/internal/gate"
 	"p2pd/internal/loopback"
+	"p2pd/internal/netif"
+	"p2pd/internal/observe"
 	"p2pd/internal/peer"
 	"p2pd/internal/quiet"
-	"p2pd/internal/trace"
 	"p2pd/internal/transfer"
 	"p2pd/internal/weights"
 	"p2pd/link"
-	"p2pd/metrics"
 	"p2pd/rendezvous"
 )
 
@@ -46,7 +46,7 @@ type Daemon struct {
 	peers        *peer.Exchange
 	cluster      *rendezvous.Cluster
 	store        *weights.Store
-	metrics      *metrics.Collector
+	observer     *observe.Observer
 	socket       *socket
 	descriptors  *descriptors.Reserve
 	http         *http.Server
@@ -56,9 +56,7 @@ type Daemon struct {
 	started      time.Time
 	startedAwake time.Time // the same moment, on the clock that skips pauses
 	incarnation  uint64
-	tracker      *trace.Tracker
-	gathering    *semaphore.Weighted // bytes of recordings that are being exported
-	checkup      checkup
+	newKeys      atomic.Pointer[[][]byte] // those of the last SetKeys
 
 	stopping chan struct{}
 	deserted chan struct{}
@@ -82,11 +80,7 @@ type Daemon struct {
 	bench       *bench // the one that is running, if any
 	benched     uint64
 	scratch     []byte
-	asked       map[uint64]asked
 	lastID      uint64
-	recordings  map[recordingID]*recording
-	profiles    map[profileKey]*profiling
-	exports     map[exportKey]*pager
 	parties     map[uint64]*party // by epoch
 	emptied     fifo.Queue[emptied]
 	draining    bool
@@ -100,8 +94,7 @@ func Start(config Config) (_ *Daemon, err error) {
 	d := &Daemon{
 		config: config, warnings: quiet.New(config.Log), stopping: make(chan struct{}), deserted: make(chan struct{}),
 		known: map[string]rendezvous.Member{}, sessions: map[*session]bool{},
-		asked: map[uint64]asked{}, recordings: map[recordingID]*recording{}, profiles: map[profileKey]*profiling{}, exports: map[exportKey]*pager{},
-		parties: map[uint64]*party{}, started: time.Now(), startedAwake: awake.Now(), gathering: semaphore.NewWeighted(maxGathered),
+		parties: map[uint64]*party{}, started: time.Now(), startedAwake: awake.Now(),
 	}
 	d.incarnation, d.lastID = uint64(d.started.UnixNano()), uint64(d.started.UnixMicro())
 	d.greeting.Limit = maxClients
@@ -113,12 +106,11 @@ func Start(config Config) (_ *Daemon, err error) {
 	if err != nil {
 		return nil, err
 	}
-	d.metrics = d.newMetrics()
-	d.tracker = trace.New(func() time.Duration { return time.Since(d.started) }, d.ended)
-	d.engine = transfer.New(network{d}, config.Chunks)
-	d.collectives = collective.New(collectiveNetwork{network{d}}, d.tracker, d.offload)
-	d.groups = rendezvous.NewGroups(config.Name, groupNetwork{d})
 	d.peers = peer.NewExchange(peerNetwork{d})
+	d.observer = observe.New(config.Name, d.peers)
+	d.engine = transfer.New(network{d}, config.Chunks)
+	d.collectives = collective.New(collectiveNetwork{network{d}}, d.observer.Tracker, d.offload)
+	d.groups = rendezvous.NewGroups(config.Name, groupNetwork{d})
 	d.self = loopback.Start(config.Name, handler{d})
 	defer func() {
 		if err != nil {
@@ -134,7 +126,7 @@ func Start(config Config) (_ *Daemon, err error) {
 		Node: config.Name, Incarnation: d.incarnation, Keys: config.Keys, Cluster: config.Cluster,
 		Bind: config.Bind, Port: config.LinkPort, Interfaces: config.Interfaces, Transports: config.Transports,
 		Links: config.Links, Plaintext: config.Plaintext, Grace: config.Grace, Idle: config.Idle, Log: config.Log,
-		Compress: config.Compress, Trace: d.crossed, Admit: d.descriptors.Check,
+		Compress: config.Compress, Trace: d.observer.Recorder.Crossed, Admit: d.descriptors.Check,
 	})
 	if err != nil {
 		return nil, err
@@ -155,6 +147,11 @@ func Start(config Config) (_ *Daemon, err error) {
 		return nil, errors.Join(err, web.Close())
 	}
 	d.store = d.newStore()
+	d.observer.Start(observe.Subject{
+		Node: observed{d}, Links: d.links, Cluster: d.cluster, Store: d.store,
+		Compression: config.Compress, Grace: config.Grace,
+	})
+	d.http = d.observer.HTTPServer(d.Healthy, d.ready, config.Log)
 	d.links.Start(handler{d})
 	d.learnMembers()
 	d.workers.Go(d.followMembers)
@@ -163,6 +160,16 @@ func Start(config Config) (_ *Daemon, err error) {
 	d.workers.Go(func() { _ = d.http.Serve(web) }) // it ends when Close says so
 	d.workers.Go(func() { gate.AcceptAll(d.socket.listener, d.attach) })
 	return d, nil
+}
+
+func (d *Daemon) listenHTTP() (net.Listener, error) {
+	address := net.TCPAddr{IP: d.config.Bind.AsSlice(), Port: int(d.config.HTTPPort)}
+	listener, err := new(net.ListenConfig).Listen(context.Background(), "tcp", address.String())
+	if err != nil {
+		return nil, fmt.Errorf("opening the HTTP port: %w", err)
+	}
+	d.httpAddr = netif.AddrOf(listener.Addr())
+	return listener, nil
 }
 
 // Socket returns the path at which clients attach.
@@ -181,7 +188,7 @@ func (d *Daemon) SetKeys(keys [][]byte) error {
 	if err := d.links.SetKeys(keys); err != nil {
 		return err
 	}
-	d.checkup.newKeys.Store(&keys)
+	d.newKeys.Store(&keys)
 	return d.cluster.SetKeys(keys)
 }
 
@@ -193,9 +200,6 @@ func (d *Daemon) Close() {
 		for s := range d.sessions {
 			s.interrupt(errStopping)
 		}
-		for id := range d.recordings {
-			d.discard(id)
-		}
 		d.unlock()
 		if d.socket != nil {
 			d.socket.close()
@@ -204,6 +208,7 @@ func (d *Daemon) Close() {
 			d.http.Close()
 		}
 		d.workers.Wait()
+		d.observer.Close()
 		d.peers.Close()
 		if d.cluster != nil {
 			d.store.Close()
@@ -256,7 +261,7 @@ func (d *Daemon) unlock() {
 	}
 }
 
-// newID needs d.mu. Numbers start from the time, so that other nodes take none for one from an earlier run.
+// newID needs d.mu. Numbers start from the time, so that traces take none for one from an earlier run.
 func (d *Daemon) newID() uint64 {
 	d.lastID++
 	return d.lastID

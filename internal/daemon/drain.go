@@ -12,6 +12,12 @@ import (
 // drainPoll is how often a draining daemon asks the others whether all that had begun is over.
 const drainPoll = 10 * time.Millisecond
 
+// maxDrainBacklog keeps those questions off a control stream that is not keeping up.
+const maxDrainBacklog = 16 << 20
+
+// dialPatience allows for opening a control link across the world.
+const dialPatience = 3 * time.Second
+
 var errRestarting = errors.New("the daemon is restarting")
 
 // Drain is Close for a daemon that will be back: its clients and its peers wait for that, and their groups go on.
@@ -90,7 +96,7 @@ func (p *party) drain() bool {
 		default:
 			over, agreeable, open = over && n.paused.Busy == 0, min(agreeable, n.paused.Position.Announced), min(open, n.paused.Position.Open)
 		}
-		if d.via(node).Backlog(node) < maxQueryBacklog {
+		if d.via(node).Backlog(node) < maxDrainBacklog {
 			p.tell(node, notice{Kind: "pause", Wait: d.config.RestartWait})
 		}
 	}

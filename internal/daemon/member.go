@@ -33,8 +33,7 @@ type member struct {
 	part    *collective.Rank // likewise
 	stream  *trace.Stream    // likewise
 	result  proto.JoinResult
-	expired []proto.Done // timeouts that wait for their diagnosis
-	party   *party       // once placed
+	party   *party // once placed
 	formed  bool
 }
 
@@ -80,7 +79,8 @@ func (m *member) Placed(epoch uint64, nodes []string) {
 	if old := s.daemon.parties[epoch]; old != nil && len(old.members) == 0 && !m.formed {
 		delete(s.daemon.parties, epoch) // clients that use their nonces again get the same epoch
 	}
-	m.stream = s.daemon.tracker.Open(trace.Track{Group: m.claim.Group, Epoch: epoch, Rank: m.claim.Rank, Size: len(nodes), Client: s.number})
+	m.stream = s.daemon.observer.Tracker.Open(trace.Track{Group: m.claim.Group, Epoch: epoch, Rank: m.claim.Rank, Size: len(nodes), Client: s.number})
+	s.timeouts.Watch(m.stream)
 	m.rank, m.part = s.transfers.Open(m.stream, nodes), s.collectives.Open(m.stream, nodes)
 	m.result, m.party = proto.JoinResult{Epoch: epoch, Nodes: nodes}, s.daemon.partyOf(epoch, nodes)
 	m.party.members[m.claim.Rank] = m
@@ -93,13 +93,14 @@ func (m *member) Unplaced() {
 	m.rank.Close("")
 	m.part.Close("", "")
 	m.stream.Close()
+	m.session.timeouts.Forget(m.stream)
 	m.party.leave(m, proto.Departure{Rank: m.claim.Rank})
 	m.rank, m.part, m.stream, m.party = nil, nil, nil, nil
 }
 
 func (m *member) Formed() {
 	m.formed, m.result.Attempt = true, m.seat.Attempt()
-	m.session.daemon.count("join", proto.OK, 0)
+	m.session.daemon.observer.Count("join", proto.OK, 0)
 	m.session.reply(m.op, m.result)
 	for _, gone := range m.party.gone {
 		queue(m.session, proto.Gone{Group: m.op, Departure: gone})
@@ -118,7 +119,7 @@ func (m *member) Gone(rank int, cause string, orderly bool) {
 
 func (m *member) fail(code proto.Code, reason string) {
 	delete(m.session.members, m.op)
-	m.session.daemon.count("join", code, 0)
+	m.session.daemon.observer.Count("join", code, 0)
 	m.session.Done(proto.Done{Op: m.op, Code: code, Text: reason})
 }
 
@@ -128,6 +129,7 @@ func (m *member) leave(farewell string, orderly bool, reason string) {
 		m.rank.Close(reason)
 		m.part.Close(reason, farewell)
 		m.stream.Close()
+		m.session.timeouts.Forget(m.stream)
 		defer m.party.leave(m, proto.Departure{Rank: m.claim.Rank, Cause: farewell, Orderly: orderly})
 	}
 	m.seat.Leave(farewell, orderly)

@@ -15,10 +15,9 @@ const (
 	forTransfers byte = iota + 1
 	forGroups
 	forCollectives
-	forQueries
+	forPeers
 	forRestarts
 	forStore
-	forPeers
 )
 
 // maxScratch is the most that is kept of the buffer in which that byte is put in front.
@@ -119,8 +118,6 @@ func (h handler) Message(node string, msg []byte) {
 		err = h.groups.Message(node, msg[1:])
 	case forCollectives:
 		err = h.collectives.Message(node, msg[1:])
-	case forQueries:
-		err = h.heardQuery(node, msg[1:])
 	case forRestarts:
 		err = h.heardNotice(node, msg[1:])
 	case forStore:
@@ -174,7 +171,6 @@ func (h handler) Down(node string, cause error) {
 	}
 	h.collectives.Down(node, cause)
 	h.store.Down(node, cause)
-	h.cutQueries(node, cause)
 	h.peers.Down(node, cause)
 	if h.bench != nil && h.bench.node == node {
 		h.bench.finish(proto.PeerLost, cause.Error())

@@ -1,10 +1,12 @@
 package daemon
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"time"
 
+	"p2pd/internal/observe/recording"
 	"p2pd/internal/proto"
 	"p2pd/internal/wire"
 )
@@ -85,19 +87,19 @@ func (s *session) handle(kind proto.Kind, body []byte) error {
 	case proto.KindStatus:
 		var f proto.Status
 		f.Parse(&r)
-		return s.status(&r, f)
+		return ifWhole(&r, func() { s.status(f) })
 	case proto.KindProfile:
 		var f proto.Profile
 		f.Parse(&r)
-		return s.locked(&r, func() error { s.profile(f); return nil })
+		return ifWhole(&r, func() { s.profile(f) })
 	case proto.KindDoctor:
 		var f proto.Doctor
 		f.Parse(&r)
-		return s.locked(&r, func() error { s.inquire(f.Op, s.daemon.checkUp); return nil })
+		return ifWhole(&r, func() { s.doctor(f) })
 	case proto.KindStore:
 		var f proto.Store
 		f.Parse(&r)
-		return s.locked(&r, func() error { s.useStore(f); return nil })
+		return ifWhole(&r, func() { s.useStore(f) })
 	case proto.KindRelease:
 		var f proto.Release
 		f.Parse(&r)
@@ -124,6 +126,35 @@ func (s *session) locked(r *wire.Reader, act func() error) error {
 	return act()
 }
 
+// ifWhole runs act with no lock, if the frame was whole.
+func ifWhole(r *wire.Reader, act func()) error {
+	if err := r.Err(); err != nil {
+		return err
+	}
+	act()
+	return nil
+}
+
+func (s *session) status(f proto.Status) {
+	observer := s.daemon.observer
+	if f.Group == "" {
+		s.deliver(answer(f.Op, observer.Status(), nil))
+		return
+	}
+	s.slow.start(f.Op, func(ctx context.Context) (any, error) { return observer.GroupStatus(ctx, f.Group) }, nil)
+}
+
+func (s *session) profile(f proto.Profile) {
+	client := recording.Client{ID: s.number, User: s.user, Context: s.ctx}
+	s.slow.start(f.Op, func(ctx context.Context) (any, error) {
+		return s.daemon.observer.Profiles.Handle(ctx, client, f.Request)
+	}, nil)
+}
+
+func (s *session) doctor(f proto.Doctor) {
+	s.slow.start(f.Op, func(ctx context.Context) (any, error) { return s.daemon.observer.Doctor(ctx) }, nil)
+}
+
 func (s *session) inGroup(r *wire.Reader, op, group uint64, act func(*member) error) error {
 	return s.locked(r, func() error {
 		if m := s.members[group]; m != nil && m.formed {
@@ -145,11 +176,7 @@ func (s *session) cancel(f proto.Cancel) error {
 		return fmt.Errorf("%d is not a reason to cancel", f.Code)
 	}
 	f.Reason = proto.Clip(f.Reason)
-	if s.unexplained[f.Op] || s.collectives.Cancel(f) || s.endInquiry(proto.Done{Op: f.Op, Code: f.Code}) || s.answerMeet(proto.Done{Op: f.Op, Code: f.Code}) {
-		return nil
-	}
-	if cancel := s.investigations[f.Op]; cancel != nil {
-		cancel(&proto.Error{Code: f.Code, Text: f.Reason})
+	if s.timeouts.Holds(f.Op) || s.collectives.Cancel(f) || s.slow.cancel(f) || s.answerMeet(proto.Done{Op: f.Op, Code: f.Code}) {
 		return nil
 	}
 	if m := s.members[f.Op]; m != nil {

@@ -60,7 +60,7 @@ func (s *session) reseat(number uint64, record proto.GroupRecord) (err error) {
 		case n.away != nil || n.ranks == 0:
 		case n.lost:
 			p.await(node, d.patience()+d.config.Grace)
-			p.tell(node, notice{Kind: "back", Wait: d.config.Grace + queryTimeout})
+			p.tell(node, notice{Kind: "back", Wait: d.config.Grace + dialPatience})
 		default:
 			p.await(node, d.config.Grace)
 		}

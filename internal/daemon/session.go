@@ -18,6 +18,7 @@ import (
 	"p2pd/internal/collective"
 	"p2pd/internal/fdio"
 	"p2pd/internal/lifeline"
+	"p2pd/internal/observe"
 	"p2pd/internal/proto"
 	"p2pd/internal/region"
 	"p2pd/internal/shm"
@@ -59,21 +60,19 @@ type session struct {
 	cause    atomic.Pointer[error]
 	ctx      context.Context // ends with the session
 	hangUp   context.CancelFunc
+	slow     *slowRequests
+	timeouts *observe.Timeouts
 	// owesSince is the time of the first frame that has asked for an answer since the client last said anything, or 0.
 	owesSince atomic.Int64
 
 	transfers           *transfer.Session
-	unexplained         map[uint64]bool   // operations that have timed out, which the client has yet to be told
 	unresumed           map[uint64]string // groups that could not be taken up again, and why
 	members             map[uint64]*member
 	collectives         *collective.Session
 	regions             *region.Table
 	allowance           int // how many regions of tensors it may map
 	welcomed, observing bool
-	inquiries           map[uint64]context.CancelFunc // those whose answer is awaited
-	investigations      map[uint64]context.CancelCauseFunc
 	weights             *weights.Session
-	inquiring           int    // those that run, cancelled or not
 	meeting             bool   // an introduction is under way
 	meetOp              uint64 // its operation, until that has been answered
 }
@@ -86,7 +85,16 @@ func (s *session) Stage(f proto.Stage)     { demand(s, f) }
 func (s *session) Result(f proto.Result)   { queue(s, f) }
 
 func (s *session) Done(f proto.Done) {
-	if f.Code != proto.TimedOut || !s.explainLater(f) {
+	if !s.timeouts.Hold(f) {
+		queue(s, f)
+	}
+}
+
+// deliver ends an operation from a goroutine that holds no lock.
+func (s *session) deliver(f proto.Done) {
+	s.daemon.mu.Lock()
+	defer s.daemon.unlock()
+	if s.ctx.Err() == nil {
 		queue(s, f)
 	}
 }
@@ -94,7 +102,7 @@ func (s *session) Done(f proto.Done) {
 // demand queues a frame that the client must answer.
 func demand[F interface{ Append([]byte) []byte }](s *session, frame F) {
 	if s.owesSince.Load() == 0 {
-		s.owesSince.Store(int64(s.daemon.tracker.Now()))
+		s.owesSince.Store(int64(s.daemon.observer.Tracker.Now()))
 	}
 	queue(s, frame)
 }
@@ -111,11 +119,13 @@ func (d *Daemon) attach(accepted net.Conn) {
 		socket.Close()
 		return
 	}
-	s := &session{daemon: d, socket: socket, conn: conn, members: map[uint64]*member{}, inquiries: map[uint64]context.CancelFunc{}}
-	s.number, s.user, s.unexplained = d.newID(), proto.PeerUser(socket), map[uint64]bool{}
-	s.unresumed, s.investigations = map[uint64]string{}, map[uint64]context.CancelCauseFunc{}
+	s := &session{daemon: d, socket: socket, conn: conn, members: map[uint64]*member{}}
+	s.number, s.user = d.newID(), proto.PeerUser(socket)
+	s.unresumed = map[uint64]string{}
 	s.weights = d.store.NewSession()
 	s.ctx, s.hangUp = context.WithCancel(context.Background())
+	s.slow = newSlowRequests(s.ctx, s.deliver)
+	s.timeouts = d.observer.NewTimeouts(s.ctx, s.deliver)
 	s.outbox.conn, s.outbox.broken = conn, s.interrupt
 	if s.allowance = fewRegions; d.regions+manyRegions <= regionBudget {
 		s.allowance = manyRegions
@@ -128,6 +138,8 @@ func (d *Daemon) attach(accepted net.Conn) {
 	d.workers.Go(func() {
 		defer greeted()
 		s.end(s.serve(greeted))
+		s.slow.wait()
+		s.timeouts.Wait()
 	})
 }
 

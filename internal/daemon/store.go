@@ -23,7 +23,7 @@ func (d *Daemon) newStore() *weights.Store {
 		Private: d.config.Private,
 		Socket:  d.config.Socket,
 		Log:     d.config.Log,
-		Count:   d.count,
+		Count:   d.observer.Count,
 	}
 	return weights.New(config, storeNetwork{d.links, d}, d.peers)
 }
@@ -64,10 +64,9 @@ func (n storeNetwork) Send(node string, msg []byte) {
 	n.Flush(node)
 }
 
-// useStore needs d.mu.
 func (s *session) useStore(f proto.Store) {
 	request := s.weights.Request(f)
-	s.investigate(f.Op, request.Run, request.End)
+	s.slow.start(f.Op, request.Run, request.End)
 }
 
 // move copies outside the lock. It is short, so nothing cancels it, and the session cannot end meanwhile.

@@ -6,7 +6,6 @@ import (
 
 	"p2pd/internal/collective"
 	"p2pd/internal/proto"
-	"p2pd/internal/trace"
 	"p2pd/internal/vectors"
 )
 
@@ -25,7 +24,5 @@ func TestVersion1IsWrittenAsItWas(t *testing.T) {
 		}
 		vectors.Check(t, name, encoded[:len(encoded)-1]) // later fields come before the closing brace
 	}
-	records := trace.Append(nil, trace.Record{Kind: 1, Operation: 2, Code: 3, Flags: 4, Track: 5, Submitted: 6, Started: 7, Ended: 8, Waited: 9, Number: 10, Seq: 11, Bytes: 12, Tag: 13, Peer: 14})
-	vectors.Check(t, "query", query{topicRecords, 1, "why", []byte("{}"), records}.encode())
-	vectors.Check(t, "services", []byte{forTransfers, forGroups, forCollectives, forQueries, forRestarts})
+	vectors.Check(t, "services", []byte{forTransfers, forGroups, forCollectives, forPeers, forRestarts})
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"p2pd/internal/proto"
+	"p2pd/internal/vectors"
 )
 
 // cluster joins exchanges by function calls. A node that it lacks hears nothing.
@@ -219,13 +220,19 @@ func TestABlobArrivesWholeOrNotAtAll(t *testing.T) {
 var samples = map[string]message{
 	"question": {kind: kindQuestion, id: 1, topic: "clock", offset: 2, body: []byte("{}")},
 	"answer":   {kind: kindAnswer, id: 1, size: 2, body: []byte("{}")},
-	"refusal":  {kind: kindRefusal, id: 1, code: proto.Limit, body: []byte("why")},
+	"refusal":  {kind: kindRefusal, id: 1, code: proto.TimedOut, body: []byte("why")},
+}
+
+func TestMessagesAreWrittenAsDocumented(t *testing.T) {
+	for name, m := range samples {
+		vectors.Check(t, "peer "+name, m.encode())
+	}
 }
 
 func TestATruncatedMessageIsRefused(t *testing.T) {
 	for name, m := range samples {
 		encoded := m.encode()
-		for length := range len(encoded) {
+		for length := range encoded {
 			if _, err := decode(encoded[:length]); err == nil {
 				t.Errorf("%d bytes of a %s were accepted", length, name)
 			}

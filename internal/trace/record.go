@@ -42,9 +42,9 @@ type Record struct {
 	Submitted, Started, Ended time.Duration
 	// Waited is, for an operation, how long it waited for Peer. For an outgoing chunk, it is how long its link has had no room since the last.
 	Waited time.Duration
-	// Number counts an operation in its stream, and names a chunk's transfer.
+	// Number counts an operation in its stream, and names a chunk's flow.
 	Number uint64
-	// Seq is a message's or a collective's number, or a chunk's offset.
+	// Seq is a message's or a collective's number, or a chunk's index in its flow.
 	Seq   uint64
 	Bytes int64
 	// Tag is a message's tag. For an outgoing chunk, it is the nanoseconds for which that waited to be given a link.

@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"p2pd/internal/proto"
+	"p2pd/internal/vectors"
 )
 
 func submit(s *Stream, tag int64) *Op {
@@ -85,6 +86,7 @@ func TestReleasingKeepsWhatCameAfterTheCutOnItsTrack(t *testing.T) {
 }
 
 func TestRecordsCrossTheWireAtTheirStatedSize(t *testing.T) {
+	vectors.Check(t, "trace record", Append(nil, Record{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14}))
 	want := []Record{{KindChunkOut, Recv, proto.Limit, Resent, 5, 6, 7, 8, 9, 1 << 63, 11, 12, -13, -1}}
 	encoded := Append(nil, want...)
 	if got := Parse(nil, encoded); !reflect.DeepEqual(got, want) || len(encoded) != RecordSize || unsafe.Sizeof(want[0]) != RecordSize {

@@ -3,7 +3,7 @@
 //	capture.go  puts the records on one clock, and sorts them into streams and links
 //	queue.go    gives each queue's length over time
 //	summary.go  and waits.go are the statistics
-//	chrome.go   is the trace for Perfetto, hta.go the one for HTA, and merge.go adds those of torch.profiler
+//	chrome.go   is the trace for Perfetto, with arrows.go; hta.go is the one for HTA, and merge.go adds those of torch.profiler
 package profile
 
 import (

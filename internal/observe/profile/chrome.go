@@ -34,25 +34,12 @@ type nodeOrigin struct {
 type chrome struct {
 	*traceWriter
 	lastID int
-	arrows map[arrowKey]anchor // those of which one end has been seen
-}
-
-// arrowKey names a message, or one copy of a chunk.
-type arrowKey struct {
-	epoch, number, seq uint64
-	src, dst           int
-	from, to           string
-}
-
-// anchor is the slice at one end of an arrow.
-type anchor struct {
-	thread
-	from, until time.Duration
+	arrows arrows
 }
 
 // WriteChrome writes one trace of all the nodes.
 func (c *Capture) WriteChrome(out io.Writer) error {
-	w := chrome{lastID: firstProcess, arrows: map[arrowKey]anchor{}}
+	w := chrome{lastID: firstProcess, arrows: arrows{departures: map[arrowKey][]departure{}}}
 	w.traceWriter = beginTrace(out, fields{"displayTimeUnit": "ms", "baseTimeNanoseconds": c.origin.UnixNano(), "p2pd": c.origins()})
 	for _, n := range c.nodes {
 		w.lastID++
@@ -81,6 +68,7 @@ func (c *Capture) WriteChrome(out io.Writer) error {
 			w.link(w.thread(process, fmt.Sprintf("link %d from %s (%s)", l.Tag, l.Peer, l.Transport)), l, arrowKey{from: l.Peer, to: n.Node.Node})
 		}
 	}
+	w.drawArrows()
 	return w.close()
 }
 
@@ -148,12 +136,12 @@ func (w *chrome) stream(process int, s *stream) {
 		if r.Flags&trace.Started != 0 {
 			w.write(row.slice("transfer", "transfer", r.Started, r.Ended, nil))
 		}
-		key := arrowKey{epoch: s.Epoch, seq: r.Seq, src: s.Rank, dst: r.Peer}
-		if r.Operation == trace.Recv {
-			key.src, key.dst = key.dst, key.src
-		}
-		if !r.Operation.Collective() && succeeded(r) {
-			w.arrow("message", key, anchor{row, r.Started, r.Ended}, r.Operation == trace.Send)
+		at := anchor{row, r.Started, r.Ended}
+		switch {
+		case r.Operation == trace.Send && succeeded(r):
+			w.arrows.depart(arrowKey{epoch: s.Epoch, seq: r.Seq, src: s.Rank, dst: r.Peer}, at, r.Started)
+		case r.Operation == trace.Recv && succeeded(r):
+			w.arrows.arrive("message", arrowKey{epoch: s.Epoch, seq: r.Seq, src: r.Peer, dst: s.Rank}, at)
 		}
 	}
 	w.counter(process, "queue: "+name, queueOf(s.operations))
@@ -167,35 +155,20 @@ func (w *chrome) link(row thread, l *link, key arrowKey) {
 			continue
 		}
 		name, from := "chunk", max(r.Started, reached)
-		switch reached = max(from, r.Ended); {
+		reached = max(from, r.Ended)
+		switch {
 		case r.Flags&trace.Resent != 0:
 			name = "resent chunk"
 		case r.Flags&trace.Wasted != 0:
 			name = "unused chunk"
 		}
-		w.write(row.slice("chunk", name, from, reached, fields{"transfer": fmt.Sprint(r.Number), "offset": r.Seq, "bytes": r.Bytes, "copy": r.Peer}))
+		w.write(row.slice("chunk", name, from, reached, fields{"transfer": fmt.Sprint(r.Number), "index": r.Seq, "bytes": r.Bytes, "copy": r.Peer}))
 		key.number, key.seq, key.src = r.Number, r.Seq, r.Peer
-		w.arrow("chunk", key, anchor{row, from, reached}, r.Kind == trace.KindChunkOut)
-	}
-}
-
-// arrow leads from just inside the sender's slice to just inside the end of the receiver's, unless that would be back in time.
-func (w *chrome) arrow(name string, key arrowKey, here anchor, sends bool) {
-	tail, seen := w.arrows[key]
-	if !seen {
-		w.arrows[key] = here
-		return
-	}
-	delete(w.arrows, key)
-	head := here
-	if sends {
-		tail, head = head, tail
-	}
-	const inset = 10 * time.Nanosecond // more than a reader loses by rounding
-	if from, until := tail.from+inset, head.until-inset; from < min(until, tail.until) && until > head.from {
-		w.lastID++
-		w.write(event{Phase: "s", Category: "p2pd", Name: name, Process: tail.process, Thread: tail.id, At: micros(from), ID: w.lastID})
-		w.write(event{Phase: "f", Category: "p2pd", Name: name, Process: head.process, Thread: head.id, At: micros(until), ID: w.lastID, Binding: "e"})
+		if r.Kind == trace.KindChunkOut {
+			w.arrows.depart(key, anchor{row, from, reached}, r.Started)
+		} else {
+			w.arrows.arrive("chunk", key, anchor{row, from, reached})
+		}
 	}
 }
 

@@ -90,6 +90,42 @@ func TestNobodyIsBlamedOnPartOfTheEvidence(t *testing.T) {
 	}
 }
 
+func TestArrowsTellApartChunksThatShareAKey(t *testing.T) {
+	chunk := func(kind trace.Kind, at time.Duration) trace.Record {
+		return trace.Record{Kind: kind, Flags: trace.Started, Number: 7, Seq: 3, Submitted: at, Started: at, Ended: at + second/2}
+	}
+	nodeWithChunks := func(rank int, records ...trace.Record) *Node {
+		n := nodeWith(rank, 0)
+		n.Records, n.Tracks = records, []trace.Track{{Peer: fmt.Sprint("n", 1-rank), Tag: 1}}
+		return n
+	}
+	// n0's chunk is refused twice, and only the second refusal is recorded there. n1 has a flow of the same number.
+	const out, in = trace.KindChunkOut, trace.KindChunkIn
+	n0 := nodeWithChunks(0, chunk(out, second), chunk(out, 3*second), chunk(out, 5*second), chunk(in, 4*second))
+	n1 := nodeWithChunks(1, chunk(in, 3*second), chunk(in, 5*second), chunk(out, 4*second))
+
+	var written bytes.Buffer
+	var result struct {
+		TraceEvents []struct {
+			Phase string  `json:"ph"`
+			At    float64 `json:"ts"`
+		}
+	}
+	if err := New(zero, []*Node{n0, n1}).WriteChrome(&written); err != nil || json.Unmarshal(written.Bytes(), &result) != nil {
+		t.Fatal(err, written.String())
+	}
+	var arrows []string
+	for i, head := range result.TraceEvents {
+		if head.Phase == "f" {
+			tail := result.TraceEvents[i-1]
+			arrows = append(arrows, fmt.Sprintf("%.1f to %.1f", tail.At/1e6, head.At/1e6))
+		}
+	}
+	if got := strings.Join(arrows, ", "); got != "4.0 to 4.5, 3.0 to 3.5, 5.0 to 5.5" {
+		t.Fatal(got)
+	}
+}
+
 func TestMergingCorrectsTheClockOfEachHostAndKeepsProcessesApart(t *testing.T) {
 	folder := t.TempDir()
 	write := func(name, text string) string {

@@ -1,0 +1,27 @@
+package observe
+
+import (
+	"context"
+
+	"p2pd/internal/observe/doctor"
+	"p2pd/internal/proto"
+)
+
+// Doctor checks this node and its peers. One check runs at a time, since each opens hundreds of sockets.
+func (o *Observer) Doctor(ctx context.Context) (proto.DoctorResult, error) {
+	if err := o.subject.Node.Shortage(); err != nil { // The probes would blame the peers for it.
+		return proto.DoctorResult{}, proto.Errorf(proto.Failed, "%v", err)
+	}
+
+	alreadyRunning := o.examining.Swap(true)
+	if alreadyRunning {
+		return proto.DoctorResult{}, proto.Errorf(proto.Limit, "another check is running on node %q: try again in %v", o.name, doctor.TimeLimit)
+	}
+	defer o.examining.Store(false)
+
+	patient := o.subject.Node.Patient()
+	patient.Running = true
+	patient.Live, patient.Lost = o.subject.Cluster.Members()
+	result := doctor.Examine(ctx, patient)
+	return result, ctx.Err()
+}

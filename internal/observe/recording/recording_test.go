@@ -1,0 +1,109 @@
+package recording
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"testing"
+	"time"
+
+	"p2pd/internal/peer"
+	"p2pd/internal/proto"
+	"p2pd/internal/trace"
+	"p2pd/rendezvous"
+)
+
+// lonely is a cluster in which node "a" hears itself, and node "mute" never answers.
+type lonely struct {
+	peers   *peer.Exchange
+	unheard chan struct{}
+}
+
+func (l *lonely) Send(node string, msg []byte) {
+	if node == "a" {
+		_ = l.peers.Message(node, msg)
+		return
+	}
+	select {
+	case l.unheard <- struct{}{}:
+	default:
+	}
+}
+
+func (*lonely) Backlog(string) int       { return 0 }
+func (*lonely) Unreachable(string) error { return nil }
+func (*lonely) SharesGroup(string) bool  { return false }
+
+func (*lonely) Members() (live, lost []rendezvous.Member) {
+	return []rendezvous.Member{{Name: "a"}, {Name: "mute"}}, nil
+}
+
+func newController(t *testing.T) (*Controller, *lonely) {
+	l := &lonely{unheard: make(chan struct{}, 1)}
+	l.peers = peer.NewExchange(l)
+	zero := time.Now()
+	tracker := trace.New(func() time.Duration { return time.Since(zero) }, func(*trace.Record) {})
+	c := NewController(NewRecorder("a", l.peers, tracker, zero), l.peers, l, time.Hour)
+	t.Cleanup(c.Close)
+	return c, l
+}
+
+func handle(ctx context.Context, t *testing.T, c *Controller, request proto.ProfileRequest) (proto.ProfileResult, error) {
+	encoded, err := json.Marshal(request)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return c.Handle(ctx, Client{ID: 1, Context: t.Context()}, string(encoded))
+}
+
+func TestRecordsArriveWholeAcrossPagesAndTheEndOfTheBuffer(t *testing.T) {
+	const count = 10_000 // three pages and a part, and most of the buffer
+	c, _ := newController(t)
+	started, err := handle(t.Context(), t, c, proto.ProfileRequest{Action: proto.ProfileStart, BufferBytes: 1 << 20})
+	if err != nil {
+		t.Fatal(err)
+	}
+	r := c.runs[runKey{client: 1, id: started.ID}]
+
+	for round := range uint64(2) {
+		for i := range uint64(count) {
+			c.recorder.tracker.Add(trace.Track{}, trace.Record{Kind: trace.KindReduction, Seq: round*count + i, Peer: -int(i)})
+		}
+
+		node, err := r.cut(t.Context(), r.targets[0])
+		if err == nil {
+			err = r.download(t.Context(), r.targets[0], node)
+		}
+		if err != nil || len(node.Records) != count {
+			t.Fatal(err, node)
+		}
+		for i, record := range node.Records {
+			if record.Kind != trace.KindReduction || record.Seq != round*count+uint64(i) || record.Peer != -i {
+				t.Fatalf("record %d of round %d is %+v", i, round, record)
+			}
+		}
+
+		r.targets[0].drained = drainOf(node)
+		if _, err := r.command(t.Context(), r.targets, proto.ProfileRelease); err != nil {
+			t.Fatal(err)
+		}
+		if err := r.download(t.Context(), r.targets[0], node); !peer.Declined(err) {
+			t.Fatal("records that were released gave", err)
+		}
+	}
+}
+
+func TestACancelledStartLeavesNoRecording(t *testing.T) {
+	c, l := newController(t)
+	ctx, cancel := context.WithCancel(t.Context())
+	go func() {
+		<-l.unheard
+		cancel()
+	}()
+
+	_, err := handle(ctx, t, c, proto.ProfileRequest{Action: proto.ProfileStart, Name: "job", All: true})
+	c.workers.Wait()
+	if !errors.Is(err, context.Canceled) || len(c.runs) != 0 || len(c.recorder.Status()) != 0 {
+		t.Fatal(err, c.runs, c.recorder.Status())
+	}
+}

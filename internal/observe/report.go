@@ -1,0 +1,156 @@
+package observe
+
+// This is what a node says of its own ranks, for the diagnosis that another node, or it itself, is making.
+
+import (
+	"context"
+	"time"
+
+	"p2pd/internal/observe/diagnose"
+	"p2pd/internal/peer"
+	"p2pd/internal/proto"
+	"p2pd/internal/trace"
+)
+
+var (
+	// A roster is each rank's node, and is asked for by the group's epoch.
+	rosterTopic = peer.Topic[uint64, []string]{Name: "waits.roster"}
+	ranksTopic  = peer.Topic[selector, []diagnose.Report]{Name: "waits.ranks"}
+)
+
+// selector picks the group with that Epoch, or without one, all that have the Name.
+type selector struct {
+	Name  string `json:",omitempty"`
+	Epoch uint64 `json:",omitempty"`
+}
+
+func (s selector) picks(r Rank) bool {
+	if s.Epoch != 0 {
+		return r.Epoch == s.Epoch
+	}
+	return r.Group == s.Name
+}
+
+func (o *Observer) answerRoster(_ context.Context, _ string, epoch uint64) ([]string, error) {
+	for _, r := range o.subject.Node.Ranks() {
+		if r.formed() && r.Epoch == epoch {
+			return r.Nodes, nil
+		}
+	}
+	return nil, nil
+}
+
+func (o *Observer) answerRanks(_ context.Context, _ string, group selector) ([]diagnose.Report, error) {
+	return o.reportRanks(group), nil
+}
+
+func (o *Observer) reportRanks(group selector) (reports []diagnose.Report) {
+	ranks := o.subject.Node.Ranks()
+	byClient := map[uint64][]*Rank{}
+	for i, r := range ranks {
+		byClient[r.Client] = append(byClient[r.Client], &ranks[i])
+	}
+
+	for i, r := range ranks {
+		if group.picks(r) {
+			reports = append(reports, o.report(&ranks[i], byClient[r.Client]))
+		}
+	}
+	return reports
+}
+
+// report describes one of the ranks that a client holds.
+func (o *Observer) report(r *Rank, held []*Rank) diagnose.Report {
+	report := diagnose.Report{Place: o.placeOf(r), Size: r.Size}
+	if !r.formed() {
+		return report
+	}
+
+	now := o.Tracker.Now()
+	report.Pending, report.Queued = r.Stream.Counts()
+	report.Last = lastOperation(r.Stream, now)
+	report.Called = r.Collectives
+	report.Waits = r.waits(now)
+	if r.OwesSince != 0 {
+		report.Unanswered = now - r.OwesSince
+	}
+
+	longest := diagnose.MinWait
+	for _, other := range held {
+		waited := other.longestWait()
+		if op, expired := other.justExpired(now); expired {
+			waited = max(waited, now-op.Submitted)
+		}
+		if other != r && waited > longest {
+			longest = waited
+			report.Elsewhere = new(o.placeOf(other))
+		}
+	}
+	return report
+}
+
+func (o *Observer) placeOf(r *Rank) diagnose.Place {
+	return diagnose.Place{Group: r.Group, Epoch: r.Epoch, Rank: r.Rank, Node: o.name}
+}
+
+// longestWait returns the age of the oldest operation, or of the claim while the group forms.
+func (r Rank) longestWait() time.Duration {
+	if !r.formed() {
+		return time.Since(r.Claimed)
+	}
+	return r.Stream.Age()
+}
+
+// justExpired returns an operation whose timeout may be the cause of those that follow it on other ranks.
+func (r Rank) justExpired(now time.Duration) (trace.Record, bool) {
+	if !r.formed() {
+		return trace.Record{}, false
+	}
+	op, expired := r.Stream.Expired()
+	recent := now-op.Ended < 2*explainTimeout
+	return op.Record, expired && recent && worthExplaining(op.Record)
+}
+
+func (r Rank) waits(now time.Duration) (waits []diagnose.Wait) {
+	if op, expired := r.justExpired(now); expired {
+		waits = append(waits, waitOf(op))
+	}
+	for _, op := range r.Stream.Oldest(diagnose.MaxWaits - len(waits)) {
+		if now-op.Submitted >= diagnose.MinWait {
+			waits = append(waits, waitOf(op))
+		}
+	}
+	return waits
+}
+
+func waitOf(op trace.Record) diagnose.Wait {
+	if op.Operation.Collective() {
+		return diagnose.Wait{Collective: op.Seq}
+	}
+	return diagnose.Wait{Peer: op.Peer, Met: op.Flags&trace.Met != 0}
+}
+
+func lastOperation(stream *trace.Stream, now time.Duration) *proto.OperationStatus {
+	op, found := stream.Last()
+	if !found {
+		return nil
+	}
+
+	last := &proto.OperationStatus{Operation: op.Operation.String(), Number: op.Seq, Peer: op.Peer}
+	if op.Operation.Collective() {
+		last.Peer = -1
+	}
+
+	since := op.Submitted
+	switch {
+	case op.Ended != 0:
+		last.State = op.Code.String()
+		since = op.Ended
+	case op.Flags&trace.Started != 0:
+		last.State = "running"
+	default:
+		last.State = "queued"
+	}
+	last.AgeSeconds = max(0, now-since).Seconds() // The operation may be newer than now.
+	return last
+}

@@ -1,0 +1,119 @@
+package observe
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"p2pd/internal/proto"
+	"p2pd/internal/version"
+	"p2pd/link"
+	"p2pd/rendezvous"
+)
+
+// Status describes the node and all its ranks. It asks no other node.
+func (o *Observer) Status() proto.StatusResult {
+	return o.describe(o.subject.Node.Ranks())
+}
+
+// GroupStatus describes the node and its ranks of one group, and asks that group's nodes who is waiting for whom.
+func (o *Observer) GroupStatus(ctx context.Context, group string) (proto.StatusResult, error) {
+	ranks := slices.DeleteFunc(o.subject.Node.Ranks(), func(r Rank) bool { return r.Group != group })
+	status := o.describe(ranks)
+
+	diagnoses, silent := o.diagnoseNamed(ctx, group)
+	status.Diagnoses = append(status.Diagnoses, diagnoses...)
+	for _, node := range slices.Sorted(maps.Keys(silent)) {
+		status.Problems = append(status.Problems, fmt.Sprintf("node %q cannot be asked about the group: %s", node, silent[node]))
+	}
+	return status, ctx.Err()
+}
+
+// describe leaves no list nil, since JSON would show that as null.
+func (o *Observer) describe(ranks []Rank) proto.StatusResult {
+	s := o.subject
+	live, lost := s.Cluster.Members()
+	savings := s.Links.Savings()
+	status := proto.StatusResult{
+		Node:       o.name,
+		Version:    version.String(),
+		Members:    describeMembers(live),
+		Lost:       describeMembers(lost),
+		Groups:     []proto.GroupStatus{},
+		Links:      DescribeLinks(s.Links.Links()),
+		Problems:   []string{},
+		Diagnoses:  []proto.Diagnosis{},
+		Store:      s.Store.Status(),
+		Recordings: o.Recorder.Status(),
+		Compression: proto.CompressionStatus{
+			Mode:          string(cmp.Or(s.Compression, link.Auto)),
+			OriginalBytes: savings.Original,
+			SavedBytes:    savings.Saved,
+		},
+	}
+	status.Problems = append(status.Problems, s.Node.Problems()...)
+	status.Problems = append(status.Problems, s.Links.Problems()...)
+
+	slices.SortFunc(ranks, func(a, b Rank) int { return cmp.Or(cmp.Compare(a.Group, b.Group), cmp.Compare(a.Rank, b.Rank)) })
+	for _, r := range ranks {
+		status.Groups = append(status.Groups, o.describeRank(r))
+	}
+	return status
+}
+
+func (o *Observer) describeRank(r Rank) proto.GroupStatus {
+	status := proto.GroupStatus{
+		Name:          r.Group,
+		Rank:          r.Rank,
+		Size:          r.Size,
+		Formed:        r.formed(),
+		Nodes:         []string{},
+		Waiting:       append([]string{}, r.Waiting()...),
+		OldestSeconds: r.longestWait().Seconds(),
+	}
+	if r.formed() {
+		status.Nodes = r.Nodes
+		status.Pending, status.Queued = r.Stream.Counts()
+		status.Last = lastOperation(r.Stream, o.Tracker.Now())
+	}
+	return status
+}
+
+func describeMembers(members []rendezvous.Member) []proto.Member {
+	described := []proto.Member{}
+	for _, m := range members {
+		member := proto.Member{Name: m.Name, Incarnation: m.Incarnation, Addresses: []string{}, Gossip: []string{}}
+		for _, a := range m.Addresses {
+			member.Addresses = append(member.Addresses, a.Link().String())
+			member.Gossip = append(member.Gossip, a.Gossip().String())
+		}
+		described = append(described, member)
+	}
+	return described
+}
+
+// DescribeLinks gives links as status shows them.
+func DescribeLinks(links []link.Info) []proto.LinkStatus {
+	described := []proto.LinkStatus{}
+	for _, l := range links {
+		described = append(described, proto.LinkStatus{
+			Peer: l.Peer, Tag: l.Tag, Role: string(l.Role), Transport: string(l.Transport), Interface: l.Interface, Remote: l.Remote.String(),
+			Encrypted: l.Encrypted, Stalled: l.Stalled, Congestion: l.Congestion, RTTSeconds: l.RTT.Seconds(),
+			State: stateOf(l), Queued: l.Queued, Retransmits: l.Retransmits, ResentChunks: l.ResentChunks,
+			SentBytes: l.SentBytes, SentChunks: l.SentChunks, ReceivedBytes: l.ReceivedBytes, ReceivedChunks: l.ReceivedChunks, SavedBytes: l.SavedBytes,
+		})
+	}
+	return described
+}
+
+func stateOf(l link.Info) string {
+	switch {
+	case l.Stalled:
+		return "stalled"
+	case l.Closing:
+		return "closing"
+	}
+	return "up"
+}
