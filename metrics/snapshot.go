@@ -23,6 +23,8 @@ type Snapshot struct {
 	Compressed, Saved int64
 	// Refused counts connections, by the listener that they came to.
 	Refused map[string]int64
+	// Frames counts what has been sent to peers, by kind.
+	Frames map[string]int64
 }
 
 // Link is one open link.
@@ -75,6 +77,7 @@ var (
 	members     = define("members", "Nodes that gossip knows, by whether they are live or lost.", "state")
 	clients     = define("clients", "Clients attached to the socket.")
 	refused     = define("refused_connections_total", "Connections that were turned away, or failed their handshake.", "listener")
+	frames      = define("link_frames_sent_total", "Frames sent to peers. All kinds but chunk are overhead.", "kind")
 	memory      = define("memory_bytes", "Memory in use, of each pool that has a limit.", "pool")
 	memoryLimit = define("memory_limit_bytes", "The limit of each pool.", "pool")
 	compressed  = define("compression_input_bytes_total", "Bytes that have been compressed for sending, differences between versions included.")
@@ -117,6 +120,9 @@ func (s Snapshot) collect(out chan<- prometheus.Metric) {
 	saved.emit(out, float64(s.Saved))
 	for listener, count := range s.Refused {
 		refused.emit(out, float64(count), listener)
+	}
+	for kind, count := range s.Frames {
+		frames.emit(out, float64(count), kind)
 	}
 	for _, m := range s.Memory {
 		memory.emit(out, float64(m.Used), m.Pool)

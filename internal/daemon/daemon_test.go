@@ -51,7 +51,7 @@ func TestMetricsCountLinksOperationsAndErrors(t *testing.T) {
 	for _, want := range []string{
 		"p2pd_link_sent_bytes_total" + labels + " 3.145728e+06", "p2pd_link_sent_chunks_total" + labels + " 3", `p2pd_members{state="live"} 2`,
 		`p2pd_operations_total{operation="send"} 2`, `p2pd_operation_bytes_total{operation="send"} 3.145728e+06`,
-		`p2pd_operation_errors_total{cause="peer_lost",operation="send"} 1`,
+		`p2pd_operation_errors_total{cause="peer_lost",operation="send"} 1`, `p2pd_link_frames_sent_total{kind="chunk"} 3`,
 	} {
 		if !strings.Contains(text, want+"\n") {
 			t.Errorf("no line %s", want)

@@ -53,6 +53,7 @@ func (o *Observer) snapshot() metrics.Snapshot {
 		Clients:     usage.Clients,
 		Compressed:  savings.Original,
 		Saved:       savings.Saved,
+		Frames:      subject.Links.Frames(),
 		Refused:     map[string]int64{"link": subject.Links.Refused(), "gossip": subject.Cluster.Refused(), "socket": usage.RefusedClients},
 		Memory: append(usage.Memory,
 			metrics.Memory{Pool: "store", Used: store.UsedBytes, Limit: store.LimitBytes},

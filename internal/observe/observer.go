@@ -75,6 +75,7 @@ type Links interface {
 	Links() []link.Info
 	Problems() []string
 	Savings() link.Savings
+	Frames() map[string]int64
 	Refused() int64
 }
 
