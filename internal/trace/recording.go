@@ -1,6 +1,7 @@
 package trace
 
 import (
+	"math"
 	"slices"
 	"time"
 )
@@ -53,7 +54,7 @@ func (t *Tracker) Record(bytes int64, withChunks bool) *Recording {
 	defer t.mu.Unlock()
 	r.periods = []Period{{From: t.Now()}}
 	t.recordings[r] = true
-	t.listening.Store(true)
+	t.updateHorizon()
 	return r
 }
 
@@ -63,7 +64,20 @@ func (r *Recording) Discard() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	delete(t.recordings, r)
-	t.listening.Store(len(t.recordings) > 0)
+	t.updateHorizon()
+}
+
+// updateHorizon needs t.mu.
+func (t *Tracker) updateHorizon() {
+	var horizon time.Duration
+	for r := range t.recordings {
+		if r.paused {
+			horizon = max(horizon, r.until)
+		} else {
+			horizon = math.MaxInt64 // Even a full one counts what it drops.
+		}
+	}
+	t.horizon.Store(int64(horizon))
 }
 
 // Pause stops or resumes the recording.
@@ -71,6 +85,7 @@ func (r *Recording) Pause(paused bool) {
 	r.tracker.mu.Lock()
 	defer r.tracker.mu.Unlock()
 	r.set(paused, r.full)
+	r.tracker.updateHorizon()
 }
 
 // Used returns the count of records held, and of those dropped.
@@ -84,7 +99,8 @@ func (r *Recording) running() bool { return !r.paused && !r.full }
 
 func (r *Recording) set(paused, full bool) {
 	before, now := r.running(), r.tracker.Now()
-	switch r.paused, r.full = paused, full; {
+	r.paused, r.full = paused, full
+	switch {
 	case before && !r.running():
 		r.until, r.periods[len(r.periods)-1].Until = now, now
 	case !before && r.running() && len(r.periods) < maxPeriods:
@@ -104,7 +120,8 @@ func (r *Recording) add(track Track, record Record) {
 		return
 	}
 	r.ring[r.tail%uint64(size)] = record
-	if r.tail++; used+1 >= size-size/reserveShare {
+	r.tail++
+	if used+1 >= size-size/reserveShare {
 		r.set(r.paused, true)
 	}
 }

@@ -50,6 +50,32 @@ func TestARecordingHoldsWhatWasUnderWayWhileItRan(t *testing.T) {
 	}
 }
 
+func TestNewOperationsTakeNoSharedLockUnlessARecordingRuns(t *testing.T) {
+	tracker := Counting()
+	s := tracker.Open(Track{Group: "job"})
+	work := func() { // It deadlocks if it needs a lock of the tracker's.
+		tracker.listing.Lock()
+		defer tracker.listing.Unlock()
+		tracker.mu.Lock()
+		defer tracker.mu.Unlock()
+		submit(s, 0).End(proto.OK)
+		tracker.Reduce(Send, 1, 1, func() {})
+	}
+
+	work()
+	r := tracker.Record(1<<16, true)
+	submit(s, 1).End(proto.OK)
+	r.Pause(true)
+	work()
+	r.Pause(false)
+	submit(s, 2).End(proto.OK)
+	if got := tags(r); !slices.Equal(got, []int64{1, 2}) {
+		t.Fatal("it holds", got)
+	}
+	r.Discard()
+	work()
+}
+
 func TestAFullRecordingCountsWhatItDropsUntilItIsReleased(t *testing.T) {
 	tracker := Counting()
 	s, r := tracker.Open(Track{Group: "job"}), tracker.Record(80*RecordSize, true)

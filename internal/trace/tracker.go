@@ -16,7 +16,9 @@ type Tracker struct {
 	listing sync.Mutex
 	streams map[*Stream]bool
 
-	listening atomic.Bool // there is a recording, so that otherwise nothing takes mu
+	// horizon is the time from which no recording wants what is submitted, or 0 if there is no recording.
+	// It keeps the data path off mu while all are paused or stopped, as a named one may be for an hour.
+	horizon atomic.Int64
 	// mu guards the recordings. Nothing else is locked under it.
 	mu         sync.Mutex
 	recordings map[*Recording]bool
@@ -50,11 +52,12 @@ func (t *Tracker) still(look func()) {
 }
 
 // Listening reports whether Add may have a use for a record.
-func (t *Tracker) Listening() bool { return t.listening.Load() }
+func (t *Tracker) Listening() bool { return t.horizon.Load() != 0 }
 
 // Add offers every recording something that has just ended.
 func (t *Tracker) Add(track Track, record Record) {
-	if !t.Listening() {
+	horizon := time.Duration(t.horizon.Load())
+	if horizon == 0 || record.Submitted >= horizon {
 		return
 	}
 	t.mu.Lock()
