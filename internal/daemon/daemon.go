@@ -19,6 +19,7 @@ import (
 	"p2pd/internal/collective"
 	"p2pd/internal/descriptors"
 	"p2pd/internal/fifo"
+	"p2pd/internal/flow"
 	"p2pd/internal/gate"
 	"p2pd/internal/loopback"
 	"p2pd/internal/netif"
@@ -46,6 +47,7 @@ type Daemon struct {
 	peers        *peer.Exchange
 	cluster      *rendezvous.Cluster
 	store        *weights.Store
+	flows        *flow.Layer
 	observer     *observe.Observer
 	socket       *socket
 	descriptors  *descriptors.Reserve

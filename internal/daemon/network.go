@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"p2pd/internal/proto"
-	"p2pd/internal/weights"
 	"p2pd/link"
 )
 
@@ -121,7 +120,7 @@ func (h handler) Message(node string, msg []byte) {
 	case forRestarts:
 		err = h.heardNotice(node, msg[1:])
 	case forStore:
-		err = h.store.Message(node, msg[1:])
+		err = h.flows.Message(node, msg[1:])
 	default:
 		err = fmt.Errorf("unknown service %d", msg[0])
 	}
@@ -136,8 +135,8 @@ func (handler) Arriving(string, link.Key, int) bool { return false }
 func (handler) Refused(string, link.Key) {}
 
 func (h handler) Sent(node string, key link.Key) {
-	if weights.Owns(key) {
-		h.store.Sent(node, key)
+	if isPiece(key) {
+		h.flows.Sent(node, key)
 		return
 	}
 	h.mu.Lock()
@@ -150,9 +149,9 @@ func (h handler) Sent(node string, key link.Key) {
 	}
 }
 
-func (h handler) Landed(_ string, key link.Key) {
-	if weights.Owns(key) {
-		h.store.Landed(key)
+func (h handler) Landed(node string, key link.Key) {
+	if isPiece(key) {
+		h.flows.Landed(node, key)
 		return
 	}
 	h.mu.Lock()
@@ -170,7 +169,7 @@ func (h handler) Down(node string, cause error) {
 		h.warnings.Warn("lost a node that held ranks", "peer", node, "cause", cause)
 	}
 	h.collectives.Down(node, cause)
-	h.store.Down(node, cause)
+	h.flows.Down(node, cause)
 	h.peers.Down(node, cause)
 	if h.bench != nil && h.bench.node == node {
 		h.bench.finish(proto.PeerLost, cause.Error())

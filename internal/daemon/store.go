@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"p2pd/internal/flow"
 	"p2pd/internal/headroom"
 	"p2pd/internal/proto"
 	"p2pd/internal/weights"
@@ -25,7 +26,8 @@ func (d *Daemon) newStore() *weights.Store {
 		Log:     d.config.Log,
 		Count:   d.observer.Count,
 	}
-	return weights.New(config, storeNetwork{d.links, d}, d.peers)
+	d.flows = flow.New(pieceNetwork{d.links}, firstPieceFlow+uint64(d.started.UnixMicro()))
+	return weights.New(config, storeNetwork{d.links, d}, d.peers, d.flows)
 }
 
 // storeNetwork is the store's view of the cluster. It never takes d.mu, which comes before the store's lock.
@@ -59,9 +61,16 @@ func (n storeNetwork) Unmet() error {
 	return nil
 }
 
-func (n storeNetwork) Send(node string, msg []byte) {
-	n.Endpoint.Send(node, append([]byte{forStore}, msg...))
-	n.Flush(node)
+// firstPieceFlow starts a range of flow numbers between those of packages transfer and collective.
+const firstPieceFlow = 1 << 61
+
+func isPiece(key link.Key) bool { return key.Flow/firstPieceFlow == 1 }
+
+// pieceNetwork carries the store's flows, under a service of their own.
+type pieceNetwork struct{ *link.Endpoint }
+
+func (n pieceNetwork) Send(node string, msg []byte) {
+	n.Endpoint.Send(node, append([]byte{forStore}, msg[1:]...))
 }
 
 func (s *session) useStore(f proto.Store) {

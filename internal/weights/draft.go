@@ -5,9 +5,8 @@ import (
 	"fmt"
 	"math/rand/v2"
 
-	"github.com/zeebo/xxh3"
-
 	"p2pd/internal/proto"
+	"p2pd/internal/weights/fetch"
 )
 
 // Draft is one rank's part of a version, while it is being written. One goroutine at a time may use it.
@@ -70,7 +69,7 @@ func (d *Draft) Move(p []byte, offset int64) error {
 		end := d.hashed + int64(d.sizes[len(d.part.Hashes)/hashSize])
 		n := copy(d.memory[d.written:end], p)
 		if p, d.written = p[n:], d.written+int64(n); d.written == end {
-			hash := xxh3.Hash128(d.memory[d.hashed:end]).Bytes()
+			hash := fetch.Hash(d.memory[d.hashed:end])
 			d.part.Hashes, d.hashed = append(d.part.Hashes, hash[:]...), end
 		}
 	}
@@ -126,8 +125,8 @@ func (s *Store) adopt(r *replica) error {
 		}
 		rest := d.memory
 		for i, size := range d.sizes {
-			r.pieces[p.first+i].memory, rest = rest[:size], rest[size:]
-			r.gain(p.first + i)
+			r.pieces.Adopt(p.first+i, rest[:size])
+			rest = rest[size:]
 		}
 		r.mappings, r.charged = append(r.mappings, d.mappings...), r.charged+int64(len(d.memory))
 		d.allowance = allowance{charged: d.charged - int64(len(d.memory))}

@@ -10,14 +10,14 @@ import (
 	"p2pd/chunk"
 	"p2pd/internal/dtype"
 	"p2pd/internal/proto"
+	"p2pd/internal/weights/fetch"
 )
 
 const (
 	// pieceSize is the most that is verified and passed on as one. It is small because each node of a chain waits for a whole piece.
 	pieceSize = chunk.BlockSize
-	// hashSize is that of XXH3-128. Equal hashes are taken for equal pieces, so 64 bits would be few.
-	hashSize = 16
-	maxDims  = 64
+	hashSize  = fetch.HashSize
+	maxDims   = 64
 )
 
 // manifest says what a version consists of. Its pieces are numbered in the order of the parts and their entries.
@@ -155,8 +155,6 @@ func (l *layout) add(p part) error {
 	return nil
 }
 
-func (l *layout) hash(piece int) [hashSize]byte { return [hashSize]byte(l.hashes[piece*hashSize:]) }
-
 // digest is equal for tensors that hold the same bytes in the same shards.
 func (l *layout) digest(t *tensor) xxh3.Uint128 {
 	described := fmt.Append(nil, t.DType, t.Shape, t.bounds)
@@ -193,9 +191,9 @@ func piecesOf(tensors []*tensor) (pieces []int) {
 	return slices.Compact(pieces)
 }
 
-// counterparts returns, for each piece, the one that holds the same elements in another version, or noPiece.
+// counterparts returns, for each piece, the one that holds the same elements in another version, or fetch.NoPiece.
 func (l *layout) counterparts(other *layout) []int {
-	pieces := slices.Repeat([]int{noPiece}, len(l.sizes))
+	pieces := slices.Repeat([]int{fetch.NoPiece}, len(l.sizes))
 	for id, t := range l.named {
 		old := other.named[id]
 		if old == nil || old.DType != t.DType || len(old.shards) != len(t.shards) {

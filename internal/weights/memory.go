@@ -89,12 +89,13 @@ func (s *Store) refund(a *allowance) {
 	mappings := a.mappings
 	s.used -= a.charged
 	*a = allowance{}
-	unmap := func() {
-		for _, memory := range mappings {
-			_ = unix.Munmap(memory) // it fails only for memory that Mmap did not return
-		}
+	if len(mappings) > 0 {
+		s.outsideLock(func() { unmap(mappings) })
 	}
-	if len(mappings) > 0 && !s.spawn(unmap) {
-		unmap()
+}
+
+func unmap(mappings [][]byte) {
+	for _, memory := range mappings {
+		_ = unix.Munmap(memory) // it fails only for memory that Mmap did not return
 	}
 }

@@ -10,6 +10,7 @@ import (
 
 	"p2pd/internal/awake"
 	"p2pd/internal/proto"
+	"p2pd/internal/weights/fetch"
 )
 
 // Lost is the error for a version that was published and cannot be had.
@@ -120,7 +121,9 @@ func sleep(ctx context.Context, pause time.Duration) {
 
 func (s *Store) openVersion(ctx context.Context, rec record, w proto.StoreRequest) (*View, error) {
 	if _, held := s.holds(rec.Key, rec.Number); !held {
-		defer s.reserve([]string{rec.Origin}, rec.ID, 0)() // a pull makes its own, but only once the manifest is here
+		// A download makes its own reservation, but only once the manifest is here.
+		release := s.reserve([]string{rec.Origin}, rec.ID, 0)
+		defer release()
 	}
 	r, err := s.obtain(ctx, rec)
 	if err != nil {
@@ -169,7 +172,7 @@ func (s *Store) obtain(ctx context.Context, rec record) (*replica, error) {
 }
 
 func (s *Store) loadFromAny(rec record, holders []holding) (progress bool, err error) {
-	err = errNowhere
+	err = fetch.ErrNowhere
 	for _, h := range holders {
 		var r *replica
 		if r, err = s.load(s.ctx, rec, h.Node, false); err == nil {
@@ -183,42 +186,24 @@ func (s *Store) loadFromAny(rec record, holders []holding) (progress bool, err e
 		case answered && refusal.Code == proto.Limit:
 			return false, err
 		case answered:
-			err = errNowhere
+			err = fetch.ErrNowhere
 		default:
-			err = &setback{h.Node, err}
+			err = fetch.SourceError(h.Node, err)
 		}
 	}
 	return false, err
 }
 
-// complete waits until the replica holds the pieces. A node runs one pull of a version at a time, for all its workers.
+// complete waits until the replica holds the pieces. A node runs one download of a version at a time, for all its workers.
 func (s *Store) complete(ctx context.Context, r *replica, pieces []int) error {
-	var p *pull
+	var awaited *download
 	for {
-		s.mu.Lock()
 		var err error
-		switch pieces = slices.DeleteFunc(pieces, r.has); {
-		case r.deleted:
-			err = errDeleted
-		case len(pieces) == 0:
-			r.settled, r.used = true, awake.Now()
-			s.sweep(r.Key)
-		case p != nil && p.err != nil && slices.ContainsFunc(pieces, p.wants):
-			err = p.err
-		case r.pull == nil:
-			err = s.startPull(r, slices.Clone(pieces))
-		}
-		p = r.pull
-		awaited := p
-		if refusal, _ := errors.AsType[*proto.Error](err); refusal != nil && refusal.Code == proto.Limit {
-			if awaited = s.anyPull(r.Key); awaited != nil { // when that ends, an older version goes
-				err = nil
-			}
-		}
-		s.mu.Unlock()
-		if err != nil || len(pieces) == 0 {
+		awaited, err = s.nextDownload(r, pieces, awaited)
+		if awaited == nil {
 			return err
 		}
+
 		select {
 		case <-awaited.done:
 		case <-ctx.Done():
@@ -227,12 +212,36 @@ func (s *Store) complete(ctx context.Context, r *replica, pieces []int) error {
 	}
 }
 
-// anyPull needs s.mu.
-func (s *Store) anyPull(key Key) *pull {
-	for _, r := range s.named[key] {
-		if r.pull != nil {
-			return r.pull
+// nextDownload returns the download to wait for, given the one that has just ended. It returns nil when there is no more to wait for.
+func (s *Store) nextDownload(r *replica, pieces []int, ended *download) (*download, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+
+	missing := slices.DeleteFunc(slices.Clone(pieces), r.pieces.Has)
+	hasFailed := ended != nil && ended.replica == r && ended.err != nil
+	switch {
+	case r.deleted:
+		return nil, errDeleted
+	case len(missing) == 0:
+		r.settled = true
+		r.used = awake.Now()
+		s.sweep(r.Key)
+		return nil, nil
+	case hasFailed && slices.ContainsFunc(missing, ended.wants):
+		return nil, ended.err
+	case r.download != nil:
+		return r.download, nil
+	}
+
+	err := s.startDownload(r, missing)
+	if err == nil {
+		return r.download, nil
+	}
+	// If there is no room, an older version goes when another download of the name ends.
+	for _, other := range s.named[r.Key] {
+		if other.download != nil {
+			return other.download, nil
 		}
 	}
-	return nil
+	return nil, err
 }

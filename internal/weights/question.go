@@ -1,6 +1,6 @@
 package weights
 
-// This file has what stores ask each other, and themselves. Pieces do not travel this way: see fetch.go.
+// This file has what stores ask each other, and themselves. Pieces do not travel this way: see package fetch.
 
 import (
 	"bytes"
@@ -9,6 +9,7 @@ import (
 
 	"p2pd/internal/peer"
 	"p2pd/internal/proto"
+	"p2pd/internal/weights/fetch"
 )
 
 // none is the answer to a question that only needs to be heard.
@@ -77,7 +78,12 @@ func (s *Store) answerFollow(_ context.Context, asker string, q followQuestion) 
 	if err != nil {
 		return nil, err
 	}
-	return s.follow(r, follower{asker, q.Base, q.Needs}), nil
+
+	follower := fetch.Follower{Node: asker, Needs: q.Needs}
+	if s.replicas[q.Base] != nil {
+		follower.Base = q.Base
+	}
+	return r.chain.Join(follower), nil
 }
 
 func (s *Store) answerAdopt(_ context.Context, origin string, rec record) (none, error) {

@@ -13,10 +13,8 @@ import (
 
 	"p2pd/internal/awake"
 	"p2pd/internal/peer"
+	"p2pd/internal/weights/fetch"
 )
-
-// noPiece stands where a piece's number would.
-const noPiece = -1
 
 // slowestLoad is the bytes of a manifest that a node gets a second more to download and index.
 const slowestLoad = 1 << 20
@@ -27,38 +25,27 @@ type replica struct {
 	allowance
 	manifest []byte
 	layout   *layout
-	pieces   []piece
-	missing  int // of the pieces that its tensors consist of
+	pieces   *fetch.Replica
+	lacking  []int // the pieces that its tensors consist of, from the first that was not held when last looked at
 
 	hidden  bool // it has not been committed, as far as this node knows
 	settled bool // it was published here, or a fetch has completed, so that it counts for retention
 	deleted bool
 	awaited bool // its manifest has come for workers that have yet to take it
-	users   int  // views, waiting workers and pulls
+	users   int  // views, waiting workers and downloads
 	used    time.Time
 
-	pull      *pull
-	feeds     map[*feed]bool
-	underlies int        // how many feeds have it as their base
-	followers []follower // the chain of nodes that fetch it, if this node was asked to keep that
-}
-
-// piece is never written again once it is held, so whoever keeps the replica from being freed may read it with no lock.
-type piece struct {
-	memory []byte
-	held   bool
-	coming bool // the pull wants it
-	needed bool // it is no repeat of another rank's shard
+	download *download
+	chain    fetch.Chain // of the nodes that fetch it, if this node was asked to keep that
 }
 
 // hold adds a replica with no pieces, unless there is one. Either way it has one more user.
 // The room that was reserved for its manifest, if any, passes to it.
 func (s *Store) hold(rec record, encoded []byte, l *layout, hidden bool, reserved *allowance) (*replica, error) {
-	r := &replica{record: rec, manifest: encoded, layout: l, pieces: make([]piece, len(l.sizes)), feeds: map[*feed]bool{}, hidden: hidden, used: awake.Now()}
-	for _, i := range piecesOf(l.tensors) {
-		r.pieces[i].needed = true
-		r.missing++
-	}
+	r := &replica{record: rec, manifest: encoded, layout: l, hidden: hidden, used: awake.Now()}
+	r.pieces = s.fetches.NewReplica(rec.ID, l.hashes)
+	r.lacking = piecesOf(l.tensors)
+
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.refund(reserved)
@@ -66,7 +53,8 @@ func (s *Store) hold(rec record, encoded []byte, l *layout, hidden bool, reserve
 		if err := s.charge(&r.allowance, leastCost+describedCost*int64(len(encoded))); err != nil {
 			return nil, err
 		}
-		s.replicas[r.ID], r.deleted = r, s.histories[r.Key].isDeleted(r.Number)
+		s.replicas[r.ID] = r
+		r.deleted = s.histories[r.Key].isDeleted(r.Number)
 		place, _ := slices.BinarySearchFunc(s.named[r.Key], r, func(a, b *replica) int { return cmp.Compare(b.Number, a.Number) })
 		s.named[r.Key] = slices.Insert(s.named[r.Key], place, r)
 	}
@@ -113,7 +101,7 @@ func (s *Store) whileReachable(ctx context.Context, node string) (context.Contex
 	ctx, cancel := context.WithCancelCause(ctx)
 	go func() {
 		for ctx.Err() == nil {
-			sleep(ctx, watchTick)
+			sleep(ctx, fetch.WatchInterval)
 			if err := s.network.Unreachable(node); err != nil {
 				cancel(fmt.Errorf("it is %w", err))
 			}
@@ -131,18 +119,46 @@ func loadTime(manifest []byte) time.Duration {
 func (r *replica) delete() {
 	r.hidden = false
 	r.deleted = true
-	if r.pull != nil {
-		r.pull.cancel()
+	if r.download != nil {
+		r.download.cancel()
 	}
 }
 
-// gain needs s.mu.
-func (r *replica) gain(i int) {
-	p := &r.pieces[i]
-	if p.held, p.coming = true, false; p.needed {
-		r.missing--
+// isWhole reports whether it holds all its tensors. It needs s.mu.
+func (r *replica) isWhole() bool {
+	for len(r.lacking) > 0 && r.pieces.Has(r.lacking[0]) {
+		r.lacking = r.lacking[1:]
 	}
+	return len(r.lacking) == 0
 }
 
-// has needs s.mu, and takes a nil replica and any number.
-func (r *replica) has(i int) bool { return r != nil && i >= 0 && i < len(r.pieces) && r.pieces[i].held }
+// replicaTable is a Store as package fetch sees it.
+type replicaTable struct{ store *Store }
+
+func (t replicaTable) Find(version, base uint64) (pieces, basePieces *fetch.Replica) {
+	s := t.store
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	r, err := s.offered(version)
+	if err != nil {
+		return nil, nil
+	}
+
+	r.used = awake.Now()
+	if b := s.replicas[base]; b != nil {
+		return r.pieces, b.pieces
+	}
+	return r.pieces, nil
+}
+
+// SenderEnded may have let an old version go. It is called under a replica's lock, which comes after the store's.
+func (t replicaTable) SenderEnded(pieces *fetch.Replica) {
+	s := t.store
+	go func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if r := s.replicas[pieces.Version()]; r != nil {
+			s.sweep(r.Key)
+		}
+	}()
+}

@@ -2,6 +2,7 @@ package weights
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"time"
 
@@ -9,7 +10,7 @@ import (
 )
 
 const (
-	// abandonedAfter ends what another node began and has not mentioned since: an uncommitted replica, or a feed.
+	// abandonedAfter ends a replica that was never committed, or whose workers never came for it.
 	abandonedAfter = time.Minute
 	tidyInterval   = 10 * time.Second
 )
@@ -25,10 +26,12 @@ func (s *Store) sweep(key Key) {
 			wanted = idle < abandonedAfter+loadTime(r.manifest)
 		case r.counts():
 			// A look at a few tensors of newer versions does not cost the node its only whole one.
-			wanted = (newer < s.config.Keep || r.missing == 0 && !newerWhole) && idle < s.config.Age
-			newer, newerWhole = newer+1, newerWhole || r.missing == 0
+			wanted = (newer < s.config.Keep || r.isWhole() && !newerWhole) && idle < s.config.Age
+			newer, newerWhole = newer+1, newerWhole || r.isWhole()
 		}
-		if !wanted && r.users == 0 && (r.deleted || len(r.feeds)+r.underlies == 0) {
+		asVersion, asBase := r.pieces.Uses()
+		inUse := r.users > 0 || !r.deleted && asVersion+asBase > 0
+		if !wanted && !inUse {
 			s.free(r)
 		}
 	}
@@ -68,25 +71,31 @@ func (s *Store) surplus(versions []*replica) []*replica {
 
 // byLoss puts first what is missed least. Of versions that are being fetched that is the newest, so that the earliest fetch always ends.
 func byLoss(a, b *replica) int {
+	aVersion, aBase := a.pieces.Uses()
+	bVersion, bBase := b.pieces.Uses()
 	age := cmp.Compare(a.Number, b.Number)
-	if len(a.feeds) > 0 {
+	if aVersion > 0 {
 		age = -age
 	}
-	return cmp.Or(cmp.Compare(min(len(a.feeds), 1), min(len(b.feeds), 1)), cmp.Compare(min(a.underlies, 1), min(b.underlies, 1)), age)
+	return cmp.Or(cmp.Compare(min(aVersion, 1), min(bVersion, 1)), cmp.Compare(min(aBase, 1), min(bBase, 1)), age)
 }
 
 // free needs s.mu.
 func (s *Store) free(r *replica) {
-	for _, f := range s.feeds {
-		if f.replica == r || f.base == r {
-			s.endFeed(f, true)
-		}
-	}
 	delete(s.replicas, r.ID)
-	if s.named[r.Key] = slices.DeleteFunc(s.named[r.Key], func(other *replica) bool { return other == r }); len(s.named[r.Key]) == 0 {
+	s.named[r.Key] = slices.DeleteFunc(s.named[r.Key], func(other *replica) bool { return other == r })
+	if len(s.named[r.Key]) == 0 {
 		delete(s.named, r.Key)
 	}
+
+	// The links must let go of the memory before it is unmapped.
+	mappings := r.mappings
+	r.mappings = nil
 	s.refund(&r.allowance)
+	s.outsideLock(func() {
+		r.pieces.Close()
+		unmap(mappings)
+	})
 }
 
 func (s *Store) tidy() {
@@ -98,15 +107,16 @@ func (s *Store) tidy() {
 			return
 		case <-ticker.C:
 		}
+
 		s.mu.Lock()
-		for _, f := range s.feeds {
-			if awake.Since(f.used) > abandonedAfter {
-				s.endFeed(f, true)
-			}
-		}
 		for key := range s.named {
 			s.sweep(key)
 		}
+		replicas := slices.Collect(maps.Values(s.replicas))
 		s.mu.Unlock()
+
+		for _, r := range replicas {
+			r.pieces.Expire(awake.Now())
+		}
 	}
 }

@@ -2,17 +2,15 @@
 //
 // A version's life, a file each:
 //
-//	draft.go        each publishing rank writes its tensors or shards into its own node's memory
-//	commit.go       one node joins the drafts into a manifest, numbers it, and tells every node
-//	newest.go       before that, and before a fetch, the node asks the others which version is the newest
-//	open.go         a worker waits for a version, and for the pieces of it that it needs
-//	pull.go         its node finds where they are
-//	reservation.go  it has the publishers keep the version meanwhile
-//	chain.go        it takes its place among the nodes that fetch
-//	pass.go         it asks for them, and verifies each
-//	feed.go         a node that has a piece, or gets it, sends it on, or its difference from the version before
-//	view.go         the worker reads whole tensors, however they were sharded
-//	retention.go    it is let go
+//	session.go    a client's requests come in
+//	draft.go      each publishing rank writes its tensors or shards into its own node's memory
+//	commit.go     one node joins the drafts into a manifest, numbers it, and tells every node
+//	newest.go     before that, and before a fetch, the node asks the others which version is the newest
+//	wait.go       a worker that waits for a version is told of it
+//	open.go       its node gets the manifest, and finds which pieces the worker needs
+//	download.go   it finds who has those, and drives package fetch to bring them
+//	view.go       the worker reads whole tensors, however they were sharded
+//	retention.go  the version is let go
 //
 // No node is in charge of a name, and nothing is on disk.
 package weights
@@ -27,9 +25,10 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
+	"p2pd/internal/flow"
 	"p2pd/internal/peer"
 	"p2pd/internal/proto"
-	"p2pd/internal/stripe"
+	"p2pd/internal/weights/fetch"
 )
 
 const (
@@ -62,12 +61,7 @@ type Network interface {
 	Members() (live, lost []Member)
 	// Unmet is for a node that has met no other. It returns why there may be some all the same, or nil.
 	Unmet() error
-
-	Send(node string, msg []byte)
-	Put(node string, c stripe.Chunk)
-	Recall(node string, key stripe.Key)
-	Expect(node string, key stripe.Key, memory []byte)
-	Revoke(node string, key stripe.Key)
+	// Unreachable is that of the links.
 	Unreachable(node string) error
 }
 
@@ -76,24 +70,22 @@ type Store struct {
 	config   Config
 	network  Network
 	exchange *peer.Exchange
+	fetches  *fetch.Node
 	ctx      context.Context // ends with Close
 	cancel   context.CancelFunc
 	workers  sync.WaitGroup
 	shared   singleflight.Group // so that a node's workers ask the cluster once
 	warned   sync.Once          // that weights went to a job's own daemons
 
-	// mu guards what follows, and all replicas and histories. Payload bytes never move under it, and it is never held across a wait.
+	// mu guards what follows, and all replicas and histories. It is not taken for single pieces, and never held across a wait or a write.
 	mu         sync.Mutex
 	used       int64
 	drafts     map[uint64]*Draft
 	histories  map[Key]*history
 	replicas   map[uint64]*replica // by their record's ID
 	named      map[Key][]*replica  // newest first
-	feeds      map[feedID]*feed
-	sources    map[uint64]*source // by transfer
-	transfers  uint64
-	lastHeard  map[string]bool // the nodes that answered when last a majority did; nil until then
-	lastNumber int64           // the last that this node gave to a version
+	lastHeard  map[string]bool     // the nodes that answered when last a majority did; nil until then
+	lastNumber int64               // the last that this node gave to a version
 
 	members  map[string]uint64   // the incarnation of each live node, at the last MembersChanged
 	awaited  map[Key]int         // how many fetches wait for a version of each name
@@ -101,8 +93,8 @@ type Store struct {
 	changed  chan struct{}       // closed, and replaced, when those fetches should look again
 }
 
-// New returns an empty store, which answers other stores on the exchange.
-func New(config Config, network Network, exchange *peer.Exchange) *Store {
+// New returns an empty store, which answers other stores on the exchange, and sends them pieces on the layer.
+func New(config Config, network Network, exchange *peer.Exchange, layer *flow.Layer) *Store {
 	s := &Store{
 		config:    config,
 		network:   network,
@@ -111,12 +103,12 @@ func New(config Config, network Network, exchange *peer.Exchange) *Store {
 		histories: map[Key]*history{},
 		replicas:  map[uint64]*replica{},
 		named:     map[Key][]*replica{},
-		feeds:     map[feedID]*feed{}, sources: map[uint64]*source{}, transfers: firstTransfer + uint64(time.Now().UnixMicro()),
-		awaited:  map[Key]int{},
-		catchUps: map[string]*catchUp{},
-		changed:  make(chan struct{}),
+		awaited:   map[Key]int{},
+		catchUps:  map[string]*catchUp{},
+		changed:   make(chan struct{}),
 	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
+	s.fetches = fetch.NewNode(config.Node, layer, fetch.DefaultLimits, replicaTable{s})
 	s.serveTopics()
 	s.workers.Go(s.tidy)
 	s.workers.Go(s.endMeetingTime)
@@ -143,6 +135,14 @@ func (s *Store) spawn(work func()) bool {
 	}
 	s.workers.Go(work)
 	return true
+}
+
+// outsideLock is spawn for work that must happen. Once the store is closing, it is done at once. It needs s.mu.
+func (s *Store) outsideLock(work func()) {
+	spawned := s.spawn(work)
+	if !spawned {
+		work()
+	}
 }
 
 // detached runs work for as long as it takes, and waits for it only until ctx ends. Calls with one key share one run.

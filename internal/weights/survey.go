@@ -4,8 +4,12 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
+	"fmt"
 	"maps"
 	"slices"
+	"strings"
+	"syscall"
 	"time"
 
 	"p2pd/internal/peer"
@@ -55,7 +59,7 @@ func (s *Store) answerReport(_ context.Context, _ string, key Key) (answer repor
 		if r.Scope != key.Scope || r.hidden || r.deleted {
 			continue
 		}
-		h := holding{record: r.record, Node: s.config.Node, Whole: r.missing == 0, Fetching: r.pull != nil}
+		h := holding{record: r.record, Node: s.config.Node, Whole: r.isWhole(), Fetching: r.download != nil}
 		if len(r.layout.metadata) <= proto.MaxListedMetadata {
 			h.Metadata = r.layout.metadata
 		}
@@ -115,6 +119,28 @@ func (s *Store) withoutDeleted(holdings []holding) (kept []holding) {
 		s.spawn(func() { learnTopic.AskAll(s.ctx, s.exchange, nodes, correction) })
 	}
 	return kept
+}
+
+// mayReturn lists the silent nodes, but for those whose daemon is known to have gone, and its store with it.
+func (f findings) mayReturn() (nodes []string) {
+	for node, cause := range f.silent {
+		if !errors.Is(cause, syscall.ECONNREFUSED) {
+			nodes = append(nodes, node)
+		}
+	}
+	return nodes
+}
+
+func (f findings) silence() string {
+	nodes := slices.Sorted(maps.Keys(f.silent))
+	if len(nodes) == 0 {
+		return ""
+	}
+	text := fmt.Sprintf("; node %q cannot be asked: %v", nodes[0], f.silent[nodes[0]])
+	if len(nodes) > 1 {
+		text += proto.Clip("; nor can " + strings.Join(nodes[1:], ", "))
+	}
+	return text
 }
 
 func (f findings) of(id uint64) []holding {

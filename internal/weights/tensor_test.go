@@ -9,8 +9,10 @@ import (
 
 	"pgregory.net/rapid"
 
+	"p2pd/internal/flow"
 	"p2pd/internal/proto"
 	"p2pd/internal/seeded"
+	"p2pd/internal/weights/fetch"
 )
 
 // cut returns the bytes of a box in a tensor of 2-byte elements.
@@ -28,16 +30,23 @@ func cut(whole []byte, shape, start, extent []int64) (box []byte) {
 // assembled does what drafts, a commit and an open do, with no store.
 func assembled(entries []proto.Entry, data [][]byte) (*View, error) {
 	var m manifest
-	r := &replica{}
+	var pieces [][]byte
 	for i, e := range entries {
 		m.Parts = append(m.Parts, part{Entries: []proto.Entry{e}, Hashes: make([]byte, countPieces(e.Size)*hashSize)})
-		for memory := range slices.Chunk(data[i], pieceSize) {
-			r.pieces = append(r.pieces, piece{memory: memory})
-		}
+		pieces = slices.AppendSeq(pieces, slices.Chunk(data[i], pieceSize))
 	}
-	var err error
-	if r.layout, err = m.index(); err != nil {
+	l, err := m.index()
+	if err != nil {
 		return nil, err
+	}
+	return viewOf(l, pieces)
+}
+
+func viewOf(l *layout, pieces [][]byte) (*View, error) {
+	node := fetch.NewNode("a", flow.New(nil, 0), fetch.DefaultLimits, nil)
+	r := &replica{layout: l, pieces: node.NewReplica(1, l.hashes)}
+	for i, data := range pieces {
+		r.pieces.Adopt(i, data)
 	}
 	return new(Store).view(r, proto.StoreRequest{})
 }

@@ -111,7 +111,7 @@ func (v *View) Move(p []byte, offset int64) error {
 		i, _ := slices.BinarySearch(v.ends, offset+1)
 		t := v.tensors[i]
 		s, at, run := t.locate(offset - (v.ends[i] - t.Size))
-		n := copy(p[:min(run, int64(len(p)))], v.replica.pieces[s.first+int(at/pieceSize)].memory[at%pieceSize:])
+		n := copy(p[:min(run, int64(len(p)))], v.replica.pieces.Memory(s.first + int(at/pieceSize))[at%pieceSize:])
 		p, offset = p[n:], offset+int64(n)
 	}
 	return nil

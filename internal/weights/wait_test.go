@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"p2pd/internal/flow"
 	"p2pd/internal/peer"
 	"p2pd/internal/proto"
 )
@@ -26,7 +27,6 @@ type testCluster struct {
 }
 
 type testNode struct {
-	Network
 	cluster     *testCluster
 	name        string
 	incarnation uint64
@@ -55,7 +55,7 @@ func (c *testCluster) start(name string) {
 	c.starts++
 	n := &testNode{cluster: c, name: name, incarnation: c.starts}
 	n.exchange = peer.NewExchange(n)
-	n.store = New(Config{Node: name, Limit: 1 << 20, Keep: 2, Age: time.Hour, Grace: time.Hour}, n, n.exchange)
+	n.store = New(Config{Node: name, Limit: 1 << 20, Keep: 2, Age: time.Hour, Grace: time.Hour}, n, n.exchange, flow.New(nil, 0))
 	c.nodes[name] = n
 	c.t.Cleanup(n.store.Close)
 	c.t.Cleanup(n.exchange.Close)

@@ -1,0 +1,265 @@
+package weights
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"p2pd/internal/awake"
+	"p2pd/internal/proto"
+	"p2pd/internal/weights/fetch"
+)
+
+const (
+	// retryPause is between attempts that have brought nothing.
+	retryPause = 200 * time.Millisecond
+	// minAttempts allows for a first attempt that counts on the origin alone, and for a holder that was just then changing.
+	minAttempts = 3
+)
+
+// download is the goroutine that drives a replica's fetch, for all the node's workers.
+type download struct {
+	store         *Store
+	replica, base *replica
+	plan          fetch.Plan
+	round         atomic.Pointer[fetch.Round] // the latest
+
+	cancel context.CancelFunc
+	done   chan struct{}
+	err    error // Store.mu guards it
+}
+
+// startDownload needs s.mu.
+func (s *Store) startDownload(r *replica, pieces []int) error {
+	if err := s.allocatePieces(r, pieces); err != nil {
+		return err
+	}
+
+	ctx, cancel := context.WithCancel(s.ctx)
+	d := &download{store: s, replica: r, cancel: cancel, done: make(chan struct{})}
+	d.plan = fetch.Plan{Pieces: pieces, Publisher: r.layout.publisher}
+	d.chooseBase()
+
+	running := s.spawn(func() { d.end(d.run(ctx)) })
+	if !running {
+		return s.ctx.Err()
+	}
+	r.download = d
+	d.use(+1)
+	return nil
+}
+
+// allocatePieces gives memory to the pieces that a failed download has not left with some. It needs s.mu.
+func (s *Store) allocatePieces(r *replica, pieces []int) error {
+	var total int64
+	for _, i := range pieces {
+		if r.pieces.Memory(i) == nil {
+			total += int64(r.layout.sizes[i])
+		}
+	}
+	memory, err := s.allocate(&r.allowance, total)
+	if err != nil {
+		return err
+	}
+
+	for _, i := range pieces {
+		if r.pieces.Memory(i) == nil {
+			size := r.layout.sizes[i]
+			r.pieces.SetMemory(i, memory[:size])
+			memory = memory[size:]
+		}
+	}
+	return nil
+}
+
+// chooseBase takes the newest earlier version of which the node holds most that it needs, or else the one of which it holds the most.
+// It needs Store.mu.
+func (d *download) chooseBase() {
+	most := 0
+	for _, other := range d.store.named[d.replica.Key] {
+		if other.Number >= d.replica.Number || !other.counts() {
+			continue
+		}
+
+		counterparts := d.replica.layout.counterparts(other.layout)
+		held := 0
+		for _, piece := range d.plan.Pieces {
+			if other.pieces.Has(counterparts[piece]) {
+				held++
+			}
+		}
+
+		if held > most {
+			most = held
+			d.base = other
+			d.plan.Base = other.pieces
+			d.plan.Counterparts = counterparts
+		}
+		if 2*most > len(d.plan.Pieces) {
+			return
+		}
+	}
+}
+
+// use needs Store.mu.
+func (d *download) use(change int) {
+	d.replica.users += change
+	if d.base != nil {
+		d.base.users += change
+	}
+}
+
+func (d *download) wants(piece int) bool {
+	_, found := slices.BinarySearch(d.plan.Pieces, piece)
+	return found
+}
+
+func (d *download) run(ctx context.Context) error {
+	s, r := d.store, d.replica
+	f := r.pieces.Fetch(d.plan)
+	defer f.Close()
+	publishers := r.layout.publishers()
+	release := s.reserve(publishers, r.ID, f.Base())
+	defer release()
+
+	return s.persist(ctx, r.record, publishers, func(holders []holding) (bool, error) {
+		return d.runRound(ctx, f, holders)
+	})
+}
+
+func (d *download) runRound(ctx context.Context, f *fetch.Fetch, holders []holding) (progress bool, err error) {
+	var nodes []string
+	for _, h := range holders {
+		nodes = append(nodes, h.Node)
+	}
+	woken := make(chan struct{}, 1)
+	round := f.NewRound(d.joinChain(ctx, f, holders), nodes, func() {
+		select {
+		case woken <- struct{}{}:
+		default:
+		}
+	})
+	d.round.Store(round)
+
+	watch := time.NewTicker(fetch.WatchInterval)
+	defer watch.Stop()
+	for state := fetch.Busy; state != fetch.Ended && ctx.Err() == nil; {
+		state = round.Step(awake.Now())
+		if state == fetch.Waiting {
+			select {
+			case <-woken:
+			case <-watch.C:
+			case <-ctx.Done():
+			}
+		}
+	}
+	return round.Close()
+}
+
+// joinChain asks the origin for a place, or if that has lost the version, the first node that is not still fetching it.
+func (d *download) joinChain(ctx context.Context, f *fetch.Fetch, holders []holding) (ahead []string) {
+	keeper := slices.IndexFunc(holders, func(h holding) bool { return h.Node == h.Origin })
+	if keeper < 0 {
+		keeper = slices.IndexFunc(holders, func(h holding) bool { return !h.Fetching })
+	}
+	if keeper < 0 {
+		return nil
+	}
+
+	q := followQuestion{Version: d.replica.ID, Base: f.Base(), Needs: f.Needs()}
+	ahead, _ = followTopic.Ask(ctx, d.store.exchange, holders[keeper].Node, q) // Without a place it asks the holders.
+	return ahead
+}
+
+// reserve has nodes keep a version, and the base if that is not 0, until release is called.
+func (s *Store) reserve(nodes []string, version, base uint64) (release func()) {
+	reservation := s.fetches.Reserve(nodes, version, base)
+	released := make(chan struct{})
+	go func() {
+		for {
+			select {
+			case <-released:
+				return
+			case <-time.After(fetch.RenewalInterval):
+				reservation.Renew()
+			}
+		}
+	}()
+
+	return func() {
+		close(released)
+		reservation.Release()
+	}
+}
+
+// persist repeats an attempt until it succeeds. The first counts on the origin, and the others on what a survey finds.
+// It gives up when nobody has what is missing, or when those who might have been out of reach for the grace period.
+func (s *Store) persist(ctx context.Context, rec record, publishers []string, attempt func([]holding) (progress bool, err error)) error {
+	f := findings{holdings: []holding{{record: rec, Node: rec.Origin}}}
+	fruitless := 0
+	lastProgress := awake.Now()
+	for {
+		progress, err := attempt(f.of(rec.ID))
+		fruitless++
+		if progress {
+			fruitless = 0
+			lastProgress = awake.Now()
+		}
+
+		_, final := errors.AsType[*proto.Error](err)
+		switch {
+		case err == nil, final:
+			return err
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case fruitless >= minAttempts && errors.Is(err, fetch.ErrNowhere) && len(f.mayReturn()) == 0:
+			return fmt.Errorf("%w: node %q published it, and has restarted, stopped or given it up since%s", err, rec.Origin, f.silence())
+		case fruitless >= minAttempts && awake.Since(lastProgress) > s.config.Grace:
+			return fmt.Errorf("nothing has arrived for %v: %w%s", s.config.Grace, err, f.silence())
+		case fruitless > 1:
+			sleep(ctx, retryPause)
+		}
+		f = s.survey(ctx, rec.Key, s.membersAnd(append(f.mayReturn(), publishers...)), nil)
+	}
+}
+
+func (d *download) end(err error) {
+	s, r := d.store, d.replica
+	d.cancel()
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	r.download = nil
+	d.err = err
+	if err == nil {
+		r.settled = true
+		r.used = awake.Now()
+	}
+	d.use(-1)
+	s.sweep(r.Key)
+	close(d.done)
+}
+
+// describe says how far it has come.
+func (d *download) describe() string {
+	var arrived, total uint64
+	for _, i := range d.plan.Pieces {
+		size := uint64(d.replica.layout.sizes[i])
+		total += size
+		if d.replica.pieces.Has(i) {
+			arrived += size
+		}
+	}
+
+	text := fmt.Sprintf("%s of %s of version %d have arrived", humanize.IBytes(arrived), humanize.IBytes(total), d.replica.Number)
+	round := d.round.Load()
+	if round != nil && round.LastAsked() != "" {
+		text += fmt.Sprintf(", and node %q has been asked for more", round.LastAsked())
+	}
+	return text
+}

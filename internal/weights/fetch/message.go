@@ -1,0 +1,59 @@
+package fetch
+
+import "p2pd/internal/wire"
+
+// NoPiece stands where a piece's number would.
+const NoPiece = -1
+
+// request opens a flow.
+type request struct {
+	version, base uint64
+	patient       bool // the fetcher is behind the source in the chain, and so may wait for it
+}
+
+func (m request) Append(w wire.Writer) wire.Writer {
+	return w.U64(m.version).U64(m.base).Bool(m.patient)
+}
+
+func parseRequest(body []byte) (request, error) {
+	r := wire.NewReader(body)
+	m := request{version: r.U64(), base: r.U64(), patient: r.Bool()}
+	return m, r.Err()
+}
+
+// wanted is a piece, and the piece of the base from which the fetcher can restore it, or NoPiece.
+type wanted struct{ piece, counterpart int }
+
+// want says which pieces the flow's next chunks are. An empty one only shows that the fetcher is still there.
+type want []wanted
+
+func (m want) Append(w wire.Writer) wire.Writer {
+	w = w.Int(len(m))
+	for _, p := range m {
+		w = w.Int(p.piece).Int(p.counterpart)
+	}
+	return w
+}
+
+func parseWant(body []byte) (want, error) {
+	r := wire.NewReader(body)
+	var m want
+	for range r.Count(8) {
+		m = append(m, wanted{piece: r.Int(), counterpart: r.Int()})
+	}
+	return m, r.Err()
+}
+
+// status is all that a source says.
+type status struct {
+	window int64   // the bytes that should be asked for at once. Only the source can measure the path
+	lacks  []int64 // chunks that will not come
+}
+
+func (m status) Append(w wire.Writer) wire.Writer { return w.I64(m.window).Sizes(m.lacks) }
+
+func parseStatus(body []byte) (status, error) {
+	r := wire.NewReader(body)
+	m := status{window: r.I64(), lacks: r.Sizes()}
+	return m, r.Err()
+}

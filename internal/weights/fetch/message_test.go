@@ -1,0 +1,28 @@
+package fetch
+
+import (
+	"reflect"
+	"testing"
+
+	"p2pd/internal/vectors"
+	"p2pd/internal/wire"
+)
+
+func checkCodec[M interface{ Append(wire.Writer) wire.Writer }](t *testing.T, name string, m M, parse func([]byte) (M, error)) {
+	encoded := vectors.Check(t, name, m.Append(nil))
+	for cut := range len(encoded) {
+		if _, err := parse(encoded[:cut]); err == nil {
+			t.Errorf("%s was read from its first %d bytes", name, cut)
+		}
+	}
+	got, err := parse(encoded)
+	if err != nil || !reflect.DeepEqual(got, m) {
+		t.Errorf("%s was read as %+v, %v", name, got, err)
+	}
+}
+
+func TestMessagesMatchTheirVectorsAndAreRefusedWhenCut(t *testing.T) {
+	checkCodec(t, "fetch request", request{version: 2, base: 3, patient: true}, parseRequest)
+	checkCodec(t, "fetch want", want{{4, NoPiece}, {5, 6}}, parseWant)
+	checkCodec(t, "fetch status", status{window: 1 << 24, lacks: []int64{7}}, parseStatus)
+}
