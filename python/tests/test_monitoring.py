@@ -105,7 +105,7 @@ def test_series_go_with_their_jobs_and_links_and_are_bounded_meanwhile(site):
         work(ranks)
         for rank in ranks:
             rank.close()
-        return until(lambda: not any("_link_" in name for name in series(a)) and set(series(a)), "the links to close")
+        return until(lambda: not any('peer="' in name for name in series(a)) and set(series(a)), "the links to close")
 
     assert job("first") == job("second")
     daemon = a.connect()
