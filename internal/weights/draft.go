@@ -68,9 +68,13 @@ func (d *Draft) Move(p []byte, offset int64) error {
 	for len(p) > 0 {
 		end := d.hashed + int64(d.sizes[len(d.part.Hashes)/hashSize])
 		n := copy(d.memory[d.written:end], p)
-		if p, d.written = p[n:], d.written+int64(n); d.written == end {
+		p = p[n:]
+		d.written += int64(n)
+
+		if d.written == end {
 			hash := fetch.Hash(d.memory[d.hashed:end])
-			d.part.Hashes, d.hashed = append(d.part.Hashes, hash[:]...), end
+			d.part.Hashes = append(d.part.Hashes, hash[:]...)
+			d.hashed = end
 		}
 	}
 	return d.sealIfWhole()
@@ -128,7 +132,9 @@ func (s *Store) adopt(r *replica) error {
 			r.pieces.Adopt(p.first+i, rest[:size])
 			rest = rest[size:]
 		}
-		r.mappings, r.charged = append(r.mappings, d.mappings...), r.charged+int64(len(d.memory))
+
+		r.mappings = append(r.mappings, d.mappings...)
+		r.charged += int64(len(d.memory))
 		d.allowance = allowance{charged: d.charged - int64(len(d.memory))}
 		s.refund(&d.allowance)
 		delete(s.drafts, p.ID)

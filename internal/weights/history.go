@@ -11,7 +11,8 @@ const (
 	// maxHistories bounds the names that a node remembers. It forgets the stalest, which other nodes can tell it of again.
 	maxHistories = 4096
 	// maxRecords is how many versions of a name are remembered beyond those that are held, and maxDeleted how many single deletions.
-	maxRecords, maxDeleted = 4, 256
+	maxRecords = 4
+	maxDeleted = 256
 )
 
 // record says that a version exists. Every node is told, so that one which is lost is not mistaken for one that never was.

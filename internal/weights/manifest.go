@@ -128,7 +128,9 @@ func (l *layout) add(p part) error {
 	if err := checkEntries(p.Entries); err != nil {
 		return err
 	}
-	l.parts, l.hashes = append(l.parts, placedPart{p.Draft, len(l.sizes)}), append(l.hashes, p.Hashes...)
+	l.parts = append(l.parts, placedPart{p.Draft, len(l.sizes)})
+	l.hashes = append(l.hashes, p.Hashes...)
+
 	own := make(map[tensorID]shard, len(p.Entries))
 	for _, e := range p.Entries {
 		if (len(l.sizes)+countPieces(e.Size))*hashSize > len(l.hashes) {
@@ -138,7 +140,8 @@ func (l *layout) add(p part) error {
 		t := l.named[id]
 		if t == nil {
 			t = &tensor{Entry: e}
-			l.named[id], l.tensors = t, append(l.tensors, t)
+			l.named[id] = t
+			l.tensors = append(l.tensors, t)
 		}
 		if !alike(e, &t.Entry) {
 			return fmt.Errorf("it has %q as %s %v, where an earlier rank has %s %v", e.Name, e.DType, e.Shape, t.DType, t.Shape)
@@ -147,7 +150,8 @@ func (l *layout) add(p part) error {
 		if e.SameAs != nil { // to this rank's tensor of that name, whatever other ranks have under it
 			own[id] = own[tensorID{name: *e.SameAs}]
 		}
-		t.shards, l.sizes = append(t.shards, own[id]), appendSizes(l.sizes, e.Size)
+		t.shards = append(t.shards, own[id])
+		l.sizes = appendSizes(l.sizes, e.Size)
 	}
 	if len(l.sizes)*hashSize != len(l.hashes) {
 		return fmt.Errorf("it has %d bytes of hashes for %d pieces", len(l.hashes), len(l.sizes))

@@ -35,7 +35,8 @@ func (s *Store) charge(a *allowance, bytes int64) error {
 	if bytes > s.config.Limit-s.used {
 		return s.full(bytes)
 	}
-	s.used, a.charged = s.used+bytes, a.charged+bytes
+	s.used += bytes
+	a.charged += bytes
 	return nil
 }
 
@@ -76,7 +77,8 @@ func (s *Store) allocate(a *allowance, bytes int64) ([]byte, error) {
 	}
 	memory, err := unix.Mmap(-1, 0, int(bytes), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
-		s.used, a.charged = s.used-bytes, a.charged-bytes
+		s.used -= bytes
+		a.charged -= bytes
 		return nil, proto.Errorf(proto.Limit, "node %q cannot allocate %s: %v", s.config.Node, humanize.IBytes(uint64(bytes)), err)
 	}
 	_ = unix.Madvise(memory, unix.MADV_HUGEPAGE) // it only saves faults

@@ -40,7 +40,8 @@ func (s *Store) open(ctx context.Context, key Key, w proto.StoreRequest) (*View,
 			return nil, &Lost{rec.Number, failure.Error()}
 		}
 		v, err := s.openVersion(ctx, rec, w)
-		if _, final := errors.AsType[*proto.Error](err); err == nil || final || ctx.Err() != nil {
+		_, final := errors.AsType[*proto.Error](err)
+		if err == nil || final || ctx.Err() != nil {
 			return v, err
 		}
 		failed, failure = rec, err // it may have made way for a newer one
@@ -154,7 +155,8 @@ func (s *Store) obtain(ctx context.Context, rec record) (*replica, error) {
 		r := s.replicas[rec.ID]
 		if r != nil {
 			r.users++
-			r.awaited, r.used = false, awake.Now()
+			r.awaited = false
+			r.used = awake.Now()
 		}
 		s.mu.Unlock()
 		if r != nil {
@@ -175,14 +177,17 @@ func (s *Store) loadFromAny(rec record, holders []holding) (progress bool, err e
 	err = fetch.ErrNowhere
 	for _, h := range holders {
 		var r *replica
-		if r, err = s.load(s.ctx, rec, h.Node, false); err == nil {
+		r, err = s.load(s.ctx, rec, h.Node, false)
+		if err == nil {
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			r.users-- // the waiting workers take it from here
 			r.awaited = r.users == 0 && !r.settled
 			return true, nil
 		}
-		switch refusal, answered := errors.AsType[*proto.Error](err); {
+
+		refusal, answered := errors.AsType[*proto.Error](err)
+		switch {
 		case answered && refusal.Code == proto.Limit:
 			return false, err
 		case answered:

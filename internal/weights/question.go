@@ -86,8 +86,8 @@ func (s *Store) answerFollow(_ context.Context, asker string, q followQuestion) 
 	return r.chain.Join(follower), nil
 }
 
-func (s *Store) answerAdopt(_ context.Context, origin string, rec record) (none, error) {
-	r, err := s.load(s.ctx, rec, origin, true)
+func (s *Store) answerAdopt(ctx context.Context, origin string, rec record) (none, error) {
+	r, err := s.load(ctx, rec, origin, true)
 	if err != nil {
 		return none{}, err
 	}

@@ -27,7 +27,8 @@ func (s *Store) sweep(key Key) {
 		case r.counts():
 			// A look at a few tensors of newer versions does not cost the node its only whole one.
 			wanted = (newer < s.config.Keep || r.isWhole() && !newerWhole) && idle < s.config.Age
-			newer, newerWhole = newer+1, newerWhole || r.isWhole()
+			newer++
+			newerWhole = newerWhole || r.isWhole()
 		}
 		asVersion, asBase := r.pieces.Uses()
 		inUse := r.users > 0 || !r.deleted && asVersion+asBase > 0
@@ -48,7 +49,8 @@ func (s *Store) makeRoom(bytes int64) {
 	}
 	slices.SortStableFunc(spare, byLoss)
 	for i, r := range spare {
-		if bytes -= r.charged; bytes <= 0 {
+		bytes -= r.charged
+		if bytes <= 0 {
 			for _, r := range spare[:i+1] {
 				s.free(r)
 			}

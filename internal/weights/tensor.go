@@ -32,7 +32,8 @@ func (t *tensor) assemble() error {
 	t.shards = slices.DeleteFunc(t.shards, func(s shard) bool { return s.size == 0 })
 	slices.SortStableFunc(t.shards, func(a, b shard) int { return slices.Compare(a.start, b.start) })
 	t.shards = slices.CompactFunc(t.shards, func(a, b shard) bool { return slices.Equal(a.start, b.start) && slices.Equal(a.extent, b.extent) })
-	if t.Size = 0; slices.Contains(t.Shape, 0) {
+	t.Size = 0
+	if slices.Contains(t.Shape, 0) {
 		return nil
 	}
 	cells := 1

@@ -83,7 +83,8 @@ func (l *layout) describe(tensors []*tensor) []proto.Entry {
 	for i, t := range tensors {
 		digest := l.digest(t)
 		entries[i] = t.Entry
-		if entries[i].SameAs = firsts[digest]; firsts[digest] == nil {
+		entries[i].SameAs = firsts[digest]
+		if firsts[digest] == nil {
 			firsts[digest] = &t.Name
 		}
 	}
@@ -112,7 +113,8 @@ func (v *View) Move(p []byte, offset int64) error {
 		t := v.tensors[i]
 		s, at, run := t.locate(offset - (v.ends[i] - t.Size))
 		n := copy(p[:min(run, int64(len(p)))], v.replica.pieces.Memory(s.first + int(at/pieceSize))[at%pieceSize:])
-		p, offset = p[n:], offset+int64(n)
+		p = p[n:]
+		offset += int64(n)
 	}
 	return nil
 }
