@@ -50,13 +50,15 @@ func (g *Group) Trace(from int) (d proto.Diagnosis, next *Place) {
 	}
 	slices.Reverse(path)
 	told := []string{tell(path)}
-	if d.Roots = slices.Sorted(slices.Values(roots)); len(roots) > 1 {
+	d.Roots = slices.Sorted(slices.Values(roots))
+	if len(roots) > 1 {
 		told = append(told, "the others are held up by "+list(d.Roots))
 	}
 	for _, rank := range slices.Backward(roots[:min(len(roots), maxRootsTold)]) { // the chain's own root comes last, as it may lead on
 		told = append(told, g.explain(rank))
 	}
-	if d.Cause = strings.Join(told, "; "); g.reports[roots[0]] != nil && !g.isStuck(roots[0]) {
+	d.Cause = strings.Join(told, "; ")
+	if g.reports[roots[0]] != nil && !g.isStuck(roots[0]) {
 		next = g.reports[roots[0]].Elsewhere
 	}
 	return d, next
@@ -86,7 +88,8 @@ func (g *Group) forming(d proto.Diagnosis) proto.Diagnosis {
 			d.Roots = append(d.Roots, rank)
 		}
 	}
-	if d.Cause = "every rank has claimed its place, but not every node has confirmed"; len(d.Roots) > 0 {
+	d.Cause = "every rank has claimed its place, but not every node has confirmed"
+	if len(d.Roots) > 0 {
 		d.Cause = "the group is waiting for " + list(d.Roots) + " to join"
 	}
 	return d

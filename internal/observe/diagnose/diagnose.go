@@ -73,7 +73,8 @@ func New(s Survey) *Group {
 	}
 	var stuck []int
 	for rank := range g.ranks {
-		if g.ranks[rank] = g.describe(rank); g.isStuck(rank) && len(stuck) < MaxWaits {
+		g.ranks[rank] = g.describe(rank)
+		if g.isStuck(rank) && len(stuck) < MaxWaits {
 			stuck = append(stuck, rank)
 		}
 	}
@@ -88,7 +89,8 @@ func New(s Survey) *Group {
 		}
 		slices.Sort(status.WaitsFor)
 		status.WaitsFor = slices.Compact(status.WaitsFor)
-		if status.WaitsFor = status.WaitsFor[:min(len(status.WaitsFor), MaxWaits)]; len(status.WaitsFor) > 0 && r.Pending > 0 {
+		status.WaitsFor = status.WaitsFor[:min(len(status.WaitsFor), MaxWaits)]
+		if len(status.WaitsFor) > 0 && r.Pending > 0 {
 			status.State = "waiting"
 		}
 	}

@@ -34,7 +34,8 @@ func (e *exam) checkKey(f *findings) {
 	}
 	keys, err := keyfile.Load(e.KeyFile)
 	if !e.Running {
-		if e.Keys, e.keyless = keys, err != nil; e.keyless {
+		e.Keys, e.keyless = keys, err != nil
+		if e.keyless {
 			e.Keys = [][]byte{keyfile.NewKey()}
 		}
 	}
@@ -107,7 +108,8 @@ func tryListening(bind netip.Addr, port uint16, withUDP bool) error {
 func (e *exam) checkInterfaces(f *findings) bool {
 	var err error
 	e.addresses, err = netif.List()
-	if err = errors.Join(err, netif.Filter(e.Interfaces).Validate()); err != nil {
+	err = errors.Join(err, netif.Filter(e.Interfaces).Validate())
+	if err != nil {
 		f.fail("interfaces", err.Error(), "Correct --interface, and let the process use netlink sockets.")
 		return false
 	}
@@ -122,7 +124,8 @@ func (e *exam) checkInterfaces(f *findings) bool {
 	var described []string
 	for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) {
 		mtu := interfaceMTU(name)
-		if described = append(described, name+" MTU "+strconv.Itoa(mtu)); mtu < minMTU {
+		described = append(described, name+" MTU "+strconv.Itoa(mtu))
+		if mtu < minMTU {
 			f.warn("mtu", fmt.Sprintf("%s has MTU %d, and QUIC and gossip are sized for %d", name, mtu, minMTU),
 				fmt.Sprintf("Run `ip link set %s mtu %d` if its network allows, or leave it out with --interface '^%[1]s'.", name, minMTU))
 		}

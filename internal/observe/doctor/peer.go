@@ -54,7 +54,8 @@ func (e *exam) visitNode(ctx context.Context, v *visit, m rendezvous.Member, gos
 	}
 	paths, err := e.probeLinks(ctx, links...)
 	gossiping.Wait()
-	if err = cmp.Or(err, gossipErr); err != nil {
+	err = cmp.Or(err, gossipErr)
+	if err != nil {
 		v.cannotProbe(err)
 		return
 	}
@@ -161,7 +162,8 @@ func describePath(p probe.Path) string {
 	if p.QUIC.Outcome == probe.Works {
 		text += ", QUIC"
 	}
-	if text += ", " + milliseconds(p.RTT); p.Local { // on loopback the window limits a segment, not the MTU
+	text += ", " + milliseconds(p.RTT)
+	if p.Local { // on loopback the window limits a segment, not the MTU
 		return text
 	}
 	return fmt.Sprintf("%s, MTU %d", text, p.MTU)

@@ -137,7 +137,8 @@ func (e *exam) whoIs(ctx context.Context, g gossiped) rendezvous.Member {
 		all = samePort
 	}
 	for _, a := range all {
-		if a.IP = g.at.Addr(); len(links) < maxLinkPorts && !slices.Contains(links, a.Link()) {
+		a.IP = g.at.Addr()
+		if len(links) < maxLinkPorts && !slices.Contains(links, a.Link()) {
 			unnamed.Addresses, links = append(unnamed.Addresses, a), append(links, a.Link())
 		}
 	}

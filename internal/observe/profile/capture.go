@@ -85,7 +85,8 @@ func New(zero time.Time, nodes []*Node) *Capture {
 		}
 	}
 	eachTime(func(n *Node, at *time.Duration) {
-		if *at = n.translate(*at); first == nil || *at < *first {
+		*at = n.translate(*at)
+		if first == nil || *at < *first {
 			first = at
 		}
 	})
@@ -96,7 +97,8 @@ func New(zero time.Time, nodes []*Node) *Capture {
 	}
 	for _, n := range nodes {
 		n.ClockErrorSeconds = max(n.Early.Error, n.Late.Error).Seconds()
-		if c.statuses = append(c.statuses, n.RecordingStatus); n.Error == "" {
+		c.statuses = append(c.statuses, n.RecordingStatus)
+		if n.Error == "" {
 			c.nodes = append(c.nodes, sortOut(n))
 		}
 	}

@@ -57,7 +57,8 @@ type traceWriter struct {
 func beginTrace(out io.Writer, header fields) *traceWriter {
 	w := &traceWriter{out: out}
 	encoded, err := json.MarshalIndent(header, "", " ")
-	if w.err = err; err == nil {
+	w.err = err
+	if err == nil {
 		_, w.err = fmt.Fprintf(out, "%s,\n \"traceEvents\": [", encoded[:len(encoded)-len("\n}")])
 	}
 	return w
@@ -68,11 +69,13 @@ func (w *traceWriter) write(e any) {
 		return
 	}
 	separator := ",\n"
-	if w.events++; w.events == 1 {
+	w.events++
+	if w.events == 1 {
 		separator = "\n"
 	}
 	var encoded []byte
-	if encoded, w.err = json.Marshal(e); w.err == nil {
+	encoded, w.err = json.Marshal(e)
+	if w.err == nil {
 		_, w.err = w.out.Write(append([]byte(separator), encoded...))
 	}
 }

@@ -40,7 +40,8 @@ func (c *Capture) numberForHTA() {
 	taken, spare := map[int]bool{}, 0
 	for _, streams := range clients {
 		rank := streams[0].Rank
-		if spare = max(spare, streams[0].Size); taken[rank] {
+		spare = max(spare, streams[0].Size)
+		if taken[rank] {
 			rank, spare = spare, spare+1
 		}
 		taken[rank] = true

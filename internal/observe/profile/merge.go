@@ -87,7 +87,8 @@ func readSource(path string) (*source, error) {
 	defer file.Close()
 	var in io.Reader = file
 	if strings.HasSuffix(path, ".gz") {
-		if in, err = gzip.NewReader(file); err != nil {
+		in, err = gzip.NewReader(file)
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -68,7 +68,8 @@ func (n *node) describe(q proto.QueueSummary, changes []change, limit int) proto
 		sum += lengths[i]
 		if i+1 < len(changes) {
 			held := n.recorded(c.at, changes[i+1].at).Seconds()
-			if area += lengths[i] * held; c.length >= limit {
+			area += lengths[i] * held
+			if c.length >= limit {
 				q.SecondsAtLimit += held
 			}
 		}

@@ -69,7 +69,8 @@ func describeOperations(kind trace.Operation, records []*trace.Record) proto.Ope
 		took := (r.Ended - r.Submitted).Seconds()
 		times, o.Total, o.Queued = append(times, took), o.Total+took, o.Queued+(r.Started-r.Submitted).Seconds()
 	}
-	if o.Count = len(times); o.Count > 0 {
+	o.Count = len(times)
+	if o.Count > 0 {
 		slices.Sort(times)
 		o.Min, o.Mean, o.Max = times[0], o.Total/float64(o.Count), times[o.Count-1]
 		o.P50, o.P90, o.P99 = quantile(times, 0.5), quantile(times, 0.9), quantile(times, 0.99)
@@ -85,7 +86,8 @@ func (n *node) describeLink(l *link) proto.LinkSummary {
 			continue
 		}
 		summary.Chunks, summary.Bytes = summary.Chunks+1, summary.Bytes+r.Bytes
-		if busy = append(busy, trace.Period{From: r.Started, Until: r.Ended}); r.Flags&trace.Resent != 0 {
+		busy = append(busy, trace.Period{From: r.Started, Until: r.Ended})
+		if r.Flags&trace.Resent != 0 {
 			summary.Resent++
 		}
 	}

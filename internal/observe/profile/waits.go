@@ -75,7 +75,8 @@ func (c *Capture) findWaits(summary *proto.Summary) {
 	for _, s := range c.streams() {
 		waiter, byPeer := processes[rankID{s.Epoch, s.Rank}], map[int][]trace.Period{}
 		for _, r := range s.operations {
-			if sizes[s.Epoch] = s.Size; r.Peer >= 0 && r.Peer != s.Rank && r.Waited >= leastWait {
+			sizes[s.Epoch] = s.Size
+			if r.Peer >= 0 && r.Peer != s.Rank && r.Waited >= leastWait {
 				byPeer[r.Peer], waiter.waits = append(byPeer[r.Peer], waiter.blocked(r)), append(waiter.waits, waiter.blocked(r))
 			}
 		}
@@ -95,7 +96,8 @@ func (c *Capture) findWaits(summary *proto.Summary) {
 	}
 	summary.Waits = []proto.WaitSummary{}
 	for i, a := range slices.SortedFunc(maps.Values(found), compareAwaited) {
-		if summary.Waits = append(summary.Waits, a.WaitSummary); i == 0 && a.excess > stragglerShare {
+		summary.Waits = append(summary.Waits, a.WaitSummary)
+		if i == 0 && a.excess > stragglerShare {
 			summary.Straggler = &a.WaitSummary
 		}
 	}
