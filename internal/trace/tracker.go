@@ -44,7 +44,7 @@ func (t *Tracker) still(look func()) {
 	defer t.listing.Unlock()
 	for s := range t.streams {
 		s.mu.Lock()
-		defer s.mu.Unlock() //nolint:gocritic // all are held at once
+		defer s.mu.Unlock() // All are held at once.
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
