@@ -60,7 +60,7 @@ linters:
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
             - pkg: p2pd/internal/observe
-            - pkg: p2pd/internal/weights
+            - pkg: p2pd/internal/weights$ # but not weights/fetch, which is below it
             - pkg: p2pd/metrics
         observe:
           files: ["**/internal/observe/**", "!$test"]

@@ -73,15 +73,17 @@ func (c *testCluster) gossip(to string, live ...string) {
 	n.store.MembersChanged()
 }
 
-func (c *testCluster) cutLinks(a, b string) {
+// cutLinks parts the trainer from the worker.
+func (c *testCluster) cutLinks() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.cut[[2]string{a, b}] = nil
-	c.cut[[2]string{b, a}] = nil
+	c.cut[[2]string{"trainer", "worker"}] = nil
+	c.cut[[2]string{"worker", "trainer"}] = nil
 }
 
 // heal delivers what has waited, or if the links have failed meanwhile, drops it.
-func (c *testCluster) heal(a, b string, failed bool) {
+func (c *testCluster) heal(failed bool) {
+	const a, b = "trainer", "worker"
 	c.mu.Lock()
 	waiting := slices.Concat(c.cut[[2]string{a, b}], c.cut[[2]string{b, a}])
 	clear(c.cut)
@@ -214,21 +216,21 @@ func TestAWaitingFetchHearsOfAVersionWhoseAnnouncementMissedIt(t *testing.T) {
 			return version
 		},
 		"the links stalled": func(c *testCluster) int64 {
-			c.cutLinks("trainer", "worker")
+			c.cutLinks()
 			version := c.publish("trainer")
 			c.awaitSilence(50 * time.Millisecond)
-			c.heal("trainer", "worker", false)
+			c.heal(false)
 			return version
 		},
 		"the links failed": func(c *testCluster) int64 {
-			c.cutLinks("trainer", "worker")
+			c.cutLinks()
 			version := c.publish("trainer")
 			c.awaitSilence(50 * time.Millisecond)
-			c.heal("trainer", "worker", true)
+			c.heal(true)
 			return version
 		},
 		"the publisher went before the links were back": func(c *testCluster) int64 {
-			c.cutLinks("trainer", "worker")
+			c.cutLinks()
 			version := c.publish("trainer")
 			c.gossip("worker", "worker", "other")
 			return version
@@ -248,10 +250,10 @@ func TestAFetchThatIsCutOffWaitsInSilenceUntilTheLinksAreBack(t *testing.T) {
 	t.Parallel()
 	c := newTestCluster(t, "trainer", "worker", "other")
 	first := c.publish("trainer")
-	c.cutLinks("trainer", "worker")
+	c.cutLinks()
 	finds := c.wait("worker", first-1)
 	c.awaitSilence(1200 * time.Millisecond)
 
-	c.heal("trainer", "worker", false)
+	c.heal(false)
 	finds(first)
 }

@@ -10,7 +10,7 @@ import (
 
 func checkCodec[M interface{ Append(wire.Writer) wire.Writer }](t *testing.T, name string, m M, parse func([]byte) (M, error)) {
 	encoded := vectors.Check(t, name, m.Append(nil))
-	for cut := range len(encoded) {
+	for cut := range encoded {
 		if _, err := parse(encoded[:cut]); err == nil {
 			t.Errorf("%s was read from its first %d bytes", name, cut)
 		}
