@@ -72,6 +72,7 @@ lint: $(venv) $(golangci_lint)
 
 simulate:
 	go test ./internal/simulation -timeout 1h -seeds 100000
+	go test ./rendezvous -timeout 1h -run 'Promises|Large' -seeds 100000 -nodes 1024
 
 FUZZTIME ?= 20s
 fuzz:

@@ -3,9 +3,8 @@ package rendezvous
 import (
 	"cmp"
 	"crypto/sha256"
-	"encoding/binary"
+	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"p2pd/internal/wire"
@@ -44,22 +43,44 @@ func (c Claim) validate() error {
 	return nil
 }
 
+// ErrConflict marks the error of a claim that conflicts with another on this node.
+var ErrConflict = errors.New("refused")
+
+type conflictError string
+
+func (e conflictError) Error() string { return string(e) }
+func (e conflictError) Unwrap() error { return ErrConflict }
+
+// terms are what all the ranks of a group must agree on.
+type terms struct {
+	size   int
+	digest string // of the name and the token
+}
+
 // claim is a Claim as other nodes see it.
 type claim struct {
-	node       string
-	digest     string // of the token
-	rank, size int
-	nonce      string
-	at         int64
+	terms
+	node   string
+	rank   int
+	nonce  string
+	at     int64
+	formed bool // it is in a group, and no longer waits for one
 }
 
 func publish(node string, c Claim) claim {
 	digest := sha256.Sum256(wire.Writer(nil).Text(c.Group).Text(c.Token))
-	return claim{node: node, digest: string(digest[:]), rank: c.Rank, size: c.Size, nonce: c.Nonce, at: c.At.UnixNano()}
+	return claim{terms: terms{c.Size, string(digest[:])}, node: node, rank: c.Rank, nonce: c.Nonce, at: c.At.UnixNano()}
 }
 
+// compare puts first the claim that stays if the two conflict: one that has formed, or else the earlier.
 func (c claim) compare(other claim) int {
-	return cmp.Or(cmp.Compare(c.at, other.at), cmp.Compare(c.nonce, other.nonce))
+	switch {
+	case c.formed && !other.formed:
+		return -1
+	case other.formed && !c.formed:
+		return 1
+	}
+	return cmp.Or(cmp.Compare(c.at, other.at), cmp.Compare(c.nonce, other.nonce), cmp.Compare(c.node, other.node), c.rank-other.rank)
 }
 
 // objection says why other cannot be in the same group as c, or returns "".
@@ -75,26 +96,20 @@ func (c claim) objection(other claim) string {
 	return ""
 }
 
-// round names one attempt to form a group. The same nonces give the same epoch, so attempts are numbered too.
-type round struct{ epoch, attempt uint64 }
+// rankSet has a bit for each rank, from the lowest bit of the first byte.
+type rankSet []byte
 
-// roster is who holds each rank.
-type roster struct {
-	round
-	nodes, nonces []string
+func (s rankSet) has(rank int) bool {
+	return rank/8 < len(s) && s[rank/8]&(1<<(rank%8)) != 0
 }
 
-func newRoster(claims []claim, attempt uint64) *roster {
-	r := &roster{}
-	var all wire.Writer
-	for _, c := range claims {
-		r.nodes, r.nonces, all = append(r.nodes, c.node), append(r.nonces, c.nonce), all.Text(c.nonce)
+func (s *rankSet) set(rank int, on bool) {
+	for len(*s) <= rank/8 {
+		*s = append(*s, 0)
 	}
-	digest := sha256.Sum256(all)
-	r.round = round{binary.LittleEndian.Uint64(digest[:]), attempt}
-	return r
-}
-
-func (r *roster) distinctNodes() []string {
-	return slices.Compact(slices.Sorted(slices.Values(r.nodes)))
+	if on {
+		(*s)[rank/8] |= 1 << (rank % 8)
+	} else {
+		(*s)[rank/8] &^= 1 << (rank % 8)
+	}
 }

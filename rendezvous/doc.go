@@ -1,11 +1,43 @@
 // Package rendezvous answers two questions with no central coordinator: which nodes are in the
 // cluster ([Cluster]), and which node holds which rank of a group ([Groups]).
 //
+// # Members
+//
 // A Cluster gossips names and addresses, encrypted under the cluster key, and keeps joining its seeds,
 // so nodes may start in any order and a split heals. Close stops it. Gossip is a hint: a node that it
 // has lost may still be in reach over links, so its verdict never removes a rank.
 //
-// Groups does no I/O. Ranks are claimed in messages that its caller carries, reliably and in order,
-// and a claim waits until it is granted, refused or given up with [Seat.Leave].
+// # Groups
+//
+// Groups is a state machine. It does no I/O and reads no clock: its caller carries its messages, hands it
+// the time, and calls [Groups.Tick] when asked to. On each of its nodes, a group is in one [State]:
+//
+//	Claim ─▶ Claiming ─propose─▶ Connecting ─pongs─▶ Accepted
+//	            ▲                    │                │   │
+//	            └────────abort───────┴────────────────┘   │ start
+//	                                                      ▼
+//	Resume ─▶ Resuming ───every rank here is back───▶ Running ─Drain─▶ Draining ─all is over─▶ Drained
+//
+//	A group that has started is Ended once the last of its ranks on this node has left.
+//
+// The group's other nodes are its peers. Each is in a state of its own, and the group announces no
+// collective unless all are present or gone:
+//
+//	present ─pause─▶ draining ─parted─▶ away ─sync─▶ syncing ─our thaw─▶ thawing ─its thaw─▶ present
+//	   │                                 ▲              └─────its thaw─▶ thawed ──our thaw─▶ present
+//	   └──────its daemon has crashed─────┘
+//
+//	From any of these, a peer has left when its last rank has, and is lost when it is given up.
+//
+// The files follow a group's life:
+//
+//	homes.go       a node tells a few others, chosen by the group's name, of its claims
+//	registry.go    those introduce the claimants to the node of rank 0, and to their rivals
+//	forming.go     that node proposes a roster, and starts the group when all have accepted
+//	departures.go  ranks leave, nodes are lost, and the news spreads
+//	drain.go       a daemon finishes what has begun before it restarts
+//	resume.go      the next daemon, after a drain or a crash alike, rebuilds the group from its clients
+//
+// A claim waits until it is granted, refused or given up with [Rank.Leave].
 // A group has at most 16,384 ranks, and a node's name at most 128 bytes.
 package rendezvous

@@ -1,90 +1,294 @@
 package rendezvous
 
-// How a group forms, once claims have been exchanged:
+// How a group forms, once the node of rank 0, its leader, has a claim for every rank:
 //
-//	propose   rank 0's node, knowing a claim for every rank, sends the roster to the nodes on it
-//	proposed  each places its seats and accepts, or says which claim no longer waits, and the attempt is aborted
-//	accepted  when all have, rank 0's node says start
-//	started   each tells its clients, who may now send: every rank is ready to be sent to
+//	propose  the leader sends the roster to the nodes on it
+//	ping     each places its ranks, and makes sure of its links to its neighbours
+//	accept   it then says so. If one of its claims no longer waits, it declines, and the leader aborts
+//	start    when all have accepted, each tells its clients, who may now send: every rank is ready to be sent to
 
 import (
-	"maps"
 	"slices"
+	"time"
 )
 
-func (g *Groups) propose(grp *group) {
-	s := grp.seats[0]
-	if s == nil || s.formed || s.proposal != nil || len(grp.waiting) < s.size-1 {
+// rivalPatience is how long a proposal waits for a node whose rank has another claimant. That node may be dead.
+const rivalPatience = 2 * time.Second
+
+const leftEarly = "left while the group was forming"
+
+// proposal is the leader's side of an attempt.
+type proposal struct {
+	id       groupID
+	roster   *roster
+	claims   []claim // by rank
+	accepted []bool  // by node
+	watched  []bool  // likewise
+	awaited  int     // how many nodes have not accepted
+	patience *timer
+}
+
+// propose starts an attempt if rank 0 waits here, and a claim of every other rank does somewhere.
+func (c *claimant) propose() {
+	gs := c.groups
+	claims := c.chooseClaims()
+	if claims == nil {
 		return
 	}
-	claims := []claim{s.claim}
-	for rank := 1; rank < s.size; rank++ {
-		rivals := slices.Collect(maps.Values(grp.waiting[rank]))
-		if len(rivals) == 0 {
-			return
-		}
-		claims = append(claims, slices.MinFunc(rivals, claim.compare))
+
+	nodes := make([]string, len(claims))
+	byNode := map[string][]claim{}
+	for rank, chosen := range claims {
+		nodes[rank] = chosen.node
+		byNode[chosen.node] = append(byNode[chosen.node], chosen)
 	}
-	g.attempts++
-	s.proposal, s.unanswered = newRoster(claims, g.attempts), map[string]bool{}
-	nodes := s.proposal.distinctNodes()
-	for _, node := range nodes {
-		s.unanswered[node] = true
+	gs.attempts++
+	p := &proposal{id: groupID{epochOf(c.name, claims), gs.attempts}, roster: newRoster(nodes), claims: claims}
+	p.awaited = len(p.roster.nodes)
+	p.accepted = make([]bool, p.awaited)
+	p.watched = make([]bool, p.awaited)
+	p.patience = gs.after(rivalPatience, c.passOverSilentRivals)
+	c.proposal = p
+
+	for number, node := range p.roster.nodes {
+		gs.watch(node, &p.watched[number], true)
+		gs.send(node, message{kind: kindPropose, name: c.name, id: p.id, roster: p.roster, claims: byNode[node]})
 	}
-	g.tell(grp, note{kind: notePropose, roster: *s.proposal}, nodes...)
 }
 
-func (g *Groups) proposed(grp *group, n note) {
-	var mine []*Seat
-	for rank, node := range n.nodes {
-		if node != g.node {
-			continue
-		}
-		s := grp.seats[rank]
-		if s == nil || s.nonce != n.nonces[rank] || s.size != len(n.nodes) || s.roster != nil {
-			g.tell(grp, note{kind: noteWithdraw, claim: claim{rank: rank, nonce: n.nonces[rank]}}, n.node)
-			return
-		}
-		mine = append(mine, s)
+// chooseClaims returns a claim for each rank, or nil if it is not the time to propose.
+func (c *claimant) chooseClaims() []claim {
+	leader, listed := c.ranks[0], c.groups.registries[c.name]
+	if leader == nil || leader.State() != Claiming || c.proposal != nil {
+		return nil
 	}
-	for _, s := range mine {
-		s.place(&n.roster)
+	if listed.find(leader.claim) == nil || listed.waitingRanks < leader.claim.size {
+		return nil
 	}
-	g.tell(grp, note{kind: noteAccept, roster: roster{round: n.round}}, n.node)
+
+	claims := []claim{leader.claim}
+	for rank := 1; rank < leader.claim.size; rank++ {
+		var best *entry
+		for _, e := range listed.rivals[rank] {
+			fits := !e.formed && !e.refused && e.terms == leader.claim.terms
+			if fits && (best == nil || e.compare(best.claim) < 0) {
+				best = e
+			}
+		}
+		if best == nil {
+			return nil
+		}
+		claims = append(claims, best.claim)
+	}
+	return claims
 }
 
-func (g *Groups) accepted(grp *group, n note) {
-	s := grp.seats[0]
-	if s == nil || s.unanswered == nil || s.proposal.round != n.round {
+// passOverSilentRivals keeps the claim of a dead node from shutting out the one that replaces it.
+// A node that is only slow claims again when it hears the abort.
+func (c *claimant) passOverSilentRivals() {
+	p, listed := c.proposal, c.groups.registries[c.name]
+	passedOver := false
+	for rank, chosen := range p.claims {
+		e := listed.find(chosen)
+		if e != nil && !p.accepted[p.roster.holders[rank]] && len(listed.rivals[rank]) > 1 {
+			listed.remove(e)
+			passedOver = true
+		}
+	}
+
+	if !passedOver {
+		p.patience = c.groups.after(rivalPatience, c.passOverSilentRivals)
 		return
 	}
-	if delete(s.unanswered, n.node); len(s.unanswered) == 0 {
-		s.unanswered = nil
-		g.tell(grp, note{kind: noteStart, roster: *s.proposal}, s.proposal.distinctNodes()...)
+	c.abort()
+	listed.changed()
+}
+
+// isUndoneBy reports whether a withdrawal or a decline means that the attempt cannot succeed.
+func (p *proposal) isUndoneBy(from string, m message) bool {
+	if m.kind == kindDecline {
+		return m.id == p.id
+	}
+	return slices.ContainsFunc(m.claims, func(c claim) bool {
+		return c.rank < len(p.claims) && p.claims[c.rank].node == from && p.claims[c.rank].nonce == c.nonce
+	})
+}
+
+func (c *claimant) heardAccept(from string, id groupID) {
+	p := c.proposal
+	if p == nil || p.id != id {
+		return
+	}
+	number, onRoster := p.roster.numbers[from]
+	if !onRoster || p.accepted[number] {
+		return
+	}
+	p.accepted[number] = true
+	p.awaited--
+	if p.awaited > 0 {
+		return
+	}
+
+	c.conclude(kindStart)
+	// These claims wait no more, and must not be proposed again before their nodes have said so.
+	listed := c.groups.registries[c.name]
+	for _, chosen := range p.claims {
+		e := listed.find(chosen)
+		if e != nil {
+			listed.remove(e)
+		}
+	}
+	if listed != nil {
+		listed.changed()
 	}
 }
 
-func (g *Groups) started(grp *group, n note) {
-	for rank, node := range n.nodes {
-		if grp.waiting[rank][node].nonce == n.nonces[rank] {
-			grp.forget(rank, node)
-		}
-		if node != g.node {
-			continue
-		}
-		if s := grp.seats[rank]; s != nil && s.roster != nil && s.roster.round == n.round {
-			s.formed = true
-			s.holder.Formed()
-			continue
-		}
-		// It left after accepting. Its farewell may have reached some nodes before the roster did, and meant nothing to them.
-		gone := note{kind: noteGone, roster: roster{round: n.round}, claim: claim{rank: rank}, reason: leftEarly}
-		g.tell(grp, gone, n.distinctNodes()...)
+// abort gives up the proposal, if there is one.
+func (c *claimant) abort() {
+	if c.proposal != nil {
+		c.conclude(kindAbort)
 	}
 }
 
-// abort gives up the proposal that is waiting for answers.
-func (s *Seat) abort() {
-	s.groups.tell(s.group, note{kind: noteAbort, roster: roster{round: s.proposal.round}}, s.proposal.distinctNodes()...)
-	s.proposal, s.unanswered = nil, nil
+func (c *claimant) conclude(verdict kind) {
+	gs, p := c.groups, c.proposal
+	c.proposal = nil
+	gs.cancel(p.patience)
+	for number, node := range p.roster.nodes {
+		gs.send(node, message{kind: verdict, id: p.id})
+		gs.watch(node, &p.watched[number], false)
+	}
+}
+
+func (gs *Groups) heardProposal(leader string, m message) {
+	c := gs.claimants[m.name]
+	earlier := gs.groups[m.id.epoch]
+	epochInUse := earlier != nil && earlier.state != Ended
+
+	var ranks []*Rank
+	var unfit []claim
+	for _, proposed := range m.claims {
+		r := c.rankOf(proposed)
+		fits := r != nil && r.State() == Claiming && r.claim.size == m.roster.size()
+		if fits && !epochInUse {
+			ranks = append(ranks, r)
+		} else {
+			unfit = append(unfit, proposed)
+		}
+	}
+	if len(unfit) > 0 || !m.roster.gives(gs.config.Node, m.claims) {
+		gs.send(leader, message{kind: kindDecline, name: m.name, id: m.id, claims: unfit})
+		return
+	}
+
+	g := gs.newGroup(m.name, m.id, m.roster, Connecting)
+	for _, r := range ranks {
+		g.place(r)
+	}
+	g.connect()
+}
+
+// gives reports whether the claims are of exactly the node's ranks, in order.
+func (r *roster) gives(node string, claims []claim) bool {
+	number, onRoster := r.numbers[node]
+	return onRoster && slices.EqualFunc(r.ranksOf(number), claims, func(rank int, c claim) bool { return rank == c.rank })
+}
+
+// connect pings the neighbours. Links that are left over from an earlier run of one then fail now,
+// and not once the group has started, when that would be taken for the loss of its ranks.
+func (g *group) connect() {
+	for _, p := range g.neighbours {
+		g.groups.network.Open(p.node)
+		// The claims, the proposal and its answer prove the links to and from the leader.
+		if p != g.leader() && g.self != g.leader() {
+			p.pinged = true
+			g.tell(p, message{kind: kindPing})
+		}
+	}
+	g.acceptIfConnected()
+}
+
+func (gs *Groups) heardPing(from string, m message) {
+	g := gs.group(m.id)
+	if g != nil && g.state == Ended && g.roster.has(from) {
+		// This node left the attempt, and its farewell may have come before the other had the roster.
+		g.tell(g.peerNamed(from), message{kind: kindGone, departures: g.log})
+	}
+	gs.send(from, message{kind: kindPong, id: m.id})
+}
+
+func (g *group) heardPong(p *peer) {
+	p.pinged = false
+	g.acceptIfConnected()
+}
+
+func (g *group) acceptIfConnected() {
+	if g.state != Connecting || slices.ContainsFunc(g.neighbours, func(p *peer) bool { return p.pinged }) {
+		return
+	}
+	g.state = Accepted
+	g.tell(g.leader(), message{kind: kindAccept, name: g.name})
+}
+
+func (g *group) start() {
+	g.state = Running
+	g.updateWatch(g.leader())
+	if len(g.ranks) > 0 {
+		g.ranks[0].claimant.formed(g.ranks)
+	}
+	for _, r := range g.ranks {
+		r.holder.Formed(g.id.attempt)
+		for _, gone := range g.departed() {
+			r.holder.Gone(gone)
+		}
+	}
+
+	// Only now can every node make sense of the departures of ranks that left after they were placed.
+	g.announceDepartures()
+	if g.groups.draining.Load() {
+		g.drain()
+	}
+	g.settle()
+}
+
+// abandon ends an attempt whose leader is out of reach. If this node has accepted, the group may have started elsewhere.
+func (g *group) abandon() {
+	if g.state == Connecting {
+		g.dissolve()
+		return
+	}
+	g.record(&departure{ranks: g.roster.ranksOf(g.self.number), cause: leftEarly})
+	g.unplace()
+	g.end()
+}
+
+// dissolve forgets an attempt that has started nowhere.
+func (g *group) dissolve() {
+	g.unplace()
+	g.release()
+	delete(g.groups.groups, g.id.epoch)
+}
+
+// unplace returns the ranks to Claiming.
+func (g *group) unplace() {
+	ranks := g.ranks
+	g.ranks = nil
+	var waiting []*Rank
+	for _, r := range ranks {
+		r.group, r.path = nil, DataPath{}
+		r.holder.Unplaced()
+		switch {
+		case r.refusal != "":
+			r.refuse(r.refusal)
+		case g.groups.draining.Load():
+			r.claimant.remove(r)
+		default:
+			waiting = append(waiting, r)
+		}
+	}
+
+	// Another leader may have struck them off when they declined its proposal.
+	if len(waiting) > 0 {
+		waiting[0].claimant.tellListeners(message{kind: kindClaim, claims: claimsOf(waiting)})
+	}
 }

@@ -1,228 +1,247 @@
 package rendezvous
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"p2pd/internal/fifo"
 )
 
-// Network is how Groups reaches the Groups of other nodes, and its own. It must not call back into Groups.
+// Network is how Groups reaches other nodes, its own, and the clock. It must not call back into Groups.
 type Network interface {
-	// Nodes lists the nodes that might hold a rank, this one included.
-	Nodes() []string
-	// Send delivers msg reliably and in order, or else leads to Down.
+	// Send delivers msg reliably and in order with all else that goes to the node, or else leads to Down.
 	Send(node string, msg []byte)
-	// Watch sets whether the loss of a node must lead to Down even while nothing is sent to it.
+	// Watch sets whether the loss of a node must lead to Down even while nothing is sent to it. Down turns that off.
 	Watch(node string, on bool)
+	// Open says that data will soon be exchanged with a node.
+	Open(node string)
+	// Unreachable says why a node does not answer, or returns nil.
+	Unreachable(node string) error
+	// Wake asks for a Tick at that time, in place of any that was asked for before.
+	Wake(at time.Time)
 }
 
-// Holder is told what becomes of its claim. It must not call back into Groups.
-type Holder interface {
-	// Placed gives the group's epoch and each rank's node. From now on messages may come from other ranks.
-	Placed(epoch uint64, nodes []string)
-	// Unplaced undoes Placed: another rank dropped out before the group had formed. The claim waits again.
-	Unplaced()
-	// Formed says that every rank is placed, so that messages may be sent.
-	Formed()
-	// Refused ends the claim.
-	Refused(reason string)
-	// Gone says that another rank is no more. The cause completes a sentence that starts with that rank.
-	Gone(rank int, cause string, orderly bool)
+// GroupsConfig describes this node's part in groups.
+type GroupsConfig struct {
+	Node string
+	// Incarnation is different for each run of the node, and not 0. The nanoseconds of its start will do.
+	Incarnation uint64
+	// Grace is how long a client or a peer is waited for after a crash, and RestartWait how long after a drain.
+	Grace, RestartWait time.Duration
 }
 
-// Groups holds one node's claims. It is not safe for concurrent use.
-//
-// A claim is announced to every node, and only nodes with a claim in that group take notice. When the node
-// of rank 0 knows of all the ranks it proposes a roster, and when all have accepted that, the group has formed.
-// A conflicting claim is refused by the node of the one that came first, which knows whether that is still alive.
+// Groups holds one node's part in all groups. Only [Groups.Restarting] is safe for concurrent use.
 type Groups struct {
-	node     string
-	network  Network
-	groups   map[string]*group
-	watchers map[string]int
-	attempts uint64
+	config       GroupsConfig
+	network      Network
+	started, now time.Time
+	live, lost   []Member // each sorted by name
+
+	claimants  map[string]*claimant // this node's claims, by the group's name
+	registries map[string]*registry // the claims that it has been told of, likewise
+	groups     map[uint64]*group    // by epoch
+	ended      fifo.Queue[*group]   // oldest first
+	attempts   uint64
+	watchers   map[string]int // by node
+
+	timers     timers
+	timersMade uint64
+
+	// Restarting reads these two from any goroutine.
+	draining atomic.Bool
+	awaited  sync.Map // for each node that is expected back, how many groups expect it
 }
 
-// group is what one node knows under one name.
-type group struct {
-	name  string
-	seats map[int]*Seat
-	// waiting holds the claims that have been heard of, by rank and node.
-	waiting map[int]map[string]claim
-}
-
-// NewGroups returns the claims of the named node, of which there are none yet.
-func NewGroups(node string, network Network) *Groups {
-	return &Groups{node: node, network: network, groups: map[string]*group{}, watchers: map[string]int{}}
-}
-
-// ErrConflict marks the error of a claim that conflicts with another on this node.
-var ErrConflict = errors.New("refused")
-
-type conflictError string
-
-func (e conflictError) Error() string { return string(e) }
-func (e conflictError) Unwrap() error { return ErrConflict }
-
-// Claim starts to claim a rank.
-func (g *Groups) Claim(c Claim, holder Holder) (*Seat, error) {
-	s, err := g.seat(c, holder)
-	if err == nil {
-		s.announce(g.network.Nodes()...)
+// NewGroups returns a node that is in no group, and knows no other node.
+func NewGroups(now time.Time, config GroupsConfig, network Network) *Groups {
+	return &Groups{
+		config: config, network: network, started: now, now: now,
+		claimants: map[string]*claimant{}, registries: map[string]*registry{}, groups: map[uint64]*group{}, watchers: map[string]int{},
+		// A client may claim with the same nonce after a restart, so no two runs may number their attempts alike.
+		attempts: config.Incarnation,
 	}
-	return s, err
 }
 
-func (g *Groups) seat(c Claim, holder Holder) (*Seat, error) {
-	if err := c.validate(); err != nil {
-		return nil, err
+// SetMembers says who is in the cluster, as [Cluster.Members] does. Groups keeps the slices.
+func (gs *Groups) SetMembers(now time.Time, live, lost []Member) {
+	gs.now = now
+	before := membership{gs.live, gs.lost}
+	gs.live, gs.lost = live, lost
+
+	for _, c := range inOrder(gs.claimants) {
+		c.membersChanged(before)
 	}
-	grp := g.groups[c.Group]
-	if grp == nil {
-		grp = &group{name: c.Group, seats: map[int]*Seat{}, waiting: map[int]map[string]claim{}}
-		g.groups[c.Group] = grp
+	for _, r := range inOrder(gs.registries) {
+		r.membersChanged(before)
 	}
-	s := &Seat{groups: g, group: grp, claim: publish(g.node, c), holder: holder}
-	for _, other := range grp.sortedSeats() {
-		if objection := other.objection(s.claim); objection != "" {
-			return nil, conflictError(objection)
+}
+
+// membership is the cluster as gossip had it at some time.
+type membership struct{ live, lost []Member }
+
+func (gs *Groups) members() membership { return membership{gs.live, gs.lost} }
+
+// sighting is what gossip says of one node. The zero value is that of a stranger.
+type sighting struct {
+	known, live bool
+	incarnation uint64
+}
+
+func (m membership) of(node string) sighting {
+	byName := func(member Member, name string) int { return cmp.Compare(member.Name, name) }
+	i, found := slices.BinarySearchFunc(m.live, node, byName)
+	if found {
+		return sighting{known: true, live: true, incarnation: m.live[i].Incarnation}
+	}
+	i, found = slices.BinarySearchFunc(m.lost, node, byName)
+	if found {
+		return sighting{known: true, incarnation: m.lost[i].Incarnation}
+	}
+	return sighting{}
+}
+
+// Down says that messages to and from a node may have been lost. restarted says that its next run has answered.
+func (gs *Groups) Down(now time.Time, node string, cause error, restarted bool) {
+	gs.now = now
+	for _, r := range inOrder(gs.registries) {
+		r.forgetNode(node)
+	}
+	for _, g := range inOrder(gs.groups) {
+		p := g.peerNamed(node)
+		if p != nil {
+			g.down(p, cause, restarted)
 		}
 	}
-	grp.seats[c.Rank] = s
-	return s, nil
-}
-
-// Watches reports whether the node holds a rank of a group that has a rank here.
-func (g *Groups) Watches(node string) bool { return g.watchers[node] > 0 }
-
-// Up says that a node has joined the cluster, or has restarted.
-func (g *Groups) Up(node string) {
-	for _, grp := range g.sortedGroups() {
-		for _, s := range grp.sortedSeats() {
-			if s.roster == nil {
-				s.announce(node)
-			}
-		}
+	for _, c := range inOrder(gs.claimants) {
+		c.down(node)
+	}
+	if gs.watchers[node] > 0 {
+		gs.network.Watch(node, true)
 	}
 }
 
-// Down says that messages to and from a node may have been lost. Its ranks are gone for good, unless a seat awaits it.
-func (g *Groups) Down(node string, cause error) {
-	for _, grp := range g.sortedGroups() {
-		for rank := range grp.waiting {
-			grp.forget(rank, node)
-		}
-		for _, s := range grp.sortedSeats() {
-			s.lose(node, cause)
-		}
-	}
-	if slices.Contains(g.network.Nodes(), node) {
-		g.Up(node)
-	}
-}
-
-// Message takes what another Groups sent.
-func (g *Groups) Message(from string, msg []byte) error {
-	n, err := parseNote(from, msg)
+// Message takes what another Groups sent, or this one sent to itself.
+func (gs *Groups) Message(now time.Time, from string, encoded []byte) error {
+	gs.now = now
+	m, err := parseMessage(from, encoded)
 	if err != nil {
 		return err
 	}
-	grp := g.groups[n.group]
-	if grp == nil {
-		grp = &group{name: n.group}
-	}
-	switch n.kind {
-	case noteClaim, noteAnswer:
-		g.claimed(grp, n)
-	case noteRefuse:
-		if s := grp.seats[n.rank]; s != nil && s.nonce == n.nonce {
-			s.refuse(n.reason)
+
+	switch m.kind {
+	case kindClaim:
+		gs.registryFor(m.name).heardClaims(from, m)
+	case kindWithdraw, kindDecline:
+		gs.heardWithdrawal(from, m)
+	case kindListed, kindIntroduce, kindRefuse, kindAccept:
+		c := gs.claimants[m.name]
+		if c != nil {
+			c.hear(from, m)
 		}
-	case noteWithdraw:
-		g.withdrawn(grp, n)
-	case notePropose:
-		g.proposed(grp, n)
-	case noteAccept:
-		g.accepted(grp, n)
-	case noteStart:
-		g.started(grp, n)
-	case noteAbort, noteGone:
-		for _, s := range grp.sortedSeats() {
-			s.hear(n)
-		}
+	case kindPropose:
+		gs.heardProposal(from, m)
+	case kindPing:
+		gs.heardPing(from, m)
+	default:
+		return gs.passToGroup(from, m)
 	}
 	return nil
 }
 
-func (g *Groups) claimed(grp *group, n note) {
-	fits := len(grp.seats) > 0
-	for _, s := range grp.sortedSeats() {
-		objection := s.objection(n.claim)
-		switch {
-		case s.claim == n.claim:
-		case objection != "" && (s.roster != nil || s.compare(n.claim) < 0):
-			g.tell(grp, note{kind: noteRefuse, claim: n.claim, reason: objection}, n.node)
-			return
-		default:
-			if objection != "" {
-				fits, s.hidRival = false, true
-			}
-			if s.roster == nil && n.kind == noteClaim && n.node != g.node {
-				g.tell(grp, note{kind: noteAnswer, claim: s.claim}, n.node)
-			}
+func (gs *Groups) passToGroup(from string, m message) error {
+	g := gs.group(m.id)
+	if g == nil {
+		gs.disown(from, m)
+		return nil
+	}
+	p := g.peerNamed(from)
+	if p == nil {
+		return fmt.Errorf("it holds no rank of group %q", g.name)
+	}
+	return g.hear(p, m)
+}
+
+// group returns nil if this node does not have that attempt.
+func (gs *Groups) group(id groupID) *group {
+	g := gs.groups[id.epoch]
+	if g == nil || g.id != id {
+		return nil
+	}
+	return g
+}
+
+// SharesGroup reports whether a node holds a rank of a group that has a rank here.
+func (gs *Groups) SharesGroup(node string) bool {
+	for _, g := range gs.groups {
+		p := g.peerNamed(node)
+		if p != nil && !p.gone() && g.state != Ended {
+			return true
 		}
 	}
-	if fits {
-		if grp.waiting[n.rank] == nil {
-			grp.waiting[n.rank] = map[string]claim{}
+	return false
+}
+
+var (
+	errDraining = errors.New("restarting")
+	errAwaited  = errors.New("restarting, or its ranks have yet to come back from that")
+)
+
+// Restarting says why a node is being waited for, or returns nil. It may be called at any time, from any goroutine.
+func (gs *Groups) Restarting(node string) error {
+	if node == gs.config.Node && gs.draining.Load() {
+		return errDraining
+	}
+	_, awaited := gs.awaited.Load(node)
+	if awaited {
+		return errAwaited
+	}
+	return nil
+}
+
+func (gs *Groups) countAwaited(node string, change int) {
+	stored, _ := gs.awaited.Load(node)
+	count, _ := stored.(int)
+	if count+change == 0 {
+		gs.awaited.Delete(node)
+	} else {
+		gs.awaited.Store(node, count+change)
+	}
+}
+
+// watch sets one of the reasons for which a node may be watched. held is where its owner keeps that.
+func (gs *Groups) watch(node string, held *bool, wanted bool) {
+	if *held == wanted || node == gs.config.Node {
+		return
+	}
+	*held = wanted
+
+	if wanted {
+		gs.watchers[node]++
+		if gs.watchers[node] == 1 {
+			gs.network.Watch(node, true)
 		}
-		grp.waiting[n.rank][n.node] = n.claim
-		g.propose(grp)
+		return
+	}
+	gs.watchers[node]--
+	if gs.watchers[node] == 0 {
+		delete(gs.watchers, node)
+		gs.network.Watch(node, false)
 	}
 }
 
-func (g *Groups) withdrawn(grp *group, n note) {
-	if grp.waiting[n.rank][n.node].nonce == n.nonce {
-		grp.forget(n.rank, n.node)
-	}
-	if s := grp.seats[0]; s != nil && s.unanswered != nil && n.rank >= 0 && n.rank < s.size && s.proposal.nonces[n.rank] == n.nonce {
-		s.abort()
-		g.propose(grp)
-	}
-}
+func (gs *Groups) send(node string, m message) { gs.network.Send(node, m.encode()) }
 
-func (grp *group) forget(rank int, node string) {
-	if delete(grp.waiting[rank], node); len(grp.waiting[rank]) == 0 {
-		delete(grp.waiting, rank)
+// inOrder returns a map's values by key, so that a simulation runs the same way each time.
+func inOrder[K cmp.Ordered, V any](all map[K]V) []V {
+	values := make([]V, 0, len(all))
+	for _, key := range slices.Sorted(maps.Keys(all)) {
+		values = append(values, all[key])
 	}
-}
-
-func (g *Groups) tell(grp *group, n note, nodes ...string) {
-	n.group = grp.name
-	encoded := n.encode()
-	for _, node := range nodes {
-		g.network.Send(node, encoded)
-	}
-}
-
-func (g *Groups) watch(node string, change int) {
-	before := g.watchers[node]
-	if g.watchers[node] += change; g.watchers[node] == 0 {
-		delete(g.watchers, node)
-	}
-	if node != g.node && (before == 0) != (g.watchers[node] == 0) {
-		g.network.Watch(node, before == 0)
-	}
-}
-
-func (g *Groups) sortedGroups() []*group {
-	var sorted []*group
-	for _, name := range slices.Sorted(maps.Keys(g.groups)) {
-		sorted = append(sorted, g.groups[name])
-	}
-	return sorted
-}
-
-func (grp *group) sortedSeats() []*Seat {
-	return slices.SortedFunc(maps.Values(grp.seats), func(a, b *Seat) int { return a.rank - b.rank })
+	return values
 }

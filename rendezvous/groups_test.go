@@ -1,244 +1,240 @@
 package rendezvous
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"testing"
 	"time"
-
-	"pgregory.net/rapid"
-
-	"p2pd/internal/seeded"
 )
 
-// mesh carries notes between nodes, in order on each pair and otherwise as the test chooses.
-type mesh struct {
-	nodes  []*Groups
-	names  []string
-	queues [][][]byte // by sender and receiver
-	claims int
-}
+// moment is many round trips, and less than any patience.
+const moment = 200 * time.Millisecond
 
-type port struct {
-	*mesh
-	from int
-}
-
-func (p port) Nodes() []string  { return p.names }
-func (port) Watch(string, bool) {}
-func (p port) Send(to string, msg []byte) {
-	i := p.from*len(p.names) + slices.Index(p.names, to)
-	p.queues[i] = append(p.queues[i], msg)
-}
-
-func newMesh(nodes int) *mesh {
-	m := &mesh{queues: make([][][]byte, nodes*nodes)}
-	for i := range nodes {
-		m.names = append(m.names, fmt.Sprint("n", i))
-		m.nodes = append(m.nodes, NewGroups(m.names[i], port{m, i}))
-	}
-	return m
-}
-
-// step delivers from the first queue, counting from start, that has a note.
-func (m *mesh) step(start int) bool {
-	for j := range m.queues {
-		if i := (start + j) % len(m.queues); len(m.queues[i]) > 0 {
-			msg := m.queues[i][0]
-			m.queues[i] = m.queues[i][1:]
-			if err := m.nodes[i%len(m.names)].Message(m.names[i/len(m.names)], msg); err != nil {
-				panic(err)
-			}
-			return true
-		}
-	}
-	return false
-}
-
-func (m *mesh) settle() {
-	for i := 0; m.step(i); i++ {
-		if i > 1e6 {
-			panic("the notes never end")
-		}
-	}
-}
-
-type holder struct {
-	*Seat
-	rank         int
-	epoch        uint64
-	formed, left bool
-	refusal      string
-	gone         []int
-}
-
-func (h *holder) Placed(epoch uint64, _ []string) { h.epoch = epoch }
-func (h *holder) Unplaced()                       { h.epoch, h.gone = 0, nil }
-func (h *holder) Formed()                         { h.formed = true }
-func (h *holder) Refused(reason string)           { h.refusal, h.left = reason, true }
-func (h *holder) Gone(rank int, _ string, _ bool) { h.gone = append(h.gone, rank) }
-
-func (h *holder) leave() {
-	if !h.left {
-		h.left = true
-		h.Leave("left", true)
-	}
-}
-
-func (m *mesh) claim(node, rank, size int, token string) *holder {
-	m.claims++
-	h := &holder{rank: rank}
-	var err error
-	c := Claim{Group: "job", Token: token, Rank: rank, Size: size, Nonce: fmt.Sprint(m.claims), At: time.Unix(int64(m.claims), 0)}
-	if h.Seat, err = m.nodes[node].Claim(c, h); err != nil {
-		h.Refused(err.Error())
-	}
-	return h
-}
-
-func TestGroupsFormWhateverTheOrderAndWhoeverDropsOut(t *testing.T) {
-	seeded.Check(t, func(t *rapid.T) {
-		m, size := newMesh(rapid.IntRange(1, 4).Draw(t, "nodes")), rapid.IntRange(1, 4).Draw(t, "size")
-		anyNode := rapid.IntRange(0, len(m.nodes)-1)
-		var holders []*holder
-		for range rapid.IntRange(0, 30).Draw(t, "actions") {
-			if len(holders) > 0 && rapid.IntRange(0, 2).Draw(t, "leave") == 0 {
-				rapid.SampledFrom(holders).Draw(t, "who").leave()
-			} else {
-				holders = append(holders, m.claim(anyNode.Draw(t, "node"), rapid.IntRange(0, size-1).Draw(t, "rank"), size, ""))
-			}
-			for _, queue := range rapid.SliceOfN(rapid.IntRange(0, 15), 0, 20).Draw(t, "deliveries") {
-				m.step(queue)
-			}
-		}
-		m.settle()
-		for _, h := range holders {
-			if h.left || !h.formed {
-				continue
-			}
-			for rank := range size {
-				present := func(other *holder) bool {
-					return !other.left && other.formed && other.epoch == h.epoch && other.rank == rank
-				}
-				if slices.ContainsFunc(holders, present) == slices.Contains(h.gone, rank) {
-					t.Fatalf("rank %d is wrong about whether rank %d is still there", h.rank, rank)
-				}
-			}
-		}
-
-		// Those that formed give up; those still waiting are joined by the ranks that they lack.
-		for _, h := range holders {
-			if h.formed {
-				h.leave()
-			}
-		}
-		m.settle()
-		holders = slices.DeleteFunc(holders, func(h *holder) bool { return h.left })
-		for rank := range size {
-			if !slices.ContainsFunc(holders, func(h *holder) bool { return h.rank == rank }) {
-				holders = append(holders, m.claim(anyNode.Draw(t, "node"), rank, size, ""))
-			}
-		}
-		m.settle()
-		for _, h := range holders {
-			if len(holders) != size || !h.formed || h.epoch != holders[0].epoch || len(h.gone) > 0 {
-				t.Fatalf("of %d claims, rank %d is %+v", len(holders), h.rank, h)
-			}
-		}
-		for _, h := range holders {
-			h.leave()
-		}
-		m.settle()
-		for _, n := range m.nodes {
-			if len(n.groups)+len(n.watchers) > 0 {
-				t.Fatalf("%s keeps %v and %v", n.node, n.groups, n.watchers)
-			}
+// cluster returns nodes that all know each other. The test fails if they break a promise.
+func cluster(t *testing.T, nodes int) *world {
+	w := newWorld(1, nodes)
+	w.gossip()
+	t.Cleanup(func() {
+		if w.violation != nil {
+			t.Error(w.violation)
 		}
 	})
+	return w
 }
 
-func TestARefusedClaimDoesNotHideItsRivalFromRankZero(t *testing.T) {
-	m := newMesh(2)
-	rival, root, refused := m.claim(1, 1, 2, ""), m.claim(0, 0, 2, ""), m.claim(0, 1, 2, "")
-	for m.step(1) { // node 1 answers rank 0 before it refuses the other
+// byScore returns the homes of the tests' group, and then the other nodes.
+func (w *world) byScore() (hosts []*host) {
+	live, lost := w.members()
+	for _, c := range (membership{live, lost}).byScore("job") {
+		hosts = append(hosts, w.byName[c.node])
 	}
-	if !refused.left || !rival.formed || !root.formed {
-		t.Fatalf("%+v, %+v, %+v", rival, root, refused)
-	}
+	return hosts
 }
 
-func TestTwoClaimantsOfRankZeroDoNotProposeForEver(t *testing.T) {
-	m := newMesh(2)
-	holders := []*holder{m.claim(1, 3, 4, ""), m.claim(0, 0, 4, ""), m.claim(1, 1, 4, ""), m.claim(0, 1, 4, "")}
-	for _, queue := range []int{11, 0, 12} {
-		m.step(queue)
+// claimAll claims a rank on each of the hosts.
+func (w *world) claimAll(hosts ...*host) (clients []*client) {
+	for rank, h := range hosts {
+		clients = append(clients, w.claim(h, rank, len(hosts), ""))
 	}
-	holders = append(holders, m.claim(1, 0, 4, ""), m.claim(0, 2, 4, ""))
-	if m.settle(); !holders[1].left && !holders[4].left {
-		t.Fatal("neither was refused")
+	return clients
+}
+
+func mustHaveFormed(t *testing.T, clients ...*client) {
+	t.Helper()
+	for _, c := range clients {
+		if !c.formed || c.id() != clients[0].id() || len(c.gone) > 0 {
+			t.Fatalf("%v: formed %v, refusal %q, gone %v", c, c.formed, c.refusal, c.gone)
+		}
 	}
 }
 
 func TestAConflictingClaimIsRefusedAndTheFirstStays(t *testing.T) {
-	for node := range 3 {
-		m := newMesh(3)
-		first := m.claim(0, 1, 2, "token")
-		for want, later := range map[string]*holder{
-			`rank 1 is held by a live client on node "n0"`: m.claim(node, 1, 2, "token"),
-			"gave its size as 2, not 3":                    func() *holder { m.settle(); return m.claim(node, 0, 3, "token") }(),
-			"the token differs":                            func() *holder { m.settle(); return m.claim(node, 0, 2, "guess") }(),
-		} {
-			if m.settle(); !strings.Contains(later.refusal, want) {
-				t.Errorf("from n%d: the refusal is %q, want %q", node, later.refusal, want)
+	for _, formed := range []bool{false, true} {
+		for node := range 8 {
+			w := cluster(t, 8)
+			first := w.claim(w.hosts[0], 1, 2, "token")
+			var second *client
+			if formed {
+				second = w.claim(w.hosts[1], 0, 2, "token")
 			}
-		}
-		missing := fmt.Sprint(first.Missing())
-		m.claim(1, 0, 2, "token")
-		if m.settle(); missing != "[0]" || !first.formed {
-			t.Errorf("the first claim missed %s, and is %+v", missing, first)
+			w.runFor(moment)
+
+			for _, c := range []struct {
+				rank, size  int
+				token, want string
+			}{
+				{1, 2, "token", `rank 1 is held by a live client on node "n0000"`},
+				{2, 3, "token", "gave its size as 2, not 3"},
+				{0, 2, "guess", "the token differs"},
+			} {
+				later := w.claim(w.hosts[node], c.rank, c.size, c.token)
+				w.runFor(moment)
+				if !strings.Contains(later.refusal, c.want) {
+					t.Errorf("from node %d: the refusal is %q, want %q", node, later.refusal, c.want)
+				}
+			}
+
+			if !formed {
+				second = w.claim(w.hosts[1], 0, 2, "token")
+				w.runFor(moment)
+			}
+			mustHaveFormed(t, first, second)
 		}
 	}
+}
+
+func TestMissingRanksAreNamedEvenIfRankZeroIsOne(t *testing.T) {
+	w := cluster(t, 10)
+	others := w.byScore()[homeCount:]
+	clients := []*client{w.claim(others[0], 1, 5, ""), w.claim(others[1], 3, 5, ""), w.claim(others[2], 4, 5, "")}
+	w.runFor(moment)
+	clients[2].leave()
+	w.runFor(moment)
+	for _, c := range clients[:2] {
+		if got := fmt.Sprint(c.rank.Missing()); got != "[0 2 4]" {
+			t.Errorf("%v misses %s", c, got)
+		}
+	}
+}
+
+func TestAGroupFormsThoughItsHomesAreDeadOrOutOfReach(t *testing.T) {
+	w := cluster(t, 12)
+	hosts := w.byScore()
+	w.halt(hosts[0], 0)
+	w.halt(hosts[1], 0)
+	w.cut(hosts[2], hosts[11], true)
+
+	clients := w.claimAll(hosts[10], hosts[11])
+	w.runFor(homePatience + moment)
+	mustHaveFormed(t, clients...)
+}
+
+func TestAGroupStillRefusesRivalsAfterAllItsHomesHaveRestarted(t *testing.T) {
+	w := cluster(t, 8)
+	hosts := w.byScore()
+	clients := w.claimAll(hosts[5], hosts[6])
+	w.runFor(moment)
+	for _, h := range hosts[:homeCount] {
+		w.halt(h, 0)
+		w.boot(h)
+	}
+	w.gossip()
+
+	rival := w.claim(hosts[7], 1, 2, "")
+	w.runFor(moment)
+	mustHaveFormed(t, clients...)
+	if !strings.Contains(rival.refusal, "is held by a live client") {
+		t.Errorf("the refusal is %q", rival.refusal)
+	}
+}
+
+func TestNodesThatMeetLateFormAGroupIfEitherKnowsTheOther(t *testing.T) {
+	for knower := range 2 {
+		w := newWorld(1, 2)
+		clients := w.claimAll(w.hosts...)
+		w.runFor(time.Minute)
+
+		live, _ := w.members()
+		w.hosts[knower].daemon.SetMembers(w.now, live, nil)
+		w.runFor(moment)
+		mustHaveFormed(t, clients...)
+	}
+}
+
+func TestTheClaimOfADeadNodeDoesNotShutOutItsReplacement(t *testing.T) {
+	w := cluster(t, 3)
+	w.claim(w.hosts[2], 1, 2, "")
+	w.runFor(moment)
+	w.halt(w.hosts[2], 0)
+
+	clients := w.claimAll(w.hosts[:2]...)
+	w.runFor(rivalPatience + moment)
+	mustHaveFormed(t, clients...)
+}
+
+func TestLinksThatFailedLongAgoCostANewGroupNothing(t *testing.T) {
+	w := cluster(t, 8)
+	hosts := w.byScore()[homeCount:]
+	a, b := hosts[1], hosts[2]
+	a.daemon.send(b.name, message{kind: kindPing})
+	w.runFor(moment)
+	w.cut(a, b, true)
+	a.daemon.send(b.name, message{kind: kindPing})
+	w.runFor(2 * testGrace) // only one end knows
+	w.cut(a, b, false)
+
+	clients := w.claimAll(hosts[0], a, b)
+	w.runFor(2 * testGrace)
+	mustHaveFormed(t, clients...)
 }
 
 func TestARankThatReturnsGetsAFreshEpoch(t *testing.T) {
-	m := newMesh(2)
-	a, b := m.claim(0, 0, 2, ""), m.claim(1, 1, 2, "")
-	m.settle()
-	m.nodes[0].Down("n1", errors.New("cut"))
-	m.nodes[1].Down("n0", errors.New("cut"))
-	b.leave()
-	again := m.claim(1, 1, 2, "")
-	if m.settle(); again.formed || fmt.Sprint(a.gone) != "[1]" {
-		t.Fatalf("the old group took the rank back, or missed its loss: %+v", a)
+	w := cluster(t, 2)
+	old := w.claimAll(w.hosts...)
+	w.runFor(moment)
+	w.cut(w.hosts[0], w.hosts[1], true)
+	w.runFor(2 * testGrace)
+	w.cut(w.hosts[0], w.hosts[1], false)
+
+	old[1].leave()
+	again := w.claim(w.hosts[1], 1, 2, "")
+	w.runFor(2 * testGrace)
+	if again.formed || !strings.Contains(old[0].gone[1].Cause, "was lost with its node") {
+		t.Fatalf("the old group took the rank back, or missed its loss: %v", old[0].gone)
 	}
-	a.leave()
-	m.claim(0, 0, 2, "")
-	if m.settle(); !again.formed || again.epoch == b.epoch {
-		t.Fatalf("%+v", again)
+
+	old[0].leave()
+	leader := w.claim(w.hosts[0], 0, 2, "")
+	w.runFor(moment)
+	mustHaveFormed(t, leader, again)
+	if again.record.Epoch == old[1].record.Epoch {
+		t.Fatal("the epoch is the same")
 	}
 }
 
-func FuzzNotes(f *testing.F) {
-	r := roster{round{1, 1}, []string{"n1", "n0"}, []string{"9", "1"}}
-	for kind := noteClaim; kind <= noteGone; kind++ {
-		f.Add(note{kind: kind, group: "job", claim: claim{rank: 1, size: 2, nonce: "9"}, roster: r}.encode(), kind%2 == 0)
+func TestAGroupGoesThroughItsStatesInOrder(t *testing.T) {
+	w := cluster(t, 3)
+	clients := w.claimAll(w.hosts[0], w.hosts[1], w.hosts[1], w.hosts[2])
+	c, h := clients[1], w.hosts[1]
+	var states []State
+	follow := func(span time.Duration) {
+		for range span / (10 * time.Microsecond) {
+			states = append(states, c.rank.State())
+			w.runFor(10 * time.Microsecond)
+		}
 	}
-	f.Add(Member{Addresses: []Address{{IP: loopback}}}.meta(), false)
-	f.Fuzz(func(t *testing.T, msg []byte, formed bool) {
-		m := newMesh(2)
-		holders := []*holder{m.claim(0, 0, 2, ""), m.claim(1, 1, 2, "")}
-		if formed {
-			m.settle()
+
+	follow(moment)
+	h.daemon.Drain(w.now)
+	follow(moment)
+	if w.hosts[0].daemon.Restarting(h.name) == nil {
+		t.Error("its peer does not know that it is restarting")
+	}
+	w.halt(h, 0)
+	w.boot(h)
+	c.attach()
+	follow(moment)
+	clients[2].attach()
+	follow(2 * askInterval)
+	c.leave()
+	follow(moment)
+
+	if got := fmt.Sprint(slices.Compact(states)); got != "[claiming connecting accepted running draining drained resuming running ended]" {
+		t.Error(got)
+	}
+}
+
+func TestARecordThatDoesNotFitIsRefused(t *testing.T) {
+	w := cluster(t, 2)
+	clients := w.claimAll(w.hosts[0], w.hosts[0], w.hosts[1])
+	w.runFor(moment)
+	clients[1].leave()
+
+	for want, c := range map[string]*client{"gone on without it": clients[0], "it has left": clients[1], `was on node "n0001"`: clients[2]} {
+		_, err := w.hosts[0].daemon.Resume(w.now, c.claim, c.record, c)
+		if err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%v: %v, want %q", c, err, want)
 		}
-		_ = m.nodes[0].Message("n1", msg)
-		_, _ = parseMember("n", msg)
-		for _, h := range holders {
-			h.leave()
-		}
-		if n := m.nodes[0]; len(n.groups)+len(n.watchers) > 0 {
-			t.Fatalf("it keeps %v and %v", n.groups, n.watchers)
-		}
-	})
+	}
 }

@@ -18,7 +18,6 @@ import (
 	"p2pd/internal/awake"
 	"p2pd/internal/collective"
 	"p2pd/internal/descriptors"
-	"p2pd/internal/fifo"
 	"p2pd/internal/flow"
 	"p2pd/internal/gate"
 	"p2pd/internal/loopback"
@@ -40,25 +39,24 @@ const tickDelay = 50 * time.Millisecond
 
 // Daemon is one running node.
 type Daemon struct {
-	config       Config
-	warnings     *quiet.Logger
-	links        *link.Endpoint
-	self         *loopback.Bundle
-	peers        *peer.Exchange
-	cluster      *rendezvous.Cluster
-	store        *weights.Store
-	flows        *flow.Layer
-	observer     *observe.Observer
-	socket       *socket
-	descriptors  *descriptors.Reserve
-	http         *http.Server
-	httpAddr     netip.AddrPort
-	greeting     gate.Gate    // clients that have not said hello
-	refused      atomic.Int64 // those that were not welcomed
-	started      time.Time
-	startedAwake time.Time // the same moment, on the clock that skips pauses
-	incarnation  uint64
-	newKeys      atomic.Pointer[[][]byte] // those of the last SetKeys
+	config      Config
+	warnings    *quiet.Logger
+	links       *link.Endpoint
+	self        *loopback.Bundle
+	peers       *peer.Exchange
+	cluster     *rendezvous.Cluster
+	store       *weights.Store
+	flows       *flow.Layer
+	observer    *observe.Observer
+	socket      *socket
+	descriptors *descriptors.Reserve
+	http        *http.Server
+	httpAddr    netip.AddrPort
+	greeting    gate.Gate    // clients that have not said hello
+	refused     atomic.Int64 // those that were not welcomed
+	started     time.Time
+	incarnation uint64
+	newKeys     atomic.Pointer[[][]byte] // those of the last SetKeys
 
 	stopping chan struct{}
 	deserted chan struct{}
@@ -73,7 +71,6 @@ type Daemon struct {
 	tickDue     bool
 	groups      *rendezvous.Groups
 	known       map[string]rendezvous.Member // the members that the links have been told of, live or lost
-	askable     []string                     // those of them that might hold a rank
 	sessions    map[*session]bool
 	clients     int      // the sessions that have been welcomed
 	regions     int      // what all sessions together may map
@@ -83,9 +80,6 @@ type Daemon struct {
 	benched     uint64
 	scratch     []byte
 	lastID      uint64
-	parties     map[uint64]*party // by epoch
-	emptied     fifo.Queue[emptied]
-	draining    bool
 	silent      bool // it has handed everything back, and tells nobody what becomes of it here
 }
 
@@ -96,7 +90,7 @@ func Start(config Config) (_ *Daemon, err error) {
 	d := &Daemon{
 		config: config, warnings: quiet.New(config.Log), stopping: make(chan struct{}), deserted: make(chan struct{}),
 		known: map[string]rendezvous.Member{}, sessions: map[*session]bool{},
-		parties: map[uint64]*party{}, started: time.Now(), startedAwake: awake.Now(),
+		started: time.Now(),
 	}
 	d.incarnation, d.lastID = uint64(d.started.UnixNano()), uint64(d.started.UnixMicro())
 	d.greeting.Limit = maxClients
@@ -112,7 +106,7 @@ func Start(config Config) (_ *Daemon, err error) {
 	d.observer = observe.New(config.Name, d.peers)
 	d.engine = transfer.New(network{d}, config.Chunks)
 	d.collectives = collective.New(collectiveNetwork{network{d}}, d.observer.Tracker, d.offload)
-	d.groups = rendezvous.NewGroups(config.Name, groupNetwork{d})
+	d.groups = d.newGroups()
 	d.self = loopback.Start(config.Name, handler{d})
 	defer func() {
 		if err != nil {
@@ -317,7 +311,7 @@ func (d *Daemon) learnMembers() {
 	d.mu.Lock()
 	defer d.unlock()
 	before := d.known
-	d.known, d.askable = map[string]rendezvous.Member{}, []string{d.config.Name}
+	d.known = map[string]rendezvous.Member{}
 	for _, m := range slices.Concat(live, lost) {
 		d.known[m.Name] = m
 		var addresses []netip.AddrPort
@@ -328,13 +322,9 @@ func (d *Daemon) learnMembers() {
 			d.links.Advertise(addresses)
 			continue
 		}
-		d.askable = append(d.askable, m.Name)
 		old, seen := before[m.Name]
 		if !seen || !slices.Equal(old.Addresses, m.Addresses) {
 			d.links.SetPeer(m.Name, addresses)
-		}
-		if !seen || old.Incarnation != m.Incarnation {
-			d.groups.Up(m.Name)
 		}
 	}
 	for name := range before {
@@ -342,5 +332,6 @@ func (d *Daemon) learnMembers() {
 			d.links.Forget(name)
 		}
 	}
+	d.groups.SetMembers(awake.Now(), live, lost)
 	d.store.MembersChanged()
 }

@@ -1,12 +1,14 @@
 package daemon
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"strings"
 	"time"
 
 	"p2pd/internal/abridge"
+	"p2pd/internal/awake"
 	"p2pd/internal/collective"
 	"p2pd/internal/proto"
 	"p2pd/internal/trace"
@@ -19,22 +21,25 @@ const (
 	maxGroups = 4096
 	// maxNamed is how many ranks or nodes an error lists.
 	maxNamed = 16
+	// maxCause keeps a client's record of the largest group within one frame.
+	maxCause = 200
 
 	leftOrderly = "has left the group"
 )
 
-// member joins a client's claim of a rank to its transfers. It is the claim's rendezvous.Holder.
+// member joins a client's claim of a rank to its transfers. It is the claim's rendezvous.Holder. Daemon.mu guards it.
 type member struct {
 	session *session
 	op      uint64
 	claim   rendezvous.Claim
-	seat    *rendezvous.Seat
-	rank    *transfer.Rank   // once placed
-	part    *collective.Rank // likewise
-	stream  *trace.Stream    // likewise
-	result  proto.JoinResult
-	party   *party // once placed
-	formed  bool
+	claimed *rendezvous.Rank
+	record  *proto.GroupRecord // while it is being resumed
+
+	rank   *transfer.Rank   // once placed
+	part   *collective.Rank // likewise
+	stream *trace.Stream    // likewise
+	result proto.JoinResult
+	formed bool
 }
 
 func (s *session) join(f proto.Join) error {
@@ -46,15 +51,50 @@ func (s *session) join(f proto.Join) error {
 		m.fail(proto.Limit, fmt.Sprintf("this client is in %d groups, which is the limit", maxGroups))
 		return nil
 	}
-	m.claim = rendezvous.Claim{Group: f.Name, Token: f.Token, Rank: f.Rank, Size: f.Size, Nonce: string(f.Nonce), At: time.Now()}
+
 	var err error
-	switch m.seat, err = s.daemon.groups.Claim(m.claim, m); {
+	m.claim = rendezvous.Claim{Group: f.Name, Token: f.Token, Rank: f.Rank, Size: f.Size, Nonce: string(f.Nonce), At: time.Now()}
+	m.claimed, err = s.daemon.groups.Claim(awake.Now(), m.claim, m)
+	switch {
 	case errors.Is(err, rendezvous.ErrConflict):
 		m.fail(proto.Refused, err.Error())
 	case err != nil:
 		m.fail(proto.Invalid, err.Error())
 	default:
 		s.members[f.Op] = m
+	}
+	return nil
+}
+
+// resume gives a client back a rank that it had with this node's last daemon. If it cannot, the rank's operations say why.
+func (s *session) resume(f proto.Resume) error {
+	var record proto.GroupRecord
+	err := json.Unmarshal([]byte(f.State), &record)
+	if err != nil {
+		return fmt.Errorf("the record of a group is malformed: %w", err)
+	}
+	if s.members[f.Group] != nil || len(s.members)+len(s.unresumed) >= maxGroups {
+		return fmt.Errorf("group %d is open already, or the client is in %d groups", f.Group, maxGroups)
+	}
+
+	remembered := rendezvous.Record{Epoch: record.Epoch, Attempt: record.Attempt, Nodes: record.Nodes}
+	for _, gone := range record.Gone {
+		if !gone.Cut {
+			remembered.Gone = append(remembered.Gone, rendezvous.Departure{Rank: gone.Rank, Cause: gone.Cause, Orderly: gone.Orderly})
+		}
+	}
+	m := &member{session: s, op: f.Group, record: &record, formed: true}
+	m.claim = rendezvous.Claim{Group: record.Name, Token: record.Token, Rank: record.Rank, Size: len(record.Nodes), Nonce: string(record.Nonce), At: time.Now()}
+	m.claimed, err = s.daemon.groups.Resume(awake.Now(), m.claim, remembered, m)
+	m.record = nil
+	if err == nil {
+		s.members[f.Group] = m
+	} else {
+		s.unresumed[f.Group] = "the rank could not be taken up after its daemon's restart: " + err.Error()
+	}
+
+	if record.Left {
+		s.leave(proto.Leave{Group: f.Group})
 	}
 	return nil
 }
@@ -74,47 +114,68 @@ func (s *session) abstain(f proto.Abstain) error {
 	return nil
 }
 
-func (m *member) Placed(epoch uint64, nodes []string) {
+func (m *member) Placed(epoch uint64, nodes []string) rendezvous.DataPath {
 	s := m.session
-	if old := s.daemon.parties[epoch]; old != nil && len(old.members) == 0 && !m.formed {
-		delete(s.daemon.parties, epoch) // clients that use their nonces again get the same epoch
-	}
+	m.result = proto.JoinResult{Epoch: epoch, Nodes: nodes}
 	m.stream = s.daemon.observer.Tracker.Open(trace.Track{Group: m.claim.Group, Epoch: epoch, Rank: m.claim.Rank, Size: len(nodes), Client: s.number})
 	s.timeouts.Watch(m.stream)
 	m.rank, m.part = s.transfers.Open(m.stream, nodes), s.collectives.Open(m.stream, nodes)
-	m.result, m.party = proto.JoinResult{Epoch: epoch, Nodes: nodes}, s.daemon.partyOf(epoch, nodes)
-	m.party.members[m.claim.Rank] = m
 	m.rank.OnCut = func(rank int, cause string) {
 		queue(s, proto.Gone{Group: m.op, Departure: proto.Departure{Rank: rank, Cause: cause, Cut: true}})
 	}
+
+	if m.record != nil {
+		m.rank.Resume(m.record.Peers)
+		m.part.Resume(m.record.Ended, m.record.Written)
+		for _, gone := range m.record.Gone {
+			if gone.Cut {
+				m.rank.Cut(gone.Rank, gone.Cause)
+			}
+		}
+	}
+	return rendezvous.DataPath{Messages: m.rank, Collectives: groupCollectives{m.part}}
 }
 
-func (m *member) Unplaced() {
-	m.rank.Close("")
-	m.part.Close("", "")
+// groupCollectives is a rendezvous.Collectives.
+type groupCollectives struct{ *collective.Rank }
+
+func (c groupCollectives) Position() rendezvous.Position {
+	return rendezvous.Position(c.Rank.Position())
+}
+
+func (m *member) Unplaced() { m.closeDataPath("", "") }
+
+func (m *member) closeDataPath(reason, farewell string) {
+	m.rank.Close(reason)
+	m.part.Close(reason, farewell)
 	m.stream.Close()
 	m.session.timeouts.Forget(m.stream)
-	m.party.leave(m, proto.Departure{Rank: m.claim.Rank})
-	m.rank, m.part, m.stream, m.party = nil, nil, nil, nil
+	m.rank, m.part, m.stream = nil, nil, nil
 }
 
-func (m *member) Formed() {
-	m.formed, m.result.Attempt = true, m.seat.Attempt()
+func (m *member) Formed(attempt uint64) {
+	m.formed = true
+	m.result.Attempt = attempt
 	m.session.daemon.observer.Count("join", proto.OK, 0)
 	m.session.reply(m.op, m.result)
-	for _, gone := range m.party.gone {
-		queue(m.session, proto.Gone{Group: m.op, Departure: gone})
-	}
 }
 
 func (m *member) Refused(reason string) { m.fail(proto.Refused, reason) }
 
-func (m *member) Gone(rank int, cause string, orderly bool) {
-	m.rank.Gone(rank, cause, orderly)
-	m.part.Gone(rank, cause)
-	m.party.noteGone(proto.Departure{Rank: rank, Cause: cause, Orderly: orderly})
-	m.party.settle()
-	queue(m.session, proto.Gone{Group: m.op, Departure: m.party.gone[rank]})
+func (m *member) Gone(d rendezvous.Departure) {
+	cause := d.Cause[:min(len(d.Cause), maxCause)]
+	queue(m.session, proto.Gone{Group: m.op, Departure: proto.Departure{Rank: d.Rank, Cause: cause, Orderly: d.Orderly}})
+}
+
+// noteIn tells the client of a daemon that will restart what it may not simply post again.
+func (m *member) noteIn(parting *proto.Parting) {
+	switch {
+	case !m.formed:
+	case !m.claimed.State().AtRest():
+		parting.Unfinished = append(parting.Unfinished, int64(m.op))
+	case m.rank.HasDoubts():
+		parting.Doubtful = append(parting.Doubtful, int64(m.op))
+	}
 }
 
 func (m *member) fail(code proto.Code, reason string) {
@@ -126,13 +187,9 @@ func (m *member) fail(code proto.Code, reason string) {
 // leave tells the other ranks the farewell, and this client's own operations the reason.
 func (m *member) leave(farewell string, orderly bool, reason string) {
 	if m.rank != nil {
-		m.rank.Close(reason)
-		m.part.Close(reason, farewell)
-		m.stream.Close()
-		m.session.timeouts.Forget(m.stream)
-		defer m.party.leave(m, proto.Departure{Rank: m.claim.Rank, Cause: farewell, Orderly: orderly})
+		m.closeDataPath(reason, farewell)
 	}
-	m.seat.Leave(farewell, orderly)
+	m.claimed.Leave(awake.Now(), farewell, orderly)
 	delete(m.session.members, m.op)
 }
 
@@ -146,7 +203,7 @@ func (m *member) cancelJoin(code proto.Code) {
 
 // awaited says why the group has not formed.
 func (m *member) awaited() string {
-	d, missing := m.session.daemon, m.seat.Missing()
+	d, missing := m.session.daemon, m.claimed.Missing()
 	reason := "every rank has claimed its place, but not every node has confirmed"
 	switch {
 	case len(missing) == 1:
@@ -154,7 +211,7 @@ func (m *member) awaited() string {
 	case len(missing) > 1:
 		reason = fmt.Sprintf("ranks %s have not joined", abridge.List(missing, maxNamed))
 	}
-	if len(d.askable) == 1 {
+	if len(d.known) <= 1 {
 		reason += "; this daemon knows no other node"
 	}
 	problems := d.reachProblems()

@@ -2,9 +2,11 @@ package daemon
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/proto"
 	"p2pd/link"
 )
@@ -15,7 +17,6 @@ const (
 	forGroups
 	forCollectives
 	forPeers
-	forRestarts
 	forStore
 )
 
@@ -71,20 +72,13 @@ func (n network) Appetite(node string, size int64) int64     { return n.via(node
 func (n network) Backlog(node string) int                    { return n.via(node).Backlog(node) }
 
 func (n network) Unreachable(node string) error {
-	return cmp.Or(n.restarting(node), n.via(node).Unreachable(node))
+	return cmp.Or(n.groups.Restarting(node), n.via(node).Unreachable(node))
 }
 
 // collectiveNetwork is the collectives' way out.
 type collectiveNetwork struct{ network }
 
 func (n collectiveNetwork) Send(node string, msg []byte) { n.tell(node, forCollectives, msg) }
-
-// groupNetwork is the groups' way out.
-type groupNetwork struct{ *Daemon }
-
-func (n groupNetwork) Nodes() []string              { return n.askable }
-func (n groupNetwork) Send(node string, msg []byte) { n.tell(node, forGroups, msg) }
-func (n groupNetwork) Watch(node string, on bool)   { n.links.Watch(node, on) }
 
 // peerNetwork is the questions' way out. It does not take d.mu.
 type peerNetwork struct{ *Daemon }
@@ -114,11 +108,9 @@ func (h handler) Message(node string, msg []byte) {
 	case forTransfers:
 		err = h.engine.Message(node, msg[1:])
 	case forGroups:
-		err = h.groups.Message(node, msg[1:])
+		err = h.groups.Message(awake.Now(), node, msg[1:])
 	case forCollectives:
 		err = h.collectives.Message(node, msg[1:])
-	case forRestarts:
-		err = h.heardNotice(node, msg[1:])
 	case forStore:
 		err = h.flows.Message(node, msg[1:])
 	default:
@@ -163,9 +155,9 @@ func (h handler) Landed(node string, key link.Key) {
 func (h handler) Down(node string, cause error) {
 	h.mu.Lock()
 	defer h.unlock()
-	held := h.groups.Watches(node)
-	h.awaitRestart(node, cause)
-	if h.groups.Down(node, cause); held && !h.groups.Watches(node) {
+	held := h.groups.SharesGroup(node)
+	h.groups.Down(awake.Now(), node, cause, errors.Is(cause, link.ErrRestarted))
+	if held && !h.groups.SharesGroup(node) {
 		h.warnings.Warn("lost a node that held ranks", "peer", node, "cause", cause)
 	}
 	h.collectives.Down(node, cause)

@@ -80,7 +80,7 @@ func (d observed) Usage() observe.Usage {
 func (d observed) SharesGroup(node string) bool {
 	d.mu.Lock()
 	defer d.unlock()
-	return d.groups.Watches(node)
+	return d.groups.SharesGroup(node)
 }
 
 func (d observed) Shortage() error { return d.shortage() }
@@ -101,9 +101,9 @@ func (d *Daemon) reachProblems() (problems []string) {
 	}
 
 	live, lost := d.cluster.Members()
-	lost = slices.DeleteFunc(lost, func(m rendezvous.Member) bool { return !d.groups.Watches(m.Name) })
+	lost = slices.DeleteFunc(lost, func(m rendezvous.Member) bool { return !d.groups.SharesGroup(m.Name) })
 	for _, m := range slices.Concat(live, lost) {
-		if err := cmp.Or(d.restarting(m.Name), d.links.Unreachable(m.Name)); err != nil {
+		if err := cmp.Or(d.groups.Restarting(m.Name), d.links.Unreachable(m.Name)); err != nil {
 			problems = append(problems, fmt.Sprintf("node %q is %v", m.Name, err))
 		}
 	}
@@ -148,7 +148,7 @@ func (d *Daemon) ready() error {
 	}
 	d.mu.Lock()
 	defer d.unlock()
-	if d.draining || d.stopped() {
+	if d.groups.Draining() || d.stopped() {
 		return errStopping
 	}
 	return nil

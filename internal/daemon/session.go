@@ -114,7 +114,7 @@ func (d *Daemon) attach(accepted net.Conn) {
 	conn, err := fdio.New(socket)
 	d.mu.Lock()
 	defer d.unlock()
-	if err != nil || d.stopped() || d.draining || !d.socket.admits(socket) {
+	if err != nil || d.stopped() || d.groups.Draining() || !d.socket.admits(socket) {
 		d.refused.Add(1)
 		socket.Close()
 		return

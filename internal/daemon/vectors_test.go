@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"testing"
 
-	"p2pd/internal/collective"
 	"p2pd/internal/proto"
 	"p2pd/internal/vectors"
 )
@@ -12,7 +11,6 @@ import (
 func TestVersion1IsWrittenAsItWas(t *testing.T) {
 	gone := []proto.Departure{{Rank: 8, Orderly: true, Cause: "why"}}
 	for name, value := range map[string]any{
-		"restart notice": notice{"sync", 1, 2, 3, collective.Position{Settled: 4, Announced: 5, Open: 6}, 7, gone},
 		"group record": proto.GroupRecord{
 			JoinResult: proto.JoinResult{Epoch: 1, Attempt: 2, Nodes: []string{"a"}}, Name: "job", Token: "secret", Nonce: []byte("n"),
 			Ended: 3, Written: 4, Peers: []proto.PeerRecord{{Rank: 5, Matched: 6, Doubtful: 7}}, Gone: gone,
@@ -24,5 +22,5 @@ func TestVersion1IsWrittenAsItWas(t *testing.T) {
 		}
 		vectors.Check(t, name, encoded[:len(encoded)-1]) // later fields come before the closing brace
 	}
-	vectors.Check(t, "services", []byte{forTransfers, forGroups, forCollectives, forPeers, forRestarts})
+	vectors.Check(t, "services", []byte{forTransfers, forGroups, forCollectives, forPeers, forStore})
 }

@@ -29,7 +29,7 @@ type client struct {
 
 	session *transfer.Session
 	regions *region.Table
-	seat    *rendezvous.Seat
+	claimed *rendezvous.Rank
 	place   *transfer.Rank
 	stream  *trace.Stream
 	formed  bool
@@ -73,19 +73,25 @@ func (w *world) addClient(rank, size int) {
 	w.clients = append(w.clients, c)
 	w.after(w.within(5*time.Millisecond), func() {
 		var err error
-		c.seat, err = c.node.groups.Claim(rendezvous.Claim{Group: "job", Rank: rank, Size: size, Nonce: fmt.Sprint(rank), At: w.now}, c)
+		c.claimed, err = c.node.groups.Claim(w.now, rendezvous.Claim{Group: "job", Rank: rank, Size: size, Nonce: fmt.Sprint(rank), At: w.now}, c)
 		w.must(err)
 	})
 }
 
-func (c *client) Placed(epoch uint64, nodes []string) {
+func (c *client) Placed(epoch uint64, nodes []string) rendezvous.DataPath {
 	c.stream = trace.Counting().Open(trace.Track{Group: "job", Epoch: epoch, Rank: c.rank})
 	c.place = c.session.Open(c.stream, nodes)
+	return rendezvous.DataPath{Messages: c.place, Collectives: noCollectives{}}
 }
-func (c *client) Unplaced()                                 { c.world.violate("nobody dropped out, but rank %d was unplaced", c.rank) }
-func (c *client) Refused(reason string)                     { c.world.violate("rank %d was refused: %s", c.rank, reason) }
-func (c *client) Formed()                                   { c.formed = true }
-func (c *client) Gone(rank int, cause string, orderly bool) { c.place.Gone(rank, cause, orderly) }
+func (c *client) Unplaced()               { c.world.violate("nobody dropped out, but rank %d was unplaced", c.rank) }
+func (c *client) Refused(reason string)   { c.world.violate("rank %d was refused: %s", c.rank, reason) }
+func (c *client) Formed(uint64)           { c.formed = true }
+func (*client) Gone(rendezvous.Departure) {}
+
+// noCollectives serves a group whose nodes never restart, which is only told of departures.
+type noCollectives struct{ rendezvous.Collectives }
+
+func (noCollectives) Gone(int, string) {}
 
 // ask sends the daemon a frame, and hear is the reverse.
 func (c *client) ask(act func() error) { c.up.carry(0, func() { c.world.must(act()) }) }
@@ -146,7 +152,7 @@ func (c *client) die() {
 	c.dead = true
 	c.ask(func() error {
 		c.place.Close("")
-		c.seat.Leave("died", false)
+		c.claimed.Leave(c.world.now, "died", false)
 		c.session.Detach()
 		c.detached = true
 		return nil

@@ -107,13 +107,16 @@ type node struct {
 const forTransfers, forGroups = 1, 2
 
 func (w *world) addNodes(count int) {
+	var members []rendezvous.Member
 	for i := range count {
 		n := &node{world: w, name: fmt.Sprint("n", i), bundles: map[string]*bundle{}}
 		n.engine = transfer.New(engineNetwork{n}, w.limits)
-		n.groups = rendezvous.NewGroups(n.name, groupNetwork{n})
+		n.groups = rendezvous.NewGroups(w.now, rendezvous.GroupsConfig{Node: n.name, Incarnation: 1, Grace: time.Minute}, groupNetwork{n})
+		members = append(members, rendezvous.Member{Name: n.name})
 		w.nodes = append(w.nodes, n)
 	}
 	for i, a := range w.nodes {
+		a.groups.SetMembers(w.now, members, nil)
 		for _, b := range w.nodes[i:] {
 			connect(a, b)
 		}
@@ -124,7 +127,7 @@ func (n *node) deliver(from string, msg []byte) {
 	if msg[0] == forTransfers {
 		n.world.must(n.engine.Message(from, msg[1:]))
 	} else {
-		n.world.must(n.groups.Message(from, msg[1:]))
+		n.world.must(n.groups.Message(n.world.now, from, msg[1:]))
 	}
 }
 
@@ -132,9 +135,9 @@ type groupNetwork struct{ *node }
 
 func (n groupNetwork) Send(to string, msg []byte) { n.bundles[to].send(forGroups, msg) }
 func (groupNetwork) Watch(string, bool)           {}
-func (n groupNetwork) Nodes() (names []string) {
-	for _, other := range n.world.nodes {
-		names = append(names, other.name)
-	}
-	return names
+func (groupNetwork) Open(string)                  {}
+func (groupNetwork) Unreachable(string) error     { return nil }
+
+func (n groupNetwork) Wake(at time.Time) {
+	n.world.after(at.Sub(n.world.now), func() { n.groups.Tick(n.world.now) })
 }
