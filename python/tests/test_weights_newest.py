@@ -2,6 +2,7 @@
 
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import PATIENCE, Node, until
@@ -116,3 +117,20 @@ def test_a_host_that_vanishes_stops_nobody(lab):
     # Neither of these hears of the other's version, and still the later is the higher.
     unheard = trainer.publish("m", {"w": b"unheard"})
     assert worker.publish("m", {"w": b"taken over"}) > unheard
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("until_lost", [False, True])
+def test_a_waiting_fetch_hears_of_what_was_published_while_it_was_cut_off(lab, until_lost):
+    cluster = Cluster(lab, "--grace=2s").start()
+    trainer, _, worker = (p2pd.connect(cluster.socket(host)) for host in cluster.daemons)
+    first = trainer.publish("m", {"w": b"first"})
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(worker.fetch, "m", newer_than=first, timeout=PATIENCE)
+        worker.versions("m")  # meanwhile the fetch makes its own survey
+        lab.netlab("cut", 3, 1)
+        if until_lost:
+            until(lambda: len(worker.status()["members"]) == 1, "gossip to lose the others")
+        second = trainer.publish("m", {"w": b"second"})
+        lab.netlab("heal", 3, 1)
+        assert waiting.result().version == second
