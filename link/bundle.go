@@ -30,6 +30,7 @@ type bundle struct {
 	controlSince   time.Time // when the control link was last opened or dialled
 	patience       time.Duration
 	dialingControl bool
+	overtaking     stripe.Overtaking
 	watched        bool
 	ackNow         bool      // the next Flush writes a segment, even with no message
 	holdingSince   time.Time // since when some receipt has been held; zero if none is

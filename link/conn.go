@@ -60,8 +60,11 @@ func (l *lease) revoke() {
 	l.revoked = true
 }
 
-// Enter implements fdio.Guard.
+// Enter implements fdio.Guard. A nil lease is for memory that nobody takes back.
 func (l *lease) Enter() bool {
+	if l == nil {
+		return true
+	}
 	l.mu.Lock()
 	if l.revoked {
 		l.mu.Unlock()
@@ -72,6 +75,9 @@ func (l *lease) Enter() bool {
 
 // Leave implements fdio.Guard. The bytes are still in cache, so this is the cheap moment to sum them.
 func (l *lease) Leave(touched []byte) {
+	if l == nil {
+		return
+	}
 	_, _ = l.sum.Write(touched) // it cannot fail
 	l.mu.Unlock()
 }

@@ -179,6 +179,7 @@ func (l *link) deliver(segment stripe.Segment, size int) (ackNow bool, err error
 			b.touch(now)
 		}
 		msg, err = b.control.Receive(now, segment)
+		b.overtaking.Acknowledged(now, segment.Ack, l.rtt)
 
 		// A heartbeat is answered at once, so that an idle bundle need not tick for it.
 		_, owed := b.control.AckOwed()
@@ -194,6 +195,7 @@ func (l *link) deliver(segment stripe.Segment, size int) (ackNow bool, err error
 // tendControl acknowledges, probes, and replaces or closes the control link.
 func (b *bundle) tendControl(now time.Time) {
 	b.tendAcks(now)
+	b.tendOvertaking(now)
 
 	since, waiting := b.control.Waiting()
 	quiet := now.Sub(b.used)
@@ -227,6 +229,21 @@ func (b *bundle) tendAcks(now time.Time) {
 	}
 	if !b.holdingSince.IsZero() {
 		sendBy(b.holdingSince.Add(b.holdTime()))
+	}
+}
+
+// tendOvertaking times the control link while bulk data leaves, and replaces one that queues behind it.
+func (b *bundle) tendOvertaking(now time.Time) {
+	if !b.scheduler.Bulk() || b.controlLink == nil || b.dialingControl || b.control.Backlog() > ackBytes {
+		return
+	}
+	replace := b.overtaking.Replace(now)
+	switch {
+	case replace:
+		b.dialControl(b.paths.forControl(func(*path) bool { return false }))
+	case b.overtaking.Due(now):
+		b.send(now, nil)
+		b.overtaking.Probing(now, b.control.LastSeq())
 	}
 }
 

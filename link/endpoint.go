@@ -197,10 +197,11 @@ func (e *Endpoint) Watch(peer string, on bool) {
 	}
 }
 
-// Width returns the number of data links over which chunks for the peer would be spread.
-func (e *Endpoint) Width(peer string) (links int) {
-	e.use(peer, func(b *bundle, _ time.Time) { links = b.width() })
-	return links
+// Width returns into how many chunks a transfer to the peer should be cut, so that the links finish together.
+// That is one for each link, or several if the links are on different paths, which may differ in speed.
+func (e *Endpoint) Width(peer string) (chunks int) {
+	e.use(peer, func(b *bundle, _ time.Time) { chunks = b.pieces() })
+	return chunks
 }
 
 // Window returns how many bytes, put in chunks of the given size and not yet sent, keep all the links to the peer busy.

@@ -123,14 +123,15 @@ func begin(c conn, agreed hello, dialled bool) (conn, error) {
 	if agreed.tag == controlTag {
 		return c, nil
 	}
-	if agreed.plaintext {
-		c = plaintext(c)
+	c, err := leaveTLS(c, agreed.plaintext, dialled)
+	if err != nil {
+		return c, err
 	}
 
 	first := []byte{0}
 	if dialled {
 		return c, writeFrame(c, first)
 	}
-	_, err := io.ReadFull(c, first)
+	_, err = io.ReadFull(c, first)
 	return c, err
 }

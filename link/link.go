@@ -104,7 +104,7 @@ func (b *bundle) attach(c conn, h hello, p *path) {
 		l.Wake()
 		l.run(l.writeControl, l.readControl)
 	case Outgoing:
-		l.lane = b.scheduler.AddLane(now, l, l.rtt)
+		l.lane = b.scheduler.AddLaneOn(now, l, l.rtt, b.lanesOn(p))
 		l.lane.Observe = l.trace
 		l.run(l.writeChunks, l.readReceipts)
 	case Incoming:
@@ -113,6 +113,14 @@ func (b *bundle) attach(c conn, h hello, p *path) {
 		l.run(l.readChunks)
 	}
 	b.touch(now)
+}
+
+// lanesOn returns the scheduler's view of a path. The links that the peer dialled count as one.
+func (b *bundle) lanesOn(p *path) *stripe.Path {
+	if p == nil {
+		return &b.paths.accepted
+	}
+	return &p.lanes
 }
 
 // run starts the link's goroutines. The first to fail ends the link.

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"p2pd/internal/descriptors"
+	"p2pd/internal/stripe"
 )
 
 const (
@@ -34,6 +35,7 @@ type path struct {
 	pause      time.Duration
 	retry      time.Time
 
+	lanes   stripe.Path
 	dialing int // data links being opened
 	share   int // data links that it should have
 }
@@ -48,7 +50,8 @@ func (p *path) worked(info connInfo) {
 }
 
 func (p *path) failed(now time.Time, err error) {
-	if p.pause = min(2*p.pause, maxRetryPause); p.proven || p.pause == 0 {
+	p.pause = min(2*p.pause, maxRetryPause)
+	if p.proven || p.pause == 0 {
 		p.pause = retryPause
 	}
 	if p.neighbor {
@@ -61,6 +64,7 @@ func (p *path) failed(now time.Time, err error) {
 type paths struct {
 	all      []*path
 	surveyed time.Time
+	accepted stripe.Path
 }
 
 // update replaces the routes, and keeps what is known of those that stay.
@@ -92,6 +96,15 @@ func (ps *paths) forControl(doubted func(*path) bool) []*path {
 	return slices.SortedStableFunc(slices.Values(ps.all), func(a, b *path) int { return cmp.Compare(rank(a), rank(b)) })
 }
 
+func (ps *paths) working() (count int) {
+	for _, p := range ps.all {
+		if p.works() {
+			count++
+		}
+	}
+	return count
+}
+
 // eligible reports whether p should carry data if it works.
 func (ps *paths) eligible(p *path) bool {
 	return !p.public || !slices.ContainsFunc(ps.all, func(other *path) bool { return !other.public && other.works() })
@@ -102,7 +115,8 @@ func (ps *paths) allot(links int) {
 	nics, remotes := map[string]int{}, map[netip.AddrPort]int{}
 	var working []*path
 	for _, p := range ps.all {
-		if p.share = 0; p.works() && ps.eligible(p) {
+		p.share = 0
+		if p.works() && ps.eligible(p) {
 			working = append(working, p)
 		}
 	}

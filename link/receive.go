@@ -129,13 +129,14 @@ func (r *chunkReader) finish(a arrival) error {
 		return err
 	}
 
+	// The receipt goes first. The handler may set off more chunks, and the sender must not take this lane for busy.
+	if answerNow {
+		err = r.answer(kind, receipt.Number)
+	}
 	if landed {
 		b.endpoint.handler.Landed(b.peer.name, a.key)
 	}
-	if answerNow {
-		return r.answer(kind, receipt.Number)
-	}
-	return nil
+	return err
 }
 
 // receiptKind takes whether the chunk needs no further copy.

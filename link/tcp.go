@@ -17,6 +17,9 @@ import (
 	"p2pd/internal/stripe"
 )
 
+// maxUnsent is what a socket takes beyond the bytes that are on their way.
+const maxUnsent = 64 << 10
+
 // tcpConn is a TCP socket. By itself it is the plain-text conn, and it lies beneath tlsConn.
 type tcpConn struct {
 	*fdio.Conn
@@ -32,11 +35,18 @@ func newTCPConn(c net.Conn) (*tcpConn, error) {
 		return nil, errors.Join(err, c.Close())
 	}
 	conn := &tcpConn{Conn: raw, socket: socket}
+	control(socket, limitUnsent)
 	if conn.describe().minRTT >= stripe.FarRTT {
 		// Between sites, any loss cripples the others.
 		control(socket, func(fd uintptr) { setCongestion(fd, "bbr") })
 	}
 	return conn, nil
+}
+
+// limitUnsent makes a writer wait once the kernel has that much that it cannot send yet. Otherwise a link's goroutine keeps its
+// processor until megabytes of socket buffer are full, while other links have not begun and messages go unread.
+func limitUnsent(fd uintptr) {
+	_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, maxUnsent) // without it, links are only less even
 }
 
 // startNear sets the congestion control that a socket starts with, or that a listener's sockets do. Within a site, BBR's pacing
@@ -84,7 +94,8 @@ func setCongestion(fd uintptr, preferred ...string) {
 }
 
 func control(socket syscall.Conn, f func(fd uintptr)) {
-	if raw, err := socket.SyscallConn(); err == nil {
+	raw, err := socket.SyscallConn()
+	if err == nil {
 		_ = raw.Control(f) // it fails only on a closed socket
 	}
 }
@@ -96,6 +107,17 @@ func (c *tcpConn) Write(p []byte) (int, error) {
 	}
 	c.held = append(c.held, p...)
 	return len(p), nil
+}
+
+// makeRoom lets size more bytes be appended to held, and sends what is there if that is the only way.
+func (c *tcpConn) makeRoom(size int) error {
+	if len(c.held) > 0 && len(c.held)+size > cap(c.held) {
+		_, err := c.WritePart(nil, c.held, nil, 0)
+		c.held = c.held[:0]
+		return err
+	}
+	_, err := c.Write(nil)
+	return err
 }
 
 func (c *tcpConn) Flush() error {
@@ -113,7 +135,8 @@ func (c *tcpConn) readLent(l *lease, p []byte) (int, error) { return c.ReadGuard
 
 func (c *tcpConn) writeLent(l *lease, p []byte, backing stripe.Backing) (int, error) {
 	_, err := c.WritePart(nil, c.held, nil, 0)
-	if c.letGo(); err != nil {
+	c.letGo()
+	if err != nil {
 		return 0, err
 	}
 	return c.WritePart(l, p, backing.File, backing.Offset)
@@ -125,7 +148,8 @@ func (c *tcpConn) describe() connInfo {
 	info := connInfo{transport: TCP, local: netif.AddrOf(c.socket.LocalAddr()), remote: netif.AddrOf(c.socket.RemoteAddr())}
 	control(c.socket, func(fd uintptr) {
 		info.congestion, _ = unix.GetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION)
-		if tcp, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+		tcp, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
+		if err == nil {
 			info.rtt, info.minRTT = time.Duration(tcp.Rtt)*time.Microsecond, time.Duration(tcp.Min_rtt)*time.Microsecond
 			info.retransmits, info.deliveryRate = int64(tcp.Total_retrans), float64(tcp.Delivery_rate)
 			if tcp.Unacked+tcp.Notsent_bytes > 0 && tcp.Snd_wnd > 0 {

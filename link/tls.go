@@ -155,10 +155,18 @@ func (c *tlsConn) Close() error { return c.under.tcp.Close() }
 
 func (c *tlsConn) describe() connInfo { return c.under.tcp.describe() }
 
-// plaintext drops TLS after the two hellos.
-func plaintext(c conn) conn {
-	if secure, ok := c.(*tlsConn); ok {
-		return secure.under.tcp
+// leaveTLS returns what a data link over c carries after the hellos: plain text, sealed records, or c itself.
+func leaveTLS(c conn, plaintext, dialled bool) (conn, error) {
+	secure, ok := c.(*tlsConn)
+	switch {
+	case ok && plaintext:
+		return secure.under.tcp, nil
+	case ok && suitsRecords(secure):
+		records, err := newRecordConn(secure, dialled)
+		if err != nil {
+			return c, err
+		}
+		return records, nil
 	}
-	return c
+	return c, nil
 }

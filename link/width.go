@@ -15,6 +15,9 @@ const (
 	// closed and dialled afresh, because TCP's own retries back off to minutes.
 	silenceLimit = 3 * time.Second
 
+	// unevenPieces lets paths of different speeds finish within a few percent of each other.
+	unevenPieces = 64
+
 	// probeHeadStart is how long untried paths get to answer before their share of the links goes to the others.
 	probeHeadStart = 30 * time.Millisecond
 )
@@ -27,13 +30,16 @@ func (b *bundle) width() int {
 	if e.config.Links > 0 {
 		return min(e.config.Links, e.fairShare())
 	}
-	working := 0
-	for _, p := range b.paths.all {
-		if p.works() {
-			working++
-		}
+	return min(max(b.growth.Links(), b.paths.working()), e.fairShare())
+}
+
+// pieces is [Endpoint.Width].
+func (b *bundle) pieces() int {
+	links := b.width()
+	if b.paths.working() <= 1 || links == 1 {
+		return links
 	}
-	return min(max(b.growth.Links(), working), e.fairShare())
+	return max(links, unevenPieces)
 }
 
 func (e *Endpoint) fairShare() int { return max(1, maxOutgoing/max(1, int(e.senders.Load()))) }

@@ -138,3 +138,6 @@ func (c *Control) Waiting() (since time.Time, waiting bool) { return c.progress,
 
 // Unwritten reports whether the current link has yet to be given some message.
 func (c *Control) Unwritten() bool { return c.written < c.unacked.Len() }
+
+// LastSeq returns the number of the last segment that was queued.
+func (c *Control) LastSeq() uint64 { return c.lastSeq }

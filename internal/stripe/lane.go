@@ -47,6 +47,8 @@ type Lane struct {
 
 	carrier Carrier
 	rtt     time.Duration
+	path    *Path
+	finish  float64 // for the chunk that the scheduler is placing
 
 	assigned fifo.Queue[flight] // not yet handed to the link
 	flying   fifo.Queue[flight] // handed over, and awaiting receipts in this order
@@ -143,13 +145,6 @@ func (l *Lane) hasRoom() bool {
 	return l.flights() < minFlights || l.load < l.window() && l.flights() < maxFlights
 }
 
-func (l *Lane) rateOr(typical float64) float64 {
-	if rate := l.Rate(); rate > 0 {
-		return rate
-	}
-	return typical
-}
-
 // take assigns a copy of p to the lane. Nothing counts on one that is spare.
 func (l *Lane) take(now time.Time, p *chunk, spare, resent bool) {
 	if l.flights() == 0 {
@@ -162,6 +157,7 @@ func (l *Lane) take(now time.Time, p *chunk, spare, resent bool) {
 	size := int64(len(p.Data))
 	l.assigned.Push(flight{chunk: p, size: size, wire: size, attempt: p.attempts, at: now, delivered: l.delivered, wireBefore: l.wire, abandoned: spare, resent: resent})
 	l.load += size
+	l.path.take(now, size, l.rtt)
 	l.noteRoom(now)
 	l.carrier.Wake()
 }
@@ -179,6 +175,7 @@ func (l *Lane) noteRoom(now time.Time) {
 // leave accounts for a flight that has been taken off the lane.
 func (l *Lane) leave(now time.Time, f flight, counted bool) {
 	l.load -= f.size
+	l.path.load -= f.size
 	l.noteRoom(now)
 	if f.ended.IsZero() {
 		f.ended = now
@@ -187,11 +184,6 @@ func (l *Lane) leave(now time.Time, f flight, counted bool) {
 		l.Observe(Trip{f.chunk.Key, f.size, f.attempt, f.resent, counted, f.chunk.put, f.at, f.begun, f.ended, l.full})
 	}
 	l.full = 0
-}
-
-// finish estimates the seconds until size more bytes would have crossed at the given rate.
-func (l *Lane) finish(size int64, rate float64) float64 {
-	return float64(l.load+size)/rate + l.rtt.Seconds()/2
 }
 
 // count takes the receipt for f, which was the oldest in flight.

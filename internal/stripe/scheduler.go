@@ -2,17 +2,12 @@ package stripe
 
 import (
 	"errors"
-	"math"
 	"slices"
 	"time"
 )
 
 // FarRTT divides paths within a site from those between sites, on which links ask for BBR.
 const FarRTT = 5 * time.Millisecond
-
-// tailTolerance is how much later than the best lane another may finish and still be given a chunk of the tail.
-// Rates are noisy, and waiting for a marginally better lane leaves the rest idle.
-const tailTolerance = 1.25
 
 // assumedPathRate, in bytes a second, sizes windows until a path has been measured.
 const assumedPathRate = 125e6
@@ -88,9 +83,14 @@ func (s *Scheduler) InFlight(rtt time.Duration) int64 {
 	return int64(total)
 }
 
-// AddLane starts to use a link whose idle round trip is rtt.
+// AddLane starts to use a link whose idle round trip is rtt, on a path of its own.
 func (s *Scheduler) AddLane(now time.Time, carrier Carrier, rtt time.Duration) *Lane {
-	l := &Lane{carrier: carrier, rtt: rtt}
+	return s.AddLaneOn(now, carrier, rtt, &Path{})
+}
+
+// AddLaneOn is AddLane for a link that may share its path with others.
+func (s *Scheduler) AddLaneOn(now time.Time, carrier Carrier, rtt time.Duration, path *Path) *Lane {
+	l := &Lane{carrier: carrier, rtt: rtt, path: path}
 	s.lanes = append(s.lanes, l)
 	s.assign(now)
 	return l
@@ -161,9 +161,14 @@ func (s *Scheduler) Next(now time.Time, l *Lane) (Attempt, bool) {
 
 // awaits reports whether anything waits for a flight's receipt.
 func (s *Scheduler) awaits(f flight) bool {
-	bulk := s.bytes+f.chunk.Behind > bulkBytes
-	return f.chunk.Prompt || f.resent || bulk || s.Saturated()
+	return f.chunk.Prompt || f.resent || s.bulk(f.chunk) || s.Saturated()
 }
+
+// bulk reports whether c is part of, or among, a large amount of data.
+func (s *Scheduler) bulk(c *chunk) bool { return s.bytes+c.Behind > bulkBytes }
+
+// Bulk reports whether a large amount of data has been put.
+func (s *Scheduler) Bulk() bool { return s.bytes > bulkBytes }
 
 // Answer takes a receipt for chunks that were written to l, and appends those whose memory it gives back.
 func (s *Scheduler) Answer(now time.Time, l *Lane, r Receipt, results []Result) ([]Result, error) {
@@ -175,6 +180,7 @@ func (s *Scheduler) Answer(now time.Time, l *Lane, r Receipt, results []Result) 
 		f := l.flying.Pop()
 		l.count(now, f)
 		f.ended = later(f.begun, now.Add(-r.Held))
+		l.path.measure(f, l.rtt)
 
 		// Nothing says when the earlier ones arrived.
 		outcome := Settled
@@ -215,7 +221,7 @@ func later(a, b time.Time) time.Time {
 // Tick finds lanes whose oldest chunk is overdue and sends their chunks elsewhere too.
 // A stalled lane is used again as soon as it produces a receipt.
 func (s *Scheduler) Tick(now time.Time) {
-	typical, _ := s.rates()
+	typical := s.typicalRate()
 	// Until some lane has been measured, a slow path cannot be told from a stalled link, and copies would only add to its load.
 	measured := slices.ContainsFunc(s.lanes, func(l *Lane) bool { return l.Rate() > 0 })
 	for _, l := range s.lanes {
@@ -255,59 +261,6 @@ func (s *Scheduler) assign(now time.Time) {
 		}
 		l.take(now, p, false, resent)
 	}
-}
-
-// dueForTrial returns an idle lane that was far slower than the chosen one when it was last measured, a while ago.
-// It is measured again with a spare copy, which delays nothing if it is still slow.
-func (s *Scheduler) dueForTrial(now time.Time, chosen *Lane) *Lane {
-	for _, l := range s.lanes {
-		if l.usable() && l.flights() == 0 && now.Sub(l.measured) > staleAfter && l.Rate() > 0 && l.Rate() < chosen.Rate()/2 {
-			return l
-		}
-	}
-	return nil
-}
-
-// choose returns the lane with room that would finish p first, or nil if p is better off waiting for a busy one.
-func (s *Scheduler) choose(p *chunk) *Lane {
-	typical, total := s.rates()
-	size := int64(len(p.Data))
-	// The time that the rest of the transfer needs anyway. A lane that finishes within it delays nothing.
-	horizon := float64(p.Behind) / total
-	var chosen *Lane
-	soonest, chosenFinish := math.Inf(1), math.Inf(1)
-	for _, l := range s.lanes {
-		if !l.usable() {
-			continue
-		}
-		finish := l.finish(size, l.rateOr(typical))
-		soonest = min(soonest, finish)
-		if l.hasRoom() && finish < chosenFinish {
-			chosen, chosenFinish = l, finish
-		}
-	}
-	if chosenFinish > max(horizon, soonest*tailTolerance) {
-		return nil
-	}
-	return chosen
-}
-
-// rates returns the mean rate of the measured, usable lanes, and the estimated sum over all usable ones.
-func (s *Scheduler) rates() (typical, total float64) {
-	var sum, measured, usable float64
-	for _, l := range s.lanes {
-		if l.usable() {
-			usable++
-			if rate := l.Rate(); rate > 0 {
-				sum, measured = sum+rate, measured+1
-			}
-		}
-	}
-	typical = assumedRate
-	if measured > 0 {
-		typical = sum / measured
-	}
-	return typical, typical * max(usable, 1)
 }
 
 func (s *Scheduler) unassign(now time.Time, l *Lane) {
