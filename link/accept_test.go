@@ -112,20 +112,31 @@ func TestAPeerThatBreaksTheProtocolLosesItsLink(t *testing.T) {
 	b := startNode(t, "b", Config{})
 	guarded := make([]byte, 100)
 	b.Expect("x", Key{Flow: 1}, guarded[:50])
-	greeting := func(tag int) []byte {
-		return hello{minVersion: minVersion, maxVersion: maxVersion, node: "x", bundle: 1, peerNode: "b", tag: tag, generation: 1}.encode()
-	}
 	ones := bytes.Repeat([]byte{0xff}, 100)
-	for _, stream := range [][]byte{
-		ones, // a hello of 4 GiB
-		append(greeting(controlTag), ones...),
-		append(append(greeting(2), 0), chunkHeader{length: 1 << 30}.encode(nil)...),
-		append(append(append(greeting(4), 0), chunkHeader{key: Key{Flow: 1}, length: 100}.encode(nil)...), ones...),
+	huge := tls.Client(b.dialRaw(t), b.identity.Load().tlsConfig())
+	_, err := huge.Write(ones) // a hello of 4 GiB
+	must(t, err)
+	expectClosed(t, huge)
+
+	for tag, stream := range map[int][]byte{
+		controlTag: ones,
+		2:          chunkHeader{length: 1 << 30}.encode(nil),
+		4:          append(chunkHeader{key: Key{Flow: 1}, length: 100}.encode(nil), ones...),
+		1:          receipt{number: 1}.encode(nil),
 	} {
-		c := tls.Client(b.dialRaw(t), b.identity.Load().tlsConfig())
-		_, err := c.Write(stream)
-		must(t, err)
-		expectClosed(t, c)
+		h := hello{minVersion: minVersion, maxVersion: maxVersion, node: "x", bundle: 1, peerNode: "b", tag: tag, generation: 1}
+		c, reply, err := b.greet(t.Context(), route{transport: TCP, local: localhost, remote: b.address()}, h)
+		if err != nil || reply.verdict != welcome {
+			t.Fatalf("the reply is %+v, %v", reply, err)
+		}
+		c, err = begin(c, h, true)
+		must(t, errors.Join(err, writeFrame(c, stream)))
+		giveUp := time.AfterFunc(patience, func() { c.Close() })
+		_, _ = io.Copy(io.Discard, c)
+		if !giveUp.Stop() {
+			t.Fatalf("link %d was left open", tag)
+		}
+		c.Close()
 	}
 	if b.Revoke("x", Key{Flow: 1}); bytes.Count(guarded, []byte{0}) != len(guarded) {
 		t.Fatal("a chunk longer than its credit was written")

@@ -202,12 +202,18 @@ func (b *bundle) tendControl(now time.Time) {
 	switch {
 	case waiting:
 		b.replaceStalledControl(now, since)
-	case b.needed() && quiet >= heartbeatInterval, b.receiptsInDoubt && quiet >= controlPatience:
+	case b.heartbeatDue(quiet):
 		b.used = now
 		b.send(now, nil)
 	case b.controlLink != nil && quiet > max(b.endpoint.config.Idle, 2*heartbeatInterval):
 		b.detach(b.controlLink, nil)
 	}
+}
+
+// heartbeatDue takes for how long the bundle has been quiet. Held receipts need a control link that works, even when no message does.
+func (b *bundle) heartbeatDue(quiet time.Duration) bool {
+	noWayBack := b.controlLink == nil && b.scheduler.Len() > 0
+	return noWayBack || b.receiptsInDoubt && quiet >= controlPatience || b.needed() && quiet >= heartbeatInterval
 }
 
 // tendAcks sends the acknowledgement and the receipts that have waited long enough for a message.
