@@ -30,10 +30,11 @@ linters:
     depguard:
       rules:
         leaves:
-          files: ["**/chunk/*", "**/metrics/*", "**/internal/**", "!**/internal/{daemon,weights,collective,transfer,testbed}/*", "!**/internal/observe/**", "!$test"]
+          files: ["**/chunk/*", "**/metrics/*", "**/internal/**", "!**/internal/{daemon,session,weights,collective,transfer,testbed}/*", "!**/internal/observe/**", "!$test"]
           deny: &layers
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
+            - pkg: p2pd/internal/session
             - pkg: p2pd/internal/observe
             - pkg: p2pd/internal/weights
             - pkg: p2pd/internal/collective
@@ -49,6 +50,7 @@ linters:
           deny:
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
+            - pkg: p2pd/internal/session
             - pkg: p2pd/internal/observe
             - pkg: p2pd/internal/weights
             - pkg: p2pd/internal/collective
@@ -59,6 +61,7 @@ linters:
           deny:
             - pkg: p2pd/client
             - pkg: p2pd/internal/daemon
+            - pkg: p2pd/internal/session
             - pkg: p2pd/internal/observe
             - pkg: p2pd/internal/weights$ # but not weights/fetch, which is below it
             - pkg: p2pd/metrics
@@ -71,6 +74,11 @@ linters:
             - pkg: p2pd/internal/weights
             - pkg: p2pd/internal/collective
             - pkg: p2pd/internal/transfer
+        session:
+          files: ["**/internal/session/*", "!$test"]
+          deny:
+            - pkg: p2pd/client
+            - pkg: p2pd/internal/daemon
         daemon:
           files: ["**/internal/daemon/*", "!$test"]
           deny:

@@ -229,12 +229,12 @@ func (d *Daemon) lendWorkArea(g *Group) (*workArea, error) {
 	return w, nil
 }
 
-func (d *Daemon) stage(op *operation, f proto.Stage) {
+func (d *Daemon) stageCollective(op *operation, f proto.Stage) {
 	c := op.collective
 	if slot := c.work.memory[f.Slot:][:f.Length]; f.Drain {
 		copy(c.out.Data[f.Offset:], slot)
 	} else {
 		copy(slot, c.in.Data[f.Offset:])
 	}
-	d.write(proto.Copied{Op: op.id, Offset: f.Ticket})
+	d.write(proto.Copied{Op: op.id, Ticket: f.Ticket})
 }

@@ -269,10 +269,6 @@ func (d *Daemon) dispatch(kind proto.Kind, body []byte) error {
 		var f proto.Matched
 		f.Parse(&r)
 		d.matched(op, f)
-	case proto.KindCopy:
-		var f proto.Copy
-		f.Parse(&r)
-		d.copy(op, f)
 	case proto.KindArrived:
 		d.deliver(op)
 	case proto.KindPull:

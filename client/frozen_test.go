@@ -25,7 +25,7 @@ func freezeOnMap(listener *net.UnixListener, size int64, mapped chan<- []byte) {
 	var files []*os.File
 	frames := proto.Scanner{Read: func(p []byte) (int, error) { return conn.ReadFiles(p, make([]byte, 64), &files) }}
 	answers := map[proto.Kind][]byte{
-		proto.KindHello: proto.Welcome{Version: 1, Regions: 1}.Append(nil),
+		proto.KindHello: proto.Welcome{Version: proto.MaxVersion, Regions: 1}.Append(nil),
 		proto.KindJoin:  proto.Done{Op: 1, Text: `{"nodes":["a"]}`}.Append(nil),
 		proto.KindRecv:  proto.Matched{Op: 2, Size: size, Meta: []byte(`{"tensors":[["","buffer","uint8",[65536],65536]]}`)}.Append(nil),
 	}

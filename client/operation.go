@@ -198,12 +198,16 @@ func (d *Daemon) matched(op *operation, f proto.Matched) {
 	}
 }
 
-func (d *Daemon) copy(op *operation, f proto.Copy) {
+func (d *Daemon) stage(op *operation, f proto.Stage) {
+	if op.collective != nil {
+		d.stageCollective(op, f)
+		return
+	}
 	if op.own != nil {
 		return
 	}
 	use, move := proto.UseSendStaging, op.payload.ReadAt
-	if op.choose != nil {
+	if f.Drain {
 		use, move = proto.UseRecvStaging, op.payload.WriteAt
 	}
 	d.mu.Lock()
@@ -213,7 +217,7 @@ func (d *Daemon) copy(op *operation, f proto.Copy) {
 		d.reject(op, err)
 		return
 	}
-	d.write(proto.Copied{Op: op.id, Offset: f.Offset})
+	d.write(proto.Copied{Op: op.id, Ticket: f.Ticket})
 }
 
 func (d *Daemon) deliver(op *operation) {

@@ -1,17 +1,19 @@
 package collective
 
-// Every node sends every other one of two things about each collective: that its ranks are ready, or that it has failed.
-// A failure may also follow a ready. If every node was ready with the same call, the collective is agreed, some rank may
-// have its result, and a failure fails the group. Otherwise nothing was written, and the group goes on with the next.
+// On each edge a node says one of two things about each collective: its vote, or that it has failed. A failure may also
+// follow a vote. If every node has voted for the same call, the collective is agreed, some rank may have its result, and
+// a failure breaks the group. Otherwise nothing was written, and the group goes on with the next.
+//
+// In a tree, a vote to the parent speaks for the whole subtree, and the one back is the root's verdict.
 
 import (
 	"bytes"
 	"fmt"
 	"slices"
 
+	"p2pd/internal/flow"
 	"p2pd/internal/proto"
 	"p2pd/internal/reduce"
-	"p2pd/internal/schedule"
 )
 
 const (
@@ -21,163 +23,240 @@ const (
 	crowdedBacklog = 8 << 20
 )
 
+// join adds a local rank's call.
 func (r *run) join(c *call, made proto.Call) {
 	g := r.group
-	if r.arrived++; r.failure != nil {
-		late := *r.failure
-		if late.code == proto.TimedOut {
-			late = failure{proto.Aborted, "this rank came too late: " + late.reason}
-		}
-		c.finish(late)
+	r.arrived++
+	if r.failure != nil {
+		c.finish(r.failure.forLateRank())
 		r.tidy()
 		return
 	}
-	c.run, r.calls[c.rank.number], r.latest = r, c, c.rank.number
-	if g.holding = g.holding || c.held; !r.charge(8*(len(made.Blocks)+2*len(c.sends)) + c.inlineBytes()) {
+
+	c.run, r.calls[c.rank.number] = r, c
+	g.holding = g.holding || c.held
+	if !r.charge(8*(len(made.Blocks)+2*len(c.sends)) + c.inlineBytes()) {
 		return
 	}
+	r.latest = c.rank.number
 	r.compare(c.rank.number, made)
-	if g.advance(); r.seq > g.announced {
-		g.engine.lagging[g] = true
+	g.advance()
+	if r.seq > g.announced {
+		g.tickSoon()
 	}
 }
 
+// forLateRank keeps a timeout from a rank that was not waiting.
+func (f failure) forLateRank() failure {
+	if f.code == proto.TimedOut {
+		return failure{proto.Aborted, "this rank came too late: " + f.reason}
+	}
+	return f
+}
+
 func (r *run) compare(rank int, made proto.Call) {
-	a, b := r.first, made
 	switch {
 	case !r.known:
 		r.first, r.firstRank, r.known = made, rank, true
-	case a.Kind != b.Kind || a.Reduction != b.Reduction || a.Root != b.Root || a.DType != b.DType || a.Element != b.Element ||
-		a.Size != b.Size || !slices.Equal(a.Blocks, b.Blocks):
+	case !sameCall(r.first, made):
 		r.disputed = true
-		r.fail(failure{proto.Mismatch, r.group.contrast(r.firstRank, a, rank, b)})
+		r.fail(failure{proto.Mismatch, r.group.contrast(r.firstRank, r.first, rank, made)})
 	}
+}
+
+func sameCall(a, b proto.Call) bool {
+	sameElements := a.DType == b.DType && a.Element == b.Element
+	sameSizes := a.Size == b.Size && slices.Equal(a.Blocks, b.Blocks)
+	return a.Kind == b.Kind && a.Reduction == b.Reduction && a.Root == b.Root && sameElements && sameSizes
 }
 
 // advance announces the runs whose turn it is. Whatever may have made room for one calls it last.
 func (g *group) advance() {
 	for g.fault == nil && g.resumed == nil {
+		g.pull()
 		r := g.runs[g.announced+1]
-		if g.pull(); r == nil || r.failure == nil && (g.frozen || r.arrived < len(g.local()) || g.live >= maxLive || r.lacksInput()) {
+		switch {
+		case r == nil:
 			return
-		}
-		if r.failure == nil && r.wouldCrowd() {
-			g.engine.lagging[g] = true
-			return
-		}
-		if g.announced++; r.failure == nil {
-			r.announce()
-		} else {
+		case r.failure != nil:
+			g.announced++
 			r.tidy()
+		case g.frozen || r.arrived < len(g.local()) || g.live >= maxLive || r.lacksInput():
+			return
+		case r.wouldCrowd():
+			g.tickSoon()
+			return
+		default:
+			g.announced++
+			r.vote()
 		}
 	}
 }
 
-// wouldCrowd reports whether announcing the run must wait for a control stream to drain.
+// wouldCrowd reports whether the run's payloads must wait for a control stream to drain.
 func (r *run) wouldCrowd() bool {
 	g := r.group
-	return slices.ContainsFunc(g.local(), func(rank int) bool { return r.calls[rank].inlineBytes() > runCost }) &&
-		slices.ContainsFunc(g.Names, func(node string) bool { return g.engine.network.Backlog(node) > crowdedBacklog })
+	hasPayload := func(rank int) bool { return r.calls[rank].inlineBytes() > runCost }
+	crowded := func(node int) bool { return g.engine.path.Backlog(g.Names[node]) > crowdedBacklog }
+	return slices.ContainsFunc(g.local(), hasPayload) && slices.ContainsFunc(g.neighbors, crowded)
 }
 
-func (r *run) announce() {
+// vote casts this node's own vote.
+func (r *run) vote() {
 	g := r.group
 	r.live = true
 	g.live++
-	if schedule.Kind(r.first.Kind).Reduces() {
+	if r.kind().Reduces() {
 		// The calls here are the same as the first, and have been checked.
 		r.kernel, _ = reduce.For(r.first.DType, reduce.Op(r.first.Reduction))
 	}
-	payloads := r.pack()
-	r.peers[g.node].balance = r.ownBalance()
-	for node := range g.Names {
-		if node != g.node {
-			g.tell(node, r.readyFor(node, payloads))
-		}
-	}
-	r.ready(g.node, r.readyFor(g.node, payloads))
+	r.ours = vote{call: r.first, balance: r.ownBalance()}
+	r.votes.own = true
+	r.relayVotes()
 }
 
-func (r *run) readyFor(node int, payloads [][]byte) message {
-	m := message{kind: kindReady, seq: r.seq, call: r.first, balance: r.peers[r.group.node].balance, counts: r.countsFor(node), latest: r.latest}
-	if m.carried = payloads != nil; m.carried {
-		m.payload = payloads[node]
-	}
-	return m
-}
-
-func (g *group) heardReady(from int, m message) error {
+func (g *group) heardVote(edge int, m message, from flow.Message) error {
+	g.noteSettled(edge, m.settled)
 	r := g.run(m.seq)
 	switch {
 	case r == nil:
 		return nil
-	case r.peers[from].ready || r.peers[from].failed:
+	case r.votes.heard.has(edge) || r.failed.has(edge):
 		return fmt.Errorf("it has spoken of collective %d already", m.seq)
-	case !slices.Contains(g.Ranks[from], m.latest):
-		return fmt.Errorf("it does not hold rank %d", m.latest)
+	case m.latest < 0 || m.latest >= len(g.NodeOf):
+		return fmt.Errorf("the group has no rank %d", m.latest)
 	case !r.charge(len(m.payload) + 8*len(m.counts)):
 		return nil
 	}
-	m.payload = bytes.Clone(m.payload)
-	r.compare(g.Ranks[from][0], m.call)
-	r.ready(from, m)
+
+	node := g.neighbors[edge]
+	r.compare(g.Ranks[node][0], m.call)
+	r.acceptRequest(node, from)
+	r.heard[edge] = m.vote
+	r.heard[edge].payload = bytes.Clone(m.payload)
+	r.votes.heard.add(edge)
+	r.latest = m.latest
+	r.relayVotes()
 	g.advance()
 	return nil
 }
 
-func (r *run) ready(node int, m message) {
-	p := &r.peers[node]
-	p.ready, p.balance, p.counts, p.carried, p.payload = true, m.balance, m.counts, m.carried, m.payload
-	r.readies, r.balance = r.readies+1, r.balance+m.balance
-	if r.readies < len(r.peers) || r.disputed {
+// relayVotes follows each vote, this node's included.
+func (r *run) relayVotes() {
+	g := r.group
+	if r.disputed {
 		return
 	}
-	if r.balance != 0 {
-		// Only the nodes of the two ranks can tell what differs. The others wait to hear it from them.
-		if reason := r.imbalance(); reason != "" {
-			r.fail(failure{proto.Mismatch, reason})
-		}
-		return
+	if g.dueUp(r.votes) && r.failure == nil {
+		r.votes.toldUp = true
+		r.voteUp()
 	}
-	if r.agreed, r.group.agreed = true, max(r.group.agreed, r.seq); r.failure != nil {
-		r.group.fail(*r.failure)
-		return
-	}
-	for _, c := range r.calls {
-		if c.traced.Meet(m.latest); c.inline {
-			c.out.Memory = make([]byte, c.outSize)
-		}
-	}
-	if slices.ContainsFunc(r.peers, func(p peer) bool { return !p.carried }) {
-		r.execute()
-	} else {
-		r.noteStart()
-		r.unpack()
+	// A failure here before the vote went up means that no node can have a verdict.
+	if g.dueDown(r.votes) && r.votes.toldUp {
+		r.votes.toldDown = true
+		r.conclude()
 	}
 }
 
-func (g *group) heardFail(from int, m message) {
+func (r *run) voteUp() {
+	g := r.group
+	if g.tree {
+		r.gatherSubtree()
+	} else {
+		r.packForEach()
+	}
+	for edge := range g.above {
+		r.said[edge].latest = r.latest
+		r.tellVote(edge)
+	}
+}
+
+// tellVote requests the neighbour's chunks too, if there will be some. So credit travels with the agreement.
+func (r *run) tellVote(edge int) {
+	g := r.group
+	node := g.neighbors[edge]
+	m := message{kind: kindVote, seq: r.seq, vote: r.said[edge], settled: g.settled}
+	switch {
+	case g.lost[node]:
+	case m.carried || g.tree:
+		g.tell(node, m)
+	default:
+		r.exchange(node).request(m)
+	}
+}
+
+// conclude acts on the votes of all nodes.
+func (r *run) conclude() {
+	g := r.group
+	verdict := r.verdict()
+	for edge := g.above; edge < len(g.neighbors) && r.failure == nil; edge++ {
+		r.said[edge] = verdict
+		r.tellVote(edge)
+	}
+	if verdict.balance != 0 {
+		r.explainImbalance()
+		return
+	}
+
+	r.agreed = true
+	g.agreed = max(g.agreed, r.seq)
+	if r.failure != nil {
+		g.fail(*r.failure)
+		return
+	}
+	for _, c := range r.calls {
+		c.traced.Meet(verdict.latest)
+		if c.inline {
+			c.out.Memory = make([]byte, c.outSize)
+		}
+	}
+	if verdict.carried {
+		r.unpack(verdict)
+		return
+	}
+	g.unrepeatable = max(g.unrepeatable, r.seq)
+	r.execute()
+}
+
+// verdict sums all nodes' votes. In a tree the root has done so.
+func (r *run) verdict() vote {
+	g := r.group
+	if g.tree && !g.isRoot() {
+		return r.heard[0]
+	}
+	verdict := r.ours
+	verdict.latest = r.latest
+	if g.tree {
+		return verdict
+	}
+	for _, v := range r.heard {
+		verdict.balance += v.balance
+		verdict.carried = verdict.carried && v.carried
+	}
+	return verdict
+}
+
+func (g *group) heardFail(edge int, m message) {
 	r := g.run(m.seq)
 	switch {
 	case r == nil && g.fault == nil && m.seq <= g.agreed: // it has succeeded here
 		g.fail(m.failure)
-	case r != nil && !r.peers[from].failed:
-		r.peers[from].failed = true
-		r.fails++
+	case r != nil && !r.failed.has(edge):
+		r.failed.add(edge)
 		r.fail(m.failure)
 	}
 }
 
 func (r *run) fail(f failure) {
 	g := r.group
-	switch {
-	case r.agreed:
+	if r.agreed {
 		g.fail(f)
 		return
-	case r.failure == nil:
+	}
+	if r.failure == nil {
 		r.end(f)
-		r.failure, r.fails, r.peers[g.node].failed = &f, r.fails+1, true
-		g.broadcast(message{kind: kindFail, seq: r.seq, failure: f})
+		r.failure = &f
+		g.tellNeighbors(message{kind: kindFail, seq: r.seq, failure: f})
 	}
 	r.tidy()
 	g.advance()

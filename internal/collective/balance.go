@@ -8,6 +8,7 @@ import (
 
 	"github.com/zeebo/xxh3"
 
+	"p2pd/internal/proto"
 	"p2pd/internal/schedule"
 	"p2pd/internal/wire"
 )
@@ -26,7 +27,7 @@ func (r *run) ownBalance() (balance uint64) {
 }
 
 func (r *run) countsFor(node int) (counts []int64) {
-	if schedule.Kind(r.first.Kind) == schedule.AllToAll {
+	if r.kind() == schedule.AllToAll {
 		for _, src := range r.group.local() {
 			for _, dst := range r.group.Ranks[node] {
 				counts = append(counts, r.calls[src].sends[dst])
@@ -36,16 +37,38 @@ func (r *run) countsFor(node int) (counts []int64) {
 	return counts
 }
 
-func (r *run) imbalance() string {
+// explainImbalance follows a verdict that some pair differs. Only the nodes of the two ranks can tell which, and the others
+// wait to hear it from them. A tree's votes have no counts, so there each node now sends them to every other.
+func (r *run) explainImbalance() {
 	g := r.group
-	for node, p := range r.peers {
-		for i, size := range p.counts[:min(len(p.counts), len(g.Ranks[node])*len(g.local()))] {
-			src, dst := g.Ranks[node][i/len(g.local())], g.local()[i%len(g.local())]
-			if c := r.calls[dst]; c != nil && c.receives != nil && c.receives[src] != size {
-				return fmt.Sprintf("%s sends %d %s to %s, which expects %d",
-					g.who(src), size/r.first.Element, r.first.DType, g.who(dst), c.receives[src]/r.first.Element)
-			}
+	if r.failure != nil {
+		return
+	}
+	for node := range g.Names {
+		if g.tree && node != g.node {
+			g.tell(node, message{kind: kindCounts, seq: r.seq, vote: vote{counts: r.countsFor(node)}})
 		}
 	}
-	return ""
+	r.checkCounts(g.node, r.countsFor(g.node))
+	for edge, node := range g.neighbors {
+		r.checkCounts(node, r.heard[edge].counts)
+	}
+}
+
+// checkCounts fails the run if a node's ranks send other sizes than those here expect. The run may be nil.
+func (r *run) checkCounts(node int, counts []int64) {
+	if r == nil || r.failure != nil {
+		return
+	}
+	g := r.group
+	senders, receivers := g.Ranks[node], g.local()
+	for i, size := range counts[:min(len(counts), len(senders)*len(receivers))] {
+		src, dst := senders[i/len(receivers)], receivers[i%len(receivers)]
+		c := r.calls[dst]
+		if c != nil && c.receives != nil && c.receives[src] != size {
+			r.fail(failure{proto.Mismatch, fmt.Sprintf("%s sends %d %s to %s, which expects %d",
+				g.who(src), size/r.first.Element, r.first.DType, g.who(dst), c.receives[src]/r.first.Element)})
+			return
+		}
+	}
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"p2pd/internal/dtype"
+	"p2pd/internal/flow"
 	"p2pd/internal/proto"
 	"p2pd/internal/reduce"
 	"p2pd/internal/region"
@@ -36,35 +37,42 @@ type call struct {
 	inSize, outSize int64
 	work            *region.Pool
 
-	tickets    map[int64]ticket
-	lastTicket int64
+	copies flow.Copies[*task]
 }
 
 // Submit posts a collective.
 func (r *Rank) Submit(f proto.Collective) error {
-	g := r.group
+	g := r.lock()
+	defer r.unlock()
 	c, err := r.check(f)
 	if err != nil {
 		return fmt.Errorf("%v is malformed: %w", schedule.Kind(f.Kind), err)
 	}
+
 	c.in.Hold()
 	c.out.Hold()
-	r.session.calls[c.id] = c
+	c.copies.Client, c.copies.Op = r.session.client, c.id
+	r.calls[c.id] = c
+	r.session.add(c)
 	c.traced = trace.Op{ID: c.id, Record: trace.Record{Operation: trace.Operation(c.kind), Seq: f.Seq, Bytes: max(c.inSize, c.outSize), Peer: -1}}
 	r.stream.Submit(&c.traced)
+
 	r.skip(f.Seq-1, "was interrupted")
 	g.called[r.number]++
-	if run := g.run(f.Seq); run != nil {
-		run.join(c, f.Call)
-	} else {
+	run := g.run(f.Seq)
+	if run == nil {
 		c.finish(*g.fault)
+		return nil
 	}
+	run.join(c, f.Call)
 	return nil
 }
 
 // Abstain fails a collective that will not be posted. It ignores one that has been after all.
 func (r *Rank) Abstain(f proto.Abstain) error {
-	if last := r.group.called[r.number]; f.Seq > last+maxSkipped {
+	g := r.lock()
+	defer r.unlock()
+	if last := g.called[r.number]; f.Seq > last+maxSkipped {
 		return fmt.Errorf("collective %d does not follow %d", f.Seq, last)
 	}
 	r.skip(f.Seq, "could not start it: "+proto.Clip(f.Reason))
@@ -74,16 +82,22 @@ func (r *Rank) Abstain(f proto.Abstain) error {
 func (r *Rank) skip(through uint64, cause string) {
 	for g := r.group; g.called[r.number] < through; {
 		g.called[r.number]++
-		if skipped := g.run(g.called[r.number]); skipped != nil {
-			skipped.arrived++
-			skipped.fail(failure{proto.Aborted, g.who(r.number) + " " + cause})
-		}
+		g.abstain(g.called[r.number], failure{proto.Aborted, g.who(r.number) + " " + cause})
+	}
+}
+
+// abstain fails a run for a local rank that will not call it.
+func (g *group) abstain(seq uint64, f failure) {
+	skipped := g.run(seq)
+	if skipped != nil {
+		skipped.arrived++
+		skipped.fail(f)
 	}
 }
 
 func (r *Rank) check(f proto.Collective) (*call, error) {
 	s, ranks, kind := r.session, len(r.group.NodeOf), schedule.Kind(f.Kind)
-	if last := r.group.called[r.number]; s.calls[f.Op] != nil || f.Seq <= last || f.Seq > last+maxSkipped {
+	if last := r.group.called[r.number]; s.find(f.Op) != nil || f.Seq <= last || f.Seq > last+maxSkipped {
 		return nil, fmt.Errorf("operation %d is under way already, or number %d does not follow %d", f.Op, f.Seq, last)
 	}
 	if err := validate(f, ranks); err != nil {
@@ -91,13 +105,17 @@ func (r *Rank) check(f proto.Collective) (*call, error) {
 	}
 	c := &call{id: f.Op, rank: r, kind: kind, sends: f.Sends, receives: f.Receives}
 	c.inSize, c.outSize = specFor(f.Call, c).Buffers(r.number, ranks)
-	if c.inline = max(c.inSize, c.outSize) <= proto.MaxInline; c.inline {
-		if c.in.Memory, c.held = bytes.Clone(f.Data), f.Held; int64(len(f.Data)) != c.inSize && !f.Held {
+	c.inline = max(c.inSize, c.outSize) <= proto.MaxInline
+	if c.inline {
+		if int64(len(f.Data)) != c.inSize && !f.Held {
 			return nil, fmt.Errorf("%d bytes are inline, not %d", len(f.Data), c.inSize)
 		}
+		c.in.Memory, c.held = bytes.Clone(f.Data), f.Held
 		return c, nil
 	}
-	if c.work = s.regions.Work(f.Work); c.work == nil {
+
+	c.work = s.regions.Work(f.Work)
+	if c.work == nil {
 		return nil, fmt.Errorf("region %d is not a work area", f.Work)
 	}
 	var inErr, outErr error
@@ -149,6 +167,22 @@ func (c *call) inlineBytes() int {
 	return 0
 }
 
+// mayOverwriteInput reports whether the output, which the daemon can reach, may be where the input of a reduction is.
+// Where a staged input is, only the client knows.
+func (c *call) mayOverwriteInput() bool {
+	if c.inline || !c.kind.Reduces() || c.inSize == 0 || c.outSize == 0 {
+		return false
+	}
+	return c.in.Staged || &c.in.Memory[0] == &c.out.Memory[0]
+}
+
+// tell returns the client, and sees to it that what is queued for it is written.
+func (c *call) tell() Client {
+	client := c.rank.session.client
+	c.rank.group.owner.FlushLater(client)
+	return client
+}
+
 // giveUp fails the run, with one cause for this rank and another for the rest.
 func (c *call) giveUp(own, others failure) {
 	r := c.run
@@ -159,18 +193,19 @@ func (c *call) giveUp(own, others failure) {
 
 // finish tells the client. A failure with no code is success.
 func (c *call) finish(f failure) {
-	s := c.rank.session
 	if c.run != nil && c.traced.Flags&trace.Met == 0 {
-		c.traced.Blame(c.rank.group.laggard(c.run.seq))
+		c.traced.Blame(c.run.laggard())
 	}
 	c.run = nil
 	c.in.Release()
 	c.out.Release()
-	delete(s.calls, c.id)
+	delete(c.rank.calls, c.id)
+	c.rank.session.remove(c)
+
 	c.traced.End(f.code)
 	if f.code == proto.OK && c.inline {
-		s.client.Result(proto.Result{Op: c.id, Data: c.out.Memory})
+		c.tell().Result(proto.Result{Op: c.id, Data: c.out.Memory})
 	} else {
-		s.client.Done(proto.Done{Op: c.id, Code: f.code, Text: f.reason})
+		c.tell().Done(proto.Done{Op: c.id, Code: f.code, Text: f.reason})
 	}
 }

@@ -2,6 +2,8 @@ package collective
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 	"time"
 
 	"p2pd/internal/abridge"
@@ -15,7 +17,9 @@ const maxNamed = 8
 
 // Waiting says what the rank's oldest collectives are waiting for.
 func (r *Rank) Waiting(now time.Duration) (lines []string) {
-	calls := r.calls()
+	r.lock()
+	defer r.unlock()
+	calls := r.sortedCalls()
 	for _, c := range calls[:min(len(calls), maxNamed)] {
 		age := (now - c.traced.Submitted).Round(100 * time.Millisecond)
 		lines = append(lines, fmt.Sprintf("%v, collective %d of the group, for %v: %s", c.kind, c.run.seq, age, c.run.describe()))
@@ -23,12 +27,22 @@ func (r *Rank) Waiting(now time.Duration) (lines []string) {
 	return lines
 }
 
-func (g *group) laggard(seq uint64) int {
-	if r := g.runs[seq]; r != nil {
-		for rank, node := range g.NodeOf {
-			if !r.peers[node].ready && g.called[rank] < seq {
-				return rank
-			}
+// absent yields the ranks that are known not to have called the run. In a tree, those are only this node's own.
+func (r *run) absent(yield func(rank int) bool) {
+	g := r.group
+	for rank, node := range g.NodeOf {
+		silent := node == g.node || !g.tree && !r.votes.heard.has(g.edgeTo[node])
+		if silent && g.called[rank] < r.seq && !yield(rank) {
+			return
+		}
+	}
+}
+
+// laggard returns the first of those, or -1. The run may be nil.
+func (r *run) laggard() int {
+	if r != nil {
+		for rank := range r.absent {
+			return rank
 		}
 	}
 	return -1
@@ -36,43 +50,73 @@ func (g *group) laggard(seq uint64) int {
 
 func (r *run) describe() string {
 	g := r.group
+	if r.execution != nil {
+		return fmt.Sprintf("every rank has called it; node %q has handled %d bytes, and is waiting for %s",
+			g.Names[g.node], r.execution.moved, abridge.List(r.awaited(), maxNamed))
+	}
+
 	var named []string
-	for rank, node := range g.NodeOf {
-		if !r.peers[node].ready && g.called[rank] < r.seq {
-			named = append(named, g.who(rank)+g.reach(node))
-		}
+	for rank := range r.absent {
+		named = append(named, g.who(rank)+g.reach(g.NodeOf[rank]))
 	}
 	switch {
 	case len(named) == 1:
 		return named[0] + " has not called it"
 	case len(named) > 1:
 		return abridge.List(named, maxNamed) + " have not called it"
-	case r.execution == nil:
-		for node, p := range r.peers {
-			if !p.ready {
-				named = append(named, fmt.Sprintf("node %q%s", g.Names[node], g.reach(node)))
-			}
+	}
+
+	unheard := abridge.List(r.unheard(r.votes), maxNamed)
+	if g.tree {
+		return "not every node has agreed to it yet; this one is waiting for the votes that come through " + unheard
+	}
+	return "every rank has called it, but it is behind earlier collectives, or a rank's data, on " + unheard
+}
+
+// unheard names the nodes for which a round is waiting here.
+func (r *run) unheard(in round) (named []string) {
+	g := r.group
+	if !in.own {
+		named = append(named, g.describeNode(g.node))
+	}
+	for edge, node := range g.neighbors {
+		// A parent has nothing to say before it has heard from this node.
+		due := !g.tree || g.isChild(edge) || in.toldUp
+		if due && !in.heard.has(edge) {
+			named = append(named, g.describeNode(node))
 		}
-		return "every rank has called it, but it is behind earlier collectives, or a rank's data, on " + abridge.List(named, maxNamed)
+	}
+	return named
+}
+
+// awaited names what an execution is waiting for.
+func (r *run) awaited() (named []string) {
+	g := r.group
+	if r.records.own {
+		return r.unheard(r.records)
 	}
 	for _, rank := range g.local() {
-		if len(r.calls[rank].tickets) > 0 {
+		if r.calls[rank].copies.Owed() > 0 {
 			named = append(named, g.who(rank))
 		}
 	}
-	for node, p := range r.peers {
-		if s := p.stream; s != nil && len(s.landing)+len(s.waiting)+len(s.sending) > 0 {
-			named = append(named, fmt.Sprintf("node %q%s", s.name, g.reach(node)))
+	for _, node := range slices.Sorted(maps.Keys(r.exchanges)) {
+		if x := r.exchanges[node]; len(x.landing)+len(x.sending) > 0 {
+			named = append(named, g.describeNode(node))
 		}
 	}
 	if len(named) == 0 {
-		named = []string{"earlier collectives"}
+		return []string{"earlier collectives"}
 	}
-	return fmt.Sprintf("every rank has called it; node %q has handled %d bytes, and is waiting for %s", g.Names[g.node], r.execution.moved, abridge.List(named, maxNamed))
+	return named
+}
+
+func (g *group) describeNode(node int) string {
+	return fmt.Sprintf("node %q%s", g.Names[node], g.reach(node))
 }
 
 func (g *group) reach(node int) string {
-	if err := g.engine.network.Unreachable(g.Names[node]); err != nil {
+	if err := g.engine.path.Unreachable(g.Names[node]); err != nil {
 		return fmt.Sprintf(" (%v)", err)
 	}
 	return ""
@@ -103,7 +147,8 @@ func show(c proto.Call, near int) string {
 		text += " of " + c.DType
 	case c.Blocks != nil:
 		first := 0
-		if text += " of " + c.DType + " with counts "; near >= maxNamed && near < len(c.Blocks) {
+		text += " of " + c.DType + " with counts "
+		if near >= maxNamed && near < len(c.Blocks) {
 			first, text = near, fmt.Sprintf("%sfrom rank %d of ", text, near)
 		}
 		var counts []string
@@ -120,31 +165,4 @@ func show(c proto.Call, near int) string {
 		text += fmt.Sprint(" with root ", c.Root)
 	}
 	return text
-}
-
-// Lagging reports whether Tick should be called in a while.
-func (e *Engine) Lagging() bool { return len(e.lagging) > 0 }
-
-// Tick announces runs that were waiting for a control stream. And it tells other nodes which ranks
-// here are waiting for the rest, so that they can name exactly those that are missing.
-func (e *Engine) Tick() {
-	lagging := e.lagging
-	e.lagging = map[*group]bool{}
-	for g := range lagging {
-		g.advance()
-		m, waiting, sum := message{kind: kindRollCall}, false, uint64(0)
-		for _, rank := range g.local() {
-			m.counts, waiting, sum = append(m.counts, int64(g.called[rank])), waiting || g.called[rank] > g.announced, sum+g.called[rank]
-		}
-		if waiting && sum != g.reported && g.fault == nil {
-			g.reported = sum
-			g.broadcast(m)
-		}
-	}
-}
-
-func (g *group) heardRollCall(from int, m message) {
-	for i, rank := range g.Ranks[from][:min(len(g.Ranks[from]), len(m.counts))] {
-		g.called[rank] = uint64(m.counts[i])
-	}
 }

@@ -2,158 +2,150 @@
 //
 // A collective's life, a file each:
 //
-//	call.go     a rank's call is checked
-//	agree.go    when a node's ranks have all called, it tells every other node, and all reach one verdict
-//	pull.go     small inputs that clients hold back are fetched just before that
-//	eager.go    small payloads came with that message, and it ends here
-//	execute.go  otherwise its steps begin in order, as the ranks' work areas allow
-//	task.go     each waits for its inputs, is reduced, and is sent and drained
+//	call.go      a rank's call is checked
+//	pull.go      small inputs that clients hold back are fetched just before their turn
+//	agree.go     when a node's ranks have all called, it votes, and all nodes reach one verdict
+//	carry.go     small payloads came with the votes, and it ends here
+//	execute.go   otherwise its steps begin in order, as the ranks' work areas allow
+//	task.go      each waits for its inputs, is reduced, and is sent and drained
+//	complete.go  it ends when every node's results are in its clients' memory
 //
-// The [Engine] does no I/O and reads no clock. Its caller makes one call at a time, and its [Network] and [Client]s never call back into it.
+// Votes travel along the edges of topology.go, and chunks in the flows of exchange.go.
+//
+// All state belongs to a group, and is guarded by that group's lock, which every exported method takes.
+// A [Client] is called under it, and never calls back. The package reads no clock and starts no goroutine.
 package collective
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
 
+	"p2pd/internal/flow"
 	"p2pd/internal/proto"
-	"p2pd/internal/region"
-	"p2pd/internal/stripe"
 	"p2pd/internal/trace"
-	"p2pd/internal/wire"
 )
 
 const (
-	// A collective is charged its inline payloads, runCost, and peerCost for each node. A group that passes either bound fails.
-	runCost, peerCost = 512, 64
-	maxGroupStore     = 48 << 20
-	MaxStore          = 96 << 20
-
-	// firstTransfer starts a range of transfer numbers that package transfer never reaches.
-	firstTransfer = 1 << 62
+	// A collective is charged its inline payloads, runCost, and neighborCost for each node with which it votes.
+	// A group that passes either bound fails.
+	runCost, neighborCost = 512, 64
+	maxGroupStore         = 48 << 20
+	MaxStore              = 96 << 20
 )
 
-// Network reaches the engines of other nodes. The methods are those of link.Endpoint.
-type Network interface {
-	Send(node string, msg []byte)
-	Put(node string, c stripe.Chunk)
-	Recall(node string, key stripe.Key)
-	Expect(node string, key stripe.Key, memory []byte)
-	Revoke(node string, key stripe.Key)
-	Backlog(node string) int
-	Unreachable(node string) error
+// Runtime runs functions later, with no lock held.
+type Runtime interface {
+	// Go runs work, which may take a millisecond, beside whatever else is going on.
+	Go(work func())
+	// After runs f when the delay has passed.
+	After(delay time.Duration, f func())
 }
 
-// Client is told what its session's collectives need.
-type Client interface {
-	Pull(proto.Pull)
-	Stage(proto.Stage)
-	Result(proto.Result)
-	Done(proto.Done)
-}
-
-// Engine holds every collective of one node.
+// Engine finds the group that a message from another node is for.
 type Engine struct {
-	network Network
+	flows   *flow.Layer
+	path    flow.Path
 	tracker *trace.Tracker
-	offload func(work, done func())
+	runtime Runtime
 
-	groups       map[uint64]*group // by epoch
-	lagging      map[*group]bool
-	incoming     map[uint64]*stream
-	outgoing     map[remoteTransfer]*stream
-	lastTransfer uint64
-	stored       int
-	scratch      wire.Writer
+	groups sync.Map // of *group, by epoch
+	stored atomic.Int64
 }
 
-type remoteTransfer struct {
-	node     string
-	transfer uint64
-}
-
-// New returns an engine with no session. offload must run work, which may take
-// a millisecond, beside the engine's other calls, and later done as one of them.
-func New(network Network, tracker *trace.Tracker, offload func(work, done func())) *Engine {
-	return &Engine{
-		network: network, tracker: tracker, offload: offload, lastTransfer: firstTransfer,
-		groups: map[uint64]*group{}, lagging: map[*group]bool{}, incoming: map[uint64]*stream{}, outgoing: map[remoteTransfer]*stream{},
-	}
+// New returns an engine with no session, which takes the layer's messages.
+func New(flows *flow.Layer, tracker *trace.Tracker, runtime Runtime) *Engine {
+	e := &Engine{flows: flows, path: flows.Path(), tracker: tracker, runtime: runtime}
+	flows.Handle(flow.Collectives, e.handle)
+	return e
 }
 
 // Stored returns the bytes charged for collectives in flight.
-func (e *Engine) Stored() int { return e.stored }
+func (e *Engine) Stored() int { return int(e.stored.Load()) }
 
-// Message takes what another engine sent.
-func (e *Engine) Message(node string, encoded []byte) error {
-	m, err := parseMessage(encoded)
-	g := e.groups[m.epoch]
-	if err != nil || g == nil {
+func (e *Engine) group(epoch uint64) *group {
+	entry, _ := e.groups.Load(epoch)
+	g, _ := entry.(*group)
+	return g
+}
+
+func (e *Engine) handle(from flow.Message) error {
+	m, err := parseMessage(from.Body)
+	if err != nil {
 		return err
 	}
-	from, member := g.nodeNumbers[node]
-	if !member || from == g.node {
+	g := e.group(m.epoch)
+	if g == nil {
+		return nil
+	}
+	node, member := g.nodeNumbers[from.Node]
+	if !member || node == g.node {
 		return fmt.Errorf("it holds no rank of the group with epoch %d", m.epoch)
 	}
-	if g.lost[from] {
-		return nil // it says again what matters once it has rejoined
+
+	g.owner.Lock()
+	defer g.owner.Unlock()
+	if g.lost[node] || g.open == 0 {
+		return nil // a node that was lost says again what matters once it has rejoined
+	}
+	return g.heard(node, m, from)
+}
+
+func (g *group) heard(node int, m message, from flow.Message) error {
+	switch m.kind {
+	case kindOpen:
+		g.runs[m.seq].acceptRequest(node, from)
+		return nil
+	case kindCounts:
+		g.runs[m.seq].checkCounts(node, m.counts)
+		return nil
+	}
+
+	edge, isNeighbor := g.edgeTo[node]
+	if !isNeighbor {
+		return fmt.Errorf("it is no neighbour of this node in the group with epoch %d", m.epoch)
 	}
 	switch m.kind {
-	case kindReady:
-		return g.heardReady(from, m)
+	case kindVote:
+		return g.heardVote(edge, m, from)
+	case kindRecorded:
+		return g.heardRecorded(edge, m.seq)
 	case kindFail:
-		g.heardFail(from, m)
+		g.heardFail(edge, m)
 	case kindBreak:
-		g.collapse(m.failure)
-	case kindCredit:
-		return g.heardCredit(from, m)
+		g.heardBreak(m.failure)
+	case kindStop:
+		g.stop(m.seq, m.failure)
 	case kindRollCall:
-		g.heardRollCall(from, m)
+		g.heardRollCall(node, m.counts)
 	}
 	return nil
 }
 
 // Down says that messages to and from a node may have been lost.
 func (e *Engine) Down(node string, cause error) {
-	for _, g := range e.groups {
-		if lost, member := g.nodeNumbers[node]; member && len(g.runs) > 0 && !g.lost[lost] {
-			g.fail(failure{proto.PeerLost, fmt.Sprintf("%s was lost with its node: %v", g.who(g.Ranks[lost][0]), cause)})
-		}
+	var groups []*group
+	for _, entry := range e.groups.Range {
+		g, _ := entry.(*group)
+		groups = append(groups, g)
+	}
+	slices.SortFunc(groups, func(a, b *group) int { return cmp.Compare(a.epoch, b.epoch) })
+	for _, g := range groups {
+		g.down(node, cause)
 	}
 }
 
-func (e *Engine) tell(node string, m message) {
-	e.scratch = m.append(e.scratch[:0])
-	e.network.Send(node, e.scratch)
-}
-
-// Session is one attached client. An error from its methods, or its ranks', means that the client broke the protocol.
-type Session struct {
-	engine  *Engine
-	client  Client
-	regions *region.Table
-	calls   map[uint64]*call
-}
-
-// Attach starts a session.
-func (e *Engine) Attach(client Client, regions *region.Table) *Session {
-	return &Session{engine: e, client: client, regions: regions, calls: map[uint64]*call{}}
-}
-
-// Cancel ends a collective at once, for every rank. It reports false if the operation is not one.
-func (s *Session) Cancel(f proto.Cancel) bool {
-	c := s.calls[f.Op]
-	if c == nil {
-		return false
+func (g *group) down(name string, cause error) {
+	node, member := g.nodeNumbers[name]
+	if !member {
+		return
 	}
-	who, own := c.rank.group.who(c.rank.number), failure{f.Code, f.Reason}
-	others := failure{proto.Aborted, fmt.Sprintf("%s gave it up: %s", who, f.Reason)}
-	if f.Reason == "" {
-		own.reason = c.run.describe()
-		others.reason = fmt.Sprintf("%s cancelled it: %s", who, own.reason)
+	g.owner.Lock()
+	defer g.owner.Unlock()
+	if len(g.runs) > 0 && !g.lost[node] {
+		g.fail(failure{proto.PeerLost, fmt.Sprintf("%s was lost with its node: %v", g.who(g.Ranks[node][0]), cause)})
 	}
-	if f.Code == proto.TimedOut {
-		others = failure{proto.TimedOut, fmt.Sprintf("%s timed out: %s", who, own.reason)}
-	}
-	c.giveUp(own, others)
-	return true
 }

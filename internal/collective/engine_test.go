@@ -7,7 +7,9 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
+	"p2pd/internal/flow"
 	"p2pd/internal/proto"
 	"p2pd/internal/reduce"
 	"p2pd/internal/region"
@@ -63,6 +65,7 @@ type loan struct {
 
 type node struct {
 	*Engine
+	flows         *flow.Layer
 	world         *world
 	name          string
 	put, expected map[loan][]byte
@@ -70,7 +73,7 @@ type node struct {
 
 func (n *node) Send(peer string, msg []byte) {
 	msg = bytes.Clone(msg)
-	n.world.later([2]string{n.name, peer}, func() { n.world.must(n.world.nodes[peer].Message(n.name, msg)) })
+	n.world.later([2]string{n.name, peer}, func() { n.world.must(n.world.nodes[peer].flows.Message(n.name, msg[1:])) })
 }
 
 func (n *node) Put(peer string, c stripe.Chunk) {
@@ -78,6 +81,10 @@ func (n *node) Put(peer string, c stripe.Chunk) {
 	n.put[out] = c.Data
 	sent := bytes.Clone(c.Data)
 	n.world.later(nil, func() {
+		var refused bool
+		if to.expected[in] == nil && n.put[out] != nil {
+			refused = to.flows.Arriving(n.name, c.Key, len(sent))
+		}
 		if memory := to.expected[in]; memory != nil && n.put[out] != nil {
 			delete(to.expected, in)
 			if !bytes.Equal(c.Data, sent) {
@@ -86,14 +93,18 @@ func (n *node) Put(peer string, c stripe.Chunk) {
 			if copy(memory, sent); len(memory) != len(sent) {
 				n.world.t.Fatalf("%d bytes came where %d were expected", len(sent), len(memory))
 			}
-			to.Landed(c.Key)
+			to.flows.Landed(n.name, c.Key)
 		}
 		n.world.later(nil, func() {
 			if data := n.put[out]; data != nil {
 				if delete(n.put, out); !n.world.inPlace && !bytes.Equal(data, sent) {
 					n.world.t.Fatal("a chunk was overwritten before its receipt")
 				}
-				n.Sent(peer, c.Key)
+				if refused {
+					n.flows.Refused(peer, c.Key)
+				} else {
+					n.flows.Sent(peer, c.Key)
+				}
 			}
 		})
 	})
@@ -105,16 +116,22 @@ func (n *node) Expect(peer string, key stripe.Key, memory []byte) {
 func (n *node) Recall(peer string, key stripe.Key) { delete(n.put, loan{peer, key}) }
 func (n *node) Revoke(peer string, key stripe.Key) { delete(n.expected, loan{peer, key}) }
 
-// Backlog is sometimes deep. The daemon's timer follows.
+// Backlog is sometimes deep.
 func (n *node) Backlog(string) int {
 	if n.world.random.IntN(20*len(n.world.nodes)) > 0 {
 		return 0
 	}
-	n.world.later(nil, n.Tick)
 	return 2 * crowdedBacklog
 }
 
-func (*node) Unreachable(string) error { return nil }
+func (*node) Unreachable(string) error   { return nil }
+func (*node) Flush(string)               {}
+func (*node) Width(string) int           { return 4 }
+func (*node) Window(string, int64) int64 { return 0 }
+func (n *node) InFlight(string) int64    { return n.world.random.Int64N(2) << 20 }
+
+func (w *world) Go(work func())                  { w.later(nil, work) }
+func (w *world) After(_ time.Duration, f func()) { w.later(nil, f) }
 
 type client struct {
 	world   *world
@@ -135,16 +152,11 @@ var workAreas [][]byte
 
 func newWorld(t testing.TB, seed uint64, names []string) *world {
 	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 1)), lanes: map[any][]func(){}, nodes: map[string]*node{}}
-	offload := func(work, done func()) {
-		w.later(nil, func() {
-			work()
-			w.later(nil, done)
-		})
-	}
 	for rank, name := range names {
 		if w.nodes[name] == nil {
 			n := &node{world: w, name: name, put: map[loan][]byte{}, expected: map[loan][]byte{}}
-			n.Engine, w.nodes[name] = New(n, trace.Counting(), offload), n
+			n.flows = flow.New(n, flow.DefaultLimits, 0)
+			n.Engine, w.nodes[name] = New(n.flows, trace.Counting(), w), n
 		}
 		if rank == len(workAreas) {
 			workAreas = append(workAreas, make([]byte, proto.WorkSize))
@@ -159,15 +171,18 @@ func newWorld(t testing.TB, seed uint64, names []string) *world {
 // ask and the replies travel in lanes of their own, as on a socket.
 func (c *client) ask(request func()) { c.world.later(c.rank, request) }
 
-func (c *client) Stage(f proto.Stage) {
+func (*client) Flush() {}
+
+func (c *client) Stage(f proto.Stage) flow.Writer {
 	c.world.later(c, func() {
 		if o, slot := c.ops[f.Op], c.work[f.Slot:][:f.Length]; f.Drain {
 			copy(o.out[f.Offset:], slot)
 		} else {
 			copy(slot, o.in[f.Offset:])
 		}
-		c.ask(func() { c.rank.session.Copied(proto.Copied{Op: f.Op, Offset: f.Ticket}) })
+		c.ask(func() { c.rank.session.Copied(proto.Copied{Op: f.Op, Ticket: f.Ticket}) })
 	})
+	return c
 }
 
 func (c *client) Pull(f proto.Pull) {
@@ -235,8 +250,8 @@ func (w *world) postAverage(kind schedule.Kind, count, odd int) (want [][]byte) 
 
 func (w *world) checkNothingIsLeft() {
 	for _, n := range w.nodes {
-		if len(n.put)+len(n.expected)+len(n.incoming)+len(n.outgoing)+n.stored+int(n.groups[9].held)+n.groups[9].live != 0 {
-			w.t.Fatalf("node %s is left with %d loans and %d bytes", n.name, len(n.put)+len(n.expected), n.stored)
+		if len(n.put)+len(n.expected)+n.flows.Open()+int(n.flows.SpareBytes())+n.Stored()+int(n.group(9).held)+n.group(9).live != 0 {
+			w.t.Fatalf("node %s is left with %d loans and %d bytes", n.name, len(n.put)+len(n.expected), n.Stored())
 		}
 	}
 	for rank, c := range w.clients {
@@ -256,8 +271,11 @@ func TestResultsAreExactOrAnErrorWhateverTheOrderOfEvents(t *testing.T) {
 	for seed := range uint64(450) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		nodes, largest := 1+random.IntN(4), 60_000
-		if seed%30 == 0 { // a ring
+		switch {
+		case seed%31 == 0: // a tree of votes, and a ring
 			nodes, largest = 18, 500_000
+		case seed%7 == 0: // two levels of votes
+			nodes, largest = 17+random.IntN(20), 20_000
 		}
 		var names []string
 		for rank := range nodes + random.IntN(4) {
@@ -303,7 +321,7 @@ func TestResultsAreExactOrAnErrorWhateverTheOrderOfEvents(t *testing.T) {
 				}
 			}
 			for _, n := range w.nodes {
-				if len(codes) == 2 && n.groups[9].fault == nil {
+				if len(codes) == 2 && n.group(9).fault == nil {
 					t.Fatalf("seed %d: ranks differ on collective %d, but the group goes on", seed, id)
 				}
 			}
@@ -374,18 +392,18 @@ func TestMalformedCallsAreRefused(t *testing.T) {
 
 func FuzzMessages(f *testing.F) {
 	call := proto.Call{Kind: uint8(schedule.AllReduce), Reduction: uint8(reduce.Avg), DType: "int16", Element: 2, Size: 6}
-	ready := message{kind: kindReady, epoch: 9, seq: 1, call: call, carried: true, payload: make([]byte, 6), latest: 1}
-	f.Add([]byte(ready.append(nil)), []byte(message{kind: kindFail, epoch: 9, seq: 1, failure: failure{proto.Aborted, "why"}}.append(nil)))
-	ready.carried = false
-	f.Add([]byte(ready.append(nil)), []byte(message{kind: kindCredit, epoch: 9, seq: 1, transfer: firstTransfer, chunks: 9}.append(nil)))
+	voted := message{kind: kindVote, epoch: 9, seq: 1, vote: vote{call: call, carried: true, payload: make([]byte, 6), latest: 1}}
+	f.Add([]byte(voted.Append(nil)), []byte(message{kind: kindFail, epoch: 9, seq: 1, failure: failure{proto.Aborted, "why"}}.Append(nil)))
+	voted.carried = false
+	f.Add([]byte(voted.Append(nil)), []byte(message{kind: kindRecorded, epoch: 9, seq: 1}.Append(nil)))
 	f.Fuzz(func(t *testing.T, first, second []byte) {
 		w := newWorld(t, 1, []string{"a", "b"})
 		a, rank := w.nodes["a"], w.clients[0].rank
 		w.clients[0].ops = []*op{{}}
 		w.must(rank.Submit(proto.Collective{Seq: 1, Call: call, Data: make([]byte, 6)}))
-		_, _ = a.Message("b", first), a.Message("b", second)
+		_, _ = a.handle(flow.Message{Node: "b", Body: first}), a.handle(flow.Message{Node: "b", Body: second})
 		rank.Waiting(0)
-		if rank.Close("", ""); len(a.put)+len(a.expected)+len(rank.session.calls)+a.stored != 0 {
+		if rank.Close("", ""); len(a.put)+len(a.expected)+len(rank.session.calls)+a.Stored() != 0 {
 			t.Fatal("something is left")
 		}
 	})

@@ -5,6 +5,7 @@ package collective
 // oldest unfinished steps always have memory everywhere, and no other group or message can hold them up.
 
 import (
+	"maps"
 	"slices"
 	"sync"
 
@@ -12,9 +13,13 @@ import (
 	"p2pd/internal/schedule"
 )
 
-// refill is how much must be freed before more steps begin, so that one credit covers several chunks.
-// It is under a tenth of a work area, which package schedule guarantees to come free.
-const refill = proto.WorkSize / 16
+const (
+	// refill is how much must be freed before more steps begin, so that one credit covers several chunks.
+	// It is under a tenth of a work area, which package schedule guarantees to come free.
+	refill = proto.WorkSize / 16
+	// promptAbove is how much of a work area may be in use before steps come to wait for receipts.
+	promptAbove = proto.WorkSize / 4
+)
 
 // execution is a run whose payloads go over the data links.
 type execution struct {
@@ -23,94 +28,104 @@ type execution struct {
 	level   int             // the next to be listed
 	steps   []schedule.Step // of the level before that
 	begun   int             // how many of them
-	tasks   map[*task]bool
-	scratch *call // whose work area holds what belongs to no rank; nil if none has one
+	scratch *call           // whose work area holds what belongs to no rank; nil if none has one
 	moved   int64
 
-	// Offloaded work touches memory only under touching, and not once revoked is set.
+	tasks      map[*task]bool
+	unrecorded int // tasks whose local outputs are not yet in the clients' memory
+
+	// Work on other goroutines touches memory only under touching, and not once halted is set.
 	touching sync.RWMutex
-	revoked  bool
+	halted   bool
 }
 
 func (r *run) execute() {
 	g := r.group
-	x := &execution{run: r, plan: schedule.Bulk(r.spec(), g.Placement, g.node, proto.WorkSize), tasks: map[*task]bool{}}
+	e := &execution{run: r, plan: schedule.Bulk(r.spec(), g.Placement, g.node, proto.WorkSize), tasks: map[*task]bool{}}
 	for _, rank := range slices.Backward(g.local()) {
 		if c := r.calls[rank]; c.work != nil {
-			x.scratch = c
+			e.scratch = c
 		}
 	}
-	r.execution, g.executing = x, append(g.executing, x)
+	r.execution = e
+	g.executing = append(g.executing, e)
 	g.pump()
 }
 
-// halt takes all of the run's memory back from the links and from offloaded work.
+// halt takes all of the run's memory back from the links and from other goroutines.
 func (r *run) halt() {
-	for node := range r.peers {
-		if s := r.peers[node].stream; s != nil {
-			s.close()
-			r.peers[node].stream = nil
-		}
+	for _, x := range r.exchanges {
+		x.close()
 	}
-	x := r.execution
-	if x == nil {
+	r.exchanges = nil
+
+	e, g := r.execution, r.group
+	if e == nil {
 		return
 	}
-	x.touching.Lock()
-	x.revoked = true
-	x.touching.Unlock()
-	for t := range x.tasks {
+	e.touching.Lock()
+	e.halted = true
+	e.touching.Unlock()
+	for t := range e.tasks {
 		t.finish()
 	}
-	r.execution, r.group.executing = nil, slices.DeleteFunc(r.group.executing, func(other *execution) bool { return other == x })
+	r.execution = nil
+	g.executing = slices.DeleteFunc(g.executing, func(other *execution) bool { return other == e })
 }
 
-// pump begins every step for which there is room, and ends the runs that have none left.
+// pump begins every step for which there is room.
 func (g *group) pump() {
 	for i := 0; i < len(g.executing); {
-		x := g.executing[i]
-		whole := x.begin()
-		for node := range x.peers {
-			if s := x.peers[node].stream; s != nil {
-				s.credit()
-			}
+		e := g.executing[i]
+		if !e.allBegun() {
+			e.begin()
+			e.credit()
 		}
-		switch {
-		case !whole:
+		if !e.allBegun() {
 			g.freed = 0
 			return
-		case len(x.tasks) == 0:
-			x.succeed()
-		default:
+		}
+		e.checkRecorded()
+		if !e.halted { // otherwise it has left the list
 			i++
 		}
 	}
 }
 
-// begin reports whether every step has begun.
-func (x *execution) begin() bool {
-	for {
-		for ; x.begun < len(x.steps); x.begun++ {
-			if !x.start(x.steps[x.begun]) {
-				return false
-			}
+func (e *execution) allBegun() bool { return e.level == e.plan.Levels && e.begun == len(e.steps) }
+
+func (e *execution) begin() {
+	for !e.allBegun() {
+		switch {
+		case e.begun == len(e.steps):
+			e.steps, e.begun = e.plan.Level(e.steps[:0], e.level), 0
+			e.level++
+		case e.start(e.steps[e.begun]):
+			e.begun++
+		default:
+			return
 		}
-		if x.level == x.plan.Levels {
-			return true
-		}
-		x.steps, x.begun = x.plan.Level(x.steps[:0], x.level), 0
-		x.level++
+	}
+}
+
+func (e *execution) credit() {
+	for _, node := range slices.Sorted(maps.Keys(e.exchanges)) {
+		e.exchanges[node].credit()
+	}
+}
+
+func (e *execution) checkRecorded() {
+	if e.allBegun() && e.unrecorded == 0 && !e.records.own {
+		e.noteRecorded()
 	}
 }
 
 // settle follows each event that may have ended a task.
-func (x *execution) settle() {
-	g := x.group
-	if len(x.tasks) == 0 && x.level == x.plan.Levels && x.begun == len(x.steps) {
-		x.succeed()
-	} else if g.freed < refill && len(x.tasks) > 0 {
-		return
+func (e *execution) settle() {
+	g := e.group
+	e.checkRecorded()
+	if e.halted || g.freed >= refill || len(e.tasks) == 0 {
+		g.pump()
+		g.advance()
 	}
-	g.pump()
-	g.advance()
 }

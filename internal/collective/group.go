@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 
+	"p2pd/internal/fifo"
+	"p2pd/internal/flow"
 	"p2pd/internal/proto"
 	"p2pd/internal/schedule"
 	"p2pd/internal/trace"
@@ -15,28 +17,41 @@ type group struct {
 	engine *Engine
 	epoch  uint64
 	*schedule.Placement
+	topology
 	nodeNumbers map[string]int
 	node        int
-	open        int      // local ranks
-	called      []uint64 // by rank: exact for those here, and from roll calls for the rest
+
+	// owner guards what follows, and the group's ranks, runs and calls.
+	owner  *flow.Owner
+	open   int            // local ranks
+	called map[int]uint64 // by rank: exact for those here, and from roll calls for the rest
 
 	runs      map[uint64]*run
-	announced uint64 // the other nodes have been sent a ready or a failure for every run up to this one
-	live      int    // runs that are announced and have not ended
+	announced uint64 // this node has voted for, or failed, every run up to this one
+	settled   uint64 // and has forgotten every run up to this one
 	agreed    uint64 // the last run that was
+	live      int    // runs that it has voted for and that have not ended
 	stored    int
-	holding   bool   // some client has held an input back
-	reported  uint64 // the sum of the last roll call
+	holding   bool // some client has held an input back
+
+	tickDue  bool
+	reported uint64 // the sum of the last roll call
 
 	executing   []*execution // in order
 	held, freed int64        // bytes of their tasks, and bytes freed since a step last found no room
 
-	frozen  bool
-	lost    map[int]bool   // nodes
-	resumed map[int]uint64 // until the ranks here are all back: how many collectives each had ended
+	// restart.go uses these.
+	frozen       bool
+	lost         map[int]bool   // nodes
+	resumed      map[int]uint64 // until the ranks here are all back: how many collectives each had ended
+	kept         fifo.Queue[keptVotes]
+	keptBytes    int
+	settledAt    []uint64 // by edge: what the neighbour last said that it had settled
+	unrepeatable uint64   // the last run that was agreed, and whose votes are not kept
 
-	fault  *failure // why no more collectives can start
-	broken bool     // the other nodes have been told so
+	fault     *failure // why no more collectives can start
+	stoppedAt uint64   // in a tree: the neighbours have been told that none can from this one on
+	broken    bool     // they have been told that none can end either
 }
 
 // Rank is one session's place in one group.
@@ -45,68 +60,133 @@ type Rank struct {
 	group   *group
 	number  int
 	stream  *trace.Stream
+	calls   map[uint64]*call // by operation
 }
 
 // Open gives a session the rank that the stream names. nodes holds each rank's node.
+// Calls of Open, Resume and [Rank.Close] for one group must not overlap.
 func (s *Session) Open(stream *trace.Stream, nodes []string) *Rank {
-	epoch, rank := stream.Epoch, stream.Rank
-	g := s.engine.groups[epoch]
-	if g == nil {
-		g = &group{
-			engine: s.engine, epoch: epoch, Placement: schedule.Place(nodes), nodeNumbers: map[string]int{},
-			called: make([]uint64, len(nodes)), runs: map[uint64]*run{}, lost: map[int]bool{},
-		}
-		for number, name := range g.Names {
-			g.nodeNumbers[name] = number
-		}
-		g.node = g.NodeOf[rank]
-		s.engine.groups[epoch] = g
-	}
-	g.open++
-	stream.SetLaggard(g.laggard)
-	return &Rank{session: s, group: g, number: rank, stream: stream}
+	g := s.engine.groupFor(stream, nodes)
+	g.owner.Lock()
+	defer g.owner.Unlock()
+	return s.open(g, stream)
 }
+
+func (e *Engine) groupFor(stream *trace.Stream, nodes []string) *group {
+	if g := e.group(stream.Epoch); g != nil {
+		return g
+	}
+	g := &group{
+		engine: e, epoch: stream.Epoch, Placement: schedule.Place(nodes), nodeNumbers: map[string]int{},
+		owner: e.flows.NewOwner(), called: map[int]uint64{}, runs: map[uint64]*run{}, lost: map[int]bool{},
+	}
+	for number, name := range g.Names {
+		g.nodeNumbers[name] = number
+	}
+	g.node = g.NodeOf[stream.Rank]
+	g.topology = newTopology(g.node, len(g.Names))
+	g.settledAt = make([]uint64, len(g.neighbors))
+	e.groups.Store(g.epoch, g)
+	return g
+}
+
+// open needs the group's lock.
+func (s *Session) open(g *group, stream *trace.Stream) *Rank {
+	g.open++
+	stream.SetLaggard(func(seq uint64) int {
+		g.owner.Lock()
+		defer g.owner.Unlock()
+		return g.runs[seq].laggard()
+	})
+	return &Rank{session: s, group: g, number: stream.Rank, stream: stream, calls: map[uint64]*call{}}
+}
+
+// Owner returns the lock of the rank's group, so that a burst of requests can cork it.
+func (r *Rank) Owner() *flow.Owner { return r.group.owner }
+
+// lock takes the group's lock.
+func (r *Rank) lock() *group {
+	r.group.owner.Lock()
+	return r.group
+}
+
+func (r *Rank) unlock() { r.group.owner.Unlock() }
 
 // Close ends the rank's collectives for the given reason. farewell completes, for the others, a sentence that starts with this rank.
 func (r *Rank) Close(reason, farewell string) {
-	g := r.group
-	for _, c := range r.calls() {
+	g := r.lock()
+	defer r.unlock()
+	own, others := failure{proto.Cancelled, reason}, failure{proto.PeerLost, g.who(r.number) + " " + farewell}
+	for _, c := range r.sortedCalls() {
 		if c.run != nil {
-			c.giveUp(failure{proto.Cancelled, reason}, failure{proto.PeerLost, g.who(r.number) + " " + farewell})
+			c.giveUp(own, others)
 		}
 	}
-	if g.open--; g.open == 0 {
-		g.collapse(failure{proto.Cancelled, reason})
-		delete(g.engine.groups, g.epoch)
-		delete(g.engine.lagging, g)
+	if g.tree && farewell != "" {
+		g.stop(g.announced+1, others)
+	}
+
+	g.open--
+	if g.open == 0 {
+		g.collapse(own)
+		g.engine.groups.Delete(g.epoch)
 	}
 }
 
 // Called returns the number of the last collective that the rank has called, or abstained from.
-func (r *Rank) Called() uint64 { return r.group.called[r.number] }
+func (r *Rank) Called() uint64 {
+	g := r.lock()
+	defer r.unlock()
+	return g.called[r.number]
+}
 
-func (r *Rank) calls() (calls []*call) {
-	for _, id := range slices.Sorted(maps.Keys(r.session.calls)) {
-		if c := r.session.calls[id]; c.rank == r {
-			calls = append(calls, c)
-		}
+func (r *Rank) sortedCalls() (calls []*call) {
+	for _, id := range slices.Sorted(maps.Keys(r.calls)) {
+		calls = append(calls, r.calls[id])
 	}
 	return calls
 }
 
 // Gone says that a rank is no more. Collectives that it may have finished go on: if it had not, its node says so.
+// If that node is a neighbour, the news must not overtake what it has said.
 func (r *Rank) Gone(rank int, cause string) {
-	g := r.group
+	g := r.lock()
+	defer r.unlock()
 	f := failure{proto.PeerLost, g.who(rank) + " " + cause}
+	g.stop(g.announced+1, f)
+
+	edge, isNeighbor := g.edgeTo[g.NodeOf[rank]]
+	for _, run := range g.sortedRuns() {
+		switch {
+		case !isNeighbor || run.failure != nil:
+		case !run.votes.heard.has(edge):
+			g.stop(run.seq, f)
+		case run.agreed && !run.records.heard.has(edge):
+			g.fail(f)
+			return
+		}
+	}
+}
+
+// stop says that no collective from the given one on can be agreed. Earlier ones go on.
+// Nodes of a flat group each learn that by themselves. In a tree it is passed on.
+func (g *group) stop(from uint64, f failure) {
+	from = min(from, g.announced+1)
 	if g.fault == nil {
 		g.fault = &f
 	}
-	for _, run := range g.sortedRuns() {
-		if run.failure != nil {
-			run.tidy()
-		} else if !run.peers[g.node].ready || !run.peers[g.NodeOf[rank]].ready {
-			run.end(f)
-			run.forget()
+	if g.tree && !g.broken && (g.stoppedAt == 0 || from < g.stoppedAt) {
+		g.stoppedAt = from
+		g.tellNeighbors(message{kind: kindStop, seq: from, failure: f})
+	}
+
+	for _, r := range g.sortedRuns() {
+		switch {
+		case r.failure != nil:
+			r.tidy()
+		case r.seq >= from && !r.agreed:
+			r.end(f)
+			r.forget()
 		}
 	}
 }
@@ -114,17 +194,28 @@ func (r *Rank) Gone(rank int, cause string) {
 // fail ends the group's collectives for good, on every node. Some rank may hold output that another lacks.
 func (g *group) fail(f failure) {
 	if !g.broken {
-		g.broadcast(message{kind: kindBreak, failure: f})
+		g.tellNeighbors(message{kind: kindBreak, failure: f})
 	}
 	g.collapse(f)
 }
 
+func (g *group) heardBreak(f failure) {
+	if g.tree {
+		g.fail(f)
+	} else {
+		g.collapse(f) // every node has heard it
+	}
+}
+
+// collapse is fail on this node alone.
 func (g *group) collapse(f failure) {
-	if g.broken = true; g.fault == nil {
+	g.broken = true
+	switch {
+	case g.fault != nil:
+	case f.code == proto.PeerLost:
 		g.fault = &f
-		if f.code != proto.PeerLost {
-			g.fault = &failure{proto.Aborted, "an earlier collective failed midway, so the group must be joined again: " + f.reason}
-		}
+	default:
+		g.fault = &failure{proto.Aborted, "an earlier collective failed midway, so the group must be joined again: " + f.reason}
 	}
 	for _, r := range g.sortedRuns() {
 		r.end(f)
@@ -139,17 +230,22 @@ func (g *group) sortedRuns() (runs []*run) {
 	return runs
 }
 
+func (g *group) encode(m message) []byte {
+	m.epoch = g.epoch
+	return flow.Encode(g.owner, m)
+}
+
 func (g *group) tell(node int, m message) {
-	if m.epoch = g.epoch; !g.lost[node] {
-		g.engine.tell(g.Names[node], m)
+	if !g.lost[node] {
+		g.owner.Send(g.Names[node], flow.Collectives, g.encode(m))
 	}
 }
 
-func (g *group) broadcast(m message) {
-	for node := range g.Names {
-		if node != g.node {
-			g.tell(node, m)
-		}
+func (g *group) tellNeighbors(m message) { g.tellEach(g.neighbors, m) }
+
+func (g *group) tellEach(nodes []int, m message) {
+	for _, node := range nodes {
+		g.tell(node, m)
 	}
 }
 

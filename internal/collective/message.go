@@ -11,11 +11,14 @@ import (
 type kind uint8
 
 const (
-	kindReady    kind = iota + 1 // all of this node's ranks have made this call
-	kindFail                     // this collective has failed; every node says so once
+	kindVote     kind = iota + 1 // all ranks on my side of this edge have made this call; it may request a flow
+	kindFail                     // this collective has failed; every node says so once on each edge
 	kindBreak                    // one has failed after it was agreed, which ends them all
-	kindCredit                   // the first so many chunks from you have memory
+	kindRecorded                 // all results on my side of this edge are in their clients' memory
 	kindRollCall                 // how many collectives each of this node's ranks has called
+	kindOpen                     // it requests a flow, where no vote has
+	kindStop                     // in a tree: no collective from this one on can be agreed
+	kindCounts                   // in a tree: the sizes of an all-to-all that does not balance
 )
 
 type failure struct {
@@ -23,52 +26,58 @@ type failure struct {
 	reason string
 }
 
-// message is what engines exchange. Each kind uses the fields that append writes for it.
+// vote is what some nodes say of a collective, once their ranks have all called it.
+type vote struct {
+	call    proto.Call
+	balance uint64  // see balance.go
+	counts  []int64 // an all-to-all's sizes from each rank there to each here
+	carried bool    // the payload is all that the collective needs from them
+	payload []byte
+	latest  int // the rank that called last
+}
+
+// message is what engines exchange. Each kind uses the fields that Append writes for it.
 type message struct {
 	kind       kind
 	epoch, seq uint64
 
-	call    proto.Call
-	balance uint64  // see balance.go
-	counts  []int64 // ready: an all-to-all's sizes from each rank there to each here; roll call: by rank there
-	carried bool
-	payload []byte
-	latest  int // the rank there that called last
+	vote
+	// settled is the number up to which the speaker has ended all collectives.
+	settled uint64
 
 	failure
-
-	transfer uint64
-	chunks   int64
 }
 
-func (m message) append(w wire.Writer) wire.Writer {
+func (m message) Append(w wire.Writer) wire.Writer {
 	w = w.U8(uint8(m.kind)).U64(m.epoch).U64(m.seq)
 	switch m.kind {
-	case kindReady:
-		return m.call.Write(w).U64(m.balance).Sizes(m.counts).Bool(m.carried).Bytes(m.payload).Int(m.latest)
-	case kindCredit:
-		return w.U64(m.transfer).I64(m.chunks)
-	case kindRollCall:
+	case kindVote:
+		w = m.call.Write(w).U64(m.balance).Sizes(m.counts)
+		return w.Bool(m.carried).Bytes(m.payload).Int(m.latest).U64(m.settled)
+	case kindRollCall, kindCounts:
 		return w.Sizes(m.counts)
+	case kindFail, kindBreak, kindStop:
+		return w.U8(uint8(m.code)).Text(m.reason)
+	default:
+		return w
 	}
-	return w.U8(uint8(m.code)).Text(m.reason)
 }
 
 func parseMessage(encoded []byte) (message, error) {
 	r := wire.NewReader(encoded)
 	m := message{kind: kind(r.U8()), epoch: r.U64(), seq: r.U64()}
 	switch m.kind {
-	case kindReady:
-		m.call, m.balance, m.counts, m.carried, m.payload = proto.ReadCall(&r), r.U64(), r.Sizes(), r.Bool(), r.Bytes()
-		m.latest = r.Int()
-	case kindCredit:
-		m.transfer, m.chunks = r.U64(), r.I64()
-	case kindRollCall:
+	case kindVote:
+		m.call, m.balance, m.counts = proto.ReadCall(&r), r.U64(), r.Sizes()
+		m.carried, m.payload, m.latest, m.settled = r.Bool(), r.Bytes(), r.Int(), r.U64()
+	case kindRollCall, kindCounts:
 		m.counts = r.Sizes()
-	case kindFail, kindBreak:
-		if m.code, m.reason = proto.Code(r.U8()), proto.Clip(r.Text()); m.code == proto.OK {
+	case kindFail, kindBreak, kindStop:
+		m.code, m.reason = proto.Code(r.U8()), proto.Clip(r.Text())
+		if m.code == proto.OK {
 			return m, errors.New("a failure has no code")
 		}
+	case kindRecorded, kindOpen:
 	default:
 		return m, fmt.Errorf("unknown collective message %d", m.kind)
 	}

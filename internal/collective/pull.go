@@ -26,24 +26,28 @@ func (g *group) pull() {
 		for _, rank := range g.local() {
 			if c := r.calls[rank]; c != nil && c.held && !c.pulled {
 				c.pulled = true
-				c.rank.session.client.Pull(proto.Pull{Op: c.id})
+				c.tell().Pull(proto.Pull{Op: c.id})
 			}
 		}
 	}
 }
 
 // Push takes an input that was pulled.
-func (s *Session) Push(f proto.Push) error {
-	c := s.calls[f.Op]
-	if c == nil || !c.held {
-		return nil // it has failed meanwhile, or this is a repeat
+func (s *Session) Push(f proto.Push) (err error) {
+	s.withCall(f.Op, func(c *call) { err = c.push(f.Data) })
+	return err
+}
+
+func (c *call) push(data []byte) error {
+	if !c.held {
+		return nil // this is a repeat
 	}
-	if int64(len(f.Data)) != c.inSize {
-		return fmt.Errorf("%d bytes were pushed, not %d", len(f.Data), c.inSize)
+	if int64(len(data)) != c.inSize {
+		return fmt.Errorf("%d bytes were pushed, not %d", len(data), c.inSize)
 	}
-	if c.in.Memory, c.held = bytes.Clone(f.Data), false; c.run.charge(len(f.Data)) {
-		c.rank.group.advance()
-	}
+	c.in.Memory, c.held = bytes.Clone(data), false
+	c.run.charge(len(data))
+	c.rank.group.advance()
 	return nil
 }
 

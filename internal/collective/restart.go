@@ -1,33 +1,37 @@
 package collective
 
-// A node that is about to restart has every node freeze: announce no more. What all had announced is then finished,
-// and nothing later can be agreed. When it is back, each side forgets what the other said of unfinished collectives and
-// repeats what it said itself. Nobody thaws before all have done so, so no ready of the old daemon meets a new one.
+// A node that is about to restart has every node freeze: vote no more. What all had voted for is then finished,
+// and nothing later can be agreed. When it is back, it and each neighbour forget what the other said of unfinished
+// collectives, and repeat what they said themselves. Nobody thaws before all have done so.
+//
+// A node keeps its votes for a small collective until its neighbours have settled that. So one whose daemon died
+// just before the end can still finish.
 
 import (
 	"fmt"
 	"math"
+	"slices"
 
 	"p2pd/internal/proto"
+	"p2pd/internal/trace"
+	"p2pd/rendezvous"
 )
 
-// maxSpread bounds how many more collectives one rank may have ended than another of its node. Only failures let it.
-const maxSpread = 1 << 16
+const (
+	// maxSpread bounds how many more collectives one rank may have ended than another of its node. Only failures let it.
+	maxSpread = 1 << 16
+	// maxKeptBytes bounds the votes that a group keeps.
+	maxKeptBytes = 1 << 20
+)
 
-// Position is how far a node has come in a group's collectives.
-type Position struct {
-	// Settled is the number up to which it needs to hear no more, and Announced that up to which it has spoken.
-	Settled, Announced uint64
-	// Open is the first that has begun on some node and has not ended here.
-	Open uint64
-}
-
-// Position is that of the rank's node, as is the effect of all that follows but Resume.
-func (r *Rank) Position() Position {
-	g := r.group
-	p := Position{Settled: g.announced, Announced: g.announced, Open: math.MaxUint64}
+// Position is that of the rank's node, as is the effect of all the methods that follow.
+func (r *Rank) Position() rendezvous.Position {
+	g := r.lock()
+	defer r.unlock()
+	p := rendezvous.Position{Settled: g.announced, Announced: g.announced, Open: math.MaxUint64}
 	for seq, run := range g.runs {
-		if p.Settled = min(p.Settled, seq-1); run.failure == nil {
+		p.Settled = min(p.Settled, seq-1)
+		if run.failure == nil {
 			p.Open = min(p.Open, seq)
 		}
 	}
@@ -36,37 +40,43 @@ func (r *Rank) Position() Position {
 
 // Freeze sets whether collectives wait to be announced.
 func (r *Rank) Freeze(frozen bool) {
-	r.group.frozen = frozen
-	r.group.advance()
+	g := r.lock()
+	defer r.unlock()
+	g.frozen = frozen
+	g.advance()
 }
 
-// Resume makes a rank that has just been opened go on after the collectives that it has ended. written is the last
-// that may have given it output. Every node is lost until Rejoin, and nothing is announced until Complete.
-func (r *Rank) Resume(ended, written uint64) {
-	g := r.group
+// Resume is Open for a rank that goes on after the collectives that it has ended. written is the last that may have
+// given it output. Every node is lost until Rejoin, and nothing is announced until Complete.
+func (s *Session) Resume(stream *trace.Stream, nodes []string, ended, written uint64) *Rank {
+	g := s.engine.groupFor(stream, nodes)
+	g.owner.Lock()
+	defer g.owner.Unlock()
 	if g.resumed == nil {
 		g.resumed, g.announced = map[int]uint64{}, ended
 		for node := range g.Names {
 			g.lost[node] = node != g.node
 		}
 	}
-	g.resumed[r.number], g.called[r.number] = ended, ended
-	g.announced, g.agreed = min(g.announced, ended), max(g.agreed, written)
+	g.resumed[stream.Rank], g.called[stream.Rank] = ended, ended
+	g.announced = min(g.announced, ended)
+	g.settled = g.announced
+	g.agreed = max(g.agreed, written)
+	g.unrepeatable = g.agreed
+	return s.open(g, stream)
 }
 
 // Complete says that every rank of this node has resumed, or has gone.
 func (r *Rank) Complete() {
-	g := r.group
-	resumed := g.resumed
+	g := r.lock()
+	defer r.unlock()
 	for _, rank := range g.local() {
-		if g.agreed > g.announced || resumed[rank] > g.announced+maxSpread {
+		ended := g.resumed[rank]
+		if g.agreed > g.announced || ended > g.announced+maxSpread {
 			g.collapse(g.interrupted(g.node))
 		}
-		for seq := g.announced + 1; seq <= resumed[rank] && g.fault == nil; seq++ {
-			if skipped := g.run(seq); skipped != nil {
-				skipped.arrived++
-				skipped.fail(g.missed(g.node))
-			}
+		for seq := g.announced + 1; seq <= ended && g.fault == nil; seq++ {
+			g.abstain(seq, g.missed(g.node))
 		}
 	}
 	g.resumed = nil
@@ -75,54 +85,123 @@ func (r *Rank) Complete() {
 
 // Lose says that a node's daemon has gone and is expected back. Nothing is said to it, or heard from it, until Rejoin.
 func (r *Rank) Lose(name string) {
-	g, node := r.group, r.group.nodeNumbers[name]
+	g := r.lock()
+	defer r.unlock()
+	node := g.nodeNumbers[name]
 	g.lost[node] = true
 	for _, run := range g.sortedRuns() {
 		if run.agreed {
 			g.fail(g.interrupted(node))
 			return
 		}
-		p := run.peers[node]
-		if p.ready {
-			run.readies, run.balance = run.readies-1, run.balance-p.balance
-		}
-		if p.stream != nil { // its credit may come ahead of the agreement
-			p.stream.close()
-		}
-		run.peers[node] = peer{failed: p.failed}
+		run.forgetNode(node)
+	}
+}
+
+// forgetNode drops what a node has said. In a tree, a vote that has gone on with that in it stays: the node can only say the same again, or fail.
+func (r *run) forgetNode(node int) {
+	if x := r.exchanges[node]; x != nil {
+		x.close()
+		delete(r.exchanges, node)
+	}
+	if edge, isNeighbor := r.group.edgeTo[node]; isNeighbor {
+		r.votes.heard.remove(edge)
+		r.records.heard.remove(edge)
 	}
 }
 
 // Rejoin tells a node that is back what it needs to hear of the collectives after the settled ones.
 func (r *Rank) Rejoin(name string, settled uint64) {
-	g, node := r.group, r.group.nodeNumbers[name]
+	g := r.lock()
+	defer r.unlock()
+	node := g.nodeNumbers[name]
 	g.lost[node], g.reported = false, 0
+	edge, isNeighbor := g.edgeTo[node]
 	switch {
+	case !isNeighbor:
 	case g.broken:
 		g.tell(node, message{kind: kindBreak, failure: *g.fault})
-		return
-	case g.agreed > settled || g.announced > settled+maxSpread:
+	case g.unrepeatable > settled || g.announced > settled+maxSpread:
 		g.fail(g.interrupted(node, g.node))
-		return
+	default:
+		g.repeatEnded(edge, settled)
+		g.repeatOpen(edge)
+		g.tickSoon()
+	}
+}
+
+func (g *group) repeatEnded(edge int, settled uint64) {
+	node := g.neighbors[edge]
+	kept := map[uint64]vote{}
+	for i := range g.kept.Len() {
+		kept[g.kept.At(i).seq] = g.kept.At(i).said[edge]
 	}
 	for seq := settled + 1; seq <= g.announced; seq++ {
-		if g.runs[seq] == nil {
+		said, succeeded := kept[seq]
+		switch {
+		case succeeded:
+			g.tell(node, message{kind: kindVote, seq: seq, vote: said})
+		case g.runs[seq] == nil:
 			g.tell(node, message{kind: kindFail, seq: seq, failure: g.missed(node)})
 		}
 	}
+}
+
+func (g *group) repeatOpen(edge int) {
+	node := g.neighbors[edge]
 	for _, run := range g.sortedRuns() {
-		if run.failure != nil {
+		switch {
+		case run.failure != nil:
 			g.tell(node, message{kind: kindFail, seq: run.seq, failure: g.replayed(*run.failure, node)})
-		} else if run.live {
-			g.tell(node, run.readyFor(node, run.pack()))
+		case g.told(run.votes, edge):
+			run.tellVote(edge)
 		}
 	}
-	g.engine.lagging[g] = true
+	if g.stoppedAt != 0 {
+		g.tell(node, message{kind: kindStop, seq: g.stoppedAt, failure: *g.fault})
+	}
+}
+
+// keptVotes is what this node said, by edge, of a small collective that has succeeded here.
+type keptVotes struct {
+	seq   uint64
+	said  []vote
+	bytes int
+}
+
+func (r *run) keepVotes() {
+	g := r.group
+	clear(r.heard)
+	kept := keptVotes{seq: r.seq, said: r.said, bytes: runCost}
+	for _, said := range r.said {
+		kept.bytes += neighborCost + len(said.payload) + 8*len(said.counts)
+	}
+	g.kept.Push(kept)
+	g.keptBytes += kept.bytes
+	g.dropKeptVotes()
+}
+
+func (g *group) noteSettled(edge int, settled uint64) {
+	g.settledAt[edge] = max(g.settledAt[edge], settled)
+}
+
+func (g *group) dropKeptVotes() {
+	settledByAll := uint64(math.MaxUint64)
+	if len(g.settledAt) > 0 {
+		settledByAll = slices.Min(g.settledAt)
+	}
+	for g.kept.Len() > 0 && (g.kept.At(0).seq <= settledByAll || g.keptBytes > maxKeptBytes) {
+		oldest := g.kept.Pop()
+		g.keptBytes -= oldest.bytes
+		g.unrepeatable = max(g.unrepeatable, oldest.seq)
+	}
 }
 
 // Forsake ends the group's collectives, because a rank whose node was lost will not be back.
 func (r *Rank) Forsake(rank int, cause string) {
-	r.group.fail(failure{proto.PeerLost, r.group.who(rank) + " " + cause})
+	g := r.lock()
+	defer r.unlock()
+	g.fail(failure{proto.PeerLost, g.who(rank) + " " + cause})
 }
 
 func (g *group) interrupted(nodes ...int) failure {

@@ -2,6 +2,8 @@ package collective
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 
 	"p2pd/internal/proto"
 	"p2pd/internal/reduce"
@@ -9,7 +11,13 @@ import (
 	"p2pd/internal/trace"
 )
 
-// run is one collective on this node. It outlives a failure until every node, and every rank here, has heard of it.
+// run is one collective on this node.
+//
+//	gathering ─ all ranks here have called ─▶ voted ─ every node has ─▶ agreed ─ every node has recorded ─▶ forgotten
+//	    └──────────────▶ failed ◀───────────────┘                          └─ any failure breaks the group
+//
+// One whose payloads came with the votes is forgotten as soon as it is agreed. One that has failed stays until every neighbour,
+// and every rank here, has heard of that. The last vote may yet come, and then the group breaks too: some rank may have a result.
 type run struct {
 	group *group
 	seq   uint64
@@ -18,43 +26,48 @@ type run struct {
 	first     proto.Call // the first that was seen, with which all are compared
 	firstRank int
 	known     bool
-	calls     map[int]*call // by rank
-	arrived   int
-	latest    int // the rank here that called last
+	disputed  bool
+	calls     map[int]*call // by rank, until they end
+	arrived   int           // ranks here that have called or abstained
+	latest    int           // the rank that called last, as far as is known here
+	kernel    *reduce.Kernel
 
-	peers          []peer // by node, this one included
-	readies, fails int
-	balance        uint64 // summed over the nodes that are ready
+	votes       round
+	ours        vote   // this node's own
+	heard, said []vote // by edge
+	live        bool   // it counts in group.live
+	agreed      bool
 
-	live, disputed, agreed bool
-	failure                *failure
-	kernel                 *reduce.Kernel
-	execution              *execution
-}
+	failure *failure
+	failed  edgeSet // the neighbours that have said so
 
-type peer struct {
-	ready, failed, carried bool
-	balance                uint64
-	counts                 []int64
-	payload                []byte
-	stream                 *stream
+	exchanges map[int]*exchange // by node
+	execution *execution
+	records   round
 }
 
 // run returns nil for one that has ended, or that can no longer start.
 func (g *group) run(seq uint64) *run {
 	if g.runs[seq] == nil && seq > g.announced && g.fault == nil {
-		r := &run{group: g, seq: seq, peers: make([]peer, len(g.Names)), calls: map[int]*call{}}
+		edges := len(g.neighbors)
+		votes := make([]vote, 2*edges)
+		r := &run{group: g, seq: seq, calls: map[int]*call{}, heard: votes[:edges], said: votes[edges:]}
 		g.runs[seq] = r
-		r.charge(runCost + peerCost*len(r.peers))
+		r.charge(runCost + neighborCost*(edges+1))
 	}
 	return g.runs[seq]
 }
 
 // charge reports false if that has failed the group.
 func (r *run) charge(cost int) bool {
-	g, e := r.group, r.group.engine
-	r.cost, g.stored, e.stored = r.cost+cost, g.stored+cost, e.stored+cost
-	if g.stored <= maxGroupStore && (e.stored <= MaxStore || g.stored < maxGroupStore/maxLive) {
+	g := r.group
+	r.cost += cost
+	g.stored += cost
+	total := g.engine.stored.Add(int64(cost))
+
+	// A group that holds next to nothing is not locked out by the others.
+	modest := g.stored < maxGroupStore/maxLive
+	if modest || g.stored <= maxGroupStore && total <= MaxStore {
 		return true
 	}
 	g.fail(failure{proto.Limit, fmt.Sprintf("node %q has no memory for more collectives in flight", g.Names[g.node])})
@@ -69,7 +82,8 @@ func (r *run) end(f failure) {
 			c.finish(f)
 		}
 	}
-	if clear(r.calls); r.live {
+	clear(r.calls)
+	if r.live {
 		r.live = false
 		r.group.live--
 	}
@@ -86,32 +100,49 @@ func (r *run) succeed() {
 	r.forget()
 }
 
+// tidy forgets a run that has failed, if nobody will speak of it again.
 func (r *run) tidy() {
 	g := r.group
-	if r.arrived == len(g.local()) && (g.fault != nil || r.fails == len(r.peers) && r.seq <= g.announced) {
+	allHaveFailed := r.failed == g.allEdges() && r.seq <= g.announced
+	if r.arrived == len(g.local()) && (allHaveFailed || g.fault != nil) {
 		r.forget()
 	}
 }
 
 func (r *run) forget() {
 	g := r.group
-	g.stored, g.engine.stored, r.cost = g.stored-r.cost, g.engine.stored-r.cost, 0
+	g.stored -= r.cost
+	g.engine.stored.Add(-int64(r.cost))
+	r.cost = 0
+
 	delete(g.runs, r.seq)
+	for g.settled < g.announced && g.runs[g.settled+1] == nil {
+		g.settled++
+	}
 }
 
-// fold may run beside the engine's other calls.
+// fold needs no lock.
 func (r *run) fold(result reduce.Operand, operands []reduce.Operand) {
 	r.group.engine.tracker.Reduce(trace.Operation(r.first.Kind), r.seq, int64(len(result.Data)), func() {
 		r.kernel.Fold(result, operands, len(r.group.NodeOf))
 	})
 }
 
-func (r *run) spec() schedule.Spec {
-	var calls []*call
-	for _, c := range r.calls {
-		calls = append(calls, c)
+// width returns the size of so many bytes of elements, as a partial result or not.
+func (r *run) width(size int64, partial bool) int64 {
+	if partial {
+		return size * int64(r.kernel.Widening)
 	}
-	spec := specFor(r.first, calls...)
+	return size
+}
+
+func (r *run) kind() schedule.Kind { return schedule.Kind(r.first.Kind) }
+
+func (r *run) spec() schedule.Spec {
+	spec := specFor(r.first)
+	if spec.Kind == schedule.AllToAll {
+		spec = specFor(r.first, slices.Collect(maps.Values(r.calls))...)
+	}
 	if r.kernel != nil {
 		spec.Widening = r.kernel.Widening
 	}

@@ -8,17 +8,20 @@ import (
 	"p2pd/internal/vectors"
 )
 
-func TestVersion1IsWrittenAndReadAsItWas(t *testing.T) {
+func TestMessagesMatchTheirVectors(t *testing.T) {
 	call := proto.Call{Kind: 4, Reduction: 1, Root: 3, DType: "int8", Element: 1, Size: 5, Blocks: []int64{6}}
 	for title, want := range map[string]message{
-		"ready":     {kind: kindReady, call: call, balance: 7, counts: []int64{8}, carried: true, payload: []byte("data"), latest: 9},
+		"vote":      {kind: kindVote, vote: vote{call: call, balance: 7, counts: []int64{8}, carried: true, payload: []byte("data"), latest: 9}, settled: 1},
 		"fail":      {kind: kindFail, failure: failure{proto.Aborted, "why"}},
 		"break":     {kind: kindBreak, failure: failure{proto.PeerLost, "why"}},
-		"credit":    {kind: kindCredit, transfer: firstTransfer, chunks: 8},
-		"roll call": {kind: kindRollCall, counts: []int64{3, 4}},
+		"stop":      {kind: kindStop, failure: failure{proto.PeerLost, "why"}},
+		"recorded":  {kind: kindRecorded},
+		"open":      {kind: kindOpen},
+		"roll call": {kind: kindRollCall, vote: vote{counts: []int64{3, 4}}},
+		"counts":    {kind: kindCounts, vote: vote{counts: []int64{3, 4}}},
 	} {
 		want.epoch, want.seq = 1, 2
-		if got, err := parseMessage(vectors.Check(t, "collective "+title, want.append(nil))); err != nil || !reflect.DeepEqual(got, want) {
+		if got, err := parseMessage(vectors.Check(t, "collective "+title, want.Append(nil))); err != nil || !reflect.DeepEqual(got, want) {
 			t.Error(title, got, err)
 		}
 	}

@@ -1,4 +1,4 @@
-// Package daemon wires p2pd's parts together, serves the socket and HTTP, and starts and stops them in order.
+// Package daemon opens a node's ports, wires its parts together, and starts and stops them in order.
 package daemon
 
 import (
@@ -10,13 +10,11 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"p2pd/internal/awake"
-	"p2pd/internal/collective"
 	"p2pd/internal/descriptors"
 	"p2pd/internal/flow"
 	"p2pd/internal/gate"
@@ -25,7 +23,7 @@ import (
 	"p2pd/internal/observe"
 	"p2pd/internal/peer"
 	"p2pd/internal/quiet"
-	"p2pd/internal/transfer"
+	"p2pd/internal/session"
 	"p2pd/internal/weights"
 	"p2pd/link"
 	"p2pd/rendezvous"
@@ -34,92 +32,76 @@ import (
 // farewellTimeout is how long a stopping daemon waits for peers to hear that its ranks are gone.
 const farewellTimeout = time.Second
 
-// tickDelay is short beside any timeout, and long beside a small collective.
-const tickDelay = 50 * time.Millisecond
-
 // Daemon is one running node.
 type Daemon struct {
-	config      Config
-	warnings    *quiet.Logger
+	config   Config
+	warnings *quiet.Logger
+	started  time.Time
+	newKeys  atomic.Pointer[[][]byte] // those of the last SetKeys
+	silent   atomic.Bool              // it has handed everything back, and tells nobody what becomes of it here
+
+	descriptors *descriptors.Reserve
+	socket      *socket
 	links       *link.Endpoint
 	self        *loopback.Bundle
+	flows       *flow.Layer
 	peers       *peer.Exchange
 	cluster     *rendezvous.Cluster
 	store       *weights.Store
-	flows       *flow.Layer
 	observer    *observe.Observer
-	socket      *socket
-	descriptors *descriptors.Reserve
+	sessions    *session.Server
 	http        *http.Server
 	httpAddr    netip.AddrPort
-	greeting    gate.Gate    // clients that have not said hello
-	refused     atomic.Int64 // those that were not welcomed
-	started     time.Time
-	incarnation uint64
-	newKeys     atomic.Pointer[[][]byte] // those of the last SetKeys
 
 	stopping chan struct{}
-	deserted chan struct{}
 	workers  sync.WaitGroup
 	closing  sync.Once
-
-	// mu guards what follows, and the state of every session. Payload bytes never move under it,
-	// and it is never held across a wait. Release it with unlock, which sends what has been queued.
-	mu          sync.Mutex
-	engine      *transfer.Engine
-	collectives *collective.Engine
-	tickDue     bool
-	groups      *rendezvous.Groups
-	known       map[string]rendezvous.Member // the members that the links have been told of, live or lost
-	sessions    map[*session]bool
-	clients     int      // the sessions that have been welcomed
-	regions     int      // what all sessions together may map
-	told        []string // the nodes for which messages are queued
-	unsent      []*outbox
-	bench       *bench // the one that is running, if any
-	benched     uint64
-	scratch     []byte
-	lastID      uint64
-	silent      bool // it has handed everything back, and tells nobody what becomes of it here
 }
 
 // Start returns a daemon that is ready for clients.
-func Start(config Config) (_ *Daemon, err error) {
+func Start(config Config) (*Daemon, error) {
 	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
-	config.Chunks, config.Grace = cmp.Or(config.Chunks, DefaultChunks), cmp.Or(config.Grace, defaultGrace)
-	d := &Daemon{
-		config: config, warnings: quiet.New(config.Log), stopping: make(chan struct{}), deserted: make(chan struct{}),
-		known: map[string]rendezvous.Member{}, sessions: map[*session]bool{},
-		started: time.Now(),
+	config.Chunks = cmp.Or(config.Chunks, DefaultChunks)
+	config.Grace = cmp.Or(config.Grace, defaultGrace)
+
+	d := &Daemon{config: config, warnings: quiet.New(config.Log), started: time.Now(), stopping: make(chan struct{})}
+	d.self = loopback.Start(config.Name, handler{d})
+	d.flows = flow.New(flowNetwork{network{d}}, flow.DefaultLimits, d.incarnation())
+	d.peers = peer.NewExchange(peerNetwork{network{d}})
+	d.observer = observe.New(config.Name, d.peers)
+
+	web, err := d.listen()
+	if err != nil {
+		d.Close()
+		return nil, err
 	}
-	d.incarnation, d.lastID = uint64(d.started.UnixNano()), uint64(d.started.UnixMicro())
-	d.greeting.Limit = maxClients
+	d.serve(web)
+	return d, nil
+}
+
+// incarnation tells this run of the node from earlier ones.
+func (d *Daemon) incarnation() uint64 { return uint64(d.started.UnixNano()) }
+
+// listen opens the socket and the ports, and joins the cluster. It returns the listener for HTTP.
+func (d *Daemon) listen() (net.Listener, error) {
+	config := d.config
 	advertised, err := parseAdvertised(config.Advertise)
-	if err = errors.Join(err, config.Chunks.Validate()); err != nil {
+	err = errors.Join(err, config.Chunks.Validate())
+	if err != nil {
 		return nil, err
 	}
 	d.descriptors, err = descriptors.Hold(config.Log)
 	if err != nil {
 		return nil, err
 	}
-	d.peers = peer.NewExchange(peerNetwork{d})
-	d.observer = observe.New(config.Name, d.peers)
-	d.engine = transfer.New(network{d}, config.Chunks)
-	d.collectives = collective.New(collectiveNetwork{network{d}}, d.observer.Tracker, d.offload)
-	d.groups = d.newGroups()
-	d.self = loopback.Start(config.Name, handler{d})
-	defer func() {
-		if err != nil {
-			d.Close()
-		}
-	}()
 
 	// The socket comes first: it is what tells a second daemon that one is running.
-	if d.socket, err = listenSocket(config); err != nil {
+	d.socket, err = listenSocket(config)
+	if err != nil {
 		return nil, err
 	}
 	d.links, err = link.Listen(link.Config{
-		Node: config.Name, Incarnation: d.incarnation, Keys: config.Keys, Cluster: config.Cluster,
+		Node: config.Name, Incarnation: d.incarnation(), Keys: config.Keys, Cluster: config.Cluster,
 		Bind: config.Bind, Port: config.LinkPort, Interfaces: config.Interfaces, Transports: config.Transports,
 		Links: config.Links, Plaintext: config.Plaintext, Grace: config.Grace, Idle: config.Idle, Log: config.Log,
 		Compress: config.Compress, Trace: d.observer.Recorder.Crossed, Admit: d.descriptors.Check,
@@ -132,7 +114,7 @@ func Start(config Config) (_ *Daemon, err error) {
 		return nil, err
 	}
 	d.cluster, err = rendezvous.Join(rendezvous.Config{
-		Node: config.Name, Incarnation: d.incarnation, Keys: config.Keys, Cluster: config.Cluster,
+		Node: config.Name, Incarnation: d.incarnation(), Keys: config.Keys, Cluster: config.Cluster,
 		Bind: config.Bind, Port: config.GossipPort, Seeds: config.Seeds, Log: config.Log,
 		Addresses: func(gossipPort uint16) ([]rendezvous.Address, error) { return d.addresses(advertised, gossipPort) },
 		Identify: func(ctx context.Context, at rendezvous.Address) (string, uint64, error) {
@@ -142,20 +124,39 @@ func Start(config Config) (_ *Daemon, err error) {
 	if err != nil {
 		return nil, errors.Join(err, web.Close())
 	}
+	return web, nil
+}
+
+// serve makes the parts that clients use, and then lets peers, scrapes and clients in.
+func (d *Daemon) serve(web net.Listener) {
+	config := d.config
 	d.store = d.newStore()
+	d.sessions = session.NewServer(session.Config{
+		Node: config.Name, Incarnation: d.incarnation(), Chunks: config.Chunks,
+		Grace: config.Grace, RestartWait: config.RestartWait, Private: config.Private, Log: config.Log,
+		Flows: d.flows, Network: groupNetwork{network{d}}, Cluster: d.cluster, Store: d.store, Observer: d.observer, Shortage: d.shortage,
+	})
 	d.observer.Start(observe.Subject{
-		Node: observed{d}, Links: d.links, Cluster: d.cluster, Store: d.store,
+		Node: observed{d.sessions, d}, Links: d.links, Cluster: d.cluster, Store: d.store,
 		Compression: config.Compress, Grace: config.Grace,
 	})
 	d.http = d.observer.HTTPServer(d.Healthy, d.ready, config.Log)
+
 	d.links.Start(handler{d})
-	d.learnMembers()
-	d.workers.Go(d.followMembers)
+	known := d.learnMembers(nil)
+	d.workers.Go(func() { d.followMembers(known) })
 	d.workers.Go(d.watchDescriptors)
-	d.workers.Go(d.awaitFirstClient)
 	d.workers.Go(func() { _ = d.http.Serve(web) }) // it ends when Close says so
 	d.workers.Go(func() { gate.AcceptAll(d.socket.listener, d.attach) })
-	return d, nil
+}
+
+func (d *Daemon) attach(accepted net.Conn) {
+	socket, _ := accepted.(*net.UnixConn)
+	if d.socket.admits(socket) {
+		d.sessions.Attach(socket)
+	} else {
+		d.sessions.Refuse(socket)
+	}
 }
 
 func (d *Daemon) listenHTTP() (net.Listener, error) {
@@ -188,150 +189,50 @@ func (d *Daemon) SetKeys(keys [][]byte) error {
 	return d.cluster.SetKeys(keys)
 }
 
+// Deserted is closed when a private daemon has no client left. It is never closed for any other.
+func (d *Daemon) Deserted() <-chan struct{} { return d.sessions.Deserted() }
+
+// Drain is Close for a daemon that will be back: its clients and its peers wait for that, and their groups go on.
+// Operations that have begun get until ctx ends to finish. It returns how many groups had some that did not.
+func (d *Daemon) Drain(ctx context.Context) (unfinished int) {
+	defer d.Close()
+	if d.config.Private || d.config.RestartWait == 0 {
+		return 0
+	}
+	d.socket.listener.Close()
+	return d.sessions.Drain(ctx)
+}
+
 // Close ends clients, then the store, then gossip, then links, and waits for them all. It may be repeated.
-func (d *Daemon) Close() {
-	d.closing.Do(func() {
-		d.mu.Lock()
-		close(d.stopping)
-		for s := range d.sessions {
-			s.interrupt(errStopping)
-		}
-		d.unlock()
-		if d.socket != nil {
-			d.socket.close()
-		}
-		if d.http != nil {
-			d.http.Close()
-		}
-		d.workers.Wait()
-		d.observer.Close()
-		d.peers.Close()
-		if d.cluster != nil {
-			d.store.Close()
-			ctx, cancel := awake.WithTimeout(context.Background(), farewellTimeout)
-			defer cancel()
-			d.links.Drain(ctx)
-			d.cluster.Close()
-		}
-		if d.links != nil {
-			d.links.Close()
-		}
-		d.self.Close()
+func (d *Daemon) Close() { d.closing.Do(d.close) }
+
+// close also undoes a Start that has failed midway.
+func (d *Daemon) close() {
+	serving := d.sessions != nil
+	close(d.stopping)
+	if d.socket != nil {
+		d.socket.close()
+	}
+	if serving {
+		d.http.Close()
+		d.sessions.Close()
+	}
+	d.workers.Wait()
+	d.observer.Close()
+	d.peers.Close()
+
+	if serving {
+		d.store.Close()
+		ctx, cancel := awake.WithTimeout(context.Background(), farewellTimeout)
+		defer cancel()
+		d.links.Drain(ctx)
+		d.cluster.Close()
+	}
+	if d.links != nil {
+		d.links.Close()
+	}
+	d.self.Close()
+	if d.descriptors != nil {
 		d.descriptors.Close()
-	})
-}
-
-func (d *Daemon) stopped() bool { return closed(d.stopping) || closed(d.deserted) }
-
-func closed(signal <-chan struct{}) bool {
-	select {
-	case <-signal:
-		return true
-	default:
-		return false
 	}
-}
-
-// unlock releases mu and writes to peers and clients from this goroutine, which spares a small message one wake-up.
-func (d *Daemon) unlock() {
-	if !d.tickDue && d.collectives.Lagging() {
-		d.tickDue = true
-		d.after(tickDelay, d.tick)
-	}
-	var few [8]*outbox
-	unsent := append(few[:0], d.unsent...)
-	for _, o := range unsent {
-		o.listed = false
-	}
-	clear(d.unsent)
-	d.unsent = d.unsent[:0]
-	var fewNodes [16]string
-	told := append(fewNodes[:0], d.told...)
-	d.told = d.told[:0]
-	d.mu.Unlock()
-	for _, node := range told {
-		d.links.Flush(node)
-	}
-	for _, o := range unsent {
-		o.flush()
-	}
-}
-
-// newID needs d.mu. Numbers start from the time, so that traces take none for one from an earlier run.
-func (d *Daemon) newID() uint64 {
-	d.lastID++
-	return d.lastID
-}
-
-// after runs f under the lock, once the daemon has run for that long.
-func (d *Daemon) after(delay time.Duration, f func()) *awake.Timer {
-	return awake.AfterFunc(delay, func() {
-		d.mu.Lock()
-		defer d.unlock()
-		f()
-	})
-}
-
-func (d *Daemon) tick() {
-	d.tickDue = false
-	d.collectives.Tick()
-}
-
-// offload runs work outside the lock, and then done under it.
-func (d *Daemon) offload(work, done func()) {
-	d.workers.Go(func() {
-		work()
-		d.mu.Lock()
-		defer d.unlock()
-		done()
-	})
-}
-
-func (d *Daemon) followMembers() {
-	for {
-		select {
-		case <-d.stopping:
-			return
-		case <-d.cluster.Changed():
-			d.learnMembers()
-		}
-	}
-}
-
-// learnMembers passes what gossip knows to the links and the groups. Lost nodes stay reachable:
-// gossip may have lost a node that links have not.
-func (d *Daemon) learnMembers() {
-	live, lost := d.cluster.Members()
-	if len(live)+len(lost) > 1 {
-		if err := d.socket.notePeers(); err != nil {
-			d.config.Log.Warn("after a restart, this node may answer for the store before it has met the others", "cause", err)
-		}
-	}
-
-	d.mu.Lock()
-	defer d.unlock()
-	before := d.known
-	d.known = map[string]rendezvous.Member{}
-	for _, m := range slices.Concat(live, lost) {
-		d.known[m.Name] = m
-		var addresses []netip.AddrPort
-		for _, a := range m.Addresses {
-			addresses = append(addresses, a.Link())
-		}
-		if m.Name == d.config.Name {
-			d.links.Advertise(addresses)
-			continue
-		}
-		old, seen := before[m.Name]
-		if !seen || !slices.Equal(old.Addresses, m.Addresses) {
-			d.links.SetPeer(m.Name, addresses)
-		}
-	}
-	for name := range before {
-		if _, still := d.known[name]; !still {
-			d.links.Forget(name)
-		}
-	}
-	d.groups.SetMembers(awake.Now(), live, lost)
-	d.store.MembersChanged()
 }

@@ -7,12 +7,8 @@ import (
 	"time"
 )
 
-const (
-	// shortageInterval is within the time that a probe, a dialler or a client that reconnects waits for its answer.
-	shortageInterval = 500 * time.Millisecond
-	// shortageHelloTimeout keeps a silent connection from holding a descriptor that is needed to tell others.
-	shortageHelloTimeout = 200 * time.Millisecond
-)
+// shortageInterval is within the time that a probe, a dialler or a client that reconnects waits for its answer.
+const shortageInterval = 500 * time.Millisecond
 
 // shortage returns an error while the daemon is out of file descriptors.
 func (d *Daemon) shortage() error {

@@ -46,7 +46,7 @@ func (c *rawClient) write(frame interface{ Append([]byte) []byte }, files ...*os
 }
 
 func (c *rawClient) hello() *rawClient {
-	return c.write(proto.Hello{Magic: proto.Magic, MinVersion: 1, MaxVersion: 1})
+	return c.write(proto.Hello{Magic: proto.Magic, MinVersion: proto.MinVersion, MaxVersion: proto.MaxVersion})
 }
 
 func (c *rawClient) join() *rawClient {
@@ -92,8 +92,8 @@ func TestAClientThatMisbehavesIsToldWhyAndHarmsNoOther(t *testing.T) {
 		"outside the limit":          func(c *rawClient) { c.write(junk("GET / HTTP/1.1\r\n\r\n")) },
 		"not p2pd's protocol":        func(c *rawClient) { c.write(proto.Leave{}) },
 		"no hello within":            func(c *rawClient) { c.write(junk("\x10\x00")) },
-		"7 to 9, and the daemon 1":   func(c *rawClient) { c.write(proto.Hello{Magic: proto.Magic, MinVersion: 7, MaxVersion: 9}) },
-		"is not a pidfd":             func(c *rawClient) { c.write(proto.Hello{Magic: proto.Magic, MinVersion: 1, MaxVersion: 1}, good) },
+		"7 to 9, and the daemon 2 to 2: upgrade the daemon":   func(c *rawClient) { c.write(proto.Hello{Magic: proto.Magic, MinVersion: 7, MaxVersion: 9}) },
+		"is not a pidfd":             func(c *rawClient) { c.write(proto.Hello{Magic: proto.Magic, MinVersion: proto.MinVersion, MaxVersion: proto.MaxVersion}, good) },
 		"unknown frame":              func(c *rawClient) { c.hello().write(proto.Arrived{}) },
 		"truncated":                  func(c *rawClient) { c.hello().write(junk("\x01\x00\x00\x00\x06")) },
 		"without its descriptor":     func(c *rawClient) { c.hello().write(region) },
@@ -140,10 +140,10 @@ func TestStagingIsUsedOnlyAsFarAsItsClientHasAllocatedIt(t *testing.T) {
 	c.write(proto.Send{Op: 2, Group: 1, Seq: 1, Size: size, Place: staged}).write(proto.Recv{Op: 3, Group: 1}).await(proto.KindMatched)
 	c.write(proto.Accept{Op: 3, Place: staged})
 	for range 4 {
-		var f proto.Copy
-		r := wire.NewReader([]byte(c.await(proto.KindCopy)))
+		var f proto.Stage
+		r := wire.NewReader([]byte(c.await(proto.KindStage)))
 		f.Parse(&r)
-		c.write(proto.Copied{Op: f.Op, Offset: f.Offset})
+		c.write(proto.Copied{Op: f.Op, Ticket: f.Ticket})
 	}
 	c.write(proto.Status{Op: 4}).await(proto.KindDone)
 	for _, file := range files {

@@ -62,6 +62,7 @@ type Listener interface {
 // Layer is one node's flows. Its methods take the links' events, and are safe for concurrent use.
 type Layer struct {
 	network  Network
+	limits   Limits
 	handlers [users]func(Message) error
 	peers    sync.Map // of *peer, by name
 	lastFlow atomic.Uint64
@@ -69,8 +70,8 @@ type Layer struct {
 }
 
 // New returns a layer with no flows. first must be above the number of any flow of an earlier run of this node.
-func New(network Network, first uint64) *Layer {
-	l := &Layer{network: network, spare: budget{limit: MaxSpare}}
+func New(network Network, limits Limits, first uint64) *Layer {
+	l := &Layer{network: network, limits: limits, spare: budget{limit: limits.Spare}}
 	l.lastFlow.Store(first &^ 1)
 	return l
 }

@@ -1,25 +1,29 @@
 package flow
 
+// Limits is the sizes, in bytes, by which a layer paces its flows. A simulation scales them down with its payloads.
+type Limits struct {
+	// Spare bounds a node's spare buffers, and OwnerSpare those of one client or one group.
+	// UnannouncedSpare bounds those of one peer's chunks that have overtaken their offers.
+	Spare, OwnerSpare, UnannouncedSpare int64
+
+	// A pipe may always have MinWindow under way, so that many small messages overlap, and never more than MaxWindow.
+	MinWindow, MaxWindow int64
+	// MaxEarly bounds what one pipe sends for messages that have not been matched.
+	MaxEarly int64
+
+	// A receiver sends credit for CreditBatch at a time, which must be the same on all nodes. It holds credit back while
+	// its client has MaxUndrained to copy out, so that on a LAN the sender's whole window still fits in staging.
+	CreditBatch, MaxUndrained int64
+}
+
+// DefaultLimits is those of a daemon. MaxWindow is twice what 17 Gbit/s hold on a path of 60 ms.
+var DefaultLimits = Limits{
+	Spare: 512 << 20, OwnerSpare: 256 << 20, UnannouncedSpare: 32 << 20,
+	MinWindow: 4 << 20, MaxWindow: 256 << 20, MaxEarly: 16 << 20,
+	CreditBatch: 4 << 20, MaxUndrained: 8 << 20,
+}
+
 const (
-	// MaxSpare bounds a node's spare buffers, and maxOwnerSpare those of one client or one group.
-	MaxSpare      = 512 << 20
-	maxOwnerSpare = 256 << 20
-	// maxUnannounced bounds the spare buffers of chunks that have overtaken their offers, for each peer.
-	maxUnannounced = 32 << 20
-
-	// A pipe may always have minWindow under way, so that many small messages overlap.
-	// maxWindow is twice what 17 Gbit/s hold on a path of 60 ms.
-	minWindow = 4 << 20
-	maxWindow = 256 << 20
-
-	// maxEarly bounds what one pipe sends for messages that have not been matched.
-	maxEarly = 16 << 20
-
-	// A receiver sends credit for creditBatch at a time. It holds credit back while its client has maxUndrained to copy out,
-	// so that the sender's whole window still fits in staging on a LAN.
-	creditBatch  = 4 << 20
-	maxUndrained = 8 << 20
-
 	// minWeight is the least that a chunk counts for in a window, since it takes a page of staging.
 	minWeight = 4 << 10
 

@@ -30,7 +30,7 @@ type Owner struct {
 
 // NewOwner returns an owner with no flows.
 func (l *Layer) NewOwner() *Owner {
-	return &Owner{layer: l, spare: budget{limit: maxOwnerSpare, parent: &l.spare}}
+	return &Owner{layer: l, spare: budget{limit: l.limits.OwnerSpare, parent: &l.spare}}
 }
 
 // Lock takes the lock.

@@ -30,7 +30,7 @@ func (l *Layer) peer(node string) *peer {
 	entry, found := l.peers.Load(node)
 	if !found {
 		entry, _ = l.peers.LoadOrStore(node, &peer{
-			name: node, network: l.network, spare: budget{limit: maxUnannounced, parent: &l.spare},
+			name: node, network: l.network, spare: budget{limit: l.limits.UnannouncedSpare, parent: &l.spare},
 			ins: map[uint64]*In{}, outs: map[uint64]*Out{}, unannounced: map[uint64]arrivals{},
 		})
 	}

@@ -32,7 +32,7 @@ type ReceivePipe struct {
 // NewReceivePipe returns a pipe with no payloads.
 func (s *Staging) NewReceivePipe() *ReceivePipe {
 	p := &ReceivePipe{}
-	p.share = share{staging: s, retry: p.pump}
+	p.share = s.newShare(p.pump)
 	return p
 }
 
@@ -115,7 +115,7 @@ func (p *ReceivePipe) pump() {
 			break
 		}
 	}
-	if p.uncreditedBytes >= creditBatch && p.undrainedBytes <= maxUndrained {
+	if p.uncreditedBytes >= p.limits.CreditBatch && p.undrainedBytes <= p.limits.MaxUndrained {
 		p.credit()
 	}
 }

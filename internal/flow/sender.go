@@ -41,8 +41,9 @@ type repeat struct {
 
 // NewSendPipe returns a pipe to a node. The links give each group an equal part of their time.
 func (s *Staging) NewSendPipe(node string, group uint64) *SendPipe {
-	p := &SendPipe{node: node, group: group, window: minWindow}
-	p.share = share{staging: s, retry: p.pump}
+	p := &SendPipe{node: node, group: group}
+	p.share = s.newShare(p.pump)
+	p.window = p.limits.MinWindow
 	return p
 }
 
@@ -118,7 +119,7 @@ func (p *SendPipe) path() Path { return p.staging.owner.layer.network }
 // measure makes the window follow the path.
 func (p *SendPipe) measure(s *Sender) {
 	chunkSize := s.payload.Size / max(s.payload.Count, 1)
-	p.window = min(max(p.path().Window(p.node, chunkSize), minWindow), maxWindow)
+	p.window = min(max(p.path().Window(p.node, chunkSize), p.limits.MinWindow), p.limits.MaxWindow)
 }
 
 // pump begins every chunk for which there is room.
@@ -147,7 +148,7 @@ func (p *SendPipe) pumpAccepted() {
 			p.accepted.Pop()
 			continue
 		}
-		if p.underWay >= p.window || p.aheadBytes >= p.window+creditBatch || !s.beginNext() {
+		if p.underWay >= p.window || p.aheadBytes >= p.window+p.limits.CreditBatch || !s.beginNext() {
 			return
 		}
 		p.accepted.Push(p.accepted.Pop())
@@ -170,7 +171,7 @@ func (p *SendPipe) pumpEarly() {
 
 // mayGoEarly allows what the path holds until the receiver's answer is back.
 func (p *SendPipe) mayGoEarly() bool {
-	return p.earlyBytes < minWindow || p.earlyBytes < min(p.path().InFlight(p.node), maxEarly)
+	return p.earlyBytes < p.limits.MinWindow || p.earlyBytes < min(p.path().InFlight(p.node), p.limits.MaxEarly)
 }
 
 func (s *Sender) beginNext() bool {
@@ -226,7 +227,7 @@ func (s *Sender) Copied(ticket int64) {
 // spill moves a chunk from staging to a spare buffer, if the pipe's share of staging is less than its path holds.
 func (s *Sender) spill(index int64) bool {
 	p := s.pipe
-	if !p.starved || p.held >= max(minWindow, p.path().InFlight(p.node)) {
+	if !p.starved || p.held >= max(p.limits.MinWindow, p.path().InFlight(p.node)) {
 		return false
 	}
 	slot := s.chunks[index].slot
@@ -246,7 +247,7 @@ func (s *Sender) put(index int64) {
 	c.Share = p.group
 	c.Behind = s.payload.Size - s.payload.offsetOf(index+1)
 	// While the window has room to spare, the outcome is receipt enough.
-	c.Prompt = p.starved || p.underWay+c.Behind > minWindow/2
+	c.Prompt = p.starved || p.underWay+c.Behind > p.limits.MinWindow/2
 	s.events.Started()
 	s.out.Put(index, c)
 }

@@ -105,10 +105,15 @@ func NewStaging(owner *Owner) *Staging { return &Staging{owner: owner} }
 // share is one pipe's part of a client's staging.
 type share struct {
 	staging *Staging
+	limits  *Limits
 	held    int64
 	starved bool
 	// retry is called when slots have been freed after take had failed.
 	retry func()
+}
+
+func (s *Staging) newShare(retry func()) share {
+	return share{staging: s, limits: &s.owner.layer.limits, retry: retry}
 }
 
 // take gives a pipe one slot whenever there is one. It gives more only out of what is free beyond a quarter of the pool, and

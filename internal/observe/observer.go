@@ -5,6 +5,7 @@
 //	timeouts.go  adds the result to the error of an operation that has timed out
 //	metrics.go   counts operations, and samples the rest at each scrape; http.go serves that and the probes
 //	doctor.go    runs the checks of package doctor on a running node
+//	bench.go     measures the links to another node
 //
 // It changes nothing that it observes. The data path calls only the [trace.Tracker], [Observer.Count], the recorder's
 // Crossed and [Timeouts.Hold]. None of them takes a lock that spans the node, unless a profile is being recorded.
@@ -116,6 +117,7 @@ type Observer struct {
 	collector *metrics.Collector
 	subject   Subject
 	examining atomic.Bool
+	benching  atomic.Bool
 }
 
 // New returns the observer of the named node.

@@ -43,8 +43,9 @@ type Abstain struct {
 	Reason     string
 }
 
-// Stage asks the client to move Length bytes from Offset in a collective's input to Slot in its work area,
-// or if Drain is set, from there to Offset in its output.
+// Stage asks the client to move Length bytes from Offset in an operation's input to Slot, or if Drain is set, from there
+// to Offset in its output. The slot is in a collective's work area, or in the staging of a message's direction.
+// The same bytes may be asked for again, under another Ticket.
 type Stage struct {
 	Op                           uint64
 	Ticket, Offset, Length, Slot int64

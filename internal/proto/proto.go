@@ -1,5 +1,5 @@
 // Package proto is the protocol between a client and its daemon, as docs/socket-protocol.md describes it.
-// python/src/p2pd/_wire.py is its twin, and testdata/socket-v1.json holds the two together.
+// python/src/p2pd/_wire.py is its twin, and testdata/socket-v2.json holds the two together.
 package proto
 
 import (
@@ -11,7 +11,7 @@ import (
 
 // The versions that this build speaks, and the word that opens a Hello.
 const (
-	MinVersion, MaxVersion = 1, 1
+	MinVersion, MaxVersion = 2, 2
 	Magic                  = "p2pd"
 )
 
@@ -124,7 +124,7 @@ const (
 	KindFatal
 	KindDone
 	KindMatched
-	KindCopy
+	_
 	KindArrived
 	KindStage
 	KindResult

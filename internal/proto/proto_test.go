@@ -19,9 +19,9 @@ type frame interface {
 	Parse(*wire.Reader)
 }
 
-// examples are the frames of testdata/socket-v1.json, which the Python tests read too.
+// examples are the frames of testdata/socket-v2.json, which the Python tests read too.
 var examples = map[string]frame{
-	"hello":       &Hello{Magic, 1, 1},
+	"hello":       &Hello{Magic, 2, 2},
 	"map":         &Map{3, 1 << 33, UseRecvStaging},
 	"unmap":       &Unmap{3},
 	"join":        &Join{1, 2, 4, []byte("0123456789abcdef"), "jöb", "secret"},
@@ -55,7 +55,6 @@ var examples = map[string]frame{
 	"fatal":       &Fatal{"why"},
 	"done":        &Done{5, PeerLost, "why"},
 	"matched":     &Matched{6, 2, 9, 4, true, []byte("meta"), []byte("data")},
-	"copy":        &Copy{6, 1 << 32, 1 << 20, 16384},
 	"arrived":     &Arrived{6},
 }
 
@@ -63,7 +62,7 @@ func blank(like frame) frame { return reflect.New(reflect.TypeOf(like).Elem()).I
 
 func TestFramesMatchTheSharedVectors(t *testing.T) {
 	var vectors map[string]string
-	text, err := os.ReadFile("../../testdata/socket-v1.json")
+	text, err := os.ReadFile("../../testdata/socket-v2.json")
 	if err = errors.Join(err, json.Unmarshal(text, &vectors)); err != nil || len(vectors) != len(examples) {
 		t.Fatalf("%d vectors: %v", len(vectors), err)
 	}

@@ -32,13 +32,6 @@ type Matched struct {
 	Meta, Data []byte
 }
 
-// Copy asks the client to move Length bytes between Offset in the payload and Slot in staging:
-// into staging for a send, and out of it for a receive.
-type Copy struct {
-	Op                   uint64
-	Offset, Length, Slot int64
-}
-
 // Arrived says that every byte of a receive has been handed over, and that the daemon has let go of its memory.
 type Arrived struct{ Op uint64 }
 
@@ -65,12 +58,6 @@ func (f Matched) Append(to []byte) []byte {
 func (f *Matched) Parse(r *wire.Reader) {
 	*f = Matched{r.U64(), r.Int(), r.U64(), r.I64(), r.Bool(), r.Bytes(), r.Bytes()}
 }
-
-func (f Copy) Append(to []byte) []byte {
-	return finish(to, begin(to, KindCopy).U64(f.Op).I64(f.Offset).I64(f.Length).I64(f.Slot))
-}
-
-func (f *Copy) Parse(r *wire.Reader) { *f = Copy{r.U64(), r.I64(), r.I64(), r.I64()} }
 
 func (f Arrived) Append(to []byte) []byte { return finish(to, begin(to, KindArrived).U64(f.Op)) }
 

@@ -81,10 +81,10 @@ type Accept struct {
 	Place Place
 }
 
-// Copied answers Copy, and with its Ticket as the Offset, Stage.
+// Copied answers Stage.
 type Copied struct {
 	Op     uint64
-	Offset int64
+	Ticket int64
 }
 
 // Delivered says that the receiving client has every byte. It completes both the receive and the send.
@@ -173,7 +173,7 @@ func (f Accept) Append(to []byte) []byte {
 func (f *Accept) Parse(r *wire.Reader) { *f = Accept{r.U64(), parsePlace(r)} }
 
 func (f Copied) Append(to []byte) []byte {
-	return finish(to, begin(to, KindCopied).U64(f.Op).I64(f.Offset))
+	return finish(to, begin(to, KindCopied).U64(f.Op).I64(f.Ticket))
 }
 
 func (f *Copied) Parse(r *wire.Reader) { *f = Copied{r.U64(), r.I64()} }

@@ -9,6 +9,9 @@ type Scanner struct {
 	buf, unread []byte
 }
 
+// HasMore reports whether bytes of a further frame have been read.
+func (s *Scanner) HasMore() bool { return len(s.unread) > 0 }
+
 // Next returns the next frame. Its body is valid until the following call.
 func (s *Scanner) Next() (Kind, []byte, error) {
 	for {

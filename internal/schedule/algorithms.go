@@ -2,9 +2,9 @@ package schedule
 
 import "math/bits"
 
-// Eager plans a collective whose payloads ride with the agreement. Level 0 makes them, one for each node,
+// Carried plans a collective whose payloads ride with the agreement. Level 0 makes them, one for each node,
 // this one included, and level 1 uses them. Every node folds the same payloads in the same order.
-func Eager(spec Spec, placement *Placement, node int) Plan {
+func Carried(spec Spec, placement *Placement, node int) Plan {
 	p := planner{Spec: spec, Placement: placement, node: node, nodes: len(placement.Ranks)}
 	blocks := p.blocks()
 	nodesOf := func(rank int) (ends []End) {

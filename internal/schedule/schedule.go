@@ -92,12 +92,25 @@ func (s Spec) block(rank int) int64 {
 	return s.Size
 }
 
+// Whole returns the size of the tensor, or of all ranks' blocks end to end.
+func (s Spec) Whole(ranks int) int64 {
+	if s.Kind.Blocked() {
+		return s.Offset(ranks)
+	}
+	return s.Size
+}
+
+// Offset returns where a rank's block starts among all.
+func (s Spec) Offset(rank int) int64 {
+	if s.Blocks != nil {
+		return sum(s.Blocks[:rank])
+	}
+	return s.Size * int64(rank)
+}
+
 // Buffers returns the sizes of a rank's input and output.
 func (s Spec) Buffers(rank, ranks int) (in, out int64) {
-	own, all := s.block(rank), s.Size*int64(ranks)
-	if s.Blocks != nil {
-		all = sum(s.Blocks)
-	}
+	own, all := s.block(rank), s.Whole(ranks)
 	ifRoot := func(size int64) int64 {
 		if rank == s.Root {
 			return size

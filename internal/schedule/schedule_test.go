@@ -201,7 +201,7 @@ func TestEveryCollectiveIsRightForAnyPlacementAndSizes(t *testing.T) {
 		}
 		t.Run(fmt.Sprint(seed, spec.Kind), func(t *testing.T) {
 			bulk(t, spec, p)
-			eager := simulate(t, spec, p, func(node int) Plan { return Eager(spec, p, node) })
+			eager := simulate(t, spec, p, func(node int) Plan { return Carried(spec, p, node) })
 			if eager.check(t, spec); eager.hops > 1 {
 				t.Fatalf("an eager plan took %d hops", eager.hops)
 			}

@@ -8,6 +8,8 @@ import (
 	"unsafe"
 
 	"p2pd/chunk"
+	"p2pd/internal/collective"
+	"p2pd/internal/flow"
 	"p2pd/internal/proto"
 	"p2pd/internal/region"
 	"p2pd/internal/trace"
@@ -22,7 +24,9 @@ type client struct {
 	rank     int
 	up, down pipe
 	staging  [2][]byte // for sends, and for receives
+	work     []byte
 	ops      []*op
+	called   uint64 // collectives
 	sent     map[int]uint64
 	dead     bool // the process
 	detached bool // the daemon has noticed
@@ -31,6 +35,8 @@ type client struct {
 	regions *region.Table
 	claimed *rendezvous.Rank
 	place   *transfer.Rank
+	calls   *collective.Session
+	part    *collective.Rank
 	stream  *trace.Stream
 	formed  bool
 }
@@ -45,6 +51,7 @@ type op struct {
 	where  proto.Where
 	buffer []byte
 	data   []byte // what a send must deliver
+	call   *call  // if it is a collective, whose input is buffer
 
 	matched   *op // a receive's send
 	cancelled bool
@@ -57,8 +64,13 @@ func (o *op) String() string {
 	return fmt.Sprintf("op %d of rank %d (send %v, peer %d, tag %d, %d bytes, %v)", o.id, o.client.rank, o.isSend, o.peer, o.tag, len(o.buffer), o.code)
 }
 
-// stagings are reused, since clearing them would take longer than a run.
-var stagings [maxRanks][2][chunk.MaxSize]byte
+// These are reused, since clearing them would take longer than a run.
+var (
+	stagings  [maxRanks][2][chunk.MaxSize]byte
+	workAreas [maxRanks][proto.WorkSize]byte
+)
+
+const workRegion = 1 << 33
 
 func (w *world) addClient(rank, size int) {
 	jitter := 10 * time.Microsecond << w.IntN(10)
@@ -66,9 +78,15 @@ func (w *world) addClient(rank, size int) {
 	c.up, c.down = pipe{world: w, jitter: jitter}, pipe{world: w, jitter: jitter}
 	c.regions = region.NewTable(math.MaxInt)
 	c.session = c.node.engine.Attach(c, c.regions)
+	c.calls = c.node.collectives.Attach(c, c.regions)
+	c.work = workAreas[rank][:]
+	w.must(c.regions.Map(proto.Map{Region: workRegion, Use: proto.UseWork}, c.work, nil))
 	for i, use := range []proto.Use{proto.UseSendStaging, proto.UseRecvStaging} {
 		c.staging[i] = stagings[rank][i][:]
 		w.must(c.regions.Map(proto.Map{Region: 1<<32 + uint64(use), Use: use}, c.staging[i], nil))
+		if w.oneIn(2) { // so little is allocated that pipes compete for it
+			c.regions.Staging(use).Limit(w.limits.Max * (1 + w.Int64N(6)))
+		}
 	}
 	w.clients = append(w.clients, c)
 	w.after(w.within(5*time.Millisecond), func() {
@@ -80,18 +98,14 @@ func (w *world) addClient(rank, size int) {
 
 func (c *client) Placed(epoch uint64, nodes []string) rendezvous.DataPath {
 	c.stream = trace.Counting().Open(trace.Track{Group: "job", Epoch: epoch, Rank: c.rank})
-	c.place = c.session.Open(c.stream, nodes)
-	return rendezvous.DataPath{Messages: c.place, Collectives: noCollectives{}}
+	c.place = c.session.Open(c.stream, nodes, func(int, string) {})
+	c.part = c.calls.Open(c.stream, nodes)
+	return rendezvous.DataPath{Messages: c.place, Collectives: c.part}
 }
 func (c *client) Unplaced()               { c.world.violate("nobody dropped out, but rank %d was unplaced", c.rank) }
 func (c *client) Refused(reason string)   { c.world.violate("rank %d was refused: %s", c.rank, reason) }
 func (c *client) Formed(uint64)           { c.formed = true }
 func (*client) Gone(rendezvous.Departure) {}
-
-// noCollectives serves a group whose nodes never restart, which is only told of departures.
-type noCollectives struct{ rendezvous.Collectives }
-
-func (noCollectives) Gone(int, string) {}
 
 // ask sends the daemon a frame, and hear is the reverse.
 func (c *client) ask(act func() error) { c.up.carry(0, func() { c.world.must(act()) }) }
@@ -136,7 +150,8 @@ func (c *client) cancel(o *op) {
 	}
 	o.cancelled = true
 	c.ask(func() error {
-		waiting := c.session.Cancel(proto.Cancel{Op: o.id, Code: proto.Cancelled})
+		f := proto.Cancel{Op: o.id, Code: proto.Cancelled}
+		waiting := !c.calls.Cancel(f) && c.session.Cancel(f)
 		if waiting && c.world.oneIn(8) { // as if the receiver were out of reach
 			o.abandoned = true
 			c.world.after(c.world.within(time.Millisecond), func() { c.session.Abandon(o.id) })
@@ -152,6 +167,7 @@ func (c *client) die() {
 	c.dead = true
 	c.ask(func() error {
 		c.place.Close("")
+		c.part.Close("", "died")
 		c.claimed.Leave(c.world.now, "died", false)
 		c.session.Detach()
 		c.detached = true
@@ -177,15 +193,29 @@ func (c *client) Matched(f proto.Matched) {
 	})
 }
 
-func (c *client) Copy(f proto.Copy) {
+func (*client) Flush() {}
+
+func (c *client) Stage(f proto.Stage) flow.Writer {
 	c.hear(f.Op, func(o *op) {
-		if part := o.buffer[f.Offset:][:f.Length]; o.isSend {
-			copy(c.staging[0][f.Slot:], part)
-		} else {
-			copy(part, c.staging[1][f.Slot:])
+		switch {
+		case o.call != nil && f.Drain:
+			copy(o.call.out[f.Offset:], c.work[f.Slot:][:f.Length])
+		case o.call != nil:
+			copy(c.work[f.Slot:][:f.Length], o.buffer[f.Offset:])
+		case f.Drain:
+			copy(o.buffer[f.Offset:], c.staging[1][f.Slot:][:f.Length])
+		default:
+			copy(c.staging[0][f.Slot:][:f.Length], o.buffer[f.Offset:])
 		}
-		c.ask(func() error { c.session.Copied(proto.Copied{Op: f.Op, Offset: f.Offset}); return nil })
+		c.ask(func() error {
+			copied := proto.Copied{Op: f.Op, Ticket: f.Ticket}
+			if !c.calls.Copied(copied) {
+				c.session.Copied(copied)
+			}
+			return nil
+		})
 	})
+	return c
 }
 
 func (*client) Behind() bool { return false }
@@ -204,6 +234,9 @@ func (c *client) Done(f proto.Done) {
 	c.hear(f.Op, func(o *op) {
 		if o.done, o.code = true, f.Code; o.isSend && f.Code == proto.OK && c.world.receiveOf(o) == nil {
 			c.world.violate("%v completed before its receive", o)
+		}
+		if o.call != nil && f.Code == proto.OK {
+			c.world.checkResult(o)
 		}
 	})
 }
@@ -224,11 +257,11 @@ func (w *world) touch(memory []byte) {
 		return uintptr(unsafe.Pointer(unsafe.SliceData(memory)))-uintptr(unsafe.Pointer(unsafe.SliceData(outer))) < uintptr(len(outer))
 	}
 	for _, c := range w.clients {
-		if c.detached && (holds(c.staging[0]) || holds(c.staging[1])) {
+		if c.detached && (holds(c.staging[0]) || holds(c.staging[1]) || holds(c.work)) {
 			w.violate("a link touched the staging of rank %d, which is gone", c.rank)
 		}
 		for _, o := range c.ops {
-			if (o.done || c.detached) && len(memory) > 0 && holds(o.buffer) {
+			if (o.done || c.detached) && len(memory) > 0 && (holds(o.buffer) || o.call != nil && holds(o.call.out)) {
 				w.violate("a link touched the buffer of %v after it had ended", o)
 			}
 		}

@@ -161,15 +161,20 @@ func (l *dataLink) write() {
 	}
 	duration := l.perKiB * time.Duration(1+half>>10)
 	var memory []byte
-	var begun bool
+	var begun, wanted bool
 	first := take(attempt.Data[:half])
 	l.forward.carry(duration, func() {
 		if l.cut = l.cut || l.closed && w.oneIn(2); l.cut {
 			return
 		}
 		var err error
+		far := l.bundle.far
+		if !far.landing.Expects(attempt.Key) {
+			wanted = far.node.flows.Arriving(l.bundle.node.name, attempt.Key, len(attempt.Data))
+			w.seen["chunk ahead of its memory"]++
+		}
 		l.reader.revoked, begun = false, true
-		memory, err = l.bundle.far.landing.Begin(&l.reader, attempt.Key, attempt.Number, len(attempt.Data))
+		memory, err = far.landing.Begin(&l.reader, attempt.Key, attempt.Number, len(attempt.Data))
 		w.must(err)
 		l.land(memory, 0, first)
 	})
@@ -177,7 +182,7 @@ func (l *dataLink) write() {
 		second := take(attempt.Data[half:])
 		l.forward.carry(duration, func() {
 			if l.cut = l.cut || l.closed && w.oneIn(2); begun {
-				l.finish(attempt.Key, !l.cut && l.land(memory, half, second) && whole)
+				l.finish(attempt.Key, !l.cut && l.land(memory, half, second) && whole, wanted)
 			}
 		})
 		l.write()
@@ -196,42 +201,52 @@ func (l *dataLink) land(memory []byte, at int, part []byte) bool {
 	return true
 }
 
-func (l *dataLink) finish(key stripe.Key, intact bool) {
+func (l *dataLink) finish(key stripe.Key, intact, wanted bool) {
 	w, b := l.world, l.bundle
 	landed, settled := b.far.landing.End(&l.reader, key, intact)
 	if landed {
-		b.far.node.engine.Landed(key)
+		b.far.node.flows.Landed(b.node.name, key)
 	}
 	l.back.carry(0, func() {
 		if l.closed {
 			return
 		}
 		outcome := stripe.Missed
-		if settled {
+		switch {
+		case settled && wanted && !landed:
+			outcome = stripe.Refused
+		case settled:
 			outcome = stripe.Settled
 		}
-		key, sent, err := b.scheduler.Receipt(w.now, l.lane, outcome)
-		if w.must(err); sent {
-			b.node.engine.Sent(b.far.node.name, key)
+		key, over, err := b.scheduler.Receipt(w.now, l.lane, outcome)
+		w.must(err)
+		switch {
+		case over && outcome == stripe.Refused:
+			w.seen["refused chunk"]++
+			b.node.flows.Refused(b.far.node.name, key)
+		case over:
+			b.node.flows.Sent(b.far.node.name, key)
 		}
 	})
 }
 
-type engineNetwork struct{ *node }
+type flowNetwork struct{ *node }
 
-func (n engineNetwork) Send(to string, msg []byte)               { n.bundles[to].send(forTransfers, msg) }
-func (n engineNetwork) Recall(to string, key stripe.Key)         { n.bundles[to].scheduler.Recall(key) }
-func (n engineNetwork) Expect(to string, k stripe.Key, m []byte) { n.bundles[to].landing.Expect(k, m) }
-func (n engineNetwork) Revoke(to string, key stripe.Key)         { n.bundles[to].landing.Revoke(key) }
-func (n engineNetwork) Width(to string) int                      { return len(n.bundles[to].links) }
-func (engineNetwork) Backlog(string) int                         { return 0 }
-func (engineNetwork) Unreachable(string) error                   { return nil }
+func (n flowNetwork) Send(to string, msg []byte)               { n.bundles[to].send(msg[0], msg[1:]) }
+func (flowNetwork) Flush(string)                               {}
+func (n flowNetwork) InFlight(string) int64                    { return n.world.flowLimits.MinWindow * n.world.Int64N(4) }
+func (n flowNetwork) Recall(to string, key stripe.Key)         { n.bundles[to].scheduler.Recall(key) }
+func (n flowNetwork) Expect(to string, k stripe.Key, m []byte) { n.bundles[to].landing.Expect(k, m) }
+func (n flowNetwork) Revoke(to string, key stripe.Key)         { n.bundles[to].landing.Revoke(key) }
+func (n flowNetwork) Width(to string) int                      { return len(n.bundles[to].links) }
+func (flowNetwork) Backlog(string) int                         { return 0 }
+func (flowNetwork) Unreachable(string) error                   { return nil }
 
-func (n engineNetwork) Appetite(to string, size int64) int64 {
+func (n flowNetwork) Window(to string, size int64) int64 {
 	return n.bundles[to].scheduler.Window(n.Width(to), size)
 }
 
-func (n engineNetwork) Put(to string, c stripe.Chunk) {
+func (n flowNetwork) Put(to string, c stripe.Chunk) {
 	n.bundles[to].scheduler.Put(n.world.now, c)
 	n.bundles[to].tick()
 }

@@ -4,11 +4,14 @@ import (
 	"flag"
 	"maps"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
 	"p2pd/chunk"
+	"p2pd/internal/flow"
 	"p2pd/internal/proto"
+	"p2pd/internal/region"
 )
 
 var (
@@ -31,7 +34,9 @@ func simulate(seed uint64, ignoreEvictions bool) *world {
 	w := &world{Rand: rand.New(rand.NewPCG(seed, 0)), now: time.Unix(1e9, 0), seen: map[string]int{}, ignoreEvictions: ignoreEvictions}
 	w.limits = chunk.Limits{Min: 4 << 10, Max: 16 << 10}
 	messages, largest := 4+w.IntN(20), 200<<10
+	w.flowLimits = w.scaledFlowLimits()
 	if w.oneIn(50) { // more than staging holds
+		w.flowLimits = flow.DefaultLimits
 		w.limits, messages, largest = chunk.Limits{Min: 256 << 10, Max: 1 << 20}, 4, 12<<20
 	}
 	w.addNodes(1 + w.IntN(3))
@@ -51,6 +56,7 @@ func simulate(seed uint64, ignoreEvictions bool) *world {
 	for range messages {
 		w.planMessage(largest, calm)
 	}
+	w.planCollectives(calm)
 	w.planLinkFaults()
 	if !calm && w.oneIn(3) {
 		w.after(w.within(period), w.clients[w.IntN(len(w.clients))].die)
@@ -66,6 +72,16 @@ func simulate(seed uint64, ignoreEvictions bool) *world {
 	w.checkOutcomes()
 	w.checkNothingIsLeft()
 	return w
+}
+
+// scaledFlowLimits makes windows, credit and spare buffers run out with small payloads.
+func (w *world) scaledFlowLimits() flow.Limits {
+	chunks := func(most int64) int64 { return w.limits.Max * w.Int64N(most) }
+	return flow.Limits{
+		Spare: chunks(40), OwnerSpare: chunks(12), UnannouncedSpare: chunks(6),
+		MinWindow: 1 + chunks(4), MaxWindow: 4*w.limits.Max + chunks(8), MaxEarly: chunks(8),
+		CreditBatch: 1 + chunks(4), MaxUndrained: chunks(4),
+	}
 }
 
 func (w *world) anyBundle() *bundle {
@@ -124,14 +140,14 @@ func (w *world) checkNothingIsStuck(calm bool) {
 			if c.dead || o.done {
 				continue
 			}
-			if o.cancelled || o.matched != nil || o.peer != proto.AnySource && w.clients[o.peer].dead {
+			if o.call != nil || o.cancelled || o.matched != nil || o.peer != proto.AnySource && w.clients[o.peer].dead {
 				w.violate("%v is stuck", o)
 			}
 			if !o.isSend {
 				continue
 			}
 			for _, recv := range w.clients[o.peer].ops {
-				if !recv.isSend && !recv.done && recv.tag == o.tag && (recv.peer == c.rank || recv.peer == proto.AnySource) {
+				if !recv.isSend && recv.call == nil && !recv.done && recv.tag == o.tag && (recv.peer == c.rank || recv.peer == proto.AnySource) {
 					w.violate("%v and %v fit, but were not matched", o, recv)
 				}
 			}
@@ -184,10 +200,23 @@ func (w *world) checkNothingIsLeft() {
 		if pending, queued := c.stream.Counts(); pending != 0 || queued != 0 || c.stream.Age() != 0 {
 			w.violate("rank %d still counts %d operations, %d of them queued", c.rank, pending, queued)
 		}
+		for _, pool := range []*region.Pool{c.regions.Staging(proto.UseSendStaging), c.regions.Staging(proto.UseRecvStaging), c.regions.Work(workRegion)} {
+			if pool.Free() != int64(len(pool.Memory)) {
+				w.violate("rank %d has slots in use", c.rank)
+			}
+		}
 	}
 	for _, n := range w.nodes {
-		if stored := n.engine.Stored(); stored != 0 {
+		// A collective that has failed waits for every rank of its node to call it, or for the group to close.
+		stored := n.engine.Stored()
+		if !slices.ContainsFunc(w.clients, func(c *client) bool { return c.dead && c.node == n }) {
+			stored += n.collectives.Stored()
+		}
+		if stored != 0 {
 			w.violate("%s still counts %d bytes of operations", n.name, stored)
+		}
+		if n.flows.Open() != 0 || n.flows.SpareBytes() != 0 {
+			w.violate("%s still has %d flows, and %d bytes of spare buffers", n.name, n.flows.Open(), n.flows.SpareBytes())
 		}
 		for _, b := range n.bundles {
 			if _, waiting := b.control.Waiting(); waiting || b.scheduler.Len() > 0 || b.landing.Len() > 0 {
@@ -209,7 +238,7 @@ func TestPromisesHoldThroughFaults(t *testing.T) {
 		}
 	}
 	t.Log(seen)
-	for _, what := range []string{"ok", "cancelled", "aborted", "peer_lost", "resent chunk", "late half-chunk", "lost control frame", "replayed control frame"} {
+	for _, what := range []string{"ok", "cancelled", "aborted", "peer_lost", "resent chunk", "chunk ahead of its memory", "refused chunk", "collective", "carried collective", "late half-chunk", "lost control frame", "replayed control frame"} {
 		if *seeds >= 100 && seen[what] == 0 {
 			t.Errorf("no seed came across %q", what)
 		}

@@ -7,6 +7,9 @@ import (
 	"time"
 
 	"p2pd/chunk"
+	"p2pd/internal/collective"
+	"p2pd/internal/flow"
+	"p2pd/internal/trace"
 	"p2pd/internal/transfer"
 	"p2pd/rendezvous"
 )
@@ -18,9 +21,10 @@ type world struct {
 	events events
 	posted int
 
-	nodes   []*node
-	clients []*client
-	limits  chunk.Limits
+	nodes      []*node
+	clients    []*client
+	limits     chunk.Limits
+	flowLimits flow.Limits
 
 	// ignoreEvictions plants a bug: links keep touching memory that was taken back.
 	ignoreEvictions bool
@@ -52,6 +56,10 @@ func (w *world) after(d time.Duration, act func()) {
 	w.posted++
 	heap.Push(&w.events, event{w.now.Add(d), w.posted, act})
 }
+
+// Go and After are the collectives' runtime.
+func (w *world) Go(work func())                      { w.after(w.within(time.Millisecond), work) }
+func (w *world) After(delay time.Duration, f func()) { w.after(delay, f) }
 
 func (w *world) within(d time.Duration) time.Duration { return time.Duration(w.Int64N(int64(d))) }
 func (w *world) oneIn(n int) bool                     { return w.IntN(n) == 0 }
@@ -97,20 +105,25 @@ func (p *pipe) carry(busy time.Duration, act func()) {
 
 // node is a daemon without its sockets.
 type node struct {
-	world   *world
-	name    string
-	engine  *transfer.Engine
-	groups  *rendezvous.Groups
-	bundles map[string]*bundle
+	world       *world
+	name        string
+	flows       *flow.Layer
+	engine      *transfer.Engine
+	collectives *collective.Engine
+	groups      *rendezvous.Groups
+	bundles     map[string]*bundle
 }
 
-const forTransfers, forGroups = 1, 2
+// forGroups is the first byte of the groups' messages, as flow.Service is of the flows'.
+const forGroups = 2
 
 func (w *world) addNodes(count int) {
 	var members []rendezvous.Member
 	for i := range count {
 		n := &node{world: w, name: fmt.Sprint("n", i), bundles: map[string]*bundle{}}
-		n.engine = transfer.New(engineNetwork{n}, w.limits)
+		n.flows = flow.New(flowNetwork{n}, w.flowLimits, 0)
+		n.engine = transfer.New(n.flows, w.limits)
+		n.collectives = collective.New(n.flows, trace.Counting(), w)
 		n.groups = rendezvous.NewGroups(w.now, rendezvous.GroupsConfig{Node: n.name, Incarnation: 1, Grace: time.Minute}, groupNetwork{n})
 		members = append(members, rendezvous.Member{Name: n.name})
 		w.nodes = append(w.nodes, n)
@@ -124,8 +137,8 @@ func (w *world) addNodes(count int) {
 }
 
 func (n *node) deliver(from string, msg []byte) {
-	if msg[0] == forTransfers {
-		n.world.must(n.engine.Message(from, msg[1:]))
+	if msg[0] == flow.Service {
+		n.world.must(n.flows.Message(from, msg[1:]))
 	} else {
 		n.world.must(n.groups.Message(n.world.now, from, msg[1:]))
 	}

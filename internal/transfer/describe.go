@@ -14,6 +14,8 @@ const maxDescribed = 8
 
 // Waiting says what the rank's oldest operations are waiting for.
 func (r *Rank) Waiting(now time.Duration) (lines []string) {
+	r.session.owner.Lock()
+	defer r.session.owner.Unlock()
 	type entry struct {
 		*operation
 		verb     string
@@ -39,14 +41,16 @@ func (r *Rank) Waiting(now time.Duration) (lines []string) {
 	return lines
 }
 
-func (f *flow) progress() string { return fmt.Sprintf("%d of %d bytes", f.moved, f.plan.Size) }
+func (op *recv) progress() string {
+	return fmt.Sprintf("%d of %d bytes", op.offer.flow.Arrived(), op.offer.size)
+}
 
 func (op *send) describe() string {
 	r := op.rank
 	state := r.who(op.peer) + " has not received it"
 	switch {
-	case op.transfer != 0:
-		state = op.progress() + " have crossed"
+	case op.isAccepted():
+		state = fmt.Sprintf("%d of %d bytes have crossed", op.flow.Crossed(), op.size)
 	case len(r.match.recvs) == 0 && r.unreceived(op.peer) != nil:
 		state += ", and is itself waiting to send to this rank: two sends face each other, so one side must receive first"
 	}
@@ -56,7 +60,7 @@ func (op *send) describe() string {
 func (op *recv) describe() string {
 	r := op.rank
 	switch {
-	case op.Staged && op.begun < op.plan.Count && op.pipe.held == 0:
+	case op.offer != nil && op.offer.flow.Starved():
 		return op.progress() + " have arrived; this client's staging is all held by other receives, whose senders have stalled"
 	case op.offer != nil:
 		return op.progress() + " have arrived from " + r.who(op.peer) + r.reach(op.peer)
@@ -78,7 +82,8 @@ func (r *Rank) unreceived(src int) (oldest *offer) {
 		if o.recv == nil && (oldest == nil || o.seq < oldest.seq) {
 			oldest = o
 		}
-		if seen++; seen == mostLookedAt {
+		seen++
+		if seen == mostLookedAt {
 			break
 		}
 	}
@@ -87,7 +92,7 @@ func (r *Rank) unreceived(src int) (oldest *offer) {
 
 // reach adds what is wrong with the way to a rank, if anything is.
 func (r *Rank) reach(rank int) string {
-	if err := r.engine.network.Unreachable(r.nodes[rank]); err != nil {
+	if err := r.session.engine.path.Unreachable(r.nodes[rank]); err != nil {
 		return "; its node is " + err.Error()
 	}
 	return ""

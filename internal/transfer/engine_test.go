@@ -1,43 +1,95 @@
 package transfer
 
 import (
+	"bytes"
 	"slices"
 	"testing"
 
 	"p2pd/chunk"
+	"p2pd/internal/flow"
 	"p2pd/internal/proto"
 	"p2pd/internal/region"
 	"p2pd/internal/stripe"
 	"p2pd/internal/trace"
+	"p2pd/internal/wire"
 )
 
-// recorder is a network that delivers nothing, and a client that answers nothing.
+// recorder is a client that answers nothing, and a network whose far end takes every flow and never sends a chunk.
 type recorder struct {
-	told    []message
-	matched []proto.Matched
-	done    []proto.Done
-	lent    map[stripe.Key]int
-	backlog int
-	behind  bool
+	t         testing.TB
+	here, far *flow.Layer
+	farOwner  *flow.Owner
+	toFar     [][]byte
+	refusal   error // of the last message from the far end
+
+	offered  []message
+	outcomes []flow.Outcome
+	matched  []proto.Matched
+	done     []proto.Done
+	lent     map[stripe.Key]int
+	backlog  int
+	behind   bool
 }
 
-func (r *recorder) Send(_ string, msg []byte) {
-	m, _ := parseMessage(msg)
-	r.told = append(r.told, m)
+func (r *recorder) Send(_ string, msg []byte)     { r.toFar = append(r.toFar, bytes.Clone(msg)) }
+func (r *recorder) Flush()                        {}
+func (r *recorder) Stage(proto.Stage) flow.Writer { return r }
+func (r *recorder) Matched(f proto.Matched)       { r.matched = append(r.matched, f) }
+func (r *recorder) Done(f proto.Done)             { r.done = append(r.done, f) }
+func (r *recorder) Behind() bool                  { return r.behind }
+func (*recorder) Arrived(proto.Arrived)           {}
+func (*recorder) cut(int, string)                 {}
+
+func (r *recorder) Finished(o flow.Outcome) { r.outcomes = append(r.outcomes, o) }
+func (*recorder) Sent(int64)                {}
+func (*recorder) Refused(int64)             {}
+func (*recorder) Credited()                 {}
+
+// network is the recorder as this node's links.
+type network struct{ *recorder }
+
+func (n network) Expect(_ string, key stripe.Key, m []byte) { n.lent[key] = len(m) }
+func (n network) Revoke(_ string, key stripe.Key)           { delete(n.lent, key) }
+func (n network) Backlog(string) int                        { return n.backlog }
+func (network) Put(string, stripe.Chunk)                    {}
+func (network) Recall(string, stripe.Key)                   {}
+func (network) Width(string) int                            { return 4 }
+func (network) Window(string, int64) int64                  { return 1 << 30 }
+func (network) InFlight(string) int64                       { return 0 }
+func (network) Unreachable(string) error                    { return nil }
+
+func (n network) Flush(string) {
+	for _, msg := range n.toFar {
+		must(n.t, n.far.Message("here", msg[1:]))
+	}
+	n.recorder.toFar = nil
 }
-func (r *recorder) Expect(_ string, key stripe.Key, m []byte) { r.lent[key] = len(m) }
-func (r *recorder) Revoke(_ string, key stripe.Key)           { delete(r.lent, key) }
-func (r *recorder) Matched(f proto.Matched)                   { r.matched = append(r.matched, f) }
-func (r *recorder) Done(f proto.Done)                         { r.done = append(r.done, f) }
-func (r *recorder) Backlog(string) int                        { return r.backlog }
-func (r *recorder) Behind() bool                              { return r.behind }
-func (*recorder) Put(string, stripe.Chunk)                    {}
-func (*recorder) Recall(string, stripe.Key)                   {}
-func (*recorder) Width(string) int                            { return 4 }
-func (*recorder) Appetite(string, int64) int64                { return maxWindow }
-func (*recorder) Unreachable(string) error                    { return nil }
-func (*recorder) Copy(proto.Copy)                             {}
-func (*recorder) Arrived(proto.Arrived)                       {}
+
+// farNetwork delivers when it is flushed.
+type farNetwork struct {
+	network
+	queued [][]byte
+}
+
+func (n *farNetwork) Send(_ string, msg []byte) { n.queued = append(n.queued, bytes.Clone(msg)) }
+
+func (n *farNetwork) Flush(string) {
+	queued := n.queued
+	n.queued = nil
+	for _, msg := range queued {
+		n.recorder.refusal = n.here.Message("there", msg[1:])
+	}
+}
+
+// offer has the far end offer a message.
+func (r *recorder) offer(m message) {
+	r.farOwner.Lock()
+	defer r.farOwner.Unlock()
+	new(flow.Out).Offer(r.farOwner, r, "here", flow.Messages, m.Append(nil))
+}
+
+// The far end numbers its flows from here, in steps of two.
+const firstFlow = 2
 
 var (
 	testLimits  = chunk.Limits{Min: 128 << 10, Max: 1 << 20}
@@ -45,11 +97,18 @@ var (
 )
 
 func rankZero(t testing.TB) (*Rank, *recorder) {
-	r := &recorder{lent: map[stripe.Key]int{}}
-	s := New(r, testLimits).Attach(r, region.NewTable(0))
+	r := &recorder{t: t, lent: map[stripe.Key]int{}}
+	r.here, r.far = flow.New(network{r}, flow.DefaultLimits, 0), flow.New(&farNetwork{network: network{r}}, flow.DefaultLimits, 0)
+	r.farOwner = r.far.NewOwner()
+	r.far.Handle(flow.Messages, func(from flow.Message) error {
+		m, err := parseMessage(from.Body)
+		r.offered = append(r.offered, m)
+		return err
+	})
+	s := New(r.here, testLimits).Attach(r, region.NewTable(0))
 	must(t, s.regions.Map(proto.Map{Region: 1, Use: proto.UseSendStaging}, testStaging, nil))
 	must(t, s.regions.Map(proto.Map{Region: 2, Use: proto.UseRecvStaging}, testStaging, nil))
-	return s.Open(trace.Counting().Open(trace.Track{Group: "job", Epoch: 9}), append([]string{"here"}, slices.Repeat([]string{"there"}, 12)...)), r
+	return s.Open(trace.Counting().Open(trace.Track{Group: "job", Epoch: 9}), append([]string{"here"}, slices.Repeat([]string{"there"}, 12)...), r.cut), r
 }
 
 func must(t testing.TB, err error) {
@@ -60,38 +119,39 @@ func must(t testing.TB, err error) {
 }
 
 func offerOf(src int, seq uint64, tag, size int64) message {
-	return message{kind: kindOffer, name: name{9, src, 0, seq}, tag: tag, plan: chunk.Split(size, 4, testLimits), window: maxWindow}
+	return message{kind: kindOffer, epoch: 9, src: src, seq: seq, tag: tag, plan: chunk.Split(size, 4, testLimits)}
 }
 
-func TestSendersThatStallLeaveStagingForTheNext(t *testing.T) {
+func TestSendersThatStallHoldOnlyTheStagingOfChunksThatHaveBegunToCome(t *testing.T) {
 	rank, r := rankZero(t)
 	for src := 1; src <= 12; src++ {
-		lent := len(r.lent)
 		must(t, rank.Recv(proto.Recv{Op: uint64(src), Src: src}))
-		must(t, rank.engine.Message("there", offerOf(src, 1, 0, 1<<30).append(nil)))
+		r.offer(offerOf(src, 1, 0, 1<<30))
 		must(t, rank.session.Accept(proto.Accept{Op: uint64(src), Place: proto.Place{Where: proto.Staged}}))
-		if len(r.lent) == lent {
-			t.Fatalf("rank %d got no credit", src)
-		}
+		r.here.Arriving("there", stripe.Key{Flow: uint64(firstFlow * src)}, 1<<20)
 	}
-	if rank.Close(""); len(r.lent) > 0 || rank.engine.Stored() != 0 {
-		t.Fatalf("closing left %d chunks and %d bytes", len(r.lent), rank.engine.Stored())
+	if held := proto.StagingSize - rank.session.in.Pool.Free(); len(r.lent) != 12 || held != 12<<20 {
+		t.Fatalf("%d chunks are expected, in %d bytes", len(r.lent), held)
+	}
+	rank.Close("")
+	if len(r.lent) > 0 || rank.session.engine.Stored() != 0 || r.here.Open() != 0 {
+		t.Fatalf("closing left %d chunks and %d bytes", len(r.lent), rank.session.engine.Stored())
 	}
 }
 
 func TestUnreceivedMessagesAreBounded(t *testing.T) {
 	rank, r := rankZero(t)
 	var seq uint64
-	for len(r.told) == 0 {
+	for len(r.outcomes) == 0 {
 		seq++
 		m := offerOf(1, seq, int64(seq), proto.MaxInline)
 		m.inline, m.data = true, testStaging[:proto.MaxInline]
-		must(t, rank.engine.Message("there", m.append(nil)))
-		if rank.engine.Stored() > maxRankStore {
-			t.Fatalf("%d bytes are stored", rank.engine.Stored())
+		r.offer(m)
+		if rank.session.engine.Stored() > maxRankStore {
+			t.Fatalf("%d bytes are stored", rank.session.engine.Stored())
 		}
 	}
-	if refusal := r.told[0]; refusal.code != proto.Limit || refusal.seq != seq {
+	if refusal := r.outcomes[0]; refusal.Code != proto.Limit {
 		t.Fatalf("the sender was told %+v", refusal)
 	}
 	must(t, rank.Recv(proto.Recv{Op: 1, Src: 1, Tag: 1}))
@@ -104,20 +164,21 @@ func TestUnreceivedMessagesAreBounded(t *testing.T) {
 func TestAFullStoreLocksOutNeitherReceivesNorOtherRanks(t *testing.T) {
 	rank, r := rankZero(t)
 	offer := func(epoch, seq uint64) (taken bool) {
-		m, told := offerOf(1, seq, 0, 10), len(r.told)
+		m, told := offerOf(1, seq, 0, 10), len(r.outcomes)
 		m.epoch = epoch
-		must(t, rank.engine.Message("there", m.append(nil)))
-		return len(r.told) == told
+		r.offer(m)
+		return len(r.outcomes) == told
 	}
+	var hogs []*Rank
 	for epoch := range uint64(4) {
-		rank.engine.Attach(r, region.NewTable(0)).Open(trace.Counting().Open(trace.Track{Epoch: epoch}), rank.nodes)
+		hog := rank.session.engine.Attach(r, region.NewTable(0)).Open(trace.Counting().Open(trace.Track{Epoch: epoch}), rank.nodes, r.cut)
+		hogs = append(hogs, hog)
 		for seq := uint64(1); offer(epoch, seq); {
 			seq++
 		}
 	}
-	hog := rank.engine.ranks[rankID{0, 0}]
-	if must(t, hog.Recv(proto.Recv{Op: 1, Src: 1})); !offer(9, 1) || len(r.matched) != 1 || rank.engine.Stored() > MaxStore {
-		t.Fatalf("%d receives matched, with %d bytes stored: %+v", len(r.matched), rank.engine.Stored(), r.told[len(r.told)-1])
+	if must(t, hogs[0].Recv(proto.Recv{Op: 1, Src: 1})); !offer(9, 1) || len(r.matched) != 1 || rank.session.engine.Stored() > MaxStore {
+		t.Fatalf("%d receives matched, with %d bytes stored: %+v", len(r.matched), rank.session.engine.Stored(), r.outcomes[len(r.outcomes)-1])
 	}
 }
 
@@ -130,8 +191,8 @@ func TestABurstDuringAnOutageCostsOnlyItsOwnSends(t *testing.T) {
 	send(1, 0, 10)
 	send(2, longBacklog, 10)
 	send(3, longBacklog, 1<<20)
-	if len(r.told) != 2 || !r.told[0].inline || r.told[1].inline || len(r.done) != 1 || r.done[0].Code != proto.Limit {
-		t.Fatalf("it offered %+v, and the client was told %+v", r.told, r.done)
+	if len(r.offered) != 2 || !r.offered[0].inline || r.offered[1].inline || len(r.done) != 1 || r.done[0].Code != proto.Limit {
+		t.Fatalf("it offered %+v, and the client was told %+v", r.offered, r.done)
 	}
 }
 
@@ -140,7 +201,7 @@ func TestPayloadsWaitForAClientThatIsBehind(t *testing.T) {
 	m := offerOf(1, 1, 0, 4)
 	m.inline, m.data, r.behind = true, testStaging[:4], true
 	must(t, rank.Recv(proto.Recv{Op: 1, Src: 1}))
-	if must(t, rank.engine.Message("there", m.append(nil))); r.matched[0].Inline {
+	if r.offer(m); r.matched[0].Inline {
 		t.Fatal("the payload was added to what it has not read")
 	}
 }
@@ -148,13 +209,14 @@ func TestPayloadsWaitForAClientThatIsBehind(t *testing.T) {
 func TestClosingKeepsTheSlotsThatTheClientHasYetToDrain(t *testing.T) {
 	rank, r := rankZero(t)
 	must(t, rank.Recv(proto.Recv{Op: 1, Src: 1}))
-	must(t, rank.engine.Message("there", offerOf(1, 1, 0, 100_000).append(nil)))
+	r.offer(offerOf(1, 1, 0, 100_000))
 	must(t, rank.session.Accept(proto.Accept{Op: 1, Place: proto.Place{Where: proto.Staged}}))
-	rank.engine.Landed(stripe.Key{Flow: 1})
-	if rank.Close(""); len(r.done) > 0 || rank.session.in.staging.Free() == proto.StagingSize {
+	r.here.Arriving("there", stripe.Key{Flow: firstFlow}, 100_000)
+	r.here.Landed("there", stripe.Key{Flow: firstFlow})
+	if rank.Close(""); len(r.done) > 0 || rank.session.in.Pool.Free() == proto.StagingSize {
 		t.Fatal("the slot could be given to another group")
 	}
-	if must(t, rank.session.Delivered(proto.Delivered{Op: 1})); rank.session.in.staging.Free() != proto.StagingSize {
+	if must(t, rank.session.Delivered(proto.Delivered{Op: 1})); rank.session.in.Pool.Free() != proto.StagingSize {
 		t.Fatal("the slot was never freed")
 	}
 }
@@ -170,28 +232,34 @@ func TestOperationsInFlightAreBounded(t *testing.T) {
 }
 
 func TestANodeCannotSpeakForAnothersRank(t *testing.T) {
-	rank, _ := rankZero(t)
-	if rank.engine.Message("elsewhere", offerOf(1, 1, 0, 10).append(nil)) == nil || rank.engine.Stored() != 0 {
+	rank, r := rankZero(t)
+	if r.offer(offerOf(0, 1, 0, 10)); r.refusal == nil || rank.session.engine.Stored() != 0 {
 		t.Fatal("the offer was taken")
 	}
 }
 
-func FuzzMessages(f *testing.F) {
-	f.Add([]byte(offerOf(1, 1, 0, 5<<20).append(nil)), []byte(message{kind: kindWant, name: name{9, 1, 0, 1}, window: 1}.append(nil)))
-	f.Add([]byte(offerOf(1, 1, 0, 10).append(nil)), []byte(message{kind: kindWithdraw, name: name{9, 1, 0, 1}, reason: "why"}.append(nil)))
-	f.Add([]byte(message{kind: kindCredit, name: name{9, 0, 1, 1}, transfer: 1, chunks: 2}.append(nil)),
-		[]byte(message{kind: kindOutcome, name: name{9, 0, 1, 1}}.append(nil)))
+// FuzzFrames gives the flow layer and the engine above it whatever a node might send.
+func FuzzFrames(f *testing.F) {
+	frame := func(kind uint8, flow uint64) wire.Writer { return wire.Writer{kind}.U64(flow) }
+	const offer, credit, blocked, withdraw, outcome = 2, 4, 5, 6, 7
+	offered := func(size int64) []byte {
+		return frame(offer, firstFlow).U8(uint8(flow.Messages)).Bytes(offerOf(1, 1, 0, size).Append(nil))
+	}
+	f.Add(offered(5<<20), []byte(frame(blocked, firstFlow).I64(3)))
+	f.Add(offered(10), []byte(frame(withdraw, firstFlow).U8(1).Text("why")))
+	f.Add([]byte(frame(credit, firstFlow).I64(2)), []byte(frame(outcome, firstFlow).U8(0).Text("")))
 	f.Fuzz(func(t *testing.T, first, second []byte) {
 		rank, r := rankZero(t)
 		must(t, rank.Recv(proto.Recv{Op: 1, Src: 1}))
 		must(t, rank.Send(proto.Send{Op: 2, Dst: 1, Seq: 1, Size: 5 << 20, Place: proto.Place{Where: proto.Staged}}))
 		for _, msg := range [][]byte{first, second} {
-			_ = rank.engine.Message("there", msg)
+			_ = r.here.Message("there", msg)
 			_ = rank.session.Accept(proto.Accept{Op: 1, Place: proto.Place{Where: proto.Staged}})
 		}
 		rank.Close("")
-		if rank.session.Detach(); len(r.lent) > 0 || len(r.done) != 2 || rank.engine.Stored() != 0 {
-			t.Fatalf("%d chunks are lent, %d operations ended and %d bytes are stored", len(r.lent), len(r.done), rank.engine.Stored())
+		rank.session.Detach()
+		if len(r.lent) > 0 || len(r.done) != 2 || rank.session.engine.Stored() != 0 || r.here.Open() != 0 {
+			t.Fatalf("%d chunks are lent, %d operations ended and %d bytes are stored", len(r.lent), len(r.done), rank.session.engine.Stored())
 		}
 	})
 }

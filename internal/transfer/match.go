@@ -8,8 +8,8 @@ import (
 
 // matcher pairs offers with receives: the oldest of each that fit, in constant time.
 type matcher struct {
-	offers lines[*offer] // each stands under its source and under AnySource
-	recvs  lines[*recv]
+	offers queues[*offer] // each stands under its source and under AnySource
+	recvs  queues[*recv]
 }
 
 type envelope struct {
@@ -17,40 +17,41 @@ type envelope struct {
 	tag int64
 }
 
-// lines is a queue per envelope.
-type lines[T any] map[envelope]*list.List
+// queues is a queue per envelope.
+type queues[T any] map[envelope]*list.List
 
-type place struct {
+type position struct {
 	envelope
 	entry *list.Element
 }
 
-func (ls *lines[T]) join(key envelope, v T) place {
-	if *ls == nil {
-		*ls = lines[T]{}
+func (qs *queues[T]) join(key envelope, v T) position {
+	if *qs == nil {
+		*qs = queues[T]{}
 	}
-	line := (*ls)[key]
-	if line == nil {
-		line = list.New()
-		(*ls)[key] = line
+	queue := (*qs)[key]
+	if queue == nil {
+		queue = list.New()
+		(*qs)[key] = queue
 	}
-	return place{key, line.PushBack(v)}
+	return position{key, queue.PushBack(v)}
 }
 
-func (ls *lines[T]) leave(p *place) {
+func (qs *queues[T]) leave(p *position) {
 	if p.entry == nil {
 		return
 	}
-	line := (*ls)[p.envelope]
-	if line.Remove(p.entry); line.Len() == 0 {
-		delete(*ls, p.envelope)
+	queue := (*qs)[p.envelope]
+	queue.Remove(p.entry)
+	if queue.Len() == 0 {
+		delete(*qs, p.envelope)
 	}
 	p.entry = nil
 }
 
-func (ls *lines[T]) first(key envelope) (v T) {
-	if line := (*ls)[key]; line != nil {
-		v, _ = line.Front().Value.(T)
+func (qs *queues[T]) first(key envelope) (v T) {
+	if queue := (*qs)[key]; queue != nil {
+		v, _ = queue.Front().Value.(T)
 	}
 	return v
 }

@@ -2,21 +2,21 @@ package transfer
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 
+	"p2pd/internal/flow"
 	"p2pd/internal/proto"
 	"p2pd/internal/trace"
 )
 
 // Rank is one session's place in one group.
 type Rank struct {
-	// OnCut, if set, hears of each rank that is cut off.
-	OnCut func(rank int, cause string)
-
-	engine  *Engine
-	session *Session
 	rankID
-	stream *trace.Stream
-	nodes  []string // by rank
+	session *Session
+	stream  *trace.Stream
+	nodes   []string // by rank
+	onCut   OnCut
 
 	peers  map[int]*peer
 	match  matcher
@@ -24,14 +24,19 @@ type Rank struct {
 	gone   map[int]string  // ranks that are no more, and why
 	away   map[string]bool // nodes that are restarting
 	frozen bool            // this one is
-	broken string          // why a receive from any source can no longer be trusted to end
+	closed bool
+	broken string // why a receive from any source can no longer be trusted to end
 }
+
+// OnCut hears that messages with a rank have ended for good. It is called as the methods of a [Client] are.
+type OnCut func(rank int, cause string)
 
 // peer is what a rank has in flight with one other rank.
 type peer struct {
-	sends   map[uint64]*send  // by sequence number
-	offers  map[uint64]*offer // matched or not, by sequence number
-	out, in pipe
+	sends  map[uint64]*send  // by sequence number
+	offers map[uint64]*offer // matched or not, by sequence number
+	out    *flow.SendPipe
+	in     *flow.ReceivePipe
 
 	// matched is the last message from it that was. doubtful is the last to it that an earlier daemon may have offered.
 	matched, doubtful uint64
@@ -39,62 +44,88 @@ type peer struct {
 }
 
 // Open gives a session the rank that the stream names. nodes holds each rank's node.
-func (s *Session) Open(stream *trace.Stream, nodes []string) *Rank {
-	r := &Rank{
-		engine: s.engine, session: s, rankID: rankID{stream.Epoch, stream.Rank}, stream: stream, nodes: nodes,
+func (s *Session) Open(stream *trace.Stream, nodes []string, onCut OnCut) *Rank {
+	r := s.newRank(stream, nodes, onCut)
+	s.engine.ranks.Store(r.rankID, r)
+	return r
+}
+
+func (s *Session) newRank(stream *trace.Stream, nodes []string, onCut OnCut) *Rank {
+	return &Rank{
+		rankID: rankID{stream.Epoch, stream.Rank}, session: s, stream: stream, nodes: nodes, onCut: onCut,
 		peers: map[int]*peer{}, gone: map[int]string{}, away: map[string]bool{},
 	}
-	s.engine.ranks[r.rankID] = r
-	return r
 }
 
 // Close ends the rank's operations for the given reason. The others learn of it through Gone.
 func (r *Rank) Close(reason string) {
-	delete(r.engine.ranks, r.rankID)
-	for _, op := range inOrder(r.session.sends) {
+	s := r.session
+	s.engine.ranks.CompareAndDelete(r.rankID, r)
+
+	s.owner.Lock()
+	defer s.owner.Unlock()
+	r.closed = true
+	for _, op := range inOrder(s.sends) {
 		if op.rank == r {
 			op.finish(proto.Cancelled, reason)
 		}
 	}
-	for _, op := range inOrder(r.session.recvs) {
+	for _, op := range inOrder(s.recvs) {
 		// The client may yet drain the slots of one that was handed over, and take it for a success.
 		if op.rank == r && !op.handedOver {
 			op.finish(proto.Cancelled, reason)
 		}
 	}
-	for _, p := range r.peers {
-		for _, o := range p.offers {
-			r.discard(o)
-		}
+	for _, rank := range slices.Sorted(maps.Keys(r.peers)) {
+		r.peers[rank].discardUnmatched()
 	}
 }
 
 // Gone fails what depends on another rank, now and later. orderly says that it left of its own accord.
 func (r *Rank) Gone(rank int, cause string, orderly bool) {
+	r.session.owner.Lock()
+	defer r.session.owner.Unlock()
+	r.markGone(rank, cause, orderly)
+}
+
+func (r *Rank) markGone(rank int, cause string, orderly bool) {
 	if !r.has(rank) || r.gone[rank] != "" {
 		return
 	}
 	reason := r.who(rank) + " " + cause
 	r.gone[rank] = reason
 	if p := r.peers[rank]; p != nil {
-		for _, op := range inOrder(p.sends) {
-			op.finish(proto.PeerLost, reason)
-		}
-		for _, o := range inOrder(p.offers) {
-			switch {
-			case o.recv == nil:
-				r.discard(o)
-			case !o.recv.handedOver: // otherwise the client has every byte, and will say so
-				o.recv.finish(proto.PeerLost, reason)
-			}
-		}
+		p.fail(reason)
 	}
-	if r.broken == "" && (!orderly || len(r.gone) >= len(r.nodes)-1) {
+
+	othersGone := len(r.gone) >= len(r.nodes)-1
+	if r.broken == "" && (!orderly || othersGone) {
 		r.broken = reason
 	}
 	for _, op := range inOrder(r.session.recvs) {
-		if op.rank == r && op.offer == nil && (op.peer == rank || op.peer == proto.AnySource && r.broken != "") {
+		hopeless := op.peer == rank || op.peer == proto.AnySource && r.broken != ""
+		if op.rank == r && op.offer == nil && hopeless {
 			op.finish(proto.PeerLost, reason)
+		}
+	}
+}
+
+func (p *peer) fail(reason string) {
+	for _, op := range inOrder(p.sends) {
+		op.finish(proto.PeerLost, reason)
+	}
+	p.discardUnmatched()
+	for _, o := range inOrder(p.offers) {
+		if !o.recv.handedOver { // otherwise the client has every byte, and will say so
+			o.recv.finish(proto.PeerLost, reason)
+		}
+	}
+}
+
+func (p *peer) discardUnmatched() {
+	for _, o := range p.offers {
+		if o.recv == nil {
+			o.discard()
 		}
 	}
 }
@@ -106,8 +137,9 @@ func (r *Rank) who(rank int) string { return fmt.Sprintf("rank %d on node %q", r
 func (r *Rank) peer(rank int) *peer {
 	p := r.peers[rank]
 	if p == nil {
+		s := r.session
 		p = &peer{sends: map[uint64]*send{}, offers: map[uint64]*offer{}}
-		p.out.side, p.in.side = &r.session.out, &r.session.in
+		p.out, p.in = s.out.NewSendPipe(r.nodes[rank], r.epoch), s.in.NewReceivePipe()
 		r.peers[rank] = p
 	}
 	return p

@@ -2,12 +2,9 @@ package transfer
 
 // How a message leaves:
 //
-//	Send      it is offered to the receiver's engine, with its bytes if they are few
-//	credited  the receiver has memory for some chunks
-//	begin     each gets a slot; the client is asked to fill it, unless the daemon can read the tensor itself
-//	filled    the chunk goes to the links
-//	crossed   it has landed, and its slot is free
-//	decided   the receiving client has every byte, or never will
+//	Send      it is offered to the receiver's engine. A few bytes ride with the offer, and more follow it at once
+//	Accepted  a receive has matched it, and has memory
+//	Finished  the receiving client has every byte, or never will
 
 import (
 	"bytes"
@@ -15,191 +12,177 @@ import (
 	"fmt"
 
 	"p2pd/chunk"
+	"p2pd/internal/flow"
 	"p2pd/internal/proto"
 	"p2pd/internal/region"
-	"p2pd/internal/stripe"
 	"p2pd/internal/trace"
 )
 
 type send struct {
 	operation
-	flow
-	name name
-	meta []byte
-	// offered is false while its node is away. doubtful says that it was offered before a crash.
-	inline, offered, doubtful bool
-	told                      int64      // the window that the receiver was last told of
-	giveUp                    proto.Code // why the client cancelled, if it did
-	ownCause                  string
+	seq    uint64
+	size   int64
+	meta   []byte
+	buffer region.Buffer
+	small  bool // its bytes came inside the client's frame
+	copies flow.Copies[int64]
+
+	// flow is nil while the message cannot be offered, because either node is restarting.
+	flow *flow.Sender
+	// doubtful says that it may have been offered before some daemon's crash.
+	doubtful bool
+	// cancelled is the client's own reason for giving it up, if it has.
+	cancelled flow.Outcome
 }
 
 // Send posts a send.
 func (r *Rank) Send(f proto.Send) error {
-	s, e := r.session, r.engine
-	inline := f.Place.Where == proto.Inline
-	if f.Size < 0 || len(f.Meta) > proto.MaxMeta || inline && (f.Size != int64(len(f.Data)) || f.Size > proto.MaxInline) || !inline && f.Size == 0 {
-		return fmt.Errorf("a send of %d bytes, %d of them inline, with %d of description is malformed", f.Size, len(f.Data), len(f.Meta))
-	}
-	s.out.staging = s.regions.Staging(proto.UseSendStaging)
-	var b region.Buffer
-	var err error
-	if inline {
-		b.Memory = bytes.Clone(f.Data) // in case the receiver has no room to keep it, and asks again
-	} else if b, err = s.regions.Locate(f.Place, f.Size, s.out.staging); err != nil {
+	op, err := r.newSend(f)
+	if err != nil {
 		return err
 	}
+
+	s := r.session
+	s.owner.Lock()
+	defer s.owner.Unlock()
 	if p := r.peers[f.Dst]; p != nil && p.sends[f.Seq] != nil {
 		return fmt.Errorf("message %d to rank %d is under way already", f.Seq, f.Dst)
 	}
-	op := &send{name: name{r.epoch, r.rank, f.Dst, f.Seq}, meta: bytes.Clone(f.Meta), inline: inline}
-	op.operation = operation{id: f.Op, rank: r, peer: f.Dst, tag: f.Tag, cost: entryCost + len(f.Meta)}
-	op.traced.Operation, op.traced.Seq, op.traced.Bytes = trace.Send, f.Seq, f.Size
-	if inline {
-		op.cost += len(f.Data)
-	}
-	if ok, err := s.admit(&op.operation, len(f.Meta)); !ok {
+	admitted, err := s.admit(&op.operation, len(f.Meta))
+	if !admitted {
 		return err
 	}
+
 	p := r.peer(f.Dst)
 	s.sends[f.Op], p.sends[f.Seq] = op, op
-	op.open(op, &p.out, b)
-	op.node, op.doubtful, op.plan = r.nodes[f.Dst], f.Seq <= p.doubtful, chunk.Split(f.Size, 1, e.limits)
-	if !r.frozen && !r.away[op.node] {
+	s.out.Pool = s.regions.Staging(proto.UseSendStaging)
+	op.buffer.Hold()
+	op.doubtful = f.Seq <= p.doubtful
+	if !r.frozen && !r.away[op.node()] {
 		op.offer()
 	}
 	return nil
 }
 
+func (r *Rank) newSend(f proto.Send) (op *send, err error) {
+	small := f.Place.Where == proto.Inline
+	fits := f.Size > 0
+	if small {
+		fits = f.Size == int64(len(f.Data)) && f.Size <= proto.MaxInline
+	}
+	if !fits || len(f.Meta) > proto.MaxMeta {
+		return nil, fmt.Errorf("a send of %d bytes, %d of them inline, with %d of description is malformed", f.Size, len(f.Data), len(f.Meta))
+	}
+
+	op = &send{seq: f.Seq, size: f.Size, meta: bytes.Clone(f.Meta), small: small}
+	op.operation = operation{id: f.Op, rank: r, peer: f.Dst, tag: f.Tag, cost: entryCost + len(f.Meta)}
+	op.traced.Operation, op.traced.Seq, op.traced.Bytes = trace.Send, f.Seq, f.Size
+	op.copies.Client, op.copies.Op = r.session.client, f.Op
+	if small {
+		op.buffer.Memory = bytes.Clone(f.Data) // in case the receiver has no room to keep it, and asks again
+		op.cost += len(f.Data)
+		return op, nil
+	}
+	regions := r.session.regions
+	op.buffer, err = regions.Locate(f.Place, f.Size, regions.Staging(proto.UseSendStaging))
+	return op, err
+}
+
+func (op *send) node() string { return op.rank.nodes[op.peer] }
+
 func (op *send) offer() {
-	e := op.rank.engine
-	m := message{kind: kindOffer, name: op.name, tag: op.tag, meta: op.meta, doubtful: op.doubtful}
-	if !op.inline {
-		op.plan = chunk.Split(op.plan.Size, e.network.Width(op.node), e.limits)
-		op.told = op.appetite()
-	} else if m.inline = op.plan.Size == 0 || e.network.Backlog(op.node) < busyBacklog; m.inline {
-		m.data = op.Memory
+	r, e := op.rank, op.rank.session.engine
+	m := message{kind: kindOffer, epoch: r.epoch, src: r.rank, dst: op.peer, seq: op.seq, tag: op.tag, meta: op.meta, doubtful: op.doubtful}
+
+	// A small payload rides with its offer, unless the control link is already backed up.
+	m.inline = op.small && (op.size == 0 || e.path.Backlog(op.node()) < busyBacklog)
+	if m.inline {
+		m.data = op.buffer.Memory
 		op.traced.Start()
 	}
-	m.plan, m.window, op.offered = op.plan, op.told, true
-	e.tell(op.node, m)
+	links := 1
+	if op.size > e.limits.Min {
+		links = e.path.Width(op.node())
+	}
+	m.plan = chunk.Split(op.size, links, e.limits)
+
+	payload := flow.Payload{Buffer: op.buffer, Plan: m.plan}
+	op.flow = r.peer(op.peer).out.Offer(op, payload, &op.copies, !m.inline, flow.Encode(r.session.owner, m))
 }
 
-func (op *send) appetite() int64 {
-	return op.rank.engine.network.Appetite(op.node, op.plan.Size/op.plan.Count)
-}
+// Started implements flow.SendEvents.
+func (op *send) Started() { op.traced.Start() }
 
-func (r *Rank) credited(m message) error {
-	op := r.peer(m.dst).sends[m.seq]
-	if op == nil || op.closed {
-		return nil
-	}
-	if m.transfer == 0 || m.chunks <= 0 || m.chunks > op.plan.Count || op.transfer != 0 && op.transfer != m.transfer {
-		return fmt.Errorf("credit for %d chunks of %d is malformed", m.chunks, op.plan.Count)
-	}
-	if op.transfer == 0 {
-		op.transfer = m.transfer
-		op.traced.Meet(op.peer)
-		r.engine.outgoing[remoteTransfer{op.node, m.transfer}] = &op.flow
-		op.pipe.setWindow(op.told)
-	}
-	op.allow(m.chunks)
-	return nil
-}
+// Accepted implements flow.SendEvents.
+func (op *send) Accepted() { op.traced.Meet(op.peer) }
 
-func (op *send) begin(offset int64, s slot) {
-	op.slots[offset] = s
-	if op.Staged {
-		op.rank.session.client.Copy(proto.Copy{Op: op.id, Offset: offset, Length: int64(len(s.memory)), Slot: s.at})
-	} else {
-		op.filled(offset)
-	}
-}
-
-func (op *send) begunAll() {}
-
-func (op *send) filled(offset int64) {
-	s, begun := op.slots[offset]
-	if !begun || s.lent {
-		return
-	}
-	s.lent = true
-	op.slots[offset] = s
-	c := stripe.Chunk{Key: op.key(offset), Data: s.memory, Share: op.name.epoch, Behind: op.plan.Size - offset - int64(len(s.memory))}
-	if op.Staged {
-		c.Backing = stripe.Backing{File: op.pipe.side.staging.File, Offset: s.at}
-	}
-	op.traced.Start()
-	op.rank.engine.network.Put(op.node, c)
-}
-
-// Sent says that the links are done with a chunk that was put.
-func (e *Engine) Sent(node string, key stripe.Key) {
-	if f := e.outgoing[remoteTransfer{node, key.Flow}]; f != nil && f.slots[key.Index].lent {
-		f.owner.crossed(key.Index)
-	}
-}
-
-func (op *send) crossed(offset int64) {
-	op.moved += int64(len(op.slots[offset].memory))
-	op.free(offset)
-	window := op.appetite()
-	op.pipe.setWindow(window)
-	if op.allowed < op.plan.Count && window > max(minWindow, op.told+op.told/4) {
-		op.told = window
-		op.rank.engine.tell(op.node, message{kind: kindWant, name: op.name, window: window})
-	}
-	op.pipe.side.pump()
-}
-
-func (r *Rank) decided(m message) {
-	op := r.peer(m.dst).sends[m.seq]
+// Finished implements flow.SendEvents.
+func (op *send) Finished(outcome flow.Outcome) {
 	switch {
-	case op == nil:
-	case m.code == proto.OK:
+	case outcome.Code == proto.OK:
 		op.finish(proto.OK, "")
-	case op.ownCause != "":
-		op.finish(op.giveUp, op.ownCause)
-	case op.giveUp != proto.OK && m.code == proto.Cancelled:
-		op.finish(op.giveUp, m.reason)
+	case op.cancelled.Reason != "":
+		op.finish(op.cancelled.Code, op.cancelled.Reason)
+	case op.isCancelled() && outcome.Code == proto.Cancelled:
+		op.finish(op.cancelled.Code, outcome.Reason)
 	default:
-		op.finish(m.code, m.reason)
+		op.finish(outcome.Code, outcome.Reason)
 	}
 }
+
+func (op *send) isCancelled() bool { return op.cancelled.Code != proto.OK }
+
+func (op *send) isAccepted() bool { return op.flow != nil && op.flow.Accepted() }
 
 // cancel lets go of the memory at once. Whether the message counts as delivered is for the receiver to say.
-func (op *send) cancel(code proto.Code, reason string) bool {
-	if op.giveUp != proto.OK {
+func (op *send) cancel(code proto.Code, reason string) (waiting bool) {
+	if op.isCancelled() {
 		return false
 	}
-	op.giveUp, op.ownCause = code, reason
+	op.cancelled = flow.Outcome{Code: code, Reason: reason}
 	switch {
-	case !op.offered && op.doubtful:
-		op.rank.session.Abandon(op.id)
-		return false
-	case !op.offered:
+	case op.flow != nil:
+		op.flow.Withdraw(op.cancelled)
+		op.release()
+		return true
+	case op.doubtful:
+		op.abandon()
+	default:
 		op.finish(code, cmp.Or(reason, op.describe()))
-		return false
 	}
-	op.close(op.rank.engine.network.Recall)
-	op.rank.engine.tell(op.node, message{kind: kindWithdraw, name: op.name, code: code, reason: reason})
-	return true
+	return false
 }
 
 // Abandon ends a cancelled send whose receiver has not answered.
 func (s *Session) Abandon(id uint64) {
+	s.owner.Lock()
+	defer s.owner.Unlock()
 	if op := s.sends[id]; op != nil {
-		reason := op.rank.who(op.peer) + " does not answer, so whether it has the message is not known"
-		op.finish(op.giveUp, reason+op.rank.reach(op.peer))
+		op.abandon()
 	}
 }
 
+func (op *send) abandon() {
+	reason := op.rank.who(op.peer) + " does not answer, so whether it has the message is not known"
+	op.finish(op.cancelled.Code, reason+op.rank.reach(op.peer))
+}
+
+// release lets the client unmap the region that the payload is in.
+func (op *send) release() {
+	op.buffer.Release()
+	op.buffer = region.Buffer{}
+}
+
 func (op *send) finish(code proto.Code, reason string) {
-	r := op.rank
-	op.close(r.engine.network.Recall)
-	delete(r.engine.outgoing, remoteTransfer{op.node, op.transfer})
-	delete(r.peer(op.peer).sends, op.name.seq)
-	delete(r.session.sends, op.id)
-	r.session.charge(-op.cost)
+	r, s := op.rank, op.rank.session
+	if op.flow != nil {
+		op.flow.Close()
+	}
+	op.release()
+	delete(r.peer(op.peer).sends, op.seq)
+	delete(s.sends, op.id)
+	s.charge(-op.cost)
+
 	op.traced.End(code)
-	r.session.client.Done(proto.Done{Op: op.id, Code: code, Text: reason})
+	s.tell().Done(proto.Done{Op: op.id, Code: code, Text: reason})
 }

@@ -5,19 +5,24 @@ import (
 	"maps"
 	"slices"
 
+	"p2pd/internal/flow"
 	"p2pd/internal/proto"
 	"p2pd/internal/region"
 	"p2pd/internal/trace"
 )
 
-// Session is one attached client. An error from its methods means that the client broke the protocol.
+// Session is one attached client. An error from its methods, or its ranks', means that the client broke the protocol.
+// The methods that take a frame belong to the goroutine that owns the client's regions.
 type Session struct {
-	engine     *Engine
-	client     Client
+	engine  *Engine
+	client  Client
+	regions *region.Table
+
+	// owner guards what follows, and the session's ranks.
+	owner      *flow.Owner
 	sends      map[uint64]*send
 	recvs      map[uint64]*recv
-	regions    *region.Table
-	out, in    side
+	out, in    *flow.Staging
 	stored     int
 	operations uint64 // how many have been posted
 }
@@ -35,11 +40,20 @@ type operation struct {
 
 // Attach starts a session.
 func (e *Engine) Attach(client Client, regions *region.Table) *Session {
-	return &Session{engine: e, client: client, regions: regions, sends: map[uint64]*send{}, recvs: map[uint64]*recv{}}
+	owner := e.flows.NewOwner()
+	return &Session{
+		engine: e, client: client, regions: regions, owner: owner,
+		sends: map[uint64]*send{}, recvs: map[uint64]*recv{}, out: flow.NewStaging(owner), in: flow.NewStaging(owner),
+	}
 }
+
+// Owner returns the session's lock, so that a burst of requests can cork it.
+func (s *Session) Owner() *flow.Owner { return s.owner }
 
 // Detach lets go of the last of the client's memory. The session's ranks must have been closed.
 func (s *Session) Detach() {
+	s.owner.Lock()
+	defer s.owner.Unlock()
 	for _, op := range inOrder(s.recvs) {
 		op.finish(proto.Cancelled, "the client has gone")
 	}
@@ -47,62 +61,83 @@ func (s *Session) Detach() {
 
 // Copied says that the client has filled or drained a slot.
 func (s *Session) Copied(f proto.Copied) {
-	if op := s.sends[f.Op]; op != nil {
-		op.filled(f.Offset)
-	} else if op := s.recvs[f.Op]; op != nil {
-		op.drained(f.Offset)
+	s.owner.Lock()
+	defer s.owner.Unlock()
+	if op := s.sends[f.Op]; op != nil && op.flow != nil {
+		op.flow.Copied(f.Ticket)
+	}
+	if op := s.recvs[f.Op]; op != nil && op.offer != nil {
+		op.offer.flow.Copied(f.Ticket)
 	}
 }
 
 // Cancel ends an operation early. It reports true for a send that now waits for the receiver's
 // verdict, and has already let go of its memory; Abandon ends that wait.
 func (s *Session) Cancel(f proto.Cancel) (waiting bool) {
+	s.owner.Lock()
+	defer s.owner.Unlock()
 	if op := s.sends[f.Op]; op != nil {
 		return op.cancel(f.Code, f.Reason)
 	}
 	if op := s.recvs[f.Op]; op != nil {
 		op.cancel(f.Code, f.Reason)
-	} else {
-		// Either it has ended and this will be ignored, or the client was interrupted before it had posted it.
-		s.client.Done(proto.Done{Op: f.Op, Code: f.Code})
+		return false
 	}
+	// Either it has ended and this will be ignored, or the client was interrupted before it had posted it.
+	s.tell().Done(proto.Done{Op: f.Op, Code: f.Code})
 	return false
 }
 
+// tell returns the client, and sees to it that what is queued for it is written.
+func (s *Session) tell() Client {
+	s.owner.FlushLater(s.client)
+	return s.client
+}
+
 // admit checks and charges a new operation. If it reports false, the client has been told why.
-func (s *Session) admit(op *operation, offerSize int) (bool, error) {
+func (s *Session) admit(op *operation, descriptionSize int) (bool, error) {
 	if s.sends[op.id] != nil || s.recvs[op.id] != nil {
 		return false, fmt.Errorf("operation %d is under way already", op.id)
 	}
-	var code proto.Code
-	var reason string
-	r, kind := op.rank, op.traced.Operation
 	op.traced.ID, op.traced.Peer, op.traced.Tag = op.id, op.peer, op.tag
-	r.stream.Submit(&op.traced)
-	anySource := kind == trace.Recv && op.peer == proto.AnySource
-	switch {
-	case !anySource && !r.has(op.peer):
-		code, reason = proto.Invalid, fmt.Sprintf("the group has ranks 0 to %d", len(r.nodes)-1)
-	case r.gone[op.peer] != "":
-		code, reason = proto.PeerLost, r.gone[op.peer]
-	case len(s.sends)+len(s.recvs) >= proto.MaxOperations:
-		code, reason = proto.Limit, fmt.Sprintf("this client has %d operations in flight, which is the limit", proto.MaxOperations)
-	case kind == trace.Send && !s.engine.hasRoomFor(r.nodes[op.peer], offerSize):
-		code, reason = proto.Limit, fmt.Sprintf("too many messages are on their way to node %q%s", r.nodes[op.peer], r.reach(op.peer))
-	case s.engine.stored+op.cost > MaxStore && s.stored+op.cost > reserve:
-		code, reason = proto.Limit, "the daemon's memory for operations in flight is full"
-	default:
-		s.operations++
-		op.order = s.operations
-		s.charge(op.cost)
-		return true, nil
+	op.rank.stream.Submit(&op.traced)
+
+	code, reason := s.objection(op, descriptionSize)
+	if code != proto.OK {
+		op.traced.End(code)
+		s.tell().Done(proto.Done{Op: op.id, Code: code, Text: reason})
+		return false, nil
 	}
-	op.traced.End(code)
-	s.client.Done(proto.Done{Op: op.id, Code: code, Text: reason})
-	return false, nil
+	s.operations++
+	op.order = s.operations
+	s.charge(op.cost)
+	return true, nil
 }
 
-func (s *Session) charge(cost int) { s.stored, s.engine.stored = s.stored+cost, s.engine.stored+cost }
+func (s *Session) objection(op *operation, descriptionSize int) (proto.Code, string) {
+	r, sending := op.rank, op.traced.Operation == trace.Send
+	anySource := !sending && op.peer == proto.AnySource
+	switch {
+	case r.closed:
+		return proto.Invalid, "the group is closed"
+	case !anySource && !r.has(op.peer):
+		return proto.Invalid, fmt.Sprintf("the group has ranks 0 to %d", len(r.nodes)-1)
+	case r.gone[op.peer] != "":
+		return proto.PeerLost, r.gone[op.peer]
+	case len(s.sends)+len(s.recvs) >= proto.MaxOperations:
+		return proto.Limit, fmt.Sprintf("this client has %d operations in flight, which is the limit", proto.MaxOperations)
+	case sending && !s.engine.hasRoomFor(r.nodes[op.peer], descriptionSize):
+		return proto.Limit, fmt.Sprintf("too many messages are on their way to node %q%s", r.nodes[op.peer], r.reach(op.peer))
+	case s.engine.Stored()+op.cost > MaxStore && s.stored+op.cost > reserve:
+		return proto.Limit, "the daemon's memory for operations in flight is full"
+	}
+	return proto.OK, ""
+}
+
+func (s *Session) charge(cost int) {
+	s.stored += cost
+	s.engine.stored.Add(int64(cost))
+}
 
 // inOrder lists operations by their number, so that nothing depends on the order of a map.
 func inOrder[T any](operations map[uint64]T) []T {

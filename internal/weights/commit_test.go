@@ -19,7 +19,7 @@ func (cutOff) Members() (live, lost []Member) {
 func (cutOff) Unreachable(string) error { return errors.New("silent") }
 
 func TestANodeThatIsCutOffNumbersAboveAVersionOfANameThatItNeverHeardOf(t *testing.T) {
-	s := New(Config{Node: "behind", Age: time.Hour}, cutOff{}, peer.NewExchange(cutOff{}), flow.New(nil, 0))
+	s := New(Config{Node: "behind", Age: time.Hour}, cutOff{}, peer.NewExchange(cutOff{}), flow.New(nil, flow.DefaultLimits, 0))
 	defer s.Close()
 	key := Key{Name: "m"}
 	unheard := time.Now().Add(time.Minute).UnixMilli()*places + places - 1

@@ -43,7 +43,7 @@ func assembled(entries []proto.Entry, data [][]byte) (*View, error) {
 }
 
 func viewOf(l *layout, pieces [][]byte) (*View, error) {
-	node := fetch.NewNode("a", flow.New(nil, 0), fetch.DefaultLimits, nil)
+	node := fetch.NewNode("a", flow.New(nil, flow.DefaultLimits, 0), fetch.DefaultLimits, nil)
 	r := &replica{layout: l, pieces: node.NewReplica(1, l.hashes)}
 	for i, data := range pieces {
 		r.pieces.Adopt(i, data)

@@ -19,7 +19,7 @@ from p2pd import _channel, _wire
 
 def test_frames_match_the_vectors_that_go_is_held_to():
     vectors = {
-        name: bytes.fromhex(text) for name, text in json.loads((ROOT / "testdata/socket-v1.json").read_text()).items()
+        name: bytes.fromhex(text) for name, text in json.loads((ROOT / "testdata/socket-v2.json").read_text()).items()
     }
     written = {
         "hello": _wire.hello(),
@@ -55,7 +55,6 @@ def test_frames_match_the_vectors_that_go_is_held_to():
         ("fatal", _wire.parse_text, "why"),
         ("done", _wire.parse_done, (_wire.PEER_LOST, "why")),
         ("matched", _wire.parse_matched, (2, 9, 4, b"meta", b"data")),
-        ("copy", _wire.parse_copy, (1 << 32, 1 << 20, 16384)),
         ("stage", _wire.parse_stage, (2, 1 << 32, 1 << 19, 4096, True)),
         ("result", _wire.parse_result, b"data"),
         ("pull", _wire.OP.unpack_from, (7,)),

@@ -55,7 +55,7 @@ func startFetch(t *testing.T) *testCluster {
 	limits := Limits{PieceSize: testPieceSize, MinWindow: 4 * testPieceSize, MaxWindow: 32 * testPieceSize}
 	for _, name := range []string{"fetcher", "publisher", "holder"} {
 		n := &testNode{name: name, cluster: c, expected: map[stripe.Key][]byte{}}
-		n.layer = flow.New(n, 0)
+		n.layer = flow.New(n, flow.DefaultLimits, 0)
 		n.replica = NewNode(name, n.layer, limits, n).NewReplica(1, hashes)
 		for i := range testPieces {
 			if name == "fetcher" {

@@ -97,12 +97,12 @@ class Operation:
         if self.staged:
             channel.memory.unstage(self)
 
-    def copy(self, channel: "Channel", key: int, move: Callable[[int, int, int], None], *span: int) -> None:
+    def copy(self, channel: "Channel", ticket: int, move: Callable[[int, int, int], None], *span: int) -> None:
         """Answer a request to copy. If it is acted on twice, the slot may be another chunk's by the second time."""
-        if self.copied != key:
+        if self.copied != ticket:
             move(*span)
-            self.copied = key
-        channel.write(_wire.copied(self.number, key))
+            self.copied = ticket
+        channel.write(_wire.copied(self.number, ticket))
 
     def reject(self, channel: "Channel", error: Exception) -> None:
         """Give up for a reason of this client's own, which the other end is told."""
@@ -178,8 +178,8 @@ class Send(Operation):
 
     def on_frame(self, channel: "Channel", kind: int, buffer: bytes, at: int) -> None:
         assert self.payload
-        offset, length, slot = _wire.parse_copy(buffer, at)
-        self.copy(channel, offset, self.payload.read, offset, length, channel.memory.slot(_wire.SEND_STAGING, slot))
+        ticket, offset, length, slot, _ = _wire.parse_stage(buffer, at)
+        self.copy(channel, ticket, self.payload.read, offset, length, channel.memory.slot(_wire.SEND_STAGING, slot))
 
 
 class Recv(Operation):
@@ -205,10 +205,10 @@ class Recv(Operation):
             self._matched(channel, *_wire.parse_matched(buffer, at))
             return
         assert self.payload
-        if kind == _wire.COPY:
-            offset, length, slot = _wire.parse_copy(buffer, at)
+        if kind == _wire.STAGE:
+            ticket, offset, length, slot, _ = _wire.parse_stage(buffer, at)
             address = channel.memory.slot(_wire.RECV_STAGING, slot)
-            self.copy(channel, offset, self.payload.write, offset, length, address)
+            self.copy(channel, ticket, self.payload.write, offset, length, address)
         else:
             self._deliver(channel, self.payload)
 

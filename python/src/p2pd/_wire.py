@@ -2,7 +2,7 @@
 
 from struct import Struct, pack, unpack_from
 
-VERSION = 1
+VERSION = 2
 MAX_INLINE = 32 << 10
 INLINE_BUDGET = 1 << 20
 COLLECTIVE_BUDGET = 256 << 10
@@ -17,7 +17,8 @@ ANY_SOURCE = OWN_RANK = -1
 OK, CANCELLED, TIMED_OUT, MISMATCH, PEER_LOST, ABORTED, REFUSED, LIMIT, INVALID, FAILED = range(10)
 TENSORS, SEND_STAGING, RECV_STAGING, WORK = range(4)
 INLINE, STAGED, SHARED = range(3)
-WELCOME, FATAL, DONE, MATCHED, COPY, ARRIVED, STAGE, RESULT, PULL, GONE, PARTING = range(64, 75)
+WELCOME, FATAL, DONE, MATCHED = range(64, 68)
+ARRIVED, STAGE, RESULT, PULL, GONE, PARTING = range(69, 75)
 (
     _HELLO,
     _MAP,
@@ -60,7 +61,6 @@ _MAP_BODY = Struct("<QqB")
 _ACCEPT_BODY = Struct("<QBQq")
 _DONE_BODY = Struct("<QBI")
 _MATCHED_BODY = Struct("<QiQq?I")
-_COPY_BODY = Struct("<Qqqq")
 _COLLECTIVE_HEAD = Struct("<QQQBBiqq")
 _COLLECTIVE_TAIL = Struct("<BQqBQqQ?I")
 _STAGE_BODY = Struct("<qqqq?")
@@ -126,8 +126,8 @@ def accept(op: int, place: Place) -> bytes:
     return _frame(_ACCEPT, _ACCEPT_BODY.pack(op, *place))
 
 
-def copied(op: int, offset: int) -> bytes:
-    return _COPIED_FRAME.pack(_COPIED_FRAME.size - LENGTH.size, _COPIED, op, offset)
+def copied(op: int, ticket: int) -> bytes:
+    return _COPIED_FRAME.pack(_COPIED_FRAME.size - LENGTH.size, _COPIED, op, ticket)
 
 
 def delivered(op: int) -> bytes:
@@ -234,12 +234,6 @@ def parse_matched(buffer: bytes, at: int) -> tuple[int, int, int, bytes, bytes |
     meta = at + _MATCHED_BODY.size
     data = meta + meta_length + LENGTH.size
     return src, seq, size, buffer[meta : meta + meta_length], buffer[data : data + size] if inline else None
-
-
-def parse_copy(buffer: bytes, at: int) -> tuple[int, int, int]:
-    """Return the offset, the length and the slot."""
-    _, offset, length, slot = _COPY_BODY.unpack_from(buffer, at)
-    return offset, length, slot
 
 
 def parse_stage(buffer: bytes, at: int) -> tuple[int, int, int, int, bool]:

@@ -1,4 +1,4 @@
-package daemon
+package session
 
 import (
 	"context"
@@ -96,7 +96,7 @@ func (r *slowRequests) remove(op uint64) {
 // answer puts a result, as JSON, or an error into the frame that ends an operation.
 func answer(op uint64, result any, err error) proto.Done {
 	var encoded []byte
-	if err == nil {
+	if err == nil && result != nil {
 		encoded, err = json.Marshal(result)
 	}
 

@@ -1,4 +1,4 @@
-package daemon
+package session
 
 import (
 	"encoding/json"
@@ -27,7 +27,7 @@ const (
 	leftOrderly = "has left the group"
 )
 
-// member joins a client's claim of a rank to its transfers. It is the claim's rendezvous.Holder. Daemon.mu guards it.
+// member joins a client's claim of a rank to its transfers. It is the claim's rendezvous.Holder. The control lock guards it.
 type member struct {
 	session *session
 	op      uint64
@@ -35,14 +35,28 @@ type member struct {
 	claimed *rendezvous.Rank
 	record  *proto.GroupRecord // while it is being resumed
 
-	rank   *transfer.Rank   // once placed
-	part   *collective.Rank // likewise
-	stream *trace.Stream    // likewise
-	result proto.JoinResult
-	formed bool
+	dataPath               // once placed
+	stream   *trace.Stream // likewise
+	result   proto.JoinResult
+	formed   bool
+}
+
+// dataPath is a rank's part in the two engines.
+type dataPath struct {
+	messages    *transfer.Rank
+	collectives *collective.Rank
+}
+
+func (s *session) formedPath(group uint64) (dataPath, bool) {
+	s.formedMu.Lock()
+	defer s.formedMu.Unlock()
+	path, formed := s.formed[group]
+	return path, formed
 }
 
 func (s *session) join(f proto.Join) error {
+	s.server.control.Lock()
+	defer s.server.control.Unlock()
 	if s.members[f.Op] != nil {
 		return fmt.Errorf("operation %d is under way already", f.Op)
 	}
@@ -54,7 +68,7 @@ func (s *session) join(f proto.Join) error {
 
 	var err error
 	m.claim = rendezvous.Claim{Group: f.Name, Token: f.Token, Rank: f.Rank, Size: f.Size, Nonce: string(f.Nonce), At: time.Now()}
-	m.claimed, err = s.daemon.groups.Claim(awake.Now(), m.claim, m)
+	m.claimed, err = s.server.groups.Claim(awake.Now(), m.claim, m)
 	switch {
 	case errors.Is(err, rendezvous.ErrConflict):
 		m.fail(proto.Refused, err.Error())
@@ -73,6 +87,9 @@ func (s *session) resume(f proto.Resume) error {
 	if err != nil {
 		return fmt.Errorf("the record of a group is malformed: %w", err)
 	}
+
+	s.server.control.Lock()
+	defer s.server.control.Unlock()
 	if s.members[f.Group] != nil || len(s.members)+len(s.unresumed) >= maxGroups {
 		return fmt.Errorf("group %d is open already, or the client is in %d groups", f.Group, maxGroups)
 	}
@@ -85,86 +102,117 @@ func (s *session) resume(f proto.Resume) error {
 	}
 	m := &member{session: s, op: f.Group, record: &record, formed: true}
 	m.claim = rendezvous.Claim{Group: record.Name, Token: record.Token, Rank: record.Rank, Size: len(record.Nodes), Nonce: string(record.Nonce), At: time.Now()}
-	m.claimed, err = s.daemon.groups.Resume(awake.Now(), m.claim, remembered, m)
+	m.claimed, err = s.server.groups.Resume(awake.Now(), m.claim, remembered, m)
 	m.record = nil
 	if err == nil {
 		s.members[f.Group] = m
+		m.publish()
 	} else {
 		s.unresumed[f.Group] = "the rank could not be taken up after its daemon's restart: " + err.Error()
 	}
 
 	if record.Left {
-		s.leave(proto.Leave{Group: f.Group})
+		s.closeGroup(f.Group)
 	}
 	return nil
 }
 
-func (s *session) leave(f proto.Leave) {
-	delete(s.unresumed, f.Group)
-	if m := s.members[f.Group]; m != nil {
+func (s *session) leave(f proto.Leave) error {
+	s.server.control.Lock()
+	defer s.server.control.Unlock()
+	s.closeGroup(f.Group)
+	return nil
+}
+
+func (s *session) closeGroup(group uint64) {
+	delete(s.unresumed, group)
+	if m := s.members[group]; m != nil {
 		m.leave(leftOrderly, true, "the group was closed")
 	}
-	queue(s, proto.Gone{Group: f.Group, Departure: proto.Departure{Rank: proto.OwnRank}})
+	tell(s, proto.Gone{Group: group, Departure: proto.Departure{Rank: proto.OwnRank}})
 }
 
-func (s *session) abstain(f proto.Abstain) error {
-	if m := s.members[f.Group]; m != nil && m.formed {
-		return m.part.Abstain(f)
+// cancelJoin reports whether the operation is a join.
+func (s *session) cancelJoin(f proto.Cancel) bool {
+	s.server.control.Lock()
+	defer s.server.control.Unlock()
+	m := s.members[f.Op]
+	if m != nil && !m.formed {
+		reason := m.awaited()
+		m.leave("gave up while the group was forming", false, "")
+		m.fail(f.Code, reason)
 	}
-	return nil
+	return m != nil
 }
 
 func (m *member) Placed(epoch uint64, nodes []string) rendezvous.DataPath {
 	s := m.session
 	m.result = proto.JoinResult{Epoch: epoch, Nodes: nodes}
-	m.stream = s.daemon.observer.Tracker.Open(trace.Track{Group: m.claim.Group, Epoch: epoch, Rank: m.claim.Rank, Size: len(nodes), Client: s.number})
+	m.stream = s.server.config.Observer.Tracker.Open(trace.Track{Group: m.claim.Group, Epoch: epoch, Rank: m.claim.Rank, Size: len(nodes), Client: s.number})
 	s.timeouts.Watch(m.stream)
-	m.rank, m.part = s.transfers.Open(m.stream, nodes), s.collectives.Open(m.stream, nodes)
-	m.rank.OnCut = func(rank int, cause string) {
-		queue(s, proto.Gone{Group: m.op, Departure: proto.Departure{Rank: rank, Cause: cause, Cut: true}})
-	}
 
-	if m.record != nil {
-		m.rank.Resume(m.record.Peers)
-		m.part.Resume(m.record.Ended, m.record.Written)
-		for _, gone := range m.record.Gone {
-			if gone.Cut {
-				m.rank.Cut(gone.Rank, gone.Cause)
-			}
-		}
+	if m.record == nil {
+		m.messages = s.transfers.Open(m.stream, nodes, m.cut)
+		m.collectives = s.collectives.Open(m.stream, nodes)
+	} else {
+		m.reopen(nodes)
 	}
-	return rendezvous.DataPath{Messages: m.rank, Collectives: groupCollectives{m.part}}
+	return rendezvous.DataPath{Messages: m.messages, Collectives: m.collectives}
 }
 
-// groupCollectives is a rendezvous.Collectives.
-type groupCollectives struct{ *collective.Rank }
+func (m *member) reopen(nodes []string) {
+	s := m.session
+	m.messages = s.transfers.Resume(m.stream, nodes, m.cut, m.record.Peers)
+	m.collectives = s.collectives.Resume(m.stream, nodes, m.record.Ended, m.record.Written)
+	for _, gone := range m.record.Gone {
+		if gone.Cut {
+			m.messages.Cut(gone.Rank, gone.Cause)
+		}
+	}
+}
 
-func (c groupCollectives) Position() rendezvous.Position {
-	return rendezvous.Position(c.Rank.Position())
+// cut is a transfer.OnCut. It runs without the control lock.
+func (m *member) cut(rank int, cause string) {
+	queue(m.session.outbox, proto.Gone{Group: m.op, Departure: proto.Departure{Rank: rank, Cause: cause, Cut: true}})
+}
+
+// publish lets the client's requests find the rank.
+func (m *member) publish() {
+	m.session.formedMu.Lock()
+	defer m.session.formedMu.Unlock()
+	m.session.formed[m.op] = m.dataPath
+}
+
+func (m *member) unpublish() {
+	m.session.formedMu.Lock()
+	defer m.session.formedMu.Unlock()
+	delete(m.session.formed, m.op)
 }
 
 func (m *member) Unplaced() { m.closeDataPath("", "") }
 
 func (m *member) closeDataPath(reason, farewell string) {
-	m.rank.Close(reason)
-	m.part.Close(reason, farewell)
+	m.unpublish()
+	m.messages.Close(reason)
+	m.collectives.Close(reason, farewell)
 	m.stream.Close()
 	m.session.timeouts.Forget(m.stream)
-	m.rank, m.part, m.stream = nil, nil, nil
+	m.dataPath, m.stream = dataPath{}, nil
 }
 
 func (m *member) Formed(attempt uint64) {
 	m.formed = true
 	m.result.Attempt = attempt
-	m.session.daemon.observer.Count("join", proto.OK, 0)
-	m.session.reply(m.op, m.result)
+	m.session.server.config.Observer.Count("join", proto.OK, 0)
+	m.publish()
+	tell(m.session, answer(m.op, m.result, nil))
 }
 
 func (m *member) Refused(reason string) { m.fail(proto.Refused, reason) }
 
 func (m *member) Gone(d rendezvous.Departure) {
 	cause := d.Cause[:min(len(d.Cause), maxCause)]
-	queue(m.session, proto.Gone{Group: m.op, Departure: proto.Departure{Rank: d.Rank, Cause: cause, Orderly: d.Orderly}})
+	tell(m.session, proto.Gone{Group: m.op, Departure: proto.Departure{Rank: d.Rank, Cause: cause, Orderly: d.Orderly}})
 }
 
 // noteIn tells the client of a daemon that will restart what it may not simply post again.
@@ -173,37 +221,29 @@ func (m *member) noteIn(parting *proto.Parting) {
 	case !m.formed:
 	case !m.claimed.State().AtRest():
 		parting.Unfinished = append(parting.Unfinished, int64(m.op))
-	case m.rank.HasDoubts():
+	case m.messages.HasDoubts():
 		parting.Doubtful = append(parting.Doubtful, int64(m.op))
 	}
 }
 
 func (m *member) fail(code proto.Code, reason string) {
 	delete(m.session.members, m.op)
-	m.session.daemon.observer.Count("join", code, 0)
-	m.session.Done(proto.Done{Op: m.op, Code: code, Text: reason})
+	m.session.server.config.Observer.Count("join", code, 0)
+	tell(m.session, proto.Done{Op: m.op, Code: code, Text: reason})
 }
 
 // leave tells the other ranks the farewell, and this client's own operations the reason.
 func (m *member) leave(farewell string, orderly bool, reason string) {
-	if m.rank != nil {
+	if m.messages != nil {
 		m.closeDataPath(reason, farewell)
 	}
 	m.claimed.Leave(awake.Now(), farewell, orderly)
 	delete(m.session.members, m.op)
 }
 
-func (m *member) cancelJoin(code proto.Code) {
-	if !m.formed {
-		reason := m.awaited()
-		m.leave("gave up while the group was forming", false, "")
-		m.fail(code, reason)
-	}
-}
-
 // awaited says why the group has not formed.
 func (m *member) awaited() string {
-	d, missing := m.session.daemon, m.claimed.Missing()
+	server, missing := m.session.server, m.claimed.Missing()
 	reason := "every rank has claimed its place, but not every node has confirmed"
 	switch {
 	case len(missing) == 1:
@@ -211,9 +251,10 @@ func (m *member) awaited() string {
 	case len(missing) > 1:
 		reason = fmt.Sprintf("ranks %s have not joined", abridge.List(missing, maxNamed))
 	}
-	if len(d.known) <= 1 {
+	live, lost := server.config.Cluster.Members()
+	if len(live)+len(lost) <= 1 {
 		reason += "; this daemon knows no other node"
 	}
-	problems := d.reachProblems()
+	problems := server.problems()
 	return strings.Join(append([]string{reason}, problems[:min(len(problems), maxNamed)]...), "; ")
 }

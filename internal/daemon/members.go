@@ -1,0 +1,60 @@
+package daemon
+
+import (
+	"net/netip"
+	"slices"
+
+	"p2pd/rendezvous"
+)
+
+// members is the nodes that the parts have been told of, live or lost, by name.
+type members map[string]rendezvous.Member
+
+func (d *Daemon) followMembers(known members) {
+	for {
+		select {
+		case <-d.stopping:
+			return
+		case <-d.cluster.Changed():
+			known = d.learnMembers(known)
+		}
+	}
+}
+
+// learnMembers passes what gossip knows to the other parts. Lost nodes stay reachable: gossip may have lost a node that links have not.
+func (d *Daemon) learnMembers(before members) members {
+	live, lost := d.cluster.Members()
+	if len(live)+len(lost) > 1 {
+		if err := d.socket.notePeers(); err != nil {
+			d.config.Log.Warn("after a restart, this node may answer for the store before it has met the others", "cause", err)
+		}
+	}
+
+	known := members{}
+	for _, m := range slices.Concat(live, lost) {
+		known[m.Name] = m
+		old, seen := before[m.Name]
+		switch {
+		case m.Name == d.config.Name:
+			d.links.Advertise(linkAddresses(m))
+		case !seen || !slices.Equal(old.Addresses, m.Addresses):
+			d.links.SetPeer(m.Name, linkAddresses(m))
+		}
+	}
+	for name := range before {
+		if _, still := known[name]; !still {
+			d.links.Forget(name)
+			d.flows.Forget(name)
+		}
+	}
+	d.sessions.SetMembers(live, lost)
+	d.store.MembersChanged()
+	return known
+}
+
+func linkAddresses(m rendezvous.Member) (addresses []netip.AddrPort) {
+	for _, a := range m.Addresses {
+		addresses = append(addresses, a.Link())
+	}
+	return addresses
+}

@@ -1,0 +1,164 @@
+package session
+
+import (
+	"errors"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"p2pd/internal/fdio"
+	"p2pd/internal/flow"
+	"p2pd/internal/proto"
+)
+
+const (
+	// maxUnread bounds what is kept for a client that does not read.
+	maxUnread = 32 << 20
+	// keptCapacity is how much of a buffer survives a burst.
+	keptCapacity = 128 << 10
+	// partingTimeout is how long a client gets to read why it is being dropped.
+	partingTimeout = 200 * time.Millisecond
+)
+
+var errNeverReads = errors.New("the client has left 32 MiB of replies unread")
+
+type frame interface{ Append([]byte) []byte }
+
+// outbox queues frames for one client. Whoever queued them writes them, unless the client
+// has fallen behind; then a goroutine does, so that nobody else ever waits for a client.
+type outbox struct {
+	conn   *fdio.Conn
+	broken func(error)
+	now    func() time.Duration
+
+	// owesSince is the time of the first frame that has asked for an answer since the client last said anything, or 0.
+	owesSince atomic.Int64
+
+	// mu guards what follows. It is a leaf, and is not held across a write.
+	mu      sync.Mutex
+	queued  []byte
+	spare   []byte // the buffer that was written last
+	writing bool   // some goroutine is, and will also write what is queued meanwhile
+	sealed  bool   // no more frames are taken
+	writers sync.WaitGroup
+}
+
+func (o *outbox) Matched(f proto.Matched) { demand(o, f) }
+func (o *outbox) Arrived(f proto.Arrived) { demand(o, f) }
+func (o *outbox) Pull(f proto.Pull)       { demand(o, f) }
+func (o *outbox) Result(f proto.Result)   { queue(o, f) }
+
+// demand queues a frame that the client must answer.
+func demand[F frame](o *outbox, f F) {
+	if o.owesSince.Load() == 0 {
+		o.owesSince.Store(int64(o.now()))
+	}
+	queue(o, f)
+}
+
+func (o *outbox) noteAnswer() { o.owesSince.Store(0) }
+
+func queue[F frame](o *outbox, f F) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if len(o.queued) > maxUnread && !o.sealed {
+		o.broken(errNeverReads)
+		o.abandon()
+	}
+	if !o.sealed {
+		o.queued = f.Append(o.queued)
+	}
+}
+
+// queueLast queues a frame that no other may follow.
+func (o *outbox) queueLast(f frame) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if !o.sealed {
+		o.queued, o.sealed = f.Append(o.queued), true
+	}
+}
+
+// Behind reports whether the client has left so much unread that payloads should wait.
+func (o *outbox) Behind() bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return len(o.queued) > maxUnread/8
+}
+
+// Flush writes what the socket takes at once, and leaves the rest to a goroutine.
+func (o *outbox) Flush() {
+	batch := o.startWriting()
+	for batch != nil {
+		n, err := o.conn.TryWrite(batch)
+		if err == nil && n < len(batch) {
+			go o.catchUp(batch[n:])
+			return
+		}
+		batch = o.nextBatch(batch, err)
+	}
+}
+
+func (o *outbox) catchUp(batch []byte) {
+	for batch != nil {
+		_, err := o.conn.Write(batch)
+		batch = o.nextBatch(nil, err)
+	}
+}
+
+// startWriting makes the caller the one writer, and returns what is queued. It returns nil if there is a writer, or nothing to write.
+func (o *outbox) startWriting() []byte {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.writing || len(o.queued) == 0 {
+		return nil
+	}
+	o.writing = true
+	o.writers.Add(1)
+	return o.takeQueued()
+}
+
+// nextBatch follows each write. When it returns nil, the caller is no longer the writer.
+func (o *outbox) nextBatch(written []byte, err error) []byte {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if cap(written) <= keptCapacity {
+		o.spare = written
+	}
+	// A client that has closed is no cause to stop reading: its last frames still count.
+	if err != nil {
+		o.abandon()
+	}
+	if len(o.queued) > 0 {
+		return o.takeQueued()
+	}
+	o.writing = false
+	o.writers.Done()
+	return nil
+}
+
+func (o *outbox) takeQueued() []byte {
+	batch := o.queued
+	o.queued, o.spare = o.spare[:0], nil
+	return batch
+}
+
+func (o *outbox) abandon() { o.sealed, o.queued = true, nil }
+
+// close gives the client a moment to take what is queued. Nothing is written afterwards.
+func (o *outbox) close(socket net.Conn) {
+	o.mu.Lock()
+	o.sealed = true
+	o.mu.Unlock()
+
+	_ = socket.SetWriteDeadline(time.Now().Add(partingTimeout)) // it fails only if the socket is closed, which ends a write too
+	o.Flush()
+	o.writers.Wait()
+}
+
+// Stage implements flow.Client.
+func (s *session) Stage(f proto.Stage) flow.Writer {
+	demand(s.outbox, f)
+	return s
+}
