@@ -253,6 +253,7 @@ func (w *world) receiveOf(send *op) *op {
 
 // touch is called whenever a link reads or writes lent memory.
 func (w *world) touch(memory []byte) {
+	w.touchPiece(memory)
 	holds := func(outer []byte) bool {
 		return uintptr(unsafe.Pointer(unsafe.SliceData(memory)))-uintptr(unsafe.Pointer(unsafe.SliceData(outer))) < uintptr(len(outer))
 	}

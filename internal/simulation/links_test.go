@@ -2,6 +2,7 @@ package simulation
 
 import (
 	"bytes"
+	"crypto/subtle"
 	"slices"
 	"time"
 
@@ -152,17 +153,22 @@ func (l *dataLink) write() {
 	}
 	l.revoked = false
 	half, whole := len(attempt.Data)/2, true
-	take := func(part []byte) []byte {
+	take := func(from, to int) []byte {
 		if whole = whole && !l.revoked; !whole {
-			return make([]byte, len(part))
+			return make([]byte, to-from)
 		}
-		w.touch(part)
-		return bytes.Clone(part)
+		w.touch(attempt.Data[from:to])
+		part := bytes.Clone(attempt.Data[from:to])
+		if attempt.Base != nil {
+			w.touch(attempt.Base[from:to])
+			subtle.XORBytes(part, part, attempt.Base[from:to])
+		}
+		return part
 	}
 	duration := l.perKiB * time.Duration(1+half>>10)
 	var memory []byte
 	var begun, wanted bool
-	first := take(attempt.Data[:half])
+	first := take(0, half)
 	l.forward.carry(duration, func() {
 		if l.cut = l.cut || l.closed && w.oneIn(2); l.cut {
 			return
@@ -179,7 +185,7 @@ func (l *dataLink) write() {
 		l.land(memory, 0, first)
 	})
 	w.after(duration+w.within(duration), func() {
-		second := take(attempt.Data[half:])
+		second := take(half, len(attempt.Data))
 		l.forward.carry(duration, func() {
 			if l.cut = l.cut || l.closed && w.oneIn(2); begun {
 				l.finish(attempt.Key, !l.cut && l.land(memory, half, second) && whole, wanted)

@@ -57,6 +57,7 @@ func simulate(seed uint64, ignoreEvictions bool) *world {
 		w.planMessage(largest, calm)
 	}
 	w.planCollectives(calm)
+	w.planFetches(calm)
 	w.planLinkFaults()
 	if !calm && w.oneIn(3) {
 		w.after(w.within(period), w.clients[w.IntN(len(w.clients))].die)
@@ -70,6 +71,7 @@ func simulate(seed uint64, ignoreEvictions bool) *world {
 	}
 	w.settle()
 	w.checkOutcomes()
+	w.checkFetches(calm)
 	w.checkNothingIsLeft()
 	return w
 }
@@ -238,7 +240,7 @@ func TestPromisesHoldThroughFaults(t *testing.T) {
 		}
 	}
 	t.Log(seen)
-	for _, what := range []string{"ok", "cancelled", "aborted", "peer_lost", "resent chunk", "chunk ahead of its memory", "refused chunk", "collective", "carried collective", "late half-chunk", "lost control frame", "replayed control frame"} {
+	for _, what := range slices.Concat(fetchCoverage, []string{"ok", "cancelled", "aborted", "peer_lost", "resent chunk", "chunk ahead of its memory", "refused chunk", "collective", "carried collective", "late half-chunk", "lost control frame", "replayed control frame"}) {
 		if *seeds >= 100 && seen[what] == 0 {
 			t.Errorf("no seed came across %q", what)
 		}

@@ -23,6 +23,7 @@ type world struct {
 
 	nodes      []*node
 	clients    []*client
+	weights    weights
 	limits     chunk.Limits
 	flowLimits flow.Limits
 
