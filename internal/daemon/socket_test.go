@@ -137,15 +137,20 @@ func TestStagingIsUsedOnlyAsFarAsItsClientHasAllocatedIt(t *testing.T) {
 		files = append(files, file)
 	}
 	staged := proto.Place{Where: proto.Staged}
-	c.write(proto.Send{Op: 2, Group: 1, Seq: 1, Size: size, Place: staged}).write(proto.Recv{Op: 3, Group: 1}).await(proto.KindMatched)
-	c.write(proto.Accept{Op: 3, Place: staged})
-	for range 4 {
+	c.write(proto.Send{Op: 2, Group: 1, Seq: 1, Size: size, Place: staged}).write(proto.Recv{Op: 3, Group: 1})
+	for arrived := false; !arrived; {
+		kind, body, err := c.frames.Next()
+		Must(t, err)
 		var f proto.Stage
-		r := wire.NewReader([]byte(c.await(proto.KindStage)))
-		f.Parse(&r)
-		c.write(proto.Copied{Op: f.Op, Ticket: f.Ticket})
+		switch r := wire.NewReader(body); kind {
+		case proto.KindMatched:
+			c.write(proto.Accept{Op: 3, Place: staged})
+		case proto.KindStage:
+			f.Parse(&r)
+			c.write(proto.Copied{Op: f.Op, Ticket: f.Ticket})
+		}
+		arrived = kind == proto.KindArrived
 	}
-	c.write(proto.Status{Op: 4}).await(proto.KindDone)
 	for _, file := range files {
 		if allocated, err := shm.Allocated(file); allocated != size/2 || err != nil {
 			t.Errorf("%d bytes are allocated, and %v", allocated, err)

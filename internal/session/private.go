@@ -55,7 +55,7 @@ func (s *session) meet(f proto.Meet) error {
 		s.slow.start(f.Op, func(ctx context.Context) (any, error) {
 			select {
 			case err := <-met:
-				return nil, err
+				return noResult{}, err
 			case <-ctx.Done():
 				return nil, ctx.Err()
 			}

@@ -93,10 +93,13 @@ func (r *slowRequests) remove(op uint64) {
 	delete(r.running, op)
 }
 
+// noResult is the result of a request whose answer has no text.
+type noResult struct{}
+
 // answer puts a result, as JSON, or an error into the frame that ends an operation.
 func answer(op uint64, result any, err error) proto.Done {
 	var encoded []byte
-	if err == nil && result != nil {
+	if err == nil && result != (noResult{}) {
 		encoded, err = json.Marshal(result)
 	}
 
