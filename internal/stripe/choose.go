@@ -77,7 +77,7 @@ func (s *Scheduler) estimate(c *chunk) (total float64) {
 		if paths > 1 {
 			p := l.path
 			rate := p.rate()
-			if rate == 0 {
+			if p.measuredLanes == 0 {
 				rate = typical * float64(p.lanes)
 			}
 			total += rate / float64(p.lanes)
@@ -143,12 +143,13 @@ func (s *Scheduler) typicalRate() float64 {
 	return sum / measured
 }
 
-// dueForTrial returns an idle lane that was far slower than the chosen one when it was last measured, a while ago.
+// dueForTrial returns an idle lane that, or whose path, was far slower than the chosen one when last measured, a while ago.
 // It is measured again with a spare copy, which delays nothing if it is still slow.
 func (s *Scheduler) dueForTrial(now time.Time, chosen *Lane) *Lane {
 	for _, l := range s.lanes {
 		idle := l.usable() && l.flights() == 0 && now.Sub(l.measured) > staleAfter
-		if idle && l.Rate() > 0 && l.Rate() < chosen.Rate()/2 {
+		slow := l.Rate() < chosen.Rate()/2 || l.path.rate() < chosen.path.rate()/2
+		if idle && slow && l.Rate() > 0 {
 			return l
 		}
 	}

@@ -168,3 +168,29 @@ func TestAReceiptForNothingIsAnError(t *testing.T) {
 		t.Fatal("it was accepted")
 	}
 }
+
+func TestAnIdleLaneGetsNoTailChunkWhileItsPathIsFull(t *testing.T) {
+	r := &rig{now: time.Unix(1e9, 0)}
+	slow, fast := &Path{}, &Path{}
+	for i, path := range []*Path{slow, slow, fast} {
+		w := &wire{rate: []float64{100e6, 100e6, 150e6}[i]}
+		w.lane = r.AddLaneOn(r.now, w, 100*time.Microsecond, path)
+		r.wires = append(r.wires, w)
+	}
+	// Each lane is measured alone, when it has its path to itself.
+	for _, w := range r.wires {
+		for _, other := range r.wires {
+			other.lane.retired = other != w
+		}
+		r.put(0, 1)
+		r.drain(t, nil)
+	}
+	for _, w := range r.wires {
+		w.lane.retired = false
+	}
+
+	r.put(0, 3)
+	if slow.load != testChunk || fast.load != 2*testChunk {
+		t.Fatalf("the slow path has %d bytes, and the fast one %d", slow.load, fast.load)
+	}
+}
