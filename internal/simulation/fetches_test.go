@@ -37,6 +37,8 @@ type fetcher struct {
 	fetch       *fetch.Fetch
 	reservation *fetch.Reservation
 	round       *fetch.Round
+	ahead       []string // in the chain
+	lastAsked   string
 	rounds      int
 	fruitless   int
 	lastError   error
@@ -140,10 +142,10 @@ func (f *fetcher) startRound() {
 			holders = append(holders, n.name)
 		}
 	}
-	ahead := w.weights.chain.Join(fetch.Follower{Node: f.store.node.name, Base: f.fetch.Base(), Needs: f.fetch.Needs()})
+	f.ahead = w.weights.chain.Join(fetch.Follower{Node: f.store.node.name, Base: f.fetch.Base(), Needs: f.fetch.Needs()})
 
 	f.rounds++
-	f.round = f.fetch.NewRound(ahead, holders, f.wake)
+	f.round = f.fetch.NewRound(f.ahead, holders, f.wake)
 	f.store.version.writable = true
 	f.wake()
 	f.watch(f.round)
@@ -188,6 +190,7 @@ func (f *fetcher) step() {
 func (f *fetcher) closeRound() (progress bool, err error) {
 	round := f.round
 	f.round = nil
+	f.lastAsked = round.LastAsked()
 	progress, err = round.Close()
 	f.store.version.writable = false
 	return progress, err
@@ -246,6 +249,8 @@ func (w *world) checkFetches(calm bool) {
 			w.violate("the fetch of %s is stuck", s.node.name)
 		case calm && (f.state != succeeded || f.rounds > 1):
 			w.violate("only links failed, but the fetch of %s took %d rounds: %v", s.node.name, f.rounds, f.lastError)
+		case calm && len(f.ahead) > 0 && f.lastAsked != "" && f.lastAsked != f.ahead[0]:
+			w.violate("%s follows %s, which did not pass every piece on: it had to ask %s", s.node.name, f.ahead[0], f.lastAsked)
 		case f.state == succeeded && len(missing) > 0:
 			w.violate("the fetch of %s succeeded without pieces %v", s.node.name, missing)
 		case f.state == gaveUp && slices.ContainsFunc(missing, w.wasAlwaysToBeHad):
