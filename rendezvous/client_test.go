@@ -141,6 +141,7 @@ func (c *client) receive() {
 		return
 	}
 	path.receiving[node]++
+	path.sending = w.oneIn(2)
 	w.after(w.within(300*time.Millisecond), func() { path.receiving[node] = max(0, path.receiving[node]-1) })
 }
 
@@ -150,6 +151,7 @@ type fakeMessages struct {
 	frozen    bool
 	away      map[string]bool
 	receiving map[string]int
+	sending   bool
 }
 
 func (m *fakeMessages) checkOpen() {
@@ -160,6 +162,7 @@ func (m *fakeMessages) checkOpen() {
 
 func (m *fakeMessages) Freeze()                   { m.frozen = true }
 func (m *fakeMessages) Receiving(node string) int { return m.receiving[node] }
+func (m *fakeMessages) Sending(string) bool       { return m.sending }
 func (m *fakeMessages) Gone(int, string, bool)    { m.checkOpen() }
 
 func (m *fakeMessages) Pause(node string) int {
@@ -223,12 +226,15 @@ func (f *fakeCollectives) Freeze(frozen bool) {
 		if run == forgotten {
 			w.violate("%s thawed while %s was away", f.daemon.host.name, node)
 		}
+		if run <= f.ranks[0].client.formedWith(node) {
+			continue
+		}
 		for _, h := range w.hosts {
 			if h.daemon == nil || h.name == node {
 				continue
 			}
-			restarted := run > f.ranks[0].client.formedWith(node)
-			if other := h.daemon.shared[f.epoch]; other != nil && !other.failed && restarted && other.peers[node] < run {
+			other := h.daemon.shared[f.epoch]
+			if other != nil && !other.failed && other.peers[node] < run {
 				w.violate("%s thawed while %s remembered an earlier run of %s", f.daemon.host.name, h.name, node)
 			}
 		}

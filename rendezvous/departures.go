@@ -12,15 +12,15 @@ import (
 )
 
 const (
-	// hearsayDelay holds back a departure that was heard from a third node. Such news can overtake the
-	// last messages of the rank that left, and would then fail operations which have succeeded.
-	hearsayDelay = 2 * time.Second
+	// hearsayDelay holds back a departure that was heard from a third node. When a large group closes,
+	// most ranks have left by then, and so need not each be told of all the others.
+	hearsayDelay = time.Second
 
 	// A large group's batches are spaced ever wider while news keeps coming, so that closing it takes few of them.
 	minSpacing, maxSpacing = 10 * time.Millisecond, time.Second
 
 	// reachStep is how many more neighbours a node takes on each side of the ring for each that it has lost.
-	reachStep = 3
+	reachStep = 2
 
 	leftOrderly = "has left the group"
 )
@@ -214,10 +214,8 @@ func (g *group) heardGone(p *peer, news []*departure) {
 	if g.state == Ended {
 		g.apply(hearsay)
 	} else if len(hearsay) > 0 {
-		g.groups.after(hearsayDelay, func() {
-			g.apply(hearsay)
-			g.settle()
-		})
+		g.pingLeavers(hearsay)
+		g.applyLater(hearsay)
 	}
 
 	// The peer takes this node for its neighbour, and must learn that it should look for another.
@@ -225,6 +223,45 @@ func (g *group) heardGone(p *peer, news []*departure) {
 	if misdirected && g.roster.large() {
 		g.relay(p)
 	}
+}
+
+// pingLeavers keeps hearsay from overtaking the last messages of ranks that have left, which would fail operations
+// that have succeeded. Those messages are the outcomes of sends, and what a neighbour in the tree said of collectives.
+func (g *group) pingLeavers(ranks []int) {
+	considered := map[*peer]bool{g.self: true}
+	for _, rank := range ranks {
+		p := g.holder(rank)
+		if considered[p] || g.entries[rank].lost {
+			continue
+		}
+		considered[p] = true
+
+		sending := slices.ContainsFunc(g.ranks, func(r *Rank) bool { return r.path.Messages.Sending(p.node) })
+		if sending || g.roster.adjacent(g.self.number, p.number) {
+			g.ping(p)
+		}
+	}
+}
+
+func (g *group) applyLater(ranks []int) {
+	g.groups.after(hearsayDelay, func() {
+		var due, held []int
+		for _, rank := range ranks {
+			p := g.holder(rank)
+			mayBeTalking := p.pings > 0 && !g.entries[rank].lost && !g.groups.hasNoDaemon(p.node)
+			if mayBeTalking && g.state != Ended {
+				held = append(held, rank)
+			} else {
+				due = append(due, rank)
+			}
+		}
+
+		g.apply(due)
+		g.settle()
+		if len(held) > 0 {
+			g.applyLater(held)
+		}
+	})
 }
 
 // learn records what a peer says, and applies what that says of its own ranks. It returns the others.

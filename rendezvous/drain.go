@@ -84,7 +84,7 @@ func (g *group) pollPeers() {
 			continue
 		}
 		// A daemon that has crashed will answer no pause.
-		if p.state != peerAway && p != g.self && errors.Is(gs.network.Unreachable(p.node), syscall.ECONNREFUSED) {
+		if p.state != peerAway && p != g.self && gs.hasNoDaemon(p.node) {
 			g.lose(p, gs.patience(), false)
 		}
 		if gs.now.Sub(p.polled) >= repeatPoll {
@@ -99,6 +99,11 @@ func (g *group) pollPeers() {
 		return
 	}
 	g.poll = gs.after(max(minPoll, time.Duration(len(g.peers))*pollSpacing), g.pollPeers)
+}
+
+// hasNoDaemon reports whether a node's host says that nothing listens there.
+func (gs *Groups) hasNoDaemon(node string) bool {
+	return errors.Is(gs.network.Unreachable(node), syscall.ECONNREFUSED)
 }
 
 // allIsOver reports whether no message to or from this node is matched, and no collective can be under way anywhere.

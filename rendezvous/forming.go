@@ -201,29 +201,33 @@ func (g *group) connect() {
 		g.groups.network.Open(p.node)
 		// The claims, the proposal and its answer prove the links to and from the leader.
 		if p != g.leader() && g.self != g.leader() {
-			p.pinged = true
-			g.tell(p, message{kind: kindPing})
+			g.ping(p)
 		}
 	}
 	g.acceptIfConnected()
 }
 
+func (g *group) ping(p *peer) {
+	p.pings++
+	g.tell(p, message{kind: kindPing})
+}
+
 func (gs *Groups) heardPing(from string, m message) {
 	g := gs.group(m.id)
 	if g != nil && g.state == Ended && g.roster.has(from) {
-		// This node left the attempt, and its farewell may have come before the other had the roster.
+		// If this node left while the group was forming, its farewell may have come before the other had the roster.
 		g.tell(g.peerNamed(from), message{kind: kindGone, departures: g.log})
 	}
 	gs.send(from, message{kind: kindPong, id: m.id})
 }
 
 func (g *group) heardPong(p *peer) {
-	p.pinged = false
+	p.pings = max(p.pings-1, 0)
 	g.acceptIfConnected()
 }
 
 func (g *group) acceptIfConnected() {
-	if g.state != Connecting || slices.ContainsFunc(g.neighbours, func(p *peer) bool { return p.pinged }) {
+	if g.state != Connecting || slices.ContainsFunc(g.neighbours, func(p *peer) bool { return p.pings > 0 }) {
 		return
 	}
 	g.state = Accepted

@@ -161,6 +161,8 @@ func (g *group) hear(p *peer, m message) error {
 
 // down takes the failure of the links to a peer.
 func (g *group) down(p *peer, cause error, restarted bool) {
+	wasPinged := p.pings > 0
+	p.pings = 0
 	p.syncedWith = 0
 	switch {
 	case g.state == Ended:
@@ -168,8 +170,8 @@ func (g *group) down(p *peer, cause error, restarted bool) {
 		g.abandon()
 	case g.state == Connecting:
 		// Nothing has been lost, since the group cannot have started. If the peer is dead, the leader aborts.
-		if p.pinged {
-			g.tell(p, message{kind: kindPing})
+		if wasPinged {
+			g.ping(p)
 		}
 	case p.gone():
 	case p.expected():

@@ -197,10 +197,10 @@ func TestAGroupGoesThroughItsStatesInOrder(t *testing.T) {
 	w := cluster(t, 3)
 	clients := w.claimAll(w.hosts[0], w.hosts[1], w.hosts[1], w.hosts[2])
 	c, h := clients[1], w.hosts[1]
-	var states []State
+	var states []string
 	follow := func(span time.Duration) {
 		for range span / (10 * time.Microsecond) {
-			states = append(states, c.rank.State())
+			states = append(states, c.rank.State().String())
 			w.runFor(10 * time.Microsecond)
 		}
 	}

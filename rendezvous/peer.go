@@ -5,6 +5,9 @@ import (
 	"time"
 )
 
+// shortCutSpacing is how far apart in the ring the nodes are that take short cuts. More of them would only repeat each other.
+const shortCutSpacing = 4
+
 // peerState is where another node of a group stands. The package's doc has the diagram.
 type peerState uint8
 
@@ -32,7 +35,7 @@ type peer struct {
 
 	neighbour bool
 	watched   bool
-	pinged    bool // its pong is awaited
+	pings     int // that it has yet to answer
 
 	deadline   *timer // while it is expected back
 	syncedWith uint64 // its incarnation, if this node has answered its sync
@@ -88,20 +91,17 @@ func (g *group) updateWatch(p *peer) {
 // The tree makes news travel fast, and the ring keeps the rest connected whichever nodes go.
 func (g *group) chooseNeighbours() {
 	g.goneWhenChosen = g.census[peerLeft] + g.census[peerLost]
-	count := len(g.peers)
 	for number := range g.peers {
 		p := &g.peers[number]
 		p.neighbour = !p.gone() && g.roster.adjacent(g.self.number, number)
 	}
-	for _, direction := range []int{+1, -1} {
-		found := 0
-		for distance := 1; distance < count && found < g.reach; distance++ {
-			p := &g.peers[(g.self.number+direction*distance+count)%count]
-			if !p.gone() {
-				p.neighbour = true
-				found++
-			}
-		}
+	g.takeFromRing(1, g.reach)
+
+	// Where the tree is broken, news would crawl round the ring. So some of the nodes that have lost their parent take short cuts.
+	parent := &g.peers[max(g.self.number-1, 0)/fanOut]
+	takesShortCuts := parent.state == peerLost && g.self.number%shortCutSpacing == 1
+	for distance := fanOut; takesShortCuts && distance < len(g.peers); distance *= fanOut {
+		g.takeFromRing(distance, 1)
 	}
 
 	g.neighbours = nil
@@ -110,6 +110,21 @@ func (g *group) chooseNeighbours() {
 		g.updateWatch(p)
 		if p.neighbour {
 			g.neighbours = append(g.neighbours, p)
+		}
+	}
+}
+
+// takeFromRing makes neighbours of so many peers on each side that have not gone, from that distance on.
+func (g *group) takeFromRing(nearest, wanted int) {
+	count := len(g.peers)
+	for _, direction := range []int{+1, -1} {
+		found := 0
+		for distance := nearest; distance < count && found < wanted; distance++ {
+			p := &g.peers[(g.self.number+direction*distance+count)%count]
+			if !p.gone() {
+				p.neighbour = true
+				found++
+			}
 		}
 	}
 }

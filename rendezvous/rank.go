@@ -30,6 +30,8 @@ type Messages interface {
 	Pause(node string) int
 	// Receiving returns how many receives from a node have matched and not ended.
 	Receiving(node string) int
+	// Sending reports whether a send to one of a node's ranks is pending.
+	Sending(node string) bool
 	// Lose says that a node's daemon has gone and is expected back. orderly means that it had told every outcome.
 	Lose(node string, orderly bool)
 	// Rejoin says that a node is back. What is sent from now on reaches it after it has been told the same.

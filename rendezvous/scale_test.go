@@ -127,3 +127,36 @@ func TestARestartInALargeGroupTakesAFewMessagesForEachNode(t *testing.T) {
 		t.Error("that is too many")
 	}
 }
+
+func TestRelayedNewsDoesNotOvertakeTheOutcomeOfASend(t *testing.T) {
+	w := cluster(t, 2*fanOut)
+	clients := formLarge(t, w, 1, moment)
+	leaver, sender, bystander := clients[5], clients[25], clients[28]
+	sender.path.sending = true
+	w.cut(leaver.host, sender.host, true)
+	leaver.leave()
+
+	w.runFor(testGrace - time.Second)
+	if len(sender.gone) != 0 || len(bystander.gone) != 1 {
+		t.Fatalf("while the link stalls, the sender knows of %v and the bystander of %v", sender.gone, bystander.gone)
+	}
+	w.cut(leaver.host, sender.host, false)
+	w.runFor(moment)
+	if !sender.gone[5].Orderly {
+		t.Fatalf("the sender knows of %v", sender.gone)
+	}
+}
+
+func TestRelayedNewsDoesNotWaitForADaemonThatHasExited(t *testing.T) {
+	w := cluster(t, 2*fanOut)
+	clients := formLarge(t, w, 1, moment)
+	leaver, sender := clients[5], clients[25]
+	sender.path.sending = true
+	leaver.leave()
+	w.halt(leaver.host, moment)
+
+	w.runFor(3 * hearsayDelay)
+	if !sender.gone[5].Orderly {
+		t.Fatalf("the sender knows of %v", sender.gone)
+	}
+}
