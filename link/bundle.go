@@ -49,6 +49,7 @@ type bundle struct {
 	dialingTags  map[int]bool
 	incoming     int
 	opening      opening
+	ahead        int // its share of maxOpenedAhead
 	openedAt     time.Time
 	// receiptsInDoubt says that some lane is overdue. Its receipts may be lost with a control link that nothing else is testing.
 	receiptsInDoubt bool

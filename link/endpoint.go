@@ -72,10 +72,11 @@ type Endpoint struct {
 	lastBundle atomic.Uint64
 
 	// These count over all bundles. Two peers may pass a limit at the same moment, which does no harm.
-	incoming  atomic.Int64 // data links
-	senders   atomic.Int64 // bundles that want data links
-	opening   atomic.Int64 // bundles that Open was lately called for
-	mtuChecks atomic.Int64 // under way
+	incoming    atomic.Int64 // data links
+	senders     atomic.Int64 // bundles that want data links
+	opening     atomic.Int64 // bundles that Open was lately called for
+	openedAhead atomic.Int64 // their shares of maxOpenedAhead
+	mtuChecks   atomic.Int64 // under way
 
 	frames          frameCounts
 	original, saved atomic.Int64 // as in Savings

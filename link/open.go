@@ -21,7 +21,7 @@ type opening uint8
 const (
 	notOpened    opening = iota // Open moves it on
 	openAsked                   // the next tick takes its share of maxOpenedAhead
-	openFinished                // it counts toward other peers' shares until handshakeTimeout has passed
+	openFinished                // it keeps that share, and dials, for as long as a handshake may take
 )
 
 // Open dials the links to the peer in the background, so that a first transfer finds them up. They close when idle, as any do.
@@ -33,27 +33,47 @@ func (e *Endpoint) Open(peer string) {
 		}
 		b.opening, b.openedAt = openAsked, now
 		e.opening.Add(1)
-		if b.controlLink == nil {
-			b.send(now, nil)
-		}
 		b.tickWithin(now, openDelay)
 	})
 }
 
 func (b *bundle) tendOpening(now time.Time) {
-	switch {
-	case b.opening == openAsked:
+	if b.opening == notOpened {
+		return
+	}
+	if b.opening == openAsked {
 		b.opening = openFinished
-		links := min(stripe.InitialLinks, maxOpenedAhead/int(b.endpoint.opening.Load()))
-		b.demand = max(b.demand, links)
-	case now.Sub(b.openedAt) > handshakeTimeout:
+		b.ahead = b.endpoint.takeShare()
+		b.demand = max(b.demand, b.ahead)
+	}
+
+	// Both ends usually call Open at once, and one control link serves both. So one of them gives the other a head start.
+	age := now.Sub(b.openedAt)
+	_, waiting := b.control.Waiting()
+	ourTurn := b.side() == 1 || age >= quietTick
+	if b.controlLink == nil && !waiting && ourTurn {
+		b.send(now, nil)
+	}
+
+	if age > min(handshakeTimeout, b.endpoint.config.Idle) {
 		b.endOpening()
 	}
 }
 
+// takeShare returns how many data links one more peer gets of maxOpenedAhead.
+func (e *Endpoint) takeShare() int {
+	share := min(stripe.InitialLinks, maxOpenedAhead/e.opening.Load())
+	taken := e.openedAhead.Add(share)
+	excess := min(share, max(0, taken-maxOpenedAhead))
+	e.openedAhead.Add(-excess)
+	return int(share - excess)
+}
+
 func (b *bundle) endOpening() {
-	if b.opening != notOpened {
-		b.opening = notOpened
-		b.endpoint.opening.Add(-1)
+	if b.opening == notOpened {
+		return
 	}
+	b.endpoint.opening.Add(-1)
+	b.endpoint.openedAhead.Add(-int64(b.ahead))
+	b.opening, b.ahead = notOpened, 0
 }

@@ -83,10 +83,9 @@ func TestOpenSharesAFewLinksAmongManyPeers(t *testing.T) {
 	}
 	await(t, "the control links", func() bool { return a.count(Control) == peers })
 
-	// The most is for a caller so slow that each peer takes its share before the next is named.
 	demand := 0
 	a.eachBundle(func(b *bundle) { demand += b.demand })
-	if demand > 3*maxOpenedAhead {
+	if demand > maxOpenedAhead {
 		t.Fatalf("it wants %d data links", demand)
 	}
 }

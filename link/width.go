@@ -58,7 +58,7 @@ func (b *bundle) setSending(sending bool) {
 
 // wantsDataLinks reports whether links that are missing should be dialled now.
 func (b *bundle) wantsDataLinks(now time.Time) bool {
-	return b.scheduler.Len() > 0 || now.Sub(b.lastPut) < chunkLinger || b.opening != notOpened
+	return b.scheduler.Len() > 0 || now.Sub(b.lastPut) < chunkLinger || b.ahead > 0
 }
 
 // tendData opens, replaces and closes data links.
