@@ -44,7 +44,6 @@ type bundle struct {
 	sendingSince time.Time
 	demand       int // the most chunks that it has had at once since then
 	lastPut      time.Time
-	lastArrival  time.Time
 	bulkProgress time.Time
 	dialingTags  map[int]bool
 	incoming     int

@@ -104,7 +104,7 @@ func (b *bundle) attach(c conn, h hello, p *path) {
 		l.Wake()
 		l.run(l.writeControl, l.readControl)
 	case Outgoing:
-		l.lane = b.scheduler.AddLaneOn(now, l, l.rtt, b.lanesOn(p))
+		l.lane = b.scheduler.AddLane(now, l, l.rtt, b.lanesOn(p))
 		l.lane.Observe = l.trace
 		l.run(l.writeChunks, l.readReceipts)
 	case Incoming:

@@ -121,7 +121,6 @@ func (r *chunkReader) finish(a arrival) error {
 
 		r.received.add(r.wire)
 		r.trace(stripe.Trip{Key: a.key, Size: int64(a.length), Attempt: a.attempt, Counted: landed, Put: a.begun, Assigned: a.begun, Begun: a.begun, Ended: now})
-		b.lastArrival = now
 		b.tickWithin(now, chunkTick)
 		return nil
 	})

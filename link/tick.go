@@ -17,7 +17,7 @@ const (
 	messageTick = 50 * time.Millisecond
 	quietTick   = 500 * time.Millisecond
 
-	// chunkLinger is how long after its last chunk a bundle counts as moving data.
+	// chunkLinger is how long after its last chunk a bundle goes on dialling data links.
 	chunkLinger = 100 * time.Millisecond
 )
 
@@ -67,7 +67,7 @@ func (b *bundle) lookAround() {
 	if surveyDue {
 		b.paths.surveyed = now
 	}
-	moving := b.scheduler.Len() > 0 || now.Sub(later(b.lastPut, b.lastArrival)) < chunkLinger
+	moving := b.scheduler.Len() > 0 || b.landing.Len() > 0
 	b.peer.mu.Unlock()
 
 	if surveyDue {

@@ -19,6 +19,7 @@ type bundle struct {
 	scheduler stripe.Scheduler
 	landing   stripe.Landing
 	links     []*dataLink
+	paths     [2]stripe.Path
 	ticking   bool
 }
 
@@ -51,6 +52,9 @@ func (b *bundle) breakControl() {
 	b.wire.lossy = true
 	b.newControlWire()
 	b.control.Rewind()
+	for _, l := range b.far.links {
+		l.receipts.Rewind()
+	}
 	b.writeControl()
 }
 
@@ -61,11 +65,20 @@ func (b *bundle) send(service byte, msg []byte) {
 
 func (b *bundle) writeControl() {
 	w, wire := b.world, b.wire
-	for segment, ok := b.control.Next(); ok; segment, ok = b.control.Next() {
+	for {
+		segment, needed := b.control.Next()
+		receipts := b.takeReceipts()
+		if !needed && len(receipts) == 0 {
+			return
+		}
 		wire.carry(0, func() {
 			if wire.lost = wire.lost || wire.lossy && w.oneIn(2); wire.lost {
 				w.seen["lost control frame"]++
 				return
+			}
+			for _, r := range receipts {
+				w.seen["held receipt"]++
+				r.link.answered(r.Receipt)
 			}
 			msg, err := b.far.control.Receive(w.now, segment)
 			if w.must(err); len(msg) > 0 {
@@ -76,6 +89,21 @@ func (b *bundle) writeControl() {
 			b.far.writeControl()
 		})
 	}
+}
+
+type heldReceipt struct {
+	link *dataLink
+	stripe.Receipt
+}
+
+func (b *bundle) takeReceipts() (held []heldReceipt) {
+	for _, l := range b.far.links {
+		r, owed := l.receipts.Take(b.world.now)
+		if owed {
+			held = append(held, heldReceipt{l, r})
+		}
+	}
+	return held
 }
 
 func (b *bundle) tick() {
@@ -105,6 +133,7 @@ type dataLink struct {
 	reader        lease
 	bundle        *bundle
 	lane          *stripe.Lane
+	receipts      stripe.Receipts // the reader's
 	forward, back pipe
 	perKiB        time.Duration
 	busy, closed  bool
@@ -117,7 +146,7 @@ func (b *bundle) dial() {
 	l := &dataLink{lease: lease{world: w}, reader: lease{world: w}, bundle: b, perKiB: time.Microsecond << w.IntN(7)}
 	l.forward, l.back = pipe{world: w, jitter: latency}, pipe{world: w, jitter: latency}
 	b.links = append(b.links, l)
-	l.lane = b.scheduler.AddLane(w.now, l, latency)
+	l.lane = b.scheduler.AddLane(w.now, l, latency, &b.paths[w.IntN(len(b.paths))])
 }
 
 func (l *dataLink) stall() {
@@ -179,6 +208,7 @@ func (l *dataLink) write() {
 			wanted = far.node.flows.Arriving(l.bundle.node.name, attempt.Key, len(attempt.Data))
 			w.seen["chunk ahead of its memory"]++
 		}
+		wanted = wanted && !far.landing.Expects(attempt.Key)
 		l.reader.revoked, begun = false, true
 		memory, err = far.landing.Begin(&l.reader, attempt.Key, attempt.Number, len(attempt.Data))
 		w.must(err)
@@ -188,7 +218,7 @@ func (l *dataLink) write() {
 		second := take(half, len(attempt.Data))
 		l.forward.carry(duration, func() {
 			if l.cut = l.cut || l.closed && w.oneIn(2); begun {
-				l.finish(attempt.Key, !l.cut && l.land(memory, half, second) && whole, wanted)
+				l.finish(attempt, !l.cut && l.land(memory, half, second) && whole, wanted)
 			}
 		})
 		l.write()
@@ -207,33 +237,44 @@ func (l *dataLink) land(memory []byte, at int, part []byte) bool {
 	return true
 }
 
-func (l *dataLink) finish(key stripe.Key, intact, wanted bool) {
+func (l *dataLink) finish(attempt stripe.Attempt, intact, refused bool) {
 	w, b := l.world, l.bundle
-	landed, settled := b.far.landing.End(&l.reader, key, intact)
-	if landed {
-		b.far.node.flows.Landed(b.node.name, key)
+	landed, settled := b.far.landing.End(&l.reader, attempt.Key, intact)
+	outcome := stripe.Missed
+	switch {
+	case refused:
+		outcome = stripe.Refused
+	case settled:
+		outcome = stripe.Settled
 	}
-	l.back.carry(0, func() {
-		if l.closed {
-			return
-		}
-		outcome := stripe.Missed
-		switch {
-		case settled && wanted && !landed:
-			outcome = stripe.Refused
-		case settled:
-			outcome = stripe.Settled
-		}
-		key, over, err := b.scheduler.Receipt(w.now, l.lane, outcome)
-		w.must(err)
-		switch {
-		case over && outcome == stripe.Refused:
+
+	receipt, atOnce := l.receipts.Add(w.now, outcome, attempt.Prompt, attempt.Answered)
+	if atOnce {
+		l.back.carry(0, func() { l.answered(receipt) })
+	} else {
+		w.after(stripe.HoldTime, b.far.writeControl)
+	}
+	if landed {
+		b.far.node.flows.Landed(b.node.name, attempt.Key)
+	}
+}
+
+// answered takes a receipt at the sending end.
+func (l *dataLink) answered(receipt stripe.Receipt) {
+	w, b := l.world, l.bundle
+	if l.closed {
+		return
+	}
+	results, err := b.scheduler.Answer(w.now, l.lane, receipt, nil)
+	w.must(err)
+	for _, r := range results {
+		if r.Outcome == stripe.Refused {
 			w.seen["refused chunk"]++
-			b.node.flows.Refused(b.far.node.name, key)
-		case over:
-			b.node.flows.Sent(b.far.node.name, key)
+			b.node.flows.Refused(b.far.node.name, r.Key)
+		} else {
+			b.node.flows.Sent(b.far.node.name, r.Key)
 		}
-	})
+	}
 }
 
 type flowNetwork struct{ *node }

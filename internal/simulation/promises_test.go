@@ -240,7 +240,7 @@ func TestPromisesHoldThroughFaults(t *testing.T) {
 		}
 	}
 	t.Log(seen)
-	for _, what := range slices.Concat(fetchCoverage, []string{"ok", "cancelled", "aborted", "peer_lost", "resent chunk", "chunk ahead of its memory", "refused chunk", "collective", "carried collective", "late half-chunk", "lost control frame", "replayed control frame"}) {
+	for _, what := range slices.Concat(fetchCoverage, []string{"ok", "cancelled", "aborted", "peer_lost", "resent chunk", "chunk ahead of its memory", "refused chunk", "held receipt", "collective", "carried collective", "late half-chunk", "lost control frame", "replayed control frame"}) {
 		if *seeds >= 100 && seen[what] == 0 {
 			t.Errorf("no seed came across %q", what)
 		}

@@ -83,13 +83,8 @@ func (s *Scheduler) InFlight(rtt time.Duration) int64 {
 	return int64(total)
 }
 
-// AddLane starts to use a link whose idle round trip is rtt, on a path of its own.
-func (s *Scheduler) AddLane(now time.Time, carrier Carrier, rtt time.Duration) *Lane {
-	return s.AddLaneOn(now, carrier, rtt, &Path{})
-}
-
-// AddLaneOn is AddLane for a link that may share its path with others.
-func (s *Scheduler) AddLaneOn(now time.Time, carrier Carrier, rtt time.Duration, path *Path) *Lane {
+// AddLane starts to use a link whose idle round trip is rtt. It may share its path with others.
+func (s *Scheduler) AddLane(now time.Time, carrier Carrier, rtt time.Duration, path *Path) *Lane {
 	l := &Lane{carrier: carrier, rtt: rtt, path: path}
 	s.lanes = append(s.lanes, l)
 	s.assign(now)
@@ -200,15 +195,6 @@ func (s *Scheduler) Answer(now time.Time, l *Lane, r Receipt, results []Result) 
 	}
 	s.assign(now)
 	return results, nil
-}
-
-// Receipt is Answer for the oldest chunk alone. If that gives the chunk back, it returns its key and true.
-func (s *Scheduler) Receipt(now time.Time, l *Lane, outcome Outcome) (Key, bool, error) {
-	results, err := s.Answer(now, l, Receipt{Number: l.answered + 1, Outcome: outcome}, nil)
-	if len(results) == 0 {
-		return Key{}, false, err
-	}
-	return results[0].Key, true, nil
 }
 
 func later(a, b time.Time) time.Time {

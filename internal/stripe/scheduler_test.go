@@ -34,7 +34,7 @@ func newRig(rates ...float64) *rig {
 	r := &rig{now: time.Unix(1e9, 0)}
 	for _, rate := range rates {
 		w := &wire{rate: rate}
-		w.lane = r.AddLane(r.now, w, 100*time.Microsecond)
+		w.lane = r.AddLane(r.now, w, 100*time.Microsecond, &Path{})
 		r.wires = append(r.wires, w)
 	}
 	return r
@@ -75,8 +75,9 @@ func (r *rig) drain(t *testing.T, each func(elapsed time.Duration)) float64 {
 			}
 			if w.progress += w.rate * step.Seconds(); w.progress >= testChunk {
 				w.progress, w.queue, w.carried = w.progress-testChunk, w.queue[1:], w.carried+1
-				if key, first, _ := r.Receipt(r.now, w.lane, Settled); first {
-					r.order = append(r.order, key.Flow)
+				results, _ := r.Answer(r.now, w.lane, Receipt{Number: uint64(w.carried)}, nil)
+				for _, result := range results {
+					r.order = append(r.order, result.Flow)
 				}
 			}
 		}
@@ -164,7 +165,7 @@ func TestFlowsShareTheLinksEqually(t *testing.T) {
 
 func TestAReceiptForNothingIsAnError(t *testing.T) {
 	r := newRig(1)
-	if _, _, err := r.Receipt(r.now, r.wires[0].lane, Settled); err == nil {
+	if _, err := r.Answer(r.now, r.wires[0].lane, Receipt{Number: 1}, nil); err == nil {
 		t.Fatal("it was accepted")
 	}
 }
@@ -174,7 +175,7 @@ func TestAnIdleLaneGetsNoTailChunkWhileItsPathIsFull(t *testing.T) {
 	slow, fast := &Path{}, &Path{}
 	for i, path := range []*Path{slow, slow, fast} {
 		w := &wire{rate: []float64{100e6, 100e6, 150e6}[i]}
-		w.lane = r.AddLaneOn(r.now, w, 100*time.Microsecond, path)
+		w.lane = r.AddLane(r.now, w, 100*time.Microsecond, path)
 		r.wires = append(r.wires, w)
 	}
 	// Each lane is measured alone, when it has its path to itself.

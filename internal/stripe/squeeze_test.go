@@ -69,13 +69,13 @@ func (idleCarrier) Wake()  {}
 func TestAWholeChunkAfterShrunkenOnesIsNotTakenForAStall(t *testing.T) {
 	var s Scheduler
 	now, data := time.Now(), make([]byte, 1<<20)
-	l := s.AddLane(now, idleCarrier{}, 0)
+	l := s.AddLane(now, idleCarrier{}, 0, &Path{})
 	for offset := range int64(9) {
 		s.Put(now, Chunk{Key: Key{Index: offset}, Data: data})
 		if s.Next(now, l); offset < 8 {
 			l.Shrank(int64(len(data)) / 25)
 			now = now.Add(8 * time.Millisecond)
-			_, _, _ = s.Receipt(now, l, Settled)
+			_, _ = s.Answer(now, l, Receipt{Number: l.answered + 1}, nil)
 		}
 	}
 	if s.Tick(now.Add(25 * 8 * time.Millisecond)); l.Stalled() || l.WireRate() > l.Rate()/24 {
