@@ -69,10 +69,12 @@ type node struct {
 	world         *world
 	name          string
 	put, expected map[loan][]byte
+	messages      int
 }
 
 func (n *node) Send(peer string, msg []byte) {
 	msg = bytes.Clone(msg)
+	n.messages++
 	n.world.later([2]string{n.name, peer}, func() { n.world.must(n.world.nodes[peer].flows.Message(n.name, msg[1:])) })
 }
 
@@ -147,8 +149,8 @@ type op struct {
 	code           proto.Code
 }
 
-// workAreas are shared by all seeds. Their pages exist only once they are used.
-var workAreas [][]byte
+// workAreas are shared by all seeds. Their pages exist only once they are used. Further ranks can only call small collectives.
+var workAreas [40][proto.WorkSize]byte
 
 func newWorld(t testing.TB, seed uint64, names []string) *world {
 	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 1)), lanes: map[any][]func(){}, nodes: map[string]*node{}}
@@ -158,11 +160,11 @@ func newWorld(t testing.TB, seed uint64, names []string) *world {
 			n.flows = flow.New(n, flow.DefaultLimits, 0)
 			n.Engine, w.nodes[name] = New(n.flows, trace.Counting(), w), n
 		}
-		if rank == len(workAreas) {
-			workAreas = append(workAreas, make([]byte, proto.WorkSize))
+		c := &client{world: w, regions: region.NewTable(1000)}
+		if rank < len(workAreas) {
+			c.work = workAreas[rank][:]
+			w.must(c.regions.Map(proto.Map{Region: 1 << 32, Use: proto.UseWork}, c.work, nil))
 		}
-		c := &client{world: w, regions: region.NewTable(1000), work: workAreas[rank]}
-		w.must(c.regions.Map(proto.Map{Region: 1 << 32, Use: proto.UseWork}, c.work, nil))
 		c.rank, w.clients = w.nodes[name].Attach(c, c.regions).Open(w.nodes[name].tracker.Open(trace.Track{Epoch: 9, Rank: rank}), names), append(w.clients, c)
 	}
 	return w
@@ -260,8 +262,8 @@ func (w *world) checkNothingIsLeft() {
 		}
 	}
 	for _, c := range w.clients {
-		if free := c.regions.Work(1 << 32).Free(); free != proto.WorkSize {
-			w.t.Fatalf("a work area has only %d bytes free", free)
+		if work := c.regions.Work(1 << 32); work != nil && work.Free() != proto.WorkSize {
+			w.t.Fatalf("a work area has only %d bytes free", work.Free())
 		}
 	}
 }
