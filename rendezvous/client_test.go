@@ -123,11 +123,15 @@ func (c *client) Refused(reason string) {
 }
 
 func (c *client) Gone(d Departure) {
-	if !c.formed || d.Rank == c.claim.Rank {
+	if !c.formed {
 		c.world.violate("%v was told that rank %d %s", c, d.Rank, d.Cause)
 	}
 	c.world.log("%v hears that rank %d %s", c, d.Rank, d.Cause)
 	c.gone[d.Rank] = d
+	if d.Rank == c.claim.Rank {
+		c.closePath()
+		c.Refused(d.Cause)
+	}
 }
 
 // receive matches a message from another rank, unless the data path has been told not to.

@@ -238,3 +238,30 @@ func TestARecordThatDoesNotFitIsRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestARankThatWasGivenUpIsNotRevivedByTheNextRestart(t *testing.T) {
+	w := cluster(t, 1)
+	h := w.hosts[0]
+	clients := w.claimAll(h, h, h)
+	w.runFor(moment)
+	restart := func(returning ...*client) {
+		w.halt(h, 0)
+		w.boot(h)
+		for _, c := range returning {
+			c.attach()
+		}
+		w.runFor(testGrace + moment)
+	}
+
+	restart(clients[0], clients[2])
+	restart(clients[1], clients[0], clients[2])
+	if !strings.Contains(clients[1].refusal, "has not come back") || clients[1].rank.State() != Ended {
+		t.Errorf("it is %v, with the refusal %q", clients[1].rank.State(), clients[1].refusal)
+	}
+	story{world: w}.checkRanksAgree()
+
+	_, err := h.daemon.Resume(w.now, clients[1].claim, Record{Nodes: clients[1].record.Nodes, Gone: inOrder(clients[1].gone)}, clients[1])
+	if err == nil {
+		t.Error("its record was taken up again")
+	}
+}

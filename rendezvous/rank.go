@@ -12,7 +12,8 @@ type Holder interface {
 	Formed(attempt uint64)
 	// Refused ends the claim.
 	Refused(reason string)
-	// Gone says that another rank is no more, for the holder's Record. It never comes before Formed.
+	// Gone says that a rank is no more, for the holder's Record. It never comes before Formed.
+	// It names the holder's own if that has resumed after the group had given it up.
 	Gone(Departure)
 }
 

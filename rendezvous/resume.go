@@ -74,6 +74,12 @@ func (gs *Groups) checkRecord(c Claim, record Record) error {
 		return fmt.Errorf("the rank was on node %q, and this daemon is named %q", record.Nodes[c.Rank], gs.config.Node)
 	}
 
+	for _, gone := range record.Gone {
+		if gone.Rank == c.Rank {
+			return fmt.Errorf("it %s", gone.Cause)
+		}
+	}
+
 	g := gs.groups[record.Epoch]
 	switch {
 	case g == nil:
@@ -108,13 +114,26 @@ func (g *group) catchUp(r *Rank, remembered []Departure) {
 		r.holder.Gone(gone)
 	}
 	for _, gone := range remembered {
-		if gone.Rank < 0 || gone.Rank >= g.roster.size() || g.isHere(gone.Rank) {
+		if gone.Rank < 0 || gone.Rank >= g.roster.size() {
 			continue
+		}
+		if g.isHere(gone.Rank) {
+			g.evict(r.claimant.ranks[gone.Rank], gone)
 		}
 		d := &departure{ranks: []int{gone.Rank}, cause: gone.Cause, orderly: gone.Orderly}
 		g.record(d)
 		g.apply(d.ranks)
 	}
+}
+
+// evict ends a rank that an earlier run had given up, and that came back before anyone who knew so.
+func (g *group) evict(r *Rank, gone Departure) {
+	g.ranks = slices.DeleteFunc(g.ranks, func(other *Rank) bool { return other == r })
+	r.claimant.remove(r)
+	for rank := range g.roster.size() {
+		r.path.Messages.Gone(rank, "had given this rank up: for it, this rank "+gone.Cause, false)
+	}
+	r.holder.Gone(gone)
 }
 
 func (g *group) dropAbsentRanks(cause string) {
