@@ -37,6 +37,7 @@ type bundle struct {
 
 	scheduler    stripe.Scheduler
 	landing      stripe.Landing
+	collisions   stripe.Collisions
 	growth       stripe.Growth
 	squeeze      stripe.Squeeze
 	peerStrained bool // its last receipt asked for no compression

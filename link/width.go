@@ -72,6 +72,11 @@ func (b *bundle) tendData(now time.Time) {
 	}
 
 	b.scheduler.Tick(now)
+	collided := b.collisions.Find(now, &b.scheduler)
+	if collided != nil {
+		collided.Retire() // prune then leaves it out, so another is dialled
+	}
+
 	width := min(b.width(), b.demand) // a link with no chunk to carry is not worth its handshake
 	b.paths.allot(width)
 	serving := b.prune(now)

@@ -62,6 +62,7 @@ type Lane struct {
 	measured             time.Time
 	headSince            time.Time // since when the oldest chunk has been the oldest
 
+	lagged           int // checks of Collisions in a row
 	stalled, retired bool
 	fullSince        time.Time     // zero while it has room
 	full             time.Duration // time with no room that no Trip has told of
