@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -17,8 +18,12 @@ import (
 	"p2pd/internal/stripe"
 )
 
-// maxUnsent is what a socket takes beyond the bytes that are on their way.
-const maxUnsent = 64 << 10
+const (
+	// maxUnsent is what a socket takes beyond the bytes that are on their way.
+	maxUnsent = 64 << 10
+	// writeStep is how much plain text a link writes in its turn.
+	writeStep = 256 << 10
+)
 
 // tcpConn is a TCP socket. By itself it is the plain-text conn, and it lies beneath tlsConn.
 type tcpConn struct {
@@ -101,24 +106,36 @@ func control(socket syscall.Conn, f func(fd uintptr)) {
 }
 
 func (c *tcpConn) Write(p []byte) (int, error) {
+	c.hold()
+	c.held = append(c.held, p...)
+	return len(p), nil
+}
+
+// hold gives held a buffer, until letGo.
+func (c *tcpConn) hold() {
 	if c.buffer == nil {
 		c.buffer = fdio.NewBuffer()
 		c.held = c.buffer[:0]
 	}
-	c.held = append(c.held, p...)
-	return len(p), nil
 }
 
 // makeRoom lets size more bytes be appended to held, and sends what is there if that is the only way.
 func (c *tcpConn) makeRoom(size int) error {
 	if len(c.held) > 0 && len(c.held)+size > cap(c.held) {
 		_, err := c.WritePart(nil, c.held, nil, 0)
-		c.held = c.held[:0]
-		return err
+		c.letGo()
+		if err != nil {
+			return err
+		}
+		takeTurns()
 	}
-	_, err := c.Write(nil)
-	return err
+	c.hold()
+	return nil
 }
+
+// takeTurns goes between the steps of a long write. A socket takes a whole window
+// before it makes its writer wait, and the other links should not wait that long to begin.
+func takeTurns() { runtime.Gosched() }
 
 func (c *tcpConn) Flush() error {
 	_, err := c.Conn.Write(c.held)
@@ -139,7 +156,15 @@ func (c *tcpConn) writeLent(l *lease, p []byte, backing stripe.Backing) (int, er
 	if err != nil {
 		return 0, err
 	}
-	return c.WritePart(l, p, backing.File, backing.Offset)
+
+	for written := 0; ; takeTurns() {
+		step := p[written:min(len(p), written+writeStep)]
+		n, err := c.WritePart(l, step, backing.File, backing.Offset+int64(written))
+		written += n
+		if err != nil || written == len(p) {
+			return written, err
+		}
+	}
 }
 
 func (c *tcpConn) Close() error { return c.socket.Close() }
