@@ -89,7 +89,8 @@ func (b *bundle) needed() bool { return b.watched || b.scheduler.Len() > 0 || b.
 
 func (b *bundle) expired(now time.Time) error {
 	grace := b.endpoint.config.Grace
-	if since, waiting := b.control.Waiting(); waiting && now.Sub(since) > grace {
+	since, waiting := b.control.Waiting()
+	if waiting && now.Sub(since) > grace {
 		return fmt.Errorf("out of reach for %v: %w", grace, b.diagnosis())
 	}
 	if b.scheduler.Len() > 0 && now.Sub(b.bulkProgress) > grace {

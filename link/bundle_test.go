@@ -114,10 +114,12 @@ func TestDelayedLinksJoinATransferThatIsUnderWay(t *testing.T) {
 	a, b := startPair(t, Config{Links: 4})
 	late := make(chan struct{})
 	(&proxy{admit: func(i int) {
-		if i > 0 {
+		if i > 1 { // after the control link and one data link
 			<-late
 		}
 	}}).between(a, b)
+	a.Send("b", []byte("first"))
+	next(t, b.messages)
 	a.begin(b, 10)()
 	finish := a.begin(b, 100)
 	close(late)

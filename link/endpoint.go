@@ -84,7 +84,8 @@ type Endpoint struct {
 
 // Listen opens the endpoint's port. Nothing is accepted until Start.
 func Listen(config Config) (*Endpoint, error) {
-	if err := config.validate(); err != nil {
+	err := config.validate()
+	if err != nil {
 		return nil, err
 	}
 	config.Incarnation = cmp.Or(config.Incarnation, uint64(time.Now().UnixNano()))
@@ -100,7 +101,8 @@ func Listen(config Config) (*Endpoint, error) {
 	e := &Endpoint{config: config, warnings: quiet.New(config.Log)}
 	e.lastBundle.Store(config.Incarnation)
 	e.gate.Limit = maxHandshakes
-	if err := e.SetKeys(config.Keys); err != nil {
+	err = e.SetKeys(config.Keys)
+	if err != nil {
 		return nil, err
 	}
 	tcp, udp, err := ports.Listen(config.Bind, config.Port)
@@ -108,7 +110,8 @@ func Listen(config Config) (*Endpoint, error) {
 		return nil, fmt.Errorf("opening the link port: %w", err)
 	}
 	e.ctx, e.cancel = context.WithCancel(context.Background())
-	if e.quic, err = listenQUIC(udp, e.serverTLS(), maxHandshakes, e.refuse); err != nil {
+	e.quic, err = listenQUIC(udp, e.serverTLS(), maxHandshakes, e.refuse)
+	if err != nil {
 		return nil, errors.Join(err, tcp.Close(), udp.Close())
 	}
 	e.tcp = tcp

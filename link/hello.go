@@ -80,7 +80,8 @@ func (e versionError) Error() string {
 
 func readHello(from io.Reader) (hello, error) {
 	var length [4]byte
-	if _, err := io.ReadFull(from, length[:]); err != nil {
+	_, err := io.ReadFull(from, length[:])
+	if err != nil {
 		return hello{}, err
 	}
 	size := binary.LittleEndian.Uint32(length[:])
@@ -88,7 +89,8 @@ func readHello(from io.Reader) (hello, error) {
 		return hello{}, fmt.Errorf("hello of %d bytes is above the limit of %d", size, maxHello)
 	}
 	body := make([]byte, size)
-	if _, err := io.ReadFull(from, body); err != nil {
+	_, err = io.ReadFull(from, body)
+	if err != nil {
 		return hello{}, err
 	}
 	r := wire.NewReader(body)

@@ -88,13 +88,15 @@ func (l *link) writePacked(attempt stripe.Attempt) (whole bool, err error) {
 	var spent time.Duration
 	for whole = true; whole && err == nil && done < len(attempt.Data); {
 		if done > 0 {
-			if err = l.conn.Flush(); err != nil {
+			err = l.conn.Flush()
+			if err != nil {
 				break
 			}
 		}
 		buffer, start := fdio.NewBuffer(), awake.Now()
 		framed, end := buffer[:blockLengthSize], min(done+chunk.BlockSize, len(attempt.Data))
-		if whole = l.lease.Enter(); whole {
+		whole = l.lease.Enter()
+		if whole {
 			framed = encodeBlock(framed, attempt, done, end)
 			l.lease.Leave(nil)
 			done, spent = end, spent+awake.Since(start)
@@ -133,25 +135,30 @@ func (r *chunkReader) readPacked(memory []byte, length int) (intact bool, err er
 	intact = memory != nil
 	var garbled error
 	for done := 0; done < length; done += chunk.BlockSize {
-		if _, err := io.ReadFull(r.conn, r.frame[:blockLengthSize]); err != nil {
+		_, err = io.ReadFull(r.conn, r.frame[:blockLengthSize])
+		if err != nil {
 			return false, err
 		}
 		size, encodedSize := min(chunk.BlockSize, length-done), int(binary.LittleEndian.Uint32(r.frame))
-		if r.wire += blockLengthSize; encodedSize == 0 {
+		r.wire += blockLengthSize
+		if encodedSize == 0 {
 			return false, nil
 		} else if encodedSize > size+chunk.MaxOverhead {
 			return false, fmt.Errorf("%w: a block of %d bytes claims to be encoded in %d", errCorrupt, size, encodedSize)
 		}
 		buffer := fdio.NewBuffer()
-		if _, err = r.readPlain(buffer[:encodedSize], encodedSize, &r.own); err == nil && intact {
-			if intact = r.lease.Enter(); intact {
+		_, err = r.readPlain(buffer[:encodedSize], encodedSize, &r.own)
+		if err == nil && intact {
+			intact = r.lease.Enter()
+			if intact {
 				if chunk.Decode(memory[done:][:size], buffer[:encodedSize]) != nil {
 					intact, garbled = false, errGarbled
 				}
 				r.lease.Leave(nil)
 			}
 		}
-		if buffer.Free(); err != nil {
+		buffer.Free()
+		if err != nil {
 			return false, err
 		}
 	}

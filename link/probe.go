@@ -44,7 +44,8 @@ var commonMTUs = []int{fullSize, 1500, 1450, 1420, 1400, 1280, smallestMTU}
 func Probe(ctx context.Context, config Config, addresses []netip.AddrPort) ([]probe.Path, error) {
 	e := &Endpoint{config: config}
 	local, err := netif.List()
-	if err = errors.Join(err, config.validate(), e.SetKeys(config.Keys)); err != nil {
+	err = errors.Join(err, config.validate(), e.SetKeys(config.Keys))
+	if err != nil {
 		return nil, err
 	}
 	defer e.workers.Wait()
@@ -138,7 +139,8 @@ func (e *Endpoint) probeTCP(ctx context.Context, r route, packetSize int) (p pro
 	secure := tls.Client(socket, e.identity.Load().tlsConfig())
 	h := e.introduce()
 	var reply hello
-	if _, err = secure.Write(h.encode()); err == nil {
+	_, err = secure.Write(h.encode())
+	if err == nil {
 		reply, err = readHello(secure)
 	}
 	if err == nil {

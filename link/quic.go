@@ -121,11 +121,13 @@ func dialQUIC(ctx context.Context, r route, config *tls.Config, workers *sync.Wa
 		transport.Close()
 		socket.Close()
 	}}
-	if c.conn, err = transport.Dial(ctx, net.UDPAddrFromAddrPort(r.remote), config, quicConfig); err != nil {
+	c.conn, err = transport.Dial(ctx, net.UDPAddrFromAddrPort(r.remote), config, quicConfig)
+	if err != nil {
 		c.release()
 		return nil, err
 	}
-	if err := c.open(c.conn.OpenStreamSync(ctx)); err != nil {
+	err = c.open(c.conn.OpenStreamSync(ctx))
+	if err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
 	return c, nil
@@ -157,7 +159,8 @@ func (c *quicConn) writeLent(l *lease, p []byte, _ stripe.Backing) (int, error) 
 	written := 0
 	for written < len(p) {
 		if c.out.Available() == 0 {
-			if err := c.out.Flush(); err != nil {
+			err := c.out.Flush()
+			if err != nil {
 				return written, err
 			}
 		}
@@ -166,7 +169,8 @@ func (c *quicConn) writeLent(l *lease, p []byte, _ stripe.Backing) (int, error) 
 		}
 		n, err := c.out.Write(p[written:min(len(p), written+c.out.Available())]) // it fits, so it cannot wait
 		l.Leave(nil)
-		if written += n; err != nil {
+		written += n
+		if err != nil {
 			return written, err
 		}
 	}

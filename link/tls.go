@@ -51,12 +51,14 @@ func (b *tlsBuffers) Read(p []byte) (int, error) {
 		if b.dry {
 			return 0, errDry
 		}
-		if err := b.fill(); err != nil {
+		err := b.fill()
+		if err != nil {
 			return 0, err
 		}
 	}
 	n := copy(p, b.unread)
-	if b.unread = b.unread[n:]; len(b.unread) == 0 {
+	b.unread = b.unread[n:]
+	if len(b.unread) == 0 {
 		b.in.Free()
 		b.in, b.unread = nil, nil
 	}
@@ -126,7 +128,8 @@ func (c *tlsConn) readLent(l *lease, p []byte) (int, error) {
 		case n > 0:
 			return n, nil
 		}
-		if err := c.under.fill(); err != nil {
+		err = c.under.fill()
+		if err != nil {
 			return 0, err
 		}
 	}
@@ -141,10 +144,12 @@ func (c *tlsConn) writeLent(l *lease, p []byte, _ stripe.Backing) (int, error) {
 		n, err := c.tls.Write(p[written:min(len(p), written+batch)])
 		l.Leave(nil)
 		// The last batch waits for the trailer that follows it.
-		if written += n; err != nil || written == len(p) {
+		written += n
+		if err != nil || written == len(p) {
 			return written, err
 		}
-		if err := c.Flush(); err != nil {
+		err = c.Flush()
+		if err != nil {
 			return written, err
 		}
 	}

@@ -2,7 +2,7 @@ package fdio
 
 import "sync"
 
-// Buffer holds sixteen TLS records and a frame or two: enough to batch system calls, and small enough to stay in cache.
+// Buffer holds one sealed record, or sixteen of TLS, and a frame or two: enough to batch system calls, and small enough to stay in cache.
 type Buffer [260 << 10]byte
 
 // Sockets share buffers, and hold one only while it has bytes in it. So the few in use stay in cache, however many sockets there are.
@@ -30,7 +30,9 @@ func (c *Conn) ReadBuffer() (*Buffer, int, error) {
 
 func (c *call) tryPooled(fd uintptr) bool {
 	b := NewBuffer()
-	if c.prepare(nil, b[:], 0); !c.try(fd) {
+	c.prepare(nil, b[:], 0)
+	ready := c.try(fd)
+	if !ready {
 		b.Free()
 		c.memory, c.vector.Base = nil, nil
 		return false

@@ -173,7 +173,8 @@ func (c *Conn) write(guard Guard, p []byte, file *os.File, offset int64, flags u
 		c.out.prepare(guard, p[written:], flags|unix.MSG_NOSIGNAL)
 		c.out.file, c.out.offset = file, offset+int64(written)
 		n, err := c.out.result(c.raw.Write(c.out.attempt))
-		if written += n; err != nil {
+		written += n
+		if err != nil {
 			return written, err
 		}
 	}

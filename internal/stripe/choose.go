@@ -20,8 +20,8 @@ const (
 )
 
 // choose returns the lane with room that would finish c first, or nil if c is better off waiting for a busy one.
-func (s *Scheduler) choose(c *chunk) *Lane {
-	total := s.estimate(c)
+func (s *Scheduler) choose(now time.Time, c *chunk) *Lane {
+	total := s.estimate(now, c)
 
 	var chosen *Lane
 	soonest := math.Inf(1)
@@ -48,7 +48,7 @@ func (l *Lane) beats(other *Lane) bool {
 }
 
 // estimate sets each usable lane's finish for c, and returns the rate of them all together.
-func (s *Scheduler) estimate(c *chunk) (total float64) {
+func (s *Scheduler) estimate(now time.Time, c *chunk) (total float64) {
 	size, typical := int64(len(c.Data)), s.typicalRate()
 	paths := s.surveyPaths()
 	small := !s.bulk(c)
@@ -59,9 +59,11 @@ func (s *Scheduler) estimate(c *chunk) (total float64) {
 		}
 		rate := l.expectedRate(typical)
 		total += rate
-		l.finish = float64(l.load+size) / rate
+		load := l.load - l.presumed(now)
+		l.path.load += load
+		l.finish = float64(load+size) / rate
 		if small && l.rtt >= FarRTT && l.Rate() == 0 {
-			l.finish = slowStart(l.load+size, l.rtt)
+			l.finish = slowStart(load+size, l.rtt)
 		}
 		l.path.soonestLane = min(l.path.soonestLane, l.finish)
 	}
@@ -92,7 +94,8 @@ func (s *Scheduler) estimate(c *chunk) (total float64) {
 func (s *Scheduler) surveyPaths() (paths int) {
 	for _, l := range s.lanes {
 		p := l.path
-		p.lanes, p.measuredLanes, p.laneRates, p.soonestLane = 0, 0, 0, math.Inf(1)
+		p.lanes, p.measuredLanes, p.load = 0, 0, 0
+		p.laneRates, p.soonestLane = 0, math.Inf(1)
 	}
 	for _, l := range s.lanes {
 		if !l.usable() {

@@ -97,7 +97,8 @@ func (g *Growth) decide(now time.Time, rate float64, saturated bool) {
 func (g *Growth) resize(step int) { g.doublings, g.previous, g.last.Busy = g.doublings+step, 0, false }
 
 func (g *Growth) turn(now time.Time) {
-	if g.shrinking = !g.shrinking; !g.shrinking {
+	g.shrinking = !g.shrinking
+	if !g.shrinking {
 		g.pause = min(max(2*g.pause, minTrialPause), maxTrialPause)
 		g.nextTrial = now.Add(g.pause)
 	}

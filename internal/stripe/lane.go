@@ -13,6 +13,9 @@ const (
 	// maxFlights bounds a lane's bookkeeping when chunks are tiny.
 	maxFlights = 256
 
+	// maxUnasked is the most chunks that a lane sends before it asks for a receipt.
+	maxUnasked = 16
+
 	// wakeSlack is added to the round trip when sizing a window, for the time that goroutines take to be scheduled.
 	wakeSlack = 500 * time.Microsecond
 
@@ -54,6 +57,7 @@ type Lane struct {
 	flying   fifo.Queue[flight] // handed over, and awaiting receipts in this order
 	writing  *chunk             // whose memory the link may be reading
 	answered uint64             // chunks that have had receipts
+	prompted uint64             // the number of the last chunk whose receipt was asked for
 	load     int64              // bytes in both queues
 
 	delivered, wire      int64 // the second is the first as it was on the wire
@@ -142,8 +146,25 @@ func (l *Lane) usable() bool { return !l.stalled && !l.retired }
 
 func (l *Lane) window() int64 { return int64(l.Rate() * (2*l.rtt + wakeSlack).Seconds()) }
 
+// awaiting reports whether a receipt has been asked for, or may yet be. If not, the next one may be held for a long time.
+func (l *Lane) awaiting() bool { return l.assigned.Len() > 0 || l.prompted > l.answered }
+
+// hasRoom never waits for a receipt that was not asked for.
 func (l *Lane) hasRoom() bool {
-	return l.flights() < minFlights || l.load < l.window() && l.flights() < maxFlights
+	withinWindow := l.load < l.window() && l.flights() < maxFlights
+	return l.flights() < minFlights || withinWindow || !l.awaiting()
+}
+
+// presumed returns how much of the load has probably arrived, with its receipts being held.
+func (l *Lane) presumed(now time.Time) int64 {
+	if l.flying.Len() == 0 || l.prompted > l.answered {
+		return 0
+	}
+	var written int64
+	for i := range l.flying.Len() {
+		written += l.flying.At(i).size
+	}
+	return min(written, int64(l.Rate()*now.Sub(l.flying.At(0).begun).Seconds()))
 }
 
 // take assigns a copy of p to the lane. Nothing counts on one that is spare.
@@ -156,9 +177,12 @@ func (l *Lane) take(now time.Time, p *chunk, spare, resent bool) {
 		p.live++
 	}
 	size := int64(len(p.Data))
-	l.assigned.Push(flight{chunk: p, size: size, wire: size, attempt: p.attempts, at: now, delivered: l.delivered, wireBefore: l.wire, abandoned: spare, resent: resent})
+	presumed := l.presumed(now)
+	l.assigned.Push(flight{
+		chunk: p, size: size, wire: size, attempt: p.attempts, at: now,
+		delivered: l.delivered + presumed, wireBefore: l.wire + presumed, abandoned: spare, resent: resent,
+	})
 	l.load += size
-	l.path.take(now, size, l.rtt)
 	l.noteRoom(now)
 	l.carrier.Wake()
 }
@@ -176,7 +200,6 @@ func (l *Lane) noteRoom(now time.Time) {
 // leave accounts for a flight that has been taken off the lane.
 func (l *Lane) leave(now time.Time, f flight, counted bool) {
 	l.load -= f.size
-	l.path.load -= f.size
 	l.noteRoom(now)
 	if f.ended.IsZero() {
 		f.ended = now
@@ -205,7 +228,7 @@ func (l *Lane) measure(now time.Time, f flight) {
 		memory = 0
 	}
 	l.rateBytes = l.rateBytes*memory + float64(l.delivered-f.delivered)
-	l.rateWire = l.rateWire*memory + float64(l.wire-f.wireBefore)
+	l.rateWire = l.rateWire*memory + float64(max(f.wire, l.wire-f.wireBefore))
 	l.rateSpent = l.rateSpent*memory + spent.Seconds()
 	l.measured = now
 }

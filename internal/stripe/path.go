@@ -13,14 +13,13 @@ const pathMemory = 100 * time.Millisecond
 // They may share a bottleneck, and TCP shares that unevenly from one moment to the next. So the rate of one lane says
 // little of when its next chunk will arrive, and an idle lane may be behind a full queue. The path's rate and load say more.
 type Path struct {
-	load int64 // bytes on all its lanes
-
 	bytes, spent float64   // decayed sums over the time in which it had a load
 	counted      time.Time // the end of the time that spent covers
 	measured     time.Time
 
 	// The scheduler sets these anew for each choice, from the usable lanes.
 	lanes, measuredLanes int
+	load                 int64   // bytes that have yet to arrive
 	laneRates            float64 // their sum
 	soonestLane          float64 // the least that Lane.finish gives
 }
@@ -33,16 +32,11 @@ func (p *Path) rate() float64 {
 	return p.bytes / p.spent
 }
 
-// take adds to the load. The round trip is not time spent sending.
-func (p *Path) take(now time.Time, size int64, rtt time.Duration) {
-	if p.load == 0 {
-		p.counted = now.Add(rtt)
-	}
-	p.load += size
-}
-
 // measure folds in a chunk that has arrived.
 func (p *Path) measure(f flight, rtt time.Duration) {
+	// Neither the time before the chunk was assigned nor the round trip was spent sending it.
+	p.counted = later(p.counted, f.at.Add(rtt))
+
 	age := max(0, f.ended.Sub(p.measured))
 	memory := math.Exp(-age.Seconds() / (pathMemory + 10*rtt).Seconds())
 	p.bytes = p.bytes*memory + float64(f.size)

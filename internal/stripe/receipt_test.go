@@ -45,3 +45,14 @@ func TestOneReceiptAnswersEarlierChunksAndItsHoldIsNotTheLinksFault(t *testing.T
 		t.Fatalf("repeated, it gave back %v: %v", results, err)
 	}
 }
+
+func TestNoChunkWaitsForAReceiptThatWasNotAskedFor(t *testing.T) {
+	r := newRig(0)
+	for i := range int64(maxUnasked) {
+		r.Put(r.now, Chunk{Key: Key{1, i}, Data: testData[:1000]})
+		attempt, ok := r.Next(r.now, r.wires[0].lane)
+		if !ok || attempt.Prompt != (i == maxUnasked-1) {
+			t.Fatalf("chunk %d was given to the link: %v, and asks for its receipt: %v", i, ok, attempt.Prompt)
+		}
+	}
+}

@@ -148,8 +148,12 @@ func (s *Scheduler) Next(now time.Time, l *Lane) (Attempt, bool) {
 		f.begun = now
 		l.flying.Push(f)
 		l.writing = f.chunk
+		prompt := s.awaits(f) || l.flying.Len() >= maxUnasked
+		if prompt {
+			l.prompted = l.answered + uint64(l.flying.Len())
+		}
 		c := f.chunk
-		return Attempt{Key: c.Key, Number: f.attempt, Data: c.Data, Base: c.Base, Backing: c.Backing, Prompt: s.awaits(f), Answered: l.answered}, true
+		return Attempt{Key: c.Key, Number: f.attempt, Data: c.Data, Base: c.Base, Backing: c.Backing, Prompt: prompt, Answered: l.answered}, true
 	}
 	return Attempt{}, false
 }
@@ -231,7 +235,7 @@ func (s *Scheduler) assign(now time.Time) {
 			s.recycle(p)
 			continue
 		}
-		l := s.choose(p)
+		l := s.choose(now, p)
 		if l == nil {
 			return
 		}

@@ -191,7 +191,8 @@ func TestAnIdleLaneGetsNoTailChunkWhileItsPathIsFull(t *testing.T) {
 	}
 
 	r.put(0, 3)
-	if slow.load != testChunk || fast.load != 2*testChunk {
-		t.Fatalf("the slow path has %d bytes, and the fast one %d", slow.load, fast.load)
+	onSlow, onFast := r.wires[0].lane.load+r.wires[1].lane.load, r.wires[2].lane.load
+	if onSlow != testChunk || onFast != 2*testChunk {
+		t.Fatalf("the slow path has %d bytes, and the fast one %d", onSlow, onFast)
 	}
 }
