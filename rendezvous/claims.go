@@ -61,6 +61,7 @@ type terms struct {
 type claim struct {
 	terms
 	node   string
+	run    uint64 // the node's incarnation
 	rank   int
 	nonce  string
 	at     int64

@@ -44,6 +44,9 @@ func (c *claimant) propose() {
 	}
 	gs.attempts++
 	p := &proposal{id: groupID{epochOf(c.name, claims), gs.attempts}, roster: newRoster(nodes), claims: claims}
+	for _, node := range p.roster.nodes {
+		p.roster.runs = append(p.roster.runs, byNode[node][0].run)
+	}
 	p.awaited = len(p.roster.nodes)
 	p.accepted = make([]bool, p.awaited)
 	p.watched = make([]bool, p.awaited)
@@ -194,17 +197,32 @@ func (r *roster) gives(node string, claims []claim) bool {
 	return onRoster && slices.EqualFunc(r.ranksOf(number), claims, func(rank int, c claim) bool { return rank == c.rank })
 }
 
-// connect pings the neighbours. Links that are left over from an earlier run of one then fail now,
-// and not once the group has started, when that would be taken for the loss of its ranks.
+// connect pings the neighbours, and any other peer whose links are left over from before a restart or a failure. Those then
+// fail now, and not once the group has started, when that would cost the operations that were using them.
 func (g *group) connect() {
+	gs := g.groups
 	for _, p := range g.neighbours {
-		g.groups.network.Open(p.node)
+		gs.network.Open(p.node)
+	}
+
+	for number := range g.peers {
+		p := &g.peers[number]
 		// The claims, the proposal and its answer prove the links to and from the leader.
-		if p != g.leader() && g.self != g.leader() {
-			g.ping(p)
+		if p == g.self || p == g.leader() || g.self == g.leader() {
+			continue
+		}
+		linkedRun := gs.network.Incarnation(p.node)
+		stale := linkedRun != 0 && linkedRun != g.roster.runs[number] || gs.cutOff[p.node]
+		if p.neighbour || stale {
+			g.prove(p)
 		}
 	}
 	g.acceptIfConnected()
+}
+
+func (g *group) prove(p *peer) {
+	p.unproven = true
+	g.ping(p)
 }
 
 func (g *group) ping(p *peer) {
@@ -214,20 +232,32 @@ func (g *group) ping(p *peer) {
 
 func (gs *Groups) heardPing(from string, m message) {
 	g := gs.group(m.id)
-	if g != nil && g.state == Ended && g.roster.has(from) {
-		// If this node left while the group was forming, its farewell may have come before the other had the roster.
-		g.tell(g.peerNamed(from), message{kind: kindGone, departures: g.log})
+	if g == nil || !g.roster.has(from) {
+		gs.send(from, message{kind: kindPong, id: m.id})
+		return
 	}
-	gs.send(from, message{kind: kindPong, id: m.id})
-}
 
-func (g *group) heardPong(p *peer) {
-	p.pings = max(p.pings-1, 0)
+	p := g.peerNamed(from)
+	if g.state == Ended {
+		// If this node left while the group was forming, its farewell may have come before the other had the roster.
+		g.tell(p, message{kind: kindGone, departures: g.log})
+	}
+	g.tell(p, message{kind: kindPong, hasGroup: true})
+	p.unproven = false
 	g.acceptIfConnected()
 }
 
+func (g *group) heardPong(p *peer, hasGroup bool) {
+	p.pings = max(p.pings-1, 0)
+	// A neighbour that lacks the group may have accepted and then crashed. If it is only late, its own ping will come.
+	if hasGroup || !p.neighbour {
+		p.unproven = false
+		g.acceptIfConnected()
+	}
+}
+
 func (g *group) acceptIfConnected() {
-	if g.state != Connecting || slices.ContainsFunc(g.neighbours, func(p *peer) bool { return p.pings > 0 }) {
+	if g.state != Connecting || slices.ContainsFunc(g.peers, func(p peer) bool { return p.unproven }) {
 		return
 	}
 	g.state = Accepted

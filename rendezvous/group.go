@@ -128,7 +128,7 @@ func (g *group) hear(p *peer, m message) error {
 
 	switch m.kind {
 	case kindPong:
-		g.heardPong(p)
+		g.heardPong(p, m.hasGroup)
 	case kindStart:
 		if p == g.leader() && g.state == Accepted {
 			g.start()
@@ -161,7 +161,6 @@ func (g *group) hear(p *peer, m message) error {
 
 // down takes the failure of the links to a peer.
 func (g *group) down(p *peer, cause error, restarted bool) {
-	wasPinged := p.pings > 0
 	p.pings = 0
 	p.syncedWith = 0
 	switch {
@@ -170,9 +169,7 @@ func (g *group) down(p *peer, cause error, restarted bool) {
 		g.abandon()
 	case g.state == Connecting:
 		// Nothing has been lost, since the group cannot have started. If the peer is dead, the leader aborts.
-		if wasPinged {
-			g.ping(p)
-		}
+		g.prove(p)
 	case p.gone():
 	case p.expected():
 		g.loseDaemon(p, false)

@@ -21,6 +21,8 @@ type Network interface {
 	Watch(node string, on bool)
 	// Open says that data will soon be exchanged with a node.
 	Open(node string)
+	// Incarnation returns the run of a node with which there are links, even idle ones, or 0.
+	Incarnation(node string) uint64
 	// Unreachable says why a node does not answer, or returns nil.
 	Unreachable(node string) error
 	// Wake asks for a Tick at that time, in place of any that was asked for before.
@@ -49,6 +51,8 @@ type Groups struct {
 	ended      fifo.Queue[*group]   // oldest first
 	attempts   uint64
 	watchers   map[string]int // by node
+	// cutOff holds the nodes whose links have failed here, and that may not know it, since they have said nothing since.
+	cutOff map[string]bool
 
 	timers     timers
 	timersMade uint64
@@ -62,7 +66,8 @@ type Groups struct {
 func NewGroups(now time.Time, config GroupsConfig, network Network) *Groups {
 	return &Groups{
 		config: config, network: network, started: now, now: now,
-		claimants: map[string]*claimant{}, registries: map[string]*registry{}, groups: map[uint64]*group{}, watchers: map[string]int{},
+		claimants: map[string]*claimant{}, registries: map[string]*registry{}, groups: map[uint64]*group{},
+		watchers: map[string]int{}, cutOff: map[string]bool{},
 		// A client may claim with the same nonce after a restart, so no two runs may number their attempts alike.
 		attempts: config.Incarnation,
 	}
@@ -73,6 +78,7 @@ func (gs *Groups) SetMembers(now time.Time, live, lost []Member) {
 	gs.now = now
 	before := membership{gs.live, gs.lost}
 	gs.live, gs.lost = live, lost
+	maps.DeleteFunc(gs.cutOff, func(node string, _ bool) bool { return !gs.members().of(node).known })
 
 	for _, c := range inOrder(gs.claimants) {
 		c.membersChanged(before)
@@ -109,6 +115,9 @@ func (m membership) of(node string) sighting {
 // Down says that messages to and from a node may have been lost. restarted says that its next run has answered.
 func (gs *Groups) Down(now time.Time, node string, cause error, restarted bool) {
 	gs.now = now
+	if !restarted {
+		gs.cutOff[node] = true
+	}
 	for _, r := range inOrder(gs.registries) {
 		r.forgetNode(node)
 	}
@@ -133,6 +142,7 @@ func (gs *Groups) Message(now time.Time, from string, encoded []byte) error {
 	if err != nil {
 		return err
 	}
+	delete(gs.cutOff, from)
 
 	switch m.kind {
 	case kindClaim:

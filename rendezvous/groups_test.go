@@ -265,3 +265,26 @@ func TestARankThatWasGivenUpIsNotRevivedByTheNextRestart(t *testing.T) {
 		t.Error("its record was taken up again")
 	}
 }
+
+func TestANodeThatAcceptsAndThenCrashesIsNotTakenForPresent(t *testing.T) {
+	w := cluster(t, 3)
+	leader, slow, crashed := w.hosts[0], w.hosts[1], w.hosts[2]
+	other := w.claim(slow, 1, 3, "")
+	w.claim(crashed, 2, 3, "")
+	w.runFor(moment)
+	w.cut(leader, slow, true)
+	w.claim(leader, 0, 3, "")
+	w.runFor(moment)
+
+	// The slow node hears of the crash before the proposal, and the leader only after that.
+	w.cut(leader, crashed, true)
+	w.halt(crashed, 0)
+	w.boot(crashed)
+	crashed.daemon.send(slow.name, message{kind: kindPing})
+	w.runFor(moment)
+	w.cut(leader, slow, false)
+	w.runFor(moment)
+	if other.rank.State() != Connecting {
+		t.Errorf("it is %v", other.rank.State())
+	}
+}

@@ -53,6 +53,7 @@ type message struct {
 	node        string
 	reason      string
 	roster      *roster
+	hasGroup    bool
 
 	departures  []*departure
 	wait        time.Duration
@@ -66,8 +67,8 @@ func (m message) encode() []byte {
 	w := wire.Writer(nil).U8(uint8(m.kind)).Text(m.name).U64(m.id.epoch).U64(m.id.attempt)
 	switch m.kind {
 	case kindClaim:
-		shared := m.claims[0].terms // the claims of one node never conflict
-		w = w.Bool(m.wantsAnswer).Int(shared.size).Text(shared.digest).Int(len(m.claims))
+		shared := m.claims[0] // the claims of one node never conflict
+		w = w.Bool(m.wantsAnswer).U64(shared.run).Int(shared.size).Text(shared.digest).Int(len(m.claims))
 		for _, c := range m.claims {
 			w = w.Int(c.rank).Text(c.nonce).I64(c.at).Bool(c.formed)
 		}
@@ -81,6 +82,8 @@ func (m message) encode() []byte {
 		w = appendClaimIDs(w, m.claims).Text(m.reason)
 	case kindPropose:
 		w = appendRoster(appendClaimIDs(w, m.claims), m.roster)
+	case kindPong:
+		w = w.Bool(m.hasGroup)
 	case kindGone:
 		w = appendDepartures(w, m.departures)
 	case kindPause, kindParted, kindBack:
@@ -113,6 +116,9 @@ func appendRoster(w wire.Writer, r *roster) wire.Writer {
 		}
 		w = w.Text(r.nodes[r.holders[first]]).Int(next - first)
 		first = next
+	}
+	for _, run := range r.runs {
+		w = w.U64(run)
 	}
 	return w
 }
@@ -173,6 +179,8 @@ func parseMessage(from string, encoded []byte) (message, error) {
 	case kindPropose:
 		m.claims = p.claimIDs()
 		m.roster = p.roster()
+	case kindPong:
+		m.hasGroup = p.Bool()
 	case kindGone:
 		m.departures = p.departures()
 	case kindPause, kindParted, kindBack:
@@ -186,7 +194,7 @@ func parseMessage(from string, encoded []byte) (message, error) {
 		m.departures = p.departures()
 	case kindAbsent:
 		m.final = p.Bool()
-	case kindAccept, kindStart, kindAbort, kindPing, kindPong, kindThaw:
+	case kindAccept, kindStart, kindAbort, kindPing, kindThaw:
 	default:
 		return m, fmt.Errorf("unknown group message %d", m.kind)
 	}
@@ -204,10 +212,11 @@ func (p *parser) rank() int {
 }
 
 func (p *parser) claims(name string) []claim {
+	run := p.U64()
 	shared := terms{size: p.Int(), digest: p.Text()}
 	var claims []claim
 	for range p.Count(17) {
-		c := claim{terms: shared, node: p.from, rank: p.Int(), nonce: p.Text(), at: p.I64(), formed: p.Bool()}
+		c := claim{terms: shared, node: p.from, run: run, rank: p.Int(), nonce: p.Text(), at: p.I64(), formed: p.Bool()}
 		if p.fault == nil {
 			p.fault = Claim{Group: name, Rank: c.rank, Size: c.size, Nonce: c.nonce}.validate()
 		}
@@ -236,6 +245,9 @@ func (p *parser) roster() *roster {
 		if p.fault == nil {
 			r.extend(node, ranks)
 		}
+	}
+	for range r.nodes {
+		r.runs = append(r.runs, p.U64())
 	}
 	return r
 }

@@ -12,7 +12,9 @@ import (
 // examples has a message of every kind, as it would come from the node.
 func examples(node string, id groupID) map[string]message {
 	claimed := publish(node, Claim{Group: "job", Token: "secret", Rank: 1, Size: 2, Nonce: "n", At: time.Unix(0, 3)})
-	claimed.formed = true
+	claimed.run, claimed.formed = 4, true
+	proposed := newRoster([]string{node, "b", "b", node})
+	proposed.runs = []uint64{4, 5}
 	named := []claim{{node: node, rank: 1, nonce: "n"}}
 	gone := []*departure{{ranks: []int{0, 1}, cause: "why", orderly: true}, {ranks: []int{2}, cause: "why", lost: true}}
 	return map[string]message{
@@ -21,13 +23,13 @@ func examples(node string, id groupID) map[string]message {
 		"listed":    {kind: kindListed, name: "job", waiting: rankSet{5}},
 		"introduce": {kind: kindIntroduce, name: "job", node: "b"},
 		"refuse":    {kind: kindRefuse, name: "job", claims: named, reason: "why"},
-		"propose":   {kind: kindPropose, name: "job", id: id, claims: named, roster: newRoster([]string{node, "b", "b", node})},
+		"propose":   {kind: kindPropose, name: "job", id: id, claims: named, roster: proposed},
 		"accept":    {kind: kindAccept, name: "job", id: id},
 		"decline":   {kind: kindDecline, name: "job", id: id, claims: named},
 		"start":     {kind: kindStart, id: id},
 		"abort":     {kind: kindAbort, id: id},
 		"ping":      {kind: kindPing, id: id},
-		"pong":      {kind: kindPong, id: id},
+		"pong":      {kind: kindPong, id: id, hasGroup: true},
 		"gone":      {kind: kindGone, id: id, departures: gone},
 		"pause":     {kind: kindPause, id: id, wait: 3},
 		"paused":    {kind: kindPaused, id: id, position: Position{Announced: 3, Open: 4}, receiving: 5},

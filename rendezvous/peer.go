@@ -35,7 +35,8 @@ type peer struct {
 
 	neighbour bool
 	watched   bool
-	pings     int // that it has yet to answer
+	unproven  bool // while Connecting: the links to it have yet to be seen to work
+	pings     int  // that it has yet to answer
 
 	deadline   *timer // while it is expected back
 	syncedWith uint64 // its incarnation, if this node has answered its sync

@@ -108,6 +108,7 @@ func (gs *Groups) newRank(c Claim, holder Holder) (*Rank, error) {
 		return nil, err
 	}
 	r := &Rank{claimant: gs.claimantFor(c.Group), claim: publish(gs.config.Node, c), holder: holder}
+	r.claim.run = gs.config.Incarnation
 	objection := r.claimant.objection(r.claim)
 	if objection != "" {
 		return nil, conflictError(objection)

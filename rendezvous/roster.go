@@ -26,7 +26,8 @@ func epochOf(name string, claims []claim) uint64 {
 type roster struct {
 	nodes   []string // by number
 	numbers map[string]int
-	holders []int32 // by rank: the number of its node
+	holders []int32  // by rank: the number of its node
+	runs    []uint64 // by number: the incarnations that made the claims. Only a proposal has them
 }
 
 // newRoster takes each rank's node.

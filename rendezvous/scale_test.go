@@ -2,6 +2,7 @@ package rendezvous
 
 import (
 	"flag"
+	"slices"
 	"testing"
 	"time"
 )
@@ -158,5 +159,31 @@ func TestRelayedNewsDoesNotWaitForADaemonThatHasExited(t *testing.T) {
 	w.runFor(3 * hearsayDelay)
 	if !sender.gone[5].Orderly {
 		t.Fatalf("the sender knows of %v", sender.gone)
+	}
+}
+
+// Data may pass between any two nodes of a large group, and would be lost with such links.
+func TestALargeGroupStartsWithNoLinksLeftOverFromARestartOrAFailure(t *testing.T) {
+	w := cluster(t, 2*fanOut)
+	others := slices.DeleteFunc(slices.Clone(w.hosts[2:]), func(h *host) bool { return slices.Contains(w.byScore()[:homeCount], h) })
+	a, restarted, cutOff := others[0], others[10], others[20]
+	for _, h := range []*host{restarted, cutOff} {
+		a.daemon.send(h.name, message{kind: kindPing})
+	}
+	w.runFor(moment)
+	w.cut(a, cutOff, true)
+	cutOff.daemon.send(a.name, message{kind: kindPing})
+	w.runFor(2 * testGrace)
+	w.cut(a, cutOff, false)
+	w.halt(restarted, 0)
+	w.boot(restarted)
+	live, _ := w.members()
+	restarted.daemon.SetMembers(w.now, live, nil) // Gossip has yet to tell the others.
+
+	formLarge(t, w, 1, moment)
+	for _, h := range []*host{restarted, cutOff} {
+		if b := a.daemon.bundles[h.name]; b != nil && b.far != h.daemon.bundles[a.name] {
+			t.Errorf("the links to %s are stale", h.name)
+		}
 	}
 }

@@ -243,6 +243,14 @@ func (d *daemon) Watch(node string, on bool) {
 
 func (d *daemon) Open(node string) { d.opened[node] = true }
 
+func (d *daemon) Incarnation(node string) uint64 {
+	b := d.bundles[node]
+	if b == nil || b.far == nil {
+		return 0
+	}
+	return b.far.from.config.Incarnation
+}
+
 func (d *daemon) Unreachable(node string) error {
 	b := d.bundles[node]
 	if b != nil && b.to.daemon == nil && !b.stalled.IsZero() && d.world.now.Sub(b.stalled) > time.Second {

@@ -63,6 +63,8 @@ func (n flowNetwork) Unreachable(node string) error {
 // groupNetwork is the groups' way out.
 type groupNetwork struct{ network }
 
+func (n groupNetwork) Incarnation(node string) uint64 { return n.links.Incarnation(node) }
+
 func (n groupNetwork) Send(node string, msg []byte) {
 	n.network.Send(node, append([]byte{forGroups}, msg...))
 }

@@ -23,6 +23,7 @@ type Network interface {
 	Flush(node string)
 	Watch(node string, on bool)
 	Open(node string)
+	Incarnation(node string) uint64
 	Unreachable(node string) error
 	// Silence drops all later messages of groups and flows.
 	Silence()

@@ -34,6 +34,7 @@ type host struct {
 type daemon struct {
 	job         *job
 	host        *host
+	incarnation uint64
 	flows       *flow.Layer
 	engine      *transfer.Engine
 	collectives *collective.Engine
@@ -63,11 +64,11 @@ func (j *job) boot(h *host) {
 	if h.daemon != nil {
 		h.daemon.lingers = time.Time{}
 	}
-	d := &daemon{job: j, host: h, conns: map[string]*conn{}}
-	d.flows = flow.New(d, j.flowLimits, h.runs<<32)
+	d := &daemon{job: j, host: h, incarnation: h.runs << 32, conns: map[string]*conn{}}
+	d.flows = flow.New(d, j.flowLimits, d.incarnation)
 	d.engine = transfer.New(d.flows, j.limits)
 	d.collectives = collective.New(d.flows, trace.Counting(), d)
-	config := rendezvous.GroupsConfig{Node: h.name, Incarnation: h.runs << 32, Grace: grace, RestartWait: restartWait}
+	config := rendezvous.GroupsConfig{Node: h.name, Incarnation: d.incarnation, Grace: grace, RestartWait: restartWait}
 	d.groups = rendezvous.NewGroups(j.now, config, daemonGroups{d})
 	h.daemon = d
 }
@@ -75,7 +76,7 @@ func (j *job) boot(h *host) {
 func (j *job) gossip() {
 	var members []rendezvous.Member
 	for _, h := range j.hosts {
-		members = append(members, rendezvous.Member{Name: h.name, Incarnation: h.runs << 32})
+		members = append(members, rendezvous.Member{Name: h.name, Incarnation: h.daemon.incarnation})
 	}
 	for _, h := range j.hosts {
 		if !h.daemon.ended {
@@ -168,6 +169,14 @@ type daemonGroups struct{ *daemon }
 
 func (d daemonGroups) Send(to string, msg []byte) { d.conn(to).push(append([]byte{forGroups}, msg...)) }
 func (daemonGroups) Open(string)                  {}
+
+func (d daemonGroups) Incarnation(node string) uint64 {
+	c := d.conns[node]
+	if c == nil || c.far == nil {
+		return 0
+	}
+	return c.far.from.incarnation
+}
 
 func (d daemonGroups) Watch(node string, on bool) {
 	c := d.conn(node)

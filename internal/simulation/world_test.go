@@ -150,6 +150,7 @@ type groupNetwork struct{ *node }
 func (n groupNetwork) Send(to string, msg []byte) { n.bundles[to].send(forGroups, msg) }
 func (groupNetwork) Watch(string, bool)           {}
 func (groupNetwork) Open(string)                  {}
+func (groupNetwork) Incarnation(string) uint64    { return 0 }
 func (groupNetwork) Unreachable(string) error     { return nil }
 
 func (n groupNetwork) Wake(at time.Time) {
