@@ -73,6 +73,14 @@ func (r *Rank) receiving(node string) (count int) {
 	return count
 }
 
+// Sending reports whether a send to one of a node's ranks is pending.
+// The news that such a rank has left must not overtake the send's outcome.
+func (r *Rank) Sending(node string) bool {
+	r.session.owner.Lock()
+	defer r.session.owner.Unlock()
+	return slices.ContainsFunc(r.peersOn(node), func(rank int) bool { return len(r.peers[rank].sends) > 0 })
+}
+
 // Lose says that a node's daemon has gone and is expected back. orderly means that it had told every outcome.
 func (r *Rank) Lose(node string, orderly bool) {
 	r.session.owner.Lock()
