@@ -49,8 +49,6 @@ func (s *Staging) NewSendPipe(node string, group uint64) *SendPipe {
 
 // SendEvents is told of a payload's progress, under its owner's lock.
 type SendEvents interface {
-	// Started says that a chunk goes to the links.
-	Started()
 	// Accepted says that the receiver has memory for the payload.
 	Accepted()
 	// Finished gives the receiver's outcome. The sender has been closed.
@@ -248,7 +246,6 @@ func (s *Sender) put(index int64) {
 	c.Behind = s.payload.Size - s.payload.offsetOf(index+1)
 	// While the window has room to spare, the outcome is receipt enough.
 	c.Prompt = p.starved || p.underWay+c.Behind > p.limits.MinWindow/2
-	s.events.Started()
 	s.out.Put(index, c)
 }
 

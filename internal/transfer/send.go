@@ -110,11 +110,11 @@ func (op *send) offer() {
 	op.flow = r.peer(op.peer).out.Offer(op, payload, &op.copies, !m.inline, flow.Encode(r.session.owner, m))
 }
 
-// Started implements flow.SendEvents.
-func (op *send) Started() { op.traced.Start() }
-
-// Accepted implements flow.SendEvents.
-func (op *send) Accepted() { op.traced.Meet(op.peer) }
+// Accepted implements flow.SendEvents. The send counts as queued until now, though its first chunks may have gone.
+func (op *send) Accepted() {
+	op.traced.Meet(op.peer)
+	op.traced.Start()
+}
 
 // Finished implements flow.SendEvents.
 func (op *send) Finished(outcome flow.Outcome) {

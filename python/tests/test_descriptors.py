@@ -41,9 +41,20 @@ def failure(node, *arguments):
     return printed
 
 
-def test_everyone_is_told_and_it_recovers(site):
-    a, b = site.pair()
+def form_with_no_data_links(a, b):
+    """Return a group whose next transfer must open links."""
     ranks = form("job", a, b)
+    for sender in (0, 1):
+        sending = ranks[sender].isend(bytes(1 << 20), 1 - sender)
+        ranks[1 - sender].recv(sender, timeout=PATIENCE)
+        sending.result(PATIENCE)
+    until(lambda: all(len(node.status()["links"]) == 1 for node in (a, b)), "the idle links to close")
+    return ranks
+
+
+def test_everyone_is_told_and_it_recovers(site):
+    a, b = site.pair("--idle=1s")
+    ranks = form_with_no_data_links(a, b)
     clients = exhaust(b)
 
     assert CAUSE in b.log()
@@ -69,8 +80,8 @@ def test_everyone_is_told_and_it_recovers(site):
 
 @pytest.mark.parametrize("sender", [0, 1])
 def test_both_ends_of_a_transfer_that_it_ends_hear_why(site, sender):
-    a, b = site.pair("--grace=1s")
-    ranks = form("job", a, b)
+    a, b = site.pair("--grace=1s", "--idle=1s")
+    ranks = form_with_no_data_links(a, b)
     exhaust(b)
     for future in ranks[sender].isend(bytes(1 << 20), 1 - sender), ranks[1 - sender].irecv(sender):
         with pytest.raises(p2pd.PeerLostError, match=f'node "b" is {CAUSE}'):
