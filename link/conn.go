@@ -3,6 +3,7 @@ package link
 import (
 	"io"
 	"net/netip"
+	"runtime"
 	"sync"
 	"time"
 
@@ -43,6 +44,8 @@ type connInfo struct {
 type lease struct {
 	mu      sync.Mutex
 	revoked bool
+	// crowded says that other links were waiting to begin when this chunk did. Only the link's writer uses it.
+	crowded bool
 	// sum covers the bytes touched so far on a plain-text link, and nothing on others. XXH3 runs at three times the speed of CRC-32C.
 	sum xxh3.Hasher
 }
@@ -51,6 +54,14 @@ type lease struct {
 func (l *lease) renew() {
 	l.revoked = false
 	l.sum.Reset()
+}
+
+// takeTurns goes between the steps of a long write. A socket takes a whole window before it makes its writer wait, and the
+// other links should not wait that long to begin. Yielding at other times would delay messages, since Go then polls the network less.
+func (l *lease) takeTurns() {
+	if l != nil && l.crowded {
+		runtime.Gosched()
+	}
 }
 
 // revoke waits at most for one copy that is under way.

@@ -150,7 +150,7 @@ func (c *recordConn) writeLent(l *lease, p []byte, _ stripe.Backing) (int, error
 func (c *recordConn) write(l *lease, p []byte) (written int, err error) {
 	for written < len(p) {
 		text := p[written:min(len(p), written+maxRecord)]
-		err = c.tcp.makeRoom(len(text) + recordOverhead)
+		err = c.tcp.makeRoom(l, len(text)+recordOverhead)
 		if err != nil {
 			return written, err
 		}

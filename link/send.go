@@ -47,6 +47,7 @@ func (l *link) writeChunks() error {
 		squeeze := ok && l.squeezes(now)
 		if ok {
 			l.lease.renew()
+			l.lease.crowded = b.scheduler.Starting()
 		}
 		b.peer.mu.Unlock()
 		if !ok {

@@ -6,7 +6,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"runtime"
 	"syscall"
 	"time"
 
@@ -120,22 +119,18 @@ func (c *tcpConn) hold() {
 }
 
 // makeRoom lets size more bytes be appended to held, and sends what is there if that is the only way.
-func (c *tcpConn) makeRoom(size int) error {
+func (c *tcpConn) makeRoom(l *lease, size int) error {
 	if len(c.held) > 0 && len(c.held)+size > cap(c.held) {
 		_, err := c.WritePart(nil, c.held, nil, 0)
 		c.letGo()
 		if err != nil {
 			return err
 		}
-		takeTurns()
+		l.takeTurns()
 	}
 	c.hold()
 	return nil
 }
-
-// takeTurns goes between the steps of a long write. A socket takes a whole window
-// before it makes its writer wait, and the other links should not wait that long to begin.
-func takeTurns() { runtime.Gosched() }
 
 func (c *tcpConn) Flush() error {
 	_, err := c.Conn.Write(c.held)
@@ -157,7 +152,7 @@ func (c *tcpConn) writeLent(l *lease, p []byte, backing stripe.Backing) (int, er
 		return 0, err
 	}
 
-	for written := 0; ; takeTurns() {
+	for written := 0; ; l.takeTurns() {
 		step := p[written:min(len(p), written+writeStep)]
 		n, err := c.WritePart(l, step, backing.File, backing.Offset+int64(written))
 		written += n

@@ -58,6 +58,11 @@ func (s *Scheduler) Waiting() int {
 	return waiting
 }
 
+// Starting reports whether some lane that was idle has been given a chunk, and its link has not begun to write it.
+func (s *Scheduler) Starting() bool {
+	return slices.ContainsFunc(s.lanes, func(l *Lane) bool { return l.assigned.Len() > 0 && l.flying.Len() == 0 })
+}
+
 // Saturated reports whether chunks are waiting for lanes, so that the links are what limits speed.
 func (s *Scheduler) Saturated() bool { return s.backlog.peek() != nil }
 
