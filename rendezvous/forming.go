@@ -238,8 +238,8 @@ func (gs *Groups) heardPing(from string, m message) {
 	}
 
 	p := g.peerNamed(from)
-	if g.state == Ended {
-		// If this node left while the group was forming, its farewell may have come before the other had the roster.
+	if g.state == Ended || p.state == peerLost {
+		// While the group was forming, this node may have left it, or given the peer up, without the peer's hearing of that.
 		g.tell(p, message{kind: kindGone, departures: g.log})
 	}
 	g.tell(p, message{kind: kindPong, hasGroup: true})
