@@ -114,6 +114,7 @@ func (s *store) Find(version, base uint64) (*fetch.Replica, *fetch.Replica) {
 }
 
 func (*store) SenderEnded(*fetch.Replica) {}
+func (*store) Unreachable(string) error   { return nil }
 
 func (s *store) replicas() []*replica {
 	return slices.DeleteFunc([]*replica{s.version, s.base}, func(r *replica) bool { return r == nil })

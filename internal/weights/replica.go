@@ -151,6 +151,8 @@ func (t replicaTable) Find(version, base uint64) (pieces, basePieces *fetch.Repl
 	return r.pieces, nil
 }
 
+func (t replicaTable) Unreachable(node string) error { return t.store.network.Unreachable(node) }
+
 // SenderEnded may have let an old version go. It is called under a replica's lock, which comes after the store's.
 func (t replicaTable) SenderEnded(pieces *fetch.Replica) {
 	s := t.store

@@ -303,6 +303,20 @@ def test_a_publish_and_a_lazy_fetch_outlast_their_daemons_restarts(site, how):
     assert (weights.version, set(weights["w"])) == (version, {2})
 
 
+def test_a_version_can_be_fetched_from_a_node_whose_ranks_have_yet_to_return_from_its_restart(site):
+    a, b = site.pair()
+    trainer = a.trainer("daemon = p2pd.connect(); group = daemon.group('job', 0, 2); print('joined'); input()")
+    with b.connect().group("job", 1, 2, timeout=PATIENCE):
+        assert trainer.stdout.readline() == "joined\n"
+        freeze(trainer)
+        a.restart()
+        version = a.connect().publish("m", {"w": b"new"})
+        weights = b.connect().fetch("m", timeout=PATIENCE)
+        assert (weights.version, weights["w"]) == (version, b"new")
+        assert "yet to come back" in b.run("status")
+        trainer.send_signal(signal.SIGCONT)
+
+
 def test_a_chain_closes_over_a_node_that_dies_and_a_lost_version_is_never_an_old_one(site):
     a, b = site.pair("--grace=2s")
     c = Node(site, "c", f"--join={a.gossip}", "--grace=2s")

@@ -22,12 +22,15 @@ var DefaultLimits = Limits{PieceSize: chunk.BlockSize, MinWindow: 16 << 20, MaxW
 // weight is what a piece counts for in a window. Its floor bounds the number of tiny pieces that are under way.
 func (l Limits) weight(size int) int64 { return max(int64(size), l.MinWindow/512) }
 
-// Store is a node's replicas.
+// Store is what fetches need of the node that they run on.
 type Store interface {
 	// Find returns the replicas that a fetcher names, or nil for one that it cannot have. No lock is held.
 	Find(version, base uint64) (replica, baseReplica *Replica)
 	// SenderEnded says that a replica, and perhaps a base, is used by one flow less. It must not wait, or call this package.
 	SenderEnded(replica *Replica)
+	// Unreachable returns an error while no link to a node works. It is called under a replica's lock.
+	// The layer's path would not do: that also counts a node whose ranks have yet to return from a restart.
+	Unreachable(node string) error
 }
 
 // Node is one node's part in fetches, as a fetcher and as a source.

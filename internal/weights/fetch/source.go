@@ -34,15 +34,14 @@ type source struct {
 
 func (r *Round) newSource(node string) *source {
 	replica := r.fetch.replica
-	path := replica.node.layer.Path()
 	s := &source{round: r, node: node, awaited: map[int64]wanted{}}
-	if node == replica.node.name || path.Unreachable(node) != nil {
+	if node == replica.node.name || replica.node.store.Unreachable(node) != nil {
 		s.state = failed
 		return s
 	}
 
 	// Until the source has measured the path, this end's guess must do.
-	s.setWindow(path.InFlight(node))
+	s.setWindow(replica.node.layer.Path().InFlight(node))
 	req := request{version: replica.version, base: r.fetch.Base(), patient: slices.Contains(r.ahead, node)}
 	s.in.Request(replica.owner, s, node, flow.Weights, 0, flow.Encode(replica.owner, req))
 	r.opened = append(r.opened, s)
@@ -108,7 +107,7 @@ func (s *source) trouble(now time.Time) error {
 		s.lastActive = now
 	}
 
-	if err := s.replica().node.layer.Path().Unreachable(s.node); err != nil {
+	if err := s.replica().node.store.Unreachable(s.node); err != nil {
 		return err
 	}
 	if now.Sub(s.lastActive) > stallLimit {
