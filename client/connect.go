@@ -108,7 +108,13 @@ func find(ctx context.Context, named string) (*connection, error) {
 // refusal is the daemon's answer to a hello that it will not have.
 type refusal string
 
-func (r refusal) Error() string { return string(r) }
+// Error adds the advice that a daemon of socket protocol 1 does not give.
+func (r refusal) Error() string {
+	if strings.HasSuffix(string(r), "and the daemon 1 to 1") {
+		return string(r) + ": upgrade the daemon"
+	}
+	return string(r)
+}
 
 // greet closes a connection that it cannot use.
 func (c *connection) greet(ctx context.Context) (err error) {

@@ -117,6 +117,8 @@ func examine(ctx context.Context, socket string, patient doctor.Patient, seedsGi
 		own.note(proto.LevelWarn, "no daemon is listening at "+socket, "Start `p2pd serve`, or correct --socket.")
 	case isShortage(err):
 		own.note(proto.LevelFail, err.Error(), "Free some descriptors or raise the limit. The daemon then recovers by itself.")
+	case err != nil && strings.Contains(err.Error(), "speaks socket protocol"):
+		own.note(proto.LevelFail, err.Error(), "Install the same p2pd release for the daemon and for this command, and restart the daemon.")
 	case err != nil && !absent:
 		own.note(proto.LevelFail, err.Error(), "Run this as a user who may attach. If the daemon does not answer, read its log and restart it.")
 	}

@@ -63,7 +63,10 @@ def _greet(connection: socket.socket) -> tuple[str, int, float]:
         length = int.from_bytes(stream.read(_wire.LENGTH.size), "little")
         frame = stream.read(length) if length <= _MAX_WELCOME else b""
     if frame[:1] == bytes([_wire.FATAL]):
-        raise ConnectionAbortedError(_wire.parse_text(frame, 1))
+        reason = _wire.parse_text(frame, 1)
+        if reason.endswith("and the daemon 1 to 1"):  # later daemons give this advice themselves
+            reason += ": upgrade the daemon"
+        raise ConnectionAbortedError(reason)
     if frame[:1] != bytes([_wire.WELCOME]):
         raise ConnectionError("it does not speak p2pd's protocol")
     return _wire.parse_welcome(frame, 1)[1:]
