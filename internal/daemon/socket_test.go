@@ -89,11 +89,13 @@ func TestAClientThatMisbehavesIsToldWhyAndHarmsNoOther(t *testing.T) {
 		return proto.Send{Op: 2, Group: 1, Seq: 1, Size: size, Place: proto.Place{Where: proto.Shared, Region: 5, Offset: offset}}
 	}
 	for want, misbehave := range map[string]func(*rawClient){
-		"outside the limit":          func(c *rawClient) { c.write(junk("GET / HTTP/1.1\r\n\r\n")) },
-		"not p2pd's protocol":        func(c *rawClient) { c.write(proto.Leave{}) },
-		"no hello within":            func(c *rawClient) { c.write(junk("\x10\x00")) },
-		"7 to 9, and the daemon 2 to 2: upgrade the daemon":   func(c *rawClient) { c.write(proto.Hello{Magic: proto.Magic, MinVersion: 7, MaxVersion: 9}) },
-		"is not a pidfd":             func(c *rawClient) { c.write(proto.Hello{Magic: proto.Magic, MinVersion: proto.MinVersion, MaxVersion: proto.MaxVersion}, good) },
+		"outside the limit":   func(c *rawClient) { c.write(junk("GET / HTTP/1.1\r\n\r\n")) },
+		"not p2pd's protocol": func(c *rawClient) { c.write(proto.Leave{}) },
+		"no hello within":     func(c *rawClient) { c.write(junk("\x10\x00")) },
+		"7 to 9, and the daemon 2 to 2: upgrade the daemon": func(c *rawClient) { c.write(proto.Hello{Magic: proto.Magic, MinVersion: 7, MaxVersion: 9}) },
+		"is not a pidfd": func(c *rawClient) {
+			c.write(proto.Hello{Magic: proto.Magic, MinVersion: proto.MinVersion, MaxVersion: proto.MaxVersion}, good)
+		},
 		"unknown frame":              func(c *rawClient) { c.hello().write(proto.Arrived{}) },
 		"truncated":                  func(c *rawClient) { c.hello().write(junk("\x01\x00\x00\x00\x06")) },
 		"without its descriptor":     func(c *rawClient) { c.hello().write(region) },
