@@ -97,7 +97,8 @@ func (e *Engine) handle(from flow.Message) error {
 func (g *group) heard(node int, m message, from flow.Message) error {
 	switch m.kind {
 	case kindOpen:
-		g.runs[m.seq].acceptRequest(node, from)
+		// A tree can agree on the vote of this node's last daemon, before the ranks here have posted their calls again.
+		g.run(m.seq).acceptRequest(node, from)
 		return nil
 	case kindCounts:
 		g.runs[m.seq].checkCounts(node, m.counts)
@@ -145,7 +146,12 @@ func (g *group) down(name string, cause error) {
 	}
 	g.owner.Lock()
 	defer g.owner.Unlock()
-	if len(g.runs) > 0 && !g.lost[node] {
+	switch {
+	case g.lost[node]:
+	case len(g.runs) > 0:
 		g.fail(failure{proto.PeerLost, fmt.Sprintf("%s was lost with its node: %v", g.who(g.Ranks[node][0]), cause)})
+	case !g.tree && g.stoppedAt != 0:
+		// The others may still reach that node, and would then wait for this one.
+		g.tellNeighbors(g.stopMessage())
 	}
 }

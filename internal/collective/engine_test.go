@@ -27,6 +27,9 @@ type world struct {
 	nodes   map[string]*node
 	clients []*client
 	inPlace bool // an all-reduce's output is its input, so its result acknowledges a chunk as a receipt does
+	quick   bool // all is over before any timer is due
+
+	cut map[[2]string]bool // from which node to which no message gets
 }
 
 func (w *world) later(lane any, event func()) {
@@ -75,6 +78,9 @@ type node struct {
 func (n *node) Send(peer string, msg []byte) {
 	msg = bytes.Clone(msg)
 	n.messages++
+	if n.world.cut[[2]string{n.name, peer}] {
+		return
+	}
 	n.world.later([2]string{n.name, peer}, func() { n.world.must(n.world.nodes[peer].flows.Message(n.name, msg[1:])) })
 }
 
@@ -132,8 +138,13 @@ func (*node) Width(string) int           { return 4 }
 func (*node) Window(string, int64) int64 { return 0 }
 func (n *node) InFlight(string) int64    { return n.world.random.Int64N(2) << 20 }
 
-func (w *world) Go(work func())                  { w.later(nil, work) }
-func (w *world) After(_ time.Duration, f func()) { w.later(nil, f) }
+func (w *world) Go(work func()) { w.later(nil, work) }
+
+func (w *world) After(_ time.Duration, f func()) {
+	if !w.quick {
+		w.later(nil, f)
+	}
+}
 
 type client struct {
 	world   *world
@@ -160,14 +171,22 @@ func newWorld(t testing.TB, seed uint64, names []string) *world {
 			n.flows = flow.New(n, flow.DefaultLimits, 0)
 			n.Engine, w.nodes[name] = New(n.flows, trace.Counting(), w), n
 		}
-		c := &client{world: w, regions: region.NewTable(1000)}
+		c := &client{world: w}
 		if rank < len(workAreas) {
 			c.work = workAreas[rank][:]
-			w.must(c.regions.Map(proto.Map{Region: 1 << 32, Use: proto.UseWork}, c.work, nil))
 		}
+		c.regions = newRegions(w, c.work)
 		c.rank, w.clients = w.nodes[name].Attach(c, c.regions).Open(w.nodes[name].tracker.Open(trace.Track{Epoch: 9, Rank: rank}), names), append(w.clients, c)
 	}
 	return w
+}
+
+func newRegions(w *world, work []byte) *region.Table {
+	regions := region.NewTable(1000)
+	if work != nil {
+		w.must(regions.Map(proto.Map{Region: 1 << 32, Use: proto.UseWork}, work, nil))
+	}
+	return regions
 }
 
 // ask and the replies travel in lanes of their own, as on a socket.

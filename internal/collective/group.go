@@ -50,8 +50,8 @@ type group struct {
 	unrepeatable uint64   // the last run that was agreed, and whose votes are not kept
 
 	fault     *failure // why no more collectives can start
-	stoppedAt uint64   // in a tree: the neighbours have been told that none can from this one on
-	broken    bool     // they have been told that none can end either
+	stoppedAt uint64   // if not 0, none can be agreed from this one on
+	broken    bool     // none can end either, and the neighbours know so
 }
 
 // Rank is one session's place in one group.
@@ -175,20 +175,32 @@ func (g *group) stop(from uint64, f failure) {
 	if g.fault == nil {
 		g.fault = &f
 	}
-	if g.tree && !g.broken && (g.stoppedAt == 0 || from < g.stoppedAt) {
+	isNews := !g.broken && (g.stoppedAt == 0 || from < g.stoppedAt)
+	if isNews {
 		g.stoppedAt = from
-		g.tellNeighbors(message{kind: kindStop, seq: from, failure: f})
+	}
+	if isNews && g.tree {
+		g.tellNeighbors(g.stopMessage())
 	}
 
 	for _, r := range g.sortedRuns() {
 		switch {
 		case r.failure != nil:
 			r.tidy()
-		case r.seq >= from && !r.agreed:
+		case r.seq < from:
+		case r.agreed:
+			// Some node's vote has counted, and it has since dropped the run, or lost it in a restart.
+			g.fail(f)
+			return
+		default:
 			r.end(f)
 			r.forget()
 		}
 	}
+}
+
+func (g *group) stopMessage() message {
+	return message{kind: kindStop, seq: g.stoppedAt, failure: *g.fault}
 }
 
 // fail ends the group's collectives for good, on every node. Some rank may hold output that another lacks.

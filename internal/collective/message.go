@@ -17,7 +17,7 @@ const (
 	kindRecorded                 // all results on my side of this edge are in their clients' memory
 	kindRollCall                 // how many collectives each of this node's ranks has called
 	kindOpen                     // it requests a flow, where no vote has
-	kindStop                     // in a tree: no collective from this one on can be agreed
+	kindStop                     // no collective from this one on can be agreed
 	kindCounts                   // in a tree: the sizes of an all-to-all that does not balance
 )
 

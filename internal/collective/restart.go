@@ -124,9 +124,19 @@ func (r *Rank) Rejoin(name string, settled uint64) {
 	case g.unrepeatable > settled || g.announced > settled+maxSpread:
 		g.fail(g.interrupted(node, g.node))
 	default:
+		g.confirmFailure(node, settled)
 		g.repeatEnded(edge, settled)
 		g.repeatOpen(edge)
 		g.tickSoon()
+	}
+}
+
+// confirmFailure repeats the failure that followed the last success here, although the node has settled that collective.
+// A crash may have lost the news, while the vote before it let the collective succeed there. The node then breaks the group.
+func (g *group) confirmFailure(node int, settled uint64) {
+	failed := g.agreed + 1
+	if failed <= min(settled, g.settled) {
+		g.tell(node, message{kind: kindFail, seq: failed, failure: g.interrupted(g.node, node)})
 	}
 }
 
@@ -158,7 +168,7 @@ func (g *group) repeatOpen(edge int) {
 		}
 	}
 	if g.stoppedAt != 0 {
-		g.tell(node, message{kind: kindStop, seq: g.stoppedAt, failure: *g.fault})
+		g.tell(node, g.stopMessage())
 	}
 }
 

@@ -2,38 +2,144 @@ package collective
 
 import (
 	"bytes"
+	"errors"
+	"fmt"
 	"testing"
 
 	"p2pd/internal/flow"
 	"p2pd/internal/proto"
+	"p2pd/internal/reduce"
 	"p2pd/internal/schedule"
 	"p2pd/internal/trace"
 )
 
-// Node b's daemon dies with the result of an all-reduce that has ended on node a. Its client posts that again.
-func TestANodeThatLostASmallResultGetsTheOthersPayloadAgain(t *testing.T) {
-	names := []string{"a", "b"}
-	w := newWorld(t, 1, names)
-	want := w.postAverage(schedule.AllReduce, 3, -1)
-	w.run()
+// oneRankEach returns a world whose node r holds rank r.
+func oneRankEach(t *testing.T, nodes int) *world {
+	var names []string
+	for node := range nodes {
+		names = append(names, fmt.Sprint(node))
+	}
+	return newWorld(t, 1, names)
+}
 
-	survivor, c, b := w.clients[0].rank, w.clients[1], w.nodes["b"]
-	in := c.ops[0].in
-	c.ops = nil
-	b.flows = flow.New(b, flow.DefaultLimits, 100)
-	b.Engine = New(b.flows, trace.Counting(), w)
-	c.rank = b.Attach(c, c.regions).Resume(b.tracker.Open(trace.Track{Epoch: 9, Rank: 1}), names, 0, 0)
-	c.post(survivor.group.kept.At(0).said[0].call, in, len(in))
-	survivor.Lose("b")
-	c.rank.Rejoin("a", survivor.Position().Settled)
-	survivor.Rejoin("b", 0)
+// restart gives the only rank of a node a new daemon, which takes the group up with all others.
+// The rank has ended so many collectives, none with a result, and has yet to post any again.
+func (w *world) restart(rank int, ended uint64) {
+	c := w.clients[rank]
+	names := c.rank.group.Names
+	n := w.nodes[names[rank]]
+	c.ops = c.ops[:ended]
+	c.regions = newRegions(w, c.work)
+	n.flows = flow.New(n, flow.DefaultLimits, 100)
+	n.Engine = New(n.flows, trace.Counting(), w)
+	c.rank = n.Attach(c, c.regions).Resume(n.tracker.Open(trace.Track{Epoch: 9, Rank: rank}), names, ended, 0)
 	c.rank.Complete()
-	w.run()
 
-	if c.ops[0].code != proto.OK || !bytes.Equal(c.ops[0].atEnd, want[1]) {
-		t.Fatalf("it ended with %v and %v", c.ops[0].code, c.ops[0].atEnd)
+	for other, survivor := range w.clients {
+		if other != rank {
+			survivor.rank.Lose(n.name)
+			c.rank.Rejoin(names[other], survivor.rank.Position().Settled)
+			survivor.rank.Rejoin(n.name, ended)
+		}
+	}
+	w.run()
+}
+
+// addOne has some ranks call an all-reduce in which each gives that many ones.
+func (w *world) addOne(size int, clients ...*client) {
+	call := proto.Call{Kind: uint8(schedule.AllReduce), Reduction: uint8(reduce.Sum), DType: "uint8", Element: 1, Size: int64(size)}
+	for _, c := range clients {
+		c.post(call, bytes.Repeat([]byte{1}, size), size)
+	}
+	w.run()
+}
+
+func (w *world) checkSum(size int) {
+	for rank, c := range w.clients {
+		o := c.ops[len(c.ops)-1]
+		if !bytes.Equal(o.atEnd, bytes.Repeat([]byte{byte(len(w.clients))}, size)) {
+			w.t.Fatalf("rank %d lacks the sum: done is %v, with %v", rank, o.done, o.code)
+		}
 	}
 	w.checkNothingIsLeft()
+}
+
+func (w *world) checkLastEnded(want proto.Code, clients ...*client) {
+	for _, c := range clients {
+		o := c.ops[len(c.ops)-1]
+		if !o.done || o.code != want {
+			w.t.Fatalf("rank %d did not end with %v: done is %v, with %v", c.rank.number, want, o.done, o.code)
+		}
+	}
+}
+
+func TestANodeThatLostASmallResultGetsTheOthersPayloadAgain(t *testing.T) {
+	w := oneRankEach(t, 2)
+	w.addOne(3, w.clients...)
+	w.restart(1, 0)
+	w.addOne(3, w.clients[1])
+	w.checkSum(3)
+}
+
+// Rank 1 gives up after its node has voted, and its daemon dies before it has said so. It would now repeat the call that rank 0 is past.
+func TestAFailureThatACrashHasHiddenFromANodeWithTheResultBreaksTheGroup(t *testing.T) {
+	w := oneRankEach(t, 2)
+	w.addOne(3, w.clients[1])
+	w.addOne(3, w.clients[0])
+	w.restart(1, 1)
+	w.addOne(3, w.clients...)
+	w.checkLastEnded(proto.PeerLost, w.clients...)
+}
+
+func TestAFailureThatAllHaveHeardOfOutlivesARestart(t *testing.T) {
+	w := oneRankEach(t, 2)
+	w.addOne(3, w.clients[0])
+	w.addOne(4, w.clients[1])
+	w.restart(1, 1)
+	w.addOne(3, w.clients...)
+	w.checkSum(3)
+}
+
+// agreeWithoutNode17 has the root of a tree agree to a large collective, on a vote of node 17's last daemon.
+func agreeWithoutNode17(t *testing.T, size int) *world {
+	w := oneRankEach(t, 18)
+	w.addOne(size, w.clients[1:]...)
+	w.restart(17, 0)
+	w.addOne(size, w.clients[0])
+	return w
+}
+
+func TestChunksMayBeRequestedBeforeARankHasPostedAgain(t *testing.T) {
+	const size = 1 << 20
+	w := agreeWithoutNode17(t, size)
+	w.addOne(size, w.clients[17])
+	w.checkSum(size)
+}
+
+func TestARankThatLeavesInsteadOfPostingAgainFailsWhatWasAgreed(t *testing.T) {
+	w := agreeWithoutNode17(t, 1<<20)
+	w.clients[17].rank.Close("", "has left the group")
+	w.run()
+	w.checkLastEnded(proto.PeerLost, w.clients[:17]...)
+}
+
+// Nodes 0 and 1 lose each other, and node 2 can reach both. It has their votes for the first collective, and gets none for the second.
+func TestTwoNodesThatLoseEachOtherDoNotLeaveAThirdWaiting(t *testing.T) {
+	for _, voted := range []bool{true, false} {
+		w := oneRankEach(t, 3)
+		w.cut = map[[2]string]bool{{"0", "1"}: true, {"1", "0"}: true}
+		if voted {
+			w.addOne(1<<20, w.clients[:2]...)
+		}
+		w.addOne(1<<20, w.clients[2])
+
+		for rank, c := range w.clients[:2] {
+			c.rank.Gone(1-rank, "was lost with its node")
+			c.rank.group.engine.Down(fmt.Sprint(1-rank), errors.New("no answer"))
+		}
+		w.run()
+		w.checkLastEnded(proto.PeerLost, w.clients[2])
+	}
 }
 
 func TestVotesAreKeptOnlyUntilTheOthersHaveSettled(t *testing.T) {
