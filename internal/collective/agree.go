@@ -41,7 +41,7 @@ func (r *run) join(c *call, made proto.Call) {
 	r.latest = c.rank.number
 	r.compare(c.rank.number, made)
 	g.advance()
-	if r.seq > g.announced {
+	if r.seq > g.announced || g.tree {
 		g.tickSoon()
 	}
 }
@@ -138,6 +138,9 @@ func (g *group) heardVote(edge int, m message, from flow.Message) error {
 	r.latest = m.latest
 	r.relayVotes()
 	g.advance()
+	if g.tree {
+		g.tickSoon()
+	}
 	return nil
 }
 
@@ -260,4 +263,7 @@ func (r *run) fail(f failure) {
 	}
 	r.tidy()
 	g.advance()
+	if g.tree {
+		g.tickSoon()
+	}
 }

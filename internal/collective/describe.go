@@ -27,27 +27,6 @@ func (r *Rank) Waiting(now time.Duration) (lines []string) {
 	return lines
 }
 
-// absent yields the ranks that are known not to have called the run. In a tree, those are only this node's own.
-func (r *run) absent(yield func(rank int) bool) {
-	g := r.group
-	for rank, node := range g.NodeOf {
-		silent := node == g.node || !g.tree && !r.votes.heard.has(g.edgeTo[node])
-		if silent && g.called[rank] < r.seq && !yield(rank) {
-			return
-		}
-	}
-}
-
-// laggard returns the first of those, or -1. The run may be nil.
-func (r *run) laggard() int {
-	if r != nil {
-		for rank := range r.absent {
-			return rank
-		}
-	}
-	return -1
-}
-
 func (r *run) describe() string {
 	g := r.group
 	if r.execution != nil {
@@ -55,9 +34,10 @@ func (r *run) describe() string {
 			g.Names[g.node], r.execution.moved, abridge.List(r.awaited(), maxNamed))
 	}
 
-	var named []string
-	for rank := range r.absent {
-		named = append(named, g.who(rank)+g.reach(g.NodeOf[rank]))
+	absent := r.absent()
+	named := make([]string, absent.count) // those past the lowest are only counted
+	for i, rank := range absent.lowest {
+		named[i] = g.who(int(rank)) + g.reach(g.NodeOf[rank])
 	}
 	switch {
 	case len(named) == 1:

@@ -122,6 +122,8 @@ func (g *group) heard(node int, m message, from flow.Message) error {
 		g.stop(m.seq, m.failure)
 	case kindRollCall:
 		g.heardRollCall(node, m.counts)
+	case kindAbsent:
+		return g.heardAbsent(edge, m)
 	}
 	return nil
 }

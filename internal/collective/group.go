@@ -34,8 +34,9 @@ type group struct {
 	stored    int
 	holding   bool // some client has held an input back
 
-	tickDue  bool
-	reported uint64 // the sum of the last roll call
+	tickDue      bool
+	reported     uint64 // the sum of the last roll call
+	oldestAtTick uint64 // in a tree: the run that was waiting at the last tick
 
 	executing   []*execution // in order
 	held, freed int64        // bytes of their tasks, and bytes freed since a step last found no room

@@ -19,6 +19,7 @@ const (
 	kindOpen                     // it requests a flow, where no vote has
 	kindStop                     // no collective from this one on can be agreed
 	kindCounts                   // in a tree: the sizes of an all-to-all that does not balance
+	kindAbsent                   // in a tree: these ranks on my side of this edge have not called it
 )
 
 type failure struct {
@@ -45,6 +46,7 @@ type message struct {
 	// settled is the number up to which the speaker has ended all collectives.
 	settled uint64
 
+	absent absence
 	failure
 }
 
@@ -56,6 +58,8 @@ func (m message) Append(w wire.Writer) wire.Writer {
 		return w.Bool(m.carried).Bytes(m.payload).Int(m.latest).U64(m.settled)
 	case kindRollCall, kindCounts:
 		return w.Sizes(m.counts)
+	case kindAbsent:
+		return w.Int(m.absent.count).Sizes(m.absent.lowest)
 	case kindFail, kindBreak, kindStop:
 		return w.U8(uint8(m.code)).Text(m.reason)
 	default:
@@ -72,6 +76,8 @@ func parseMessage(encoded []byte) (message, error) {
 		m.carried, m.payload, m.latest, m.settled = r.Bool(), r.Bytes(), r.Int(), r.U64()
 	case kindRollCall, kindCounts:
 		m.counts = r.Sizes()
+	case kindAbsent:
+		m.absent = absence{count: r.Int(), lowest: r.Sizes()}
 	case kindFail, kindBreak, kindStop:
 		m.code, m.reason = proto.Code(r.U8()), proto.Clip(r.Text())
 		if m.code == proto.OK {

@@ -107,6 +107,9 @@ func (r *run) forgetNode(node int) {
 	if edge, isNeighbor := r.group.edgeTo[node]; isNeighbor {
 		r.votes.heard.remove(edge)
 		r.records.heard.remove(edge)
+		if r.absences != nil {
+			r.absences[edge] = absences{}
+		}
 	}
 }
 
@@ -165,6 +168,9 @@ func (g *group) repeatOpen(edge int) {
 			g.tell(node, message{kind: kindFail, seq: run.seq, failure: g.replayed(*run.failure, node)})
 		case g.told(run.votes, edge):
 			run.tellVote(edge)
+		}
+		if run.absences != nil {
+			run.absences[edge].said = nil
 		}
 	}
 	if g.stoppedAt != 0 {

@@ -5,7 +5,7 @@ import "time"
 // tickDelay is short beside any timeout, and long beside a small collective.
 const tickDelay = 50 * time.Millisecond
 
-// tickSoon is for a group with a run that could not be announced.
+// tickSoon is for a group with a run that could not be announced, or in a tree, that may wait for other nodes.
 func (g *group) tickSoon() {
 	if !g.tickDue {
 		g.tickDue = true
@@ -19,7 +19,11 @@ func (g *group) tick() {
 	defer g.owner.Unlock()
 	g.tickDue = false
 	g.advance()
-	if !g.tree && g.fault == nil {
+	switch {
+	case g.fault != nil:
+	case g.tree:
+		g.reportAbsent()
+	default:
 		g.callRoll()
 	}
 }

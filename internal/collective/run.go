@@ -38,6 +38,8 @@ type run struct {
 	live        bool   // it counts in group.live
 	agreed      bool
 
+	absences []absences // by edge of a tree, once it has waited a while
+
 	failure *failure
 	failed  edgeSet // the neighbours that have said so
 

@@ -32,13 +32,20 @@ func newTopology(node, nodes int) topology {
 	}
 	t.above = len(t.neighbors)
 
-	for child := node*fanout + 1; t.tree && child <= (node+1)*fanout && child < nodes; child++ {
-		t.neighbors = append(t.neighbors, child)
+	if t.tree {
+		t.neighbors = append(t.neighbors, childrenOf(node, nodes)...)
 	}
 	for edge, neighbor := range t.neighbors {
 		t.edgeTo[neighbor] = edge
 	}
 	return t
+}
+
+func childrenOf(node, nodes int) (children []int) {
+	for child := node*fanout + 1; child <= (node+1)*fanout && child < nodes; child++ {
+		children = append(children, child)
+	}
+	return children
 }
 
 func (t *topology) isChild(edge int) bool { return edge >= t.above }

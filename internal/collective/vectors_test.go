@@ -18,6 +18,7 @@ func TestMessagesMatchTheirVectors(t *testing.T) {
 		"recorded":  {kind: kindRecorded},
 		"open":      {kind: kindOpen},
 		"roll call": {kind: kindRollCall, vote: vote{counts: []int64{3, 4}}},
+		"absent":    {kind: kindAbsent, absent: absence{count: 2, lowest: []int64{3, 4}}},
 		"counts":    {kind: kindCounts, vote: vote{counts: []int64{3, 4}}},
 	} {
 		want.epoch, want.seq = 1, 2
