@@ -32,8 +32,16 @@ NARROW = {
     "link: p.mu",
     "link: p.ordering",
     "link: r.bundle.peer.mu",
-    "internal/daemon: o.mu",
+    "internal/flow: p.mu",
+    "internal/flow: in.peer.mu",
+    "internal/flow: out.peer.mu",
+    "internal/flow: found.owner",
+    "internal/transfer: s.owner",
+    "internal/transfer: r.session.owner",
+    "internal/session: o.mu",
 }
+# These unlock for their callers. One kind of owner is the control lock, which is node-wide.
+WRAPPERS = ("sync.", "internal/sync.", "p2pd/internal/flow.(*Owner).Unlock")
 _PROFILE_TIMEOUT = 10
 
 
@@ -65,7 +73,7 @@ def _lock_name(sample: str) -> str:
     frames = re.findall(r"^#\s+\S+\s+(\S+)\+0x\w+\s+(\S+):(\d+)$", sample, re.MULTILINE)
     if frames[0][0].startswith("runtime."):
         return RUNTIME
-    function, path, line = next(frame for frame in frames if not frame[0].startswith(("sync.", "internal/sync.")))
+    function, path, line = next(frame for frame in frames if not frame[0].startswith(WRAPPERS))
     lock = _unlocked_at(path, int(line))
     if lock is None or not Path(path).is_relative_to(ROOT):
         return str(function)

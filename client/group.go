@@ -209,7 +209,7 @@ func (g *Group) send(ctx context.Context, op *operation, f proto.Send, sent desc
 		if err != nil {
 			return nil, err
 		}
-		if d.reserveInline(op, f.Size, proto.InlineBudget) {
+		if f.Size <= proto.MaxTiny || d.reserveInline(op, f.Size, proto.InlineBudget) {
 			f.Data = make([]byte, f.Size)
 			_, err = op.payload.ReadAt(f.Data, 0)
 		} else {

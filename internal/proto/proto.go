@@ -22,7 +22,9 @@ const (
 	// InlineBudget is how much a client keeps inline and unfinished before it stages even small payloads,
 	// so that a burst of them is striped and does not crowd the control link.
 	InlineBudget = 1 << 20
-	// CollectiveBudget is the same for collectives, past which a client holds their inputs until they are pulled.
+	// MaxTiny is the largest payload that is inline regardless. It adds less to its offer than staging would.
+	MaxTiny = 512
+	// CollectiveBudget is InlineBudget for collectives, past which a client holds their inputs until they are pulled.
 	CollectiveBudget = 256 << 10
 	// MaxMeta bounds the description of a message: some 60,000 tensors in one batch.
 	MaxMeta = 4 << 20

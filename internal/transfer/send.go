@@ -80,7 +80,7 @@ func (r *Rank) newSend(f proto.Send) (op *send, err error) {
 	op.copies.Client, op.copies.Op = r.session.client, f.Op
 	if small {
 		op.buffer.Memory = bytes.Clone(f.Data) // in case the receiver has no room to keep it, and asks again
-		op.cost += len(f.Data)
+		op.cost += max(0, len(f.Data)-proto.MaxTiny) // a client cannot keep tiny ones out of the daemon
 		return op, nil
 	}
 	regions := r.session.regions

@@ -164,7 +164,9 @@ class Send(Operation):
         payload = self.payload
         assert payload
         size = payload.size
-        if size <= _wire.MAX_INLINE and channel.inline_bytes + size <= _wire.INLINE_BUDGET:
+        if size <= _wire.MAX_TINY:
+            place, data = _INLINE, payload.to_bytes()
+        elif size <= _wire.MAX_INLINE and channel.inline_bytes + size <= _wire.INLINE_BUDGET:
             place, data, self.inline_size = _INLINE, payload.to_bytes(), size
         else:
             place, data = channel.memory.place(self, payload, _wire.SEND_STAGING), b""

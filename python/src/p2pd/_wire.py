@@ -5,6 +5,7 @@ from struct import Struct, pack, unpack_from
 VERSION = 2
 MAX_INLINE = 32 << 10
 INLINE_BUDGET = 1 << 20
+MAX_TINY = 512
 COLLECTIVE_BUDGET = 256 << 10
 MAX_META = 4 << 20
 MAX_REASON = 2 << 10
