@@ -66,7 +66,9 @@ def rails(binary: Path, turns: int, report: Report) -> None:
 def wan(binary: Path, turns: int, report: Report) -> None:
     with Lab("wan", binary, loss=0.001) as lab:
         ours = Collective(lab, Cluster(lab).start(), "all_reduce", size=256 << 20)
-        s = measure({"p2pd, all_reduce": ours, "iperf3": Iperf(lab, seconds=3)}, turns, report)
+        # An all-reduce loads both directions, which doubles the work of the lab's delay line too.
+        peers = {"iperf3": Iperf(lab, seconds=3), "iperf3, both ways": Iperf(lab, both_ways=True, seconds=3)}
+        s = measure({"p2pd, all_reduce": ours, **peers}, turns, report)
     report.at_least("p2pd / iperf3", s["p2pd, all_reduce"] / s["iperf3"], 0.85)
 
 
