@@ -123,9 +123,20 @@ func (s *Store) explainWait(key Key, doubt error) error {
 	case doubt != nil:
 		return doubt
 	case known:
-		return fmt.Errorf("the newest version is %d", newest.Number)
+		return fmt.Errorf("the newest version is %d%s", newest.Number, s.unreachableMembers())
 	}
-	return errors.New("no node knows a version of this name under this token" + s.elsewhere())
+	return errors.New("no node knows a version of this name under this token" + s.unreachableMembers() + s.elsewhere())
+}
+
+// unreachableMembers continues an error with the members that no link reaches, since one of them may be the publisher.
+func (s *Store) unreachableMembers() string {
+	f := findings{silent: map[string]error{}}
+	for _, node := range s.membersAnd(nil) {
+		if cause := s.network.Unreachable(node); cause != nil {
+			f.silent[node] = fmt.Errorf("it is %w", cause)
+		}
+	}
+	return f.silence()
 }
 
 // MembersChanged must be called when Network.Members may give a new answer, once the links can reach those members.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -256,4 +257,20 @@ func TestAFetchThatIsCutOffWaitsInSilenceUntilTheLinksAreBack(t *testing.T) {
 
 	c.heal(false)
 	finds(first)
+}
+
+func TestAFetchThatTimesOutNamesAMemberThatCannotTellItOfAVersion(t *testing.T) {
+	t.Parallel()
+	c := newTestCluster(t, "trainer", "worker", "other")
+	c.cutLinks()
+	c.publish("trainer")
+	c.start("other") // It has forgotten the version, and with the worker it is a majority.
+	c.gossip("other", "trainer", "worker", "other")
+
+	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	_, err := c.nodes["worker"].store.await(ctx, policy, proto.StoreRequest{})
+	if err == nil || !strings.Contains(err.Error(), `node "trainer" cannot be asked: it is out of reach`) {
+		t.Fatalf("the fetch ended with: %v", err)
+	}
 }
