@@ -1,6 +1,7 @@
 package fetch
 
 import (
+	"bytes"
 	"reflect"
 	"testing"
 
@@ -25,4 +26,21 @@ func TestMessagesMatchTheirVectorsAndAreRefusedWhenCut(t *testing.T) {
 	checkCodec(t, "fetch request", request{version: 2, base: 3, patient: true}, parseRequest)
 	checkCodec(t, "fetch want", want{{4, NoPiece}, {5, 6}}, parseWant)
 	checkCodec(t, "fetch status", status{window: 1 << 24, lacks: []int64{7}}, parseStatus)
+}
+
+// checkStable holds that whatever is accepted is written as the bytes that were read.
+func checkStable[M interface{ Append(wire.Writer) wire.Writer }](t *testing.T, data []byte, parse func([]byte) (M, error)) {
+	m, err := parse(data)
+	if err == nil && !bytes.HasPrefix(data, m.Append(nil)) {
+		t.Errorf("%x was read as %+v", data, m)
+	}
+}
+
+func FuzzLists(f *testing.F) {
+	f.Add([]byte(want{{4, NoPiece}, {5, 6}}.Append(nil)))
+	f.Add([]byte(status{window: 1 << 24, lacks: []int64{7}}.Append(nil)))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		checkStable(t, data, parseWant)
+		checkStable(t, data, parseStatus)
+	})
 }
