@@ -21,8 +21,8 @@ import (
 	"p2pd/internal/proto"
 )
 
-// places is how many numbers each millisecond has, so that nodes which publish at once take different ones.
-const places = 1000
+// numbersPerMillisecond lets nodes that publish at once take different numbers, by their order in the cluster.
+const numbersPerMillisecond = 1000
 
 // maxNumber is beyond any clock, and far from overflowing.
 const maxNumber = 1 << 62
@@ -149,13 +149,14 @@ func (s *Store) nextNumber(key Key, above int64, f findings) int64 {
 			silentClock = max(silentClock, m.Clock.UnixMilli())
 		}
 	}
-	place := max(0, slices.Index(namesOf(live), s.config.Node))
+	position := max(0, slices.Index(namesOf(live), s.config.Node))
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	h := s.histories[key]
-	tick := max(time.Now().UnixMilli(), silentClock+1, h.clock(), max(above, s.lastNumber, h.highest())/places+1)
-	s.lastNumber = tick*places + int64(place%places)
+	highest := max(above, s.lastNumber, h.highest())
+	millisecond := max(time.Now().UnixMilli(), silentClock+1, h.clock(), highest/numbersPerMillisecond+1)
+	s.lastNumber = millisecond*numbersPerMillisecond + int64(position%numbersPerMillisecond)
 	if f.alone {
 		s.history(key).alone = s.lastNumber
 	}

@@ -22,7 +22,7 @@ func TestANodeThatIsCutOffNumbersAboveAVersionOfANameThatItNeverHeardOf(t *testi
 	s := New(Config{Node: "behind", Age: time.Hour}, cutOff{}, peer.NewExchange(cutOff{}), flow.New(nil, flow.DefaultLimits, 0))
 	defer s.Close()
 	key := Key{Name: "m"}
-	unheard := time.Now().Add(time.Minute).UnixMilli()*places + places - 1
+	unheard := time.Now().Add(time.Minute).UnixMilli()*numbersPerMillisecond + numbersPerMillisecond - 1
 	number := s.nextNumber(key, 0, s.canvass(t.Context(), key))
 	if number <= unheard {
 		t.Fatalf("it gave out %d after %d", number, unheard)

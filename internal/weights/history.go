@@ -67,7 +67,7 @@ func (h *history) clock() int64 {
 	if h == nil || h.raised.IsZero() {
 		return 0
 	}
-	return h.highest()/places + time.Since(h.raised).Milliseconds()
+	return h.highest()/numbersPerMillisecond + time.Since(h.raised).Milliseconds()
 }
 
 func sortRecords(records []record) []record {

@@ -56,9 +56,11 @@ func (s *Store) weigh(f *findings, key Key, live []string) {
 	origins := s.origins(key)
 	f.doubtful = len(origins) == 0 && !majority
 	for origin := range origins {
-		awaited := silent[origin] && slices.Contains(live, origin)
-		f.doubtful = f.doubtful || awaited || !f.answered[origin] && !majority
+		isSilentMember := silent[origin] && slices.Contains(live, origin)
+		nobodyVouches := !f.answered[origin] && !majority
+		f.doubtful = f.doubtful || isSilentMember || nobodyVouches
 	}
+
 	f.alone = len(f.answered) == 1 && len(silent) > 0
 	f.hesitant = f.alone && !s.histories[key].endsAlone()
 
@@ -135,7 +137,8 @@ func (s *Store) settle(ctx context.Context, key Key) (findings, error) {
 			return f, err
 		}
 		doubt = f.doubt()
-		if doubt == nil && !f.hesitant || f.began.Sub(since) > MeetingTime {
+		certain := doubt == nil && !f.hesitant
+		if certain || f.began.Sub(since) > MeetingTime {
 			return f, f.unmet
 		}
 	}

@@ -62,7 +62,8 @@ func (s *Store) choose(key Key, w proto.StoreRequest) (record, bool) {
 	defer s.mu.Unlock()
 	if h := s.histories[key]; h != nil {
 		for _, rec := range slices.Backward(h.Records) {
-			if rec.Number == w.Version || w.Version == 0 && rec.Number > w.NewerThan {
+			newEnough := w.Version == 0 && rec.Number > w.NewerThan
+			if rec.Number == w.Version || newEnough {
 				return rec, true
 			}
 		}
@@ -70,7 +71,7 @@ func (s *Store) choose(key Key, w proto.StoreRequest) (record, bool) {
 	return record{}, false
 }
 
-// find waits only for nodes that are silent, or that this one has yet to meet.
+// find returns the version with that number. It waits only for nodes that are silent, or that this one has yet to meet.
 func (s *Store) find(ctx context.Context, key Key, number int64) (record, error) {
 	if rec, held := s.holds(key, number); held {
 		return rec, nil
@@ -82,8 +83,10 @@ func (s *Store) find(ctx context.Context, key Key, number int64) (record, error)
 			return f.holdings[i].record, nil
 		}
 		s.mu.Lock()
-		known, deleted := s.histories[key] != nil, s.histories[key].isDeleted(number)
+		known := s.histories[key] != nil
+		deleted := s.histories[key].isDeleted(number)
 		s.mu.Unlock()
+
 		switch {
 		case ctx.Err() != nil:
 			return record{}, cmp.Or(f.unmet, errors.New("no node has said that it holds this version"))
@@ -138,7 +141,7 @@ func (s *Store) openVersion(ctx context.Context, rec record, w proto.StoreReques
 	if w.Peek {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		r.awaited = !r.settled // the fetch that follows needs the same manifest
+		r.unclaimed = !r.settled // the fetch that follows needs the same manifest
 		return v, nil
 	}
 	if err := s.complete(ctx, r, piecesOf(v.tensors)); err != nil {
@@ -148,14 +151,14 @@ func (s *Store) openVersion(ctx context.Context, rec record, w proto.StoreReques
 	return v, nil
 }
 
-// obtain is hold, with the manifest from whichever node has it.
+// obtain returns the replica of a version, with one more user. If there is none, it gets the manifest from whichever node has it.
 func (s *Store) obtain(ctx context.Context, rec record) (*replica, error) {
 	for {
 		s.mu.Lock()
 		r := s.replicas[rec.ID]
 		if r != nil {
 			r.users++
-			r.awaited = false
+			r.unclaimed = false
 			r.used = awake.Now()
 		}
 		s.mu.Unlock()
@@ -182,7 +185,7 @@ func (s *Store) loadFromAny(rec record, holders []holding) (progress bool, err e
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			r.users-- // the waiting workers take it from here
-			r.awaited = r.users == 0 && !r.settled
+			r.unclaimed = r.users == 0 && !r.settled
 			return true, nil
 		}
 
@@ -201,18 +204,18 @@ func (s *Store) loadFromAny(rec record, holders []holding) (progress bool, err e
 
 // complete waits until the replica holds the pieces. A node runs one download of a version at a time, for all its workers.
 func (s *Store) complete(ctx context.Context, r *replica, pieces []int) error {
-	var awaited *download
+	var current *download
 	for {
 		var err error
-		awaited, err = s.nextDownload(r, pieces, awaited)
-		if awaited == nil {
+		current, err = s.nextDownload(r, pieces, current)
+		if current == nil {
 			return err
 		}
 
 		select {
-		case <-awaited.done:
+		case <-current.done:
 		case <-ctx.Done():
-			return errors.New(awaited.describe())
+			return errors.New(current.describe())
 		}
 	}
 }

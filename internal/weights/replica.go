@@ -19,7 +19,12 @@ import (
 // slowestLoad is the bytes of a manifest that a node gets a second more to download and index.
 const slowestLoad = 1 << 20
 
-// replica is what this node holds of one version.
+// replica is what this node holds of one version. Its flags say why [Store.sweep] keeps it:
+//
+//	on a publisher   hidden ──── the commit is announced ───▶ settled
+//	on a worker      unclaimed ──▶ in use ── a fetch ends ──▶ settled
+//
+// A publisher's is settled as soon as it has its drafts, but counts only once it is not hidden. Any may become deleted.
 type replica struct {
 	record
 	allowance
@@ -28,12 +33,12 @@ type replica struct {
 	pieces   *fetch.Replica
 	lacking  []int // the pieces that its tensors consist of, from the first that was not held when last looked at
 
-	hidden  bool // it has not been committed, as far as this node knows
-	settled bool // it was published here, or a fetch has completed, so that it counts for retention
-	deleted bool
-	awaited bool // its manifest has come for workers that have yet to take it
-	users   int  // views, waiting workers and downloads
-	used    time.Time
+	hidden    bool // it has not been committed, as far as this node knows
+	settled   bool // it was published here, or a fetch has completed, so that it counts for retention
+	deleted   bool
+	unclaimed bool // its manifest has come for workers that have yet to take it
+	users     int  // views, waiting workers and downloads
+	used      time.Time
 
 	download *download
 	chain    fetch.Chain // of the nodes that fetch it, if this node was asked to keep that

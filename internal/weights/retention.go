@@ -18,20 +18,25 @@ const (
 // sweep frees the versions of a name that retention no longer keeps. That waits for the clients that use them,
 // and for the nodes that are fetching them, or a slow one might never finish any version. It needs s.mu.
 func (s *Store) sweep(key Key) {
-	newer, newerWhole := 0, false
+	newer := 0          // how many of the versions that count are newer than r
+	newerWhole := false // one of those is whole
 	for _, r := range slices.Clone(s.named[key]) {
-		idle, wanted := awake.Since(r.used), false
+		idle := awake.Since(r.used)
+		wanted := false
 		switch {
-		case r.hidden, r.awaited && !r.deleted:
+		case r.hidden, r.unclaimed && !r.deleted:
 			wanted = idle < abandonedAfter+loadTime(r.manifest)
 		case r.counts():
 			// A look at a few tensors of newer versions does not cost the node its only whole one.
-			wanted = (newer < s.config.Keep || r.isWhole() && !newerWhole) && idle < s.config.Age
+			isNewestWhole := r.isWhole() && !newerWhole
+			wanted = (newer < s.config.Keep || isNewestWhole) && idle < s.config.Age
 			newer++
 			newerWhole = newerWhole || r.isWhole()
 		}
+
 		asVersion, asBase := r.pieces.Uses()
-		inUse := r.users > 0 || !r.deleted && asVersion+asBase > 0
+		beingFetched := !r.deleted && asVersion+asBase > 0
+		inUse := r.users > 0 || beingFetched
 		if !wanted && !inUse {
 			s.free(r)
 		}

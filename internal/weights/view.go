@@ -101,10 +101,13 @@ func (v *View) Size() int64 {
 
 // Move fills p.
 func (v *View) Move(p []byte, offset int64) error {
-	if at := offset - v.Size(); offset >= v.Size() && int64(len(p)) <= int64(len(v.long))-at {
-		copy(p, v.long[at:])
+	pastTensors := offset - v.Size()
+	inDescription := offset >= v.Size() && int64(len(p)) <= int64(len(v.long))-pastTensors
+	if inDescription {
+		copy(p, v.long[pastTensors:])
 		return nil
 	}
+
 	if offset < 0 || int64(len(p)) > v.Size()-offset {
 		return fmt.Errorf("%d bytes at offset %d are outside the %d that are open", len(p), offset, v.Size())
 	}
@@ -112,7 +115,8 @@ func (v *View) Move(p []byte, offset int64) error {
 		i, _ := slices.BinarySearch(v.ends, offset+1)
 		t := v.tensors[i]
 		s, at, run := t.locate(offset - (v.ends[i] - t.Size))
-		n := copy(p[:min(run, int64(len(p)))], v.replica.pieces.Memory(s.first + int(at/pieceSize))[at%pieceSize:])
+		piece := v.replica.pieces.Memory(s.first + int(at/pieceSize))
+		n := copy(p[:min(run, int64(len(p)))], piece[at%pieceSize:])
 		p = p[n:]
 		offset += int64(n)
 	}
