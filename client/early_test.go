@@ -2,6 +2,8 @@ package client_test
 
 import (
 	"bytes"
+	"runtime"
+	"strings"
 	"testing"
 	"time"
 
@@ -69,5 +71,38 @@ func TestAMessageThatHadCrossedEarlyIsSentAgainAfterARestart(t *testing.T) {
 	Must(t, failure(sent))
 	if !bytes.Equal(out, data) {
 		t.Fatal("the bytes are wrong")
+	}
+}
+
+func liveHeap() int64 {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.GC() // The second empties the pools.
+	runtime.ReadMemStats(&stats)
+	return int64(stats.HeapAlloc)
+}
+
+// It is not parallel, because it weighs the whole process.
+func TestMessagesThatPassAnUnreceivedOneLeaveNothingBehind(t *testing.T) {
+	const messages, nameSize = 100, 100 << 10
+	cluster, ctx := Start(t, 1, daemon.Config{}), Context(t)
+	g := cluster.Group("job", 0, 0)
+	g[0].Isend(ctx, 1, 0, client.Tensor{Data: make([]byte, 8<<20)}) // more than may go early
+
+	tensor := client.Tensor{Name: strings.Repeat("n", nameSize), Data: make([]byte, 40<<10)}
+	pass := func() {
+		sent := g[0].Isend(ctx, 1, 1, tensor)
+		Must(t, failure(g[1].Irecv(ctx, 0, 1)))
+		Must(t, failure(sent))
+	}
+	pass()
+	before := liveHeap()
+	for range messages {
+		pass()
+	}
+
+	kept := liveHeap() - before
+	if kept > messages*nameSize/2 {
+		t.Fatalf("%d bytes are kept of messages that have ended", kept)
 	}
 }

@@ -26,6 +26,7 @@ type SendPipe struct {
 	repeats  fifo.Queue[repeat]
 	accepted fifo.Queue[*Sender] // they take turns, chunk by chunk
 	early    fifo.Queue[*Sender] // not yet accepted; they go in order
+	pruneAt  int                 // the length of early at which it is next pruned
 
 	window   int64
 	underWay int64 // has begun and has not crossed
@@ -99,6 +100,7 @@ func (p *SendPipe) Offer(events SendEvents, payload Payload, copies *Copies[int6
 	s.out.lead = Unlimited
 	s.out.Offer(p.staging.owner, (*senderSource)(s), p.node, Messages, body)
 	if early {
+		p.pruneEarly()
 		p.early.Push(s)
 		p.measure(s)
 		p.pump()
@@ -156,8 +158,7 @@ func (p *SendPipe) pumpAccepted() {
 func (p *SendPipe) pumpEarly() {
 	for p.early.Len() > 0 {
 		s := *p.early.At(0)
-		// After a refusal, more chunks would only be refused too.
-		if s.stopped || s.accepted || s.begun == s.payload.Count || len(s.again) > 0 {
+		if !s.hasEarlyChunks() {
 			p.early.Pop()
 			continue
 		}
@@ -165,6 +166,26 @@ func (p *SendPipe) pumpEarly() {
 			return
 		}
 	}
+}
+
+// hasEarlyChunks is false after a refusal, since more chunks would only be refused too.
+func (s *Sender) hasEarlyChunks() bool {
+	return !s.stopped && !s.accepted && s.begun < s.payload.Count && len(s.again) == 0
+}
+
+// pruneEarly drops the senders that have passed one which nobody receives, and which pumpEarly therefore never reaches.
+// It waits until the queue has doubled, so that the cost for each sender stays flat.
+func (p *SendPipe) pruneEarly() {
+	if p.early.Len() < p.pruneAt {
+		return
+	}
+	for range p.early.Len() {
+		s := p.early.Pop()
+		if s.hasEarlyChunks() {
+			p.early.Push(s)
+		}
+	}
+	p.pruneAt = 2 * p.early.Len()
 }
 
 // mayGoEarly allows what the path holds until the receiver's answer is back.
