@@ -221,6 +221,19 @@ func TestClosingKeepsTheSlotsThatTheClientHasYetToDrain(t *testing.T) {
 	}
 }
 
+func TestTheWaitForACancelledSendDoesNotEndALaterOneWithItsNumber(t *testing.T) {
+	rank, r := rankZero(t)
+	must(t, rank.Send(proto.Send{Op: 1, Dst: 1, Seq: 1}))
+	rank.session.Cancel(proto.Cancel{Op: 1, Code: proto.Cancelled})
+	rank.Gone(1, "has left", true)
+
+	must(t, rank.Send(proto.Send{Op: 1, Dst: 2, Seq: 1}))
+	rank.session.Abandon(1)
+	if len(r.done) != 1 {
+		t.Fatalf("the client was told %+v", r.done)
+	}
+}
+
 func TestOperationsInFlightAreBounded(t *testing.T) {
 	rank, r := rankZero(t)
 	for op := range uint64(proto.MaxOperations + 1) {

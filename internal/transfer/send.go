@@ -153,11 +153,11 @@ func (op *send) cancel(code proto.Code, reason string) (waiting bool) {
 	return false
 }
 
-// Abandon ends a cancelled send whose receiver has not answered.
+// Abandon ends a cancelled send whose receiver has not answered. It leaves alone a later send that has the same number.
 func (s *Session) Abandon(id uint64) {
 	s.owner.Lock()
 	defer s.owner.Unlock()
-	if op := s.sends[id]; op != nil {
+	if op := s.sends[id]; op != nil && op.isCancelled() {
 		op.abandon()
 	}
 }
