@@ -97,7 +97,7 @@ func TestChunksOnPlainTCPCostNoAllocation(t *testing.T) {
 	all := allocationsDuring(t, transfer)
 
 	// These goroutines handle the chunks. The others run by the clock, so they allocate more on a slower machine.
-	counts := all.take("link.(*link).run", "daemon.(*session).serve", "client.(*Daemon).read")
+	counts := all.take("link.(*link).run", "session.(*session).serveFrame", "client.(*Daemon).read")
 	// One credit covers a quarter of the window. It is copied once, and TLS allocates to read it and its acknowledgement.
 	credits := counts.take("stripe.(*Control).Send", "crypto/tls.")
 

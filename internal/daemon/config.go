@@ -32,7 +32,7 @@ type Config struct {
 	KeyFile string // where Keys came from, for the doctor to check
 	Seeds   []string
 
-	// Private makes it one job's own: see private.go.
+	// Private makes it one job's own: see private.go in package session.
 	Private bool
 
 	Socket      string // with @ in front, an abstract one, which only the daemon's own user may use
