@@ -28,10 +28,15 @@ const (
 	MaxStore     = 128 << 20
 	reserve      = 64 << 10
 
-	// When this much is waiting on the control stream to a node, offers go without their inline data. Then those with long
-	// descriptions are refused, and then all. The stream's own limit, which would end every job there, is never reached.
-	busyBacklog, longBacklog, fullBacklog = 8 << 20, 32 << 20, 48 << 20
+	// When this much is waiting on the control stream to a node, offers go without their inline data, and then even
+	// without tiny data. Then those with long descriptions are refused, and then all. So the stream's own limit, which
+	// would end every job there, is never reached.
+	busyBacklog, tinyBacklog, longBacklog, fullBacklog = 8 << 20, 24 << 20, 32 << 20, 48 << 20
 )
+
+// dataCost is what inline data is charged. A tiny payload is free: it at most doubles what its entry takes,
+// and fetching it later would cost more than the whole message does.
+func dataCost(data []byte) int { return max(0, len(data)-proto.MaxTiny) }
 
 // Client is told what its session's operations need. Slices are valid only during the call.
 type Client interface {
@@ -98,6 +103,17 @@ func (e *Engine) handle(from flow.Message) error {
 		return r.offered(m, from)
 	}
 	return nil
+}
+
+func (e *Engine) tooBusyFor(node string, payload int64) bool {
+	switch {
+	case payload == 0:
+		return false
+	case payload <= proto.MaxTiny:
+		return e.path.Backlog(node) >= tinyBacklog
+	default:
+		return e.path.Backlog(node) >= busyBacklog
+	}
 }
 
 func (e *Engine) hasRoomFor(node string, description int) bool {

@@ -93,10 +93,10 @@ func (r *Rank) offered(m message, from flow.Message) error {
 func (o *offer) keep() {
 	r := o.rank
 	stored := r.session.engine.Stored()
-	if stored > inlineBudget {
+	if stored > inlineBudget && dataCost(o.data) > 0 {
 		o.dropData()
 	}
-	cost := entryCost + len(o.meta) + len(o.data)
+	cost := entryCost + len(o.meta) + dataCost(o.data)
 	switch {
 	case r.stored+cost > maxRankStore:
 		o.refuse(proto.Limit, r.who(r.rank)+" has too many unreceived messages waiting for it")

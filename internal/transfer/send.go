@@ -80,7 +80,7 @@ func (r *Rank) newSend(f proto.Send) (op *send, err error) {
 	op.copies.Client, op.copies.Op = r.session.client, f.Op
 	if small {
 		op.buffer.Memory = bytes.Clone(f.Data) // in case the receiver has no room to keep it, and asks again
-		op.cost += max(0, len(f.Data)-proto.MaxTiny) // a client cannot keep tiny ones out of the daemon
+		op.cost += dataCost(f.Data)
 		return op, nil
 	}
 	regions := r.session.regions
@@ -95,7 +95,7 @@ func (op *send) offer() {
 	m := message{kind: kindOffer, epoch: r.epoch, src: r.rank, dst: op.peer, seq: op.seq, tag: op.tag, meta: op.meta, doubtful: op.doubtful}
 
 	// A small payload rides with its offer, unless the control link is already backed up.
-	m.inline = op.small && (op.size == 0 || e.path.Backlog(op.node()) < busyBacklog)
+	m.inline = op.small && !e.tooBusyFor(op.node(), op.size)
 	if m.inline {
 		m.data = op.buffer.Memory
 		op.traced.Start()
