@@ -62,7 +62,7 @@ func (n network) Flush(string) {
 	for _, msg := range n.toFar {
 		must(n.t, n.far.Message("here", msg[1:]))
 	}
-	n.recorder.toFar = nil
+	n.toFar = nil
 }
 
 // farNetwork delivers when it is flushed.
@@ -77,7 +77,7 @@ func (n *farNetwork) Flush(string) {
 	queued := n.queued
 	n.queued = nil
 	for _, msg := range queued {
-		n.recorder.refusal = n.here.Message("there", msg[1:])
+		n.refusal = n.here.Message("there", msg[1:])
 	}
 }
 
