@@ -87,6 +87,7 @@ func (s *Server) Down(node string, cause error, restarted bool) {
 	if shared && !s.groups.SharesGroup(node) {
 		s.warnings.Warn("lost a node that held ranks", "peer", node, "cause", cause)
 	}
+	// This comes second: the groups have by now told the collectives which nodes are expected back.
 	s.collectives.Down(node, cause)
 }
 

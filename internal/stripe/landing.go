@@ -48,7 +48,7 @@ func (l *Landing) Begin(link Evictor, key Key, attempt uint32, length int) ([]by
 	case !expected:
 		return nil, nil
 	case length != len(s.memory):
-		return nil, fmt.Errorf("chunk at offset %d has %d bytes where %d were credited", key.Index, length, len(s.memory))
+		return nil, fmt.Errorf("chunk %d has %d bytes where %d were expected", key.Index, length, len(s.memory))
 	case s.writer != nil && attempt <= s.attempt:
 		return nil, nil
 	case s.writer != nil:
