@@ -161,7 +161,8 @@ func (t *fileTransfer) advance(bytes int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.watchdog.Reset(t.options.Timeout)
-	if t.done += int64(bytes); t.options.Progress != nil {
+	t.done = min(t.done+int64(bytes), t.total) // the daemon may ask for the same bytes twice
+	if t.options.Progress != nil {
 		t.options.Progress(t.done, t.total)
 	}
 }
