@@ -146,8 +146,8 @@ func (o *outbox) takeQueued() []byte {
 
 func (o *outbox) abandon() { o.sealed, o.queued = true, nil }
 
-// close gives the client a moment to take what is queued. Nothing is written afterwards.
-func (o *outbox) close(socket net.Conn) {
+// closeOutbox gives the client a moment to take what is queued. Nothing is written afterwards.
+func (o *outbox) closeOutbox(socket net.Conn) {
 	o.mu.Lock()
 	o.sealed = true
 	o.mu.Unlock()

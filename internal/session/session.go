@@ -291,7 +291,7 @@ func (s *session) end(cause error) {
 	if !hungUp {
 		queue(s.outbox, proto.Fatal{Reason: cause.Error()})
 	}
-	s.outbox.close(s.socket)
+	s.closeOutbox(s.socket)
 	for _, memory := range s.regions.Clear() {
 		shm.Unmap(memory)
 	}

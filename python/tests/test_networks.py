@@ -194,7 +194,8 @@ def test_interfaces_in_one_subnet_are_all_used(lab):
     slow_down(lab)
     job = Job(Cluster(lab).start())
     job.both_ways()
-    assert all(carried(lab, rail, job) for rail in (1, 2, 3))
+    # Every interface answers ARP for every address. A peer that asks first may hold the wrong one for 5 s.
+    until(lambda: all(carried(lab, rail, job) for rail in (1, 2, 3)), "every interface to be used")
 
 
 @pytest.mark.parametrize("lab", [("open", 3)], indirect=True, ids=["three hosts"])
