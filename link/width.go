@@ -30,13 +30,7 @@ func (b *bundle) width() int {
 	if e.config.Links > 0 {
 		return min(e.config.Links, e.fairShare())
 	}
-
-	// Between sites the kernel's buffers bound what one link has in flight, so it takes more to fill a path.
-	links := b.growth.Links()
-	if b.roundTrip() >= stripe.FarRTT {
-		links = min(2*links, stripe.MaxLinks)
-	}
-	return min(max(links, b.paths.working()), e.fairShare())
+	return min(max(b.growth.Links(), b.paths.working()), e.fairShare())
 }
 
 // pieces is [Endpoint.Width].

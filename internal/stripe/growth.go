@@ -10,6 +10,9 @@ const (
 	// worthwhileGain is how much faster a doubled bundle must be for its new links to stay.
 	worthwhileGain = 1.1
 
+	// bufferBound is the bytes in flight from which a link is near what Linux's default socket buffers allow.
+	bufferBound = 2 << 20
+
 	// A measurement covers at least this much time, this many round trips, and this many chunks for each link.
 	minMeasurement    = 150 * time.Millisecond
 	measurementRounds = 8
@@ -68,10 +71,19 @@ func (g *Growth) Observe(o Observation) {
 	if o.Saturated {
 		s.saturated += elapsed
 	}
-	if s.time >= max(minMeasurement, measurementRounds*o.RTT) && s.chunks >= measurementChunks*links {
-		g.decide(o.At, float64(s.bytes)/s.time.Seconds(), s.saturated > s.time/2)
-		*s = sample{}
+	if s.time < max(minMeasurement, measurementRounds*o.RTT) || s.chunks < measurementChunks*links {
+		return
 	}
+
+	// Links that their buffers hold back need no trial. On a long path one would end before the new links are up to speed.
+	rate := float64(s.bytes) / s.time.Seconds()
+	if links == InitialLinks && rate*o.RTT.Seconds() > float64(links*bufferBound) {
+		g.resize(+1)
+		g.baseline = 0
+	} else {
+		g.decide(o.At, rate, s.saturated > s.time/2)
+	}
+	*s = sample{}
 }
 
 func (g *Growth) decide(now time.Time, rate float64, saturated bool) {

@@ -64,3 +64,16 @@ func TestSlowStartIsNotMistakenForAGain(t *testing.T) {
 		t.Fatalf("it grew to %d links and ended with %d", widest, p.Links())
 	}
 }
+
+func TestLinksThatTheirBuffersHoldBackAreDoubledWithNoTrial(t *testing.T) {
+	for rate, want := range map[int64]int{120e6: InitialLinks, 350e6: 2 * InitialLinks} {
+		var g Growth
+		for tick := range int64(100) {
+			bytes := tick * rate / 100
+			g.Observe(Observation{At: time.Unix(0, tick*1e7), Bytes: bytes, Chunks: bytes >> 20, RTT: 60 * time.Millisecond, Busy: true})
+		}
+		if g.Links() != want {
+			t.Errorf("%d bytes a second gave %d links", rate, g.Links())
+		}
+	}
+}
