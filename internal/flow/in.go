@@ -10,7 +10,7 @@ import (
 type Sink interface {
 	// Landed says that a chunk is whole in the memory that was given to Expect.
 	Landed(index int64)
-	// Demanded says that [In.Demand] has grown. The sink may call Expect.
+	// Demanded says that more chunks are known to have been sent. The sink may call Expect.
 	Demanded()
 	// Withdrawn says that the sender has given up, and waits for Finish.
 	Withdrawn(Outcome)
@@ -67,9 +67,6 @@ func (in *In) IsOpen() bool { return in.open }
 
 // Expected returns the number of calls of Expect, which is the index of the next chunk.
 func (in *In) Expected() int64 { return in.expected }
-
-// Demand returns how many chunks, from the first, are known to have been sent.
-func (in *In) Demand() int64 { return in.demanded }
 
 // SenderWaits reports whether the sender can go on only with more credit.
 func (in *In) SenderWaits() bool { return in.credited < in.blocked }

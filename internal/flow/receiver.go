@@ -124,19 +124,15 @@ func (p *ReceivePipe) pump() {
 func (r *Receiver) place() bool {
 	p, index := r.pipe, r.in.expected
 	offset, length := r.payload.Chunk(index)
-	var slot Slot
-	if r.payload.Staged {
-		var found bool
-		slot, found = p.take(length)
-		if !found {
-			return false
-		}
+	slot, found := p.slotFor(r.payload.Buffer, offset, length)
+	if !found {
+		return false
+	}
+	if slot.Staged() {
 		if r.slots == nil {
 			r.slots = map[int64]Slot{}
 		}
 		r.slots[index] = slot
-	} else {
-		slot.Memory = r.payload.Memory[offset:][:length]
 	}
 	landed := r.in.Expect(slot.Memory)
 
@@ -208,12 +204,6 @@ func (r *Receiver) Copied(ticket int64) {
 	r.pipe.undrainedBytes -= slot.size
 	r.pipe.free(slot)
 	r.pipe.resume()
-}
-
-// resume follows anything that may have made room.
-func (p *ReceivePipe) resume() {
-	p.staging.retryStarved()
-	p.pump()
 }
 
 // release lets the client unmap the region that the payload is in.

@@ -206,15 +206,9 @@ func (s *Sender) beginNext() bool {
 func (s *Sender) begin(index int64) bool {
 	p := s.pipe
 	offset, length := s.payload.Chunk(index)
-	var slot Slot
-	if s.payload.Staged {
-		var found bool
-		slot, found = p.take(length)
-		if !found {
-			return false
-		}
-	} else {
-		slot.Memory = s.payload.Memory[offset:][:length]
+	slot, found := p.slotFor(s.payload.Buffer, offset, length)
+	if !found {
+		return false
 	}
 
 	if s.chunks == nil {
@@ -298,12 +292,6 @@ func (s *Sender) countAhead() {
 		s.pipe.earlyBytes += ahead - s.ahead
 	}
 	s.ahead = ahead
-}
-
-// resume follows anything that may have made room.
-func (p *SendPipe) resume() {
-	p.staging.retryStarved()
-	p.pump()
 }
 
 // Withdraw lets go of the payload, and asks the receiver for the outcome.

@@ -108,12 +108,20 @@ type share struct {
 	limits  *Limits
 	held    int64
 	starved bool
-	// retry is called when slots have been freed after take had failed.
+	// retry has the pipe begin what there is room for.
 	retry func()
 }
 
 func (s *Staging) newShare(retry func()) share {
 	return share{staging: s, limits: &s.owner.layer.limits, retry: retry}
+}
+
+// slotFor returns the memory for a range of a payload: the buffer's own, or a slot of staging if there is one to be had.
+func (s *share) slotFor(buffer region.Buffer, offset, length int64) (Slot, bool) {
+	if buffer.Staged {
+		return s.take(length)
+	}
+	return Slot{Memory: buffer.Memory[offset:][:length]}, true
 }
 
 // take gives a pipe one slot whenever there is one. It gives more only out of what is free beyond a quarter of the pool, and
@@ -139,6 +147,12 @@ func (s *share) free(slot Slot) {
 		slot.Free()
 		s.held -= weight(slot.size)
 	}
+}
+
+// resume follows anything that may have made room. Pipes that were waiting go first.
+func (s *share) resume() {
+	s.staging.retryStarved()
+	s.retry()
 }
 
 // retryStarved lets the pipes that have found no slot try again, longest waiting first.

@@ -57,7 +57,7 @@ func (o *Observer) isOtherMember(node string) bool {
 }
 
 func (o *Observer) outgoingLinks(node string) []proto.LinkStatus {
-	return slices.DeleteFunc(DescribeLinks(o.subject.Links.Links()), func(l proto.LinkStatus) bool {
+	return slices.DeleteFunc(describeLinks(o.subject.Links.Links()), func(l proto.LinkStatus) bool {
 		return l.Peer != node || l.Role != string(link.Outgoing)
 	})
 }

@@ -42,7 +42,7 @@ func (o *Observer) describe(ranks []Rank) proto.StatusResult {
 		Members:    describeMembers(live),
 		Lost:       describeMembers(lost),
 		Groups:     []proto.GroupStatus{},
-		Links:      DescribeLinks(s.Links.Links()),
+		Links:      describeLinks(s.Links.Links()),
 		Problems:   []string{},
 		Diagnoses:  []proto.Diagnosis{},
 		Store:      s.Store.Status(),
@@ -94,8 +94,8 @@ func describeMembers(members []rendezvous.Member) []proto.Member {
 	return described
 }
 
-// DescribeLinks gives links as status shows them.
-func DescribeLinks(links []link.Info) []proto.LinkStatus {
+// describeLinks gives links as status shows them.
+func describeLinks(links []link.Info) []proto.LinkStatus {
 	described := []proto.LinkStatus{}
 	for _, l := range links {
 		described = append(described, proto.LinkStatus{
