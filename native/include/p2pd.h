@@ -1,0 +1,303 @@
+/* libp2pd: sends tensors through this node's p2pd daemon. Link with -lp2pd.
+ *
+ *     p2pd_client *client = p2pd_create();
+ *     p2pd_op op = p2pd_new(client);
+ *     p2pd_connect(client, op, NULL, 10);
+ *     if (p2pd_wait(client, op, INFINITY) != P2PD_OK) {
+ *         p2pd_text(client, op, cause, sizeof cause);
+ *     }
+ *     p2pd_forget(client, op);
+ *
+ * Operations. Whatever can take time is an operation. p2pd_new makes one, a function such as p2pd_send starts it and
+ * returns at once, and it ends exactly once, with a code. Every failure is reported that way, bad arguments included.
+ * A thread of the library moves it along whether or not anybody waits. Its record stays until p2pd_forget.
+ *
+ * Handles. Operations and groups are numbers that a client never uses twice, so a stale one is harmless.
+ *
+ * Ownership. The library copies every struct, string and shape before the call returns. Only a tensor's data is
+ * borrowed, until its operation has ended. Nothing touches it after that.
+ *
+ * Timeouts are in seconds, and may be INFINITY. That of an operation ends it; that of a wait ends only the wait.
+ *
+ * Threads. Every function may be called from any thread at any time, except that nothing may run beside p2pd_destroy.
+ * None may be called from a signal handler. In a forked child, the parent's clients have ended and can be destroyed.
+ * The library handles no signals, never prints or exits, and uses no processor while nothing is in flight.
+ *
+ * Restarts. If the daemon restarts, the client connects again and takes its groups and operations up with the next one.
+ */
+#ifndef P2PD_H
+#define P2PD_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#pragma GCC visibility push(default)
+
+typedef struct p2pd_client p2pd_client;
+typedef uint64_t p2pd_op;
+/* A group has the number of the operation that joined it. */
+typedef uint64_t p2pd_group;
+
+/* How an operation has ended, or if negative, that it has not. */
+typedef enum p2pd_code {
+    P2PD_UNKNOWN = -3, /* There is no such operation, or it has been forgotten. */
+    P2PD_MATCHED = -2, /* A receive with no memory has found its message. See p2pd_accept. */
+    P2PD_PENDING = -1,
+    P2PD_OK = 0,
+    P2PD_CANCELLED = 1, /* This client cancelled it, or left its group. */
+    P2PD_TIMED_OUT = 2,
+    P2PD_MISMATCH = 3,  /* A receive does not fit its send, or ranks disagree on a collective. Nothing was written. */
+    P2PD_PEER_LOST = 4, /* The other rank has left or died, or its node is out of reach. */
+    P2PD_ABORTED = 5,   /* The other rank gave up after the match. */
+    P2PD_REFUSED = 6,   /* The rank is taken, or the group's size or token differs. */
+    P2PD_LIMIT = 7,     /* A stated limit was reached, or memory ran out. */
+    P2PD_INVALID = 8,   /* An argument makes no sense. */
+    P2PD_FAILED = 9,    /* This client could not read or write the data. */
+    P2PD_NO_DAEMON = 10 /* The daemon is missing or frozen, or the connection has ended. */
+} p2pd_code;
+
+/* Returns a word for a code, such as "timeout". The string is static. */
+const char *p2pd_code_name(p2pd_code code);
+
+/* ---- Clients ---- */
+
+/* Returns a client that is not connected yet, or NULL with errno set. */
+p2pd_client *p2pd_create(void);
+
+/* Attaches to the daemon at a socket. With NULL, that is $P2PD_SOCKET, or else the user's own and then the system's.
+ * The operation's text is the name of the daemon's node. If it fails, the client has ended. */
+void p2pd_connect(p2pd_client *client, p2pd_op op, const char *socket, double timeout);
+
+/* Leaves every group, cancels every operation and ends the connection. It may be repeated. `op` may be 0. */
+void p2pd_close(p2pd_client *client, p2pd_op op);
+
+/* Reports whether the connection has ended for good, and with it every operation that had started. */
+bool p2pd_ended(p2pd_client *client);
+
+/* Closes the client, waits for that, and frees it with all its records. NULL is ignored. */
+void p2pd_destroy(p2pd_client *client);
+
+/* ---- Operations ---- */
+
+/* Returns an operation that has not started, or 0 if memory has run out. Other threads can already wait for it or
+ * cancel it. Starting one that is not new does nothing, so a cancellation cannot lose a race with the start. */
+p2pd_op p2pd_new(p2pd_client *client);
+
+/* Waits until the operation is no longer pending or the timeout has passed, and returns its code. Meanwhile the caller
+ * does the work of all the client's operations, so a small message needs no switch of threads. */
+p2pd_code p2pd_wait(p2pd_client *client, p2pd_op op, double timeout);
+
+typedef struct p2pd_info {
+    p2pd_code code;
+    int32_t source;      /* The rank that a receive was matched with, or -1. */
+    uint64_t collective; /* A collective's number in its group, from 1, or 0 until it has been started. */
+    int64_t copied;      /* How many bytes a read from the store has written. */
+    int64_t text_size;   /* What p2pd_text would return. */
+    bool given_up;       /* It was this client that cancelled it, or whose timeout passed. */
+} p2pd_info;
+
+/* Returns an operation's code without waiting, and fills `info` unless that is NULL. */
+p2pd_code p2pd_inspect(p2pd_client *client, p2pd_op op, p2pd_info *info);
+
+/* Copies the cause of a failure, or the answer to a question, in the manner of snprintf. Returns its whole length, or -1
+ * for an unknown operation. */
+int64_t p2pd_text(p2pd_client *client, p2pd_op op, char *buffer, size_t capacity);
+
+/* Asks for an operation to end, and does not wait. `reason` may be NULL.
+ * With P2PD_CANCELLED or P2PD_TIMED_OUT it may still succeed: both ends of a message get one outcome.
+ * With P2PD_MISMATCH or P2PD_FAILED it fails, and the other ranks are told the reason. */
+void p2pd_cancel(p2pd_client *client, p2pd_op op, p2pd_code code, const char *reason);
+
+/* Gives a timeout, from now, to an operation that has none. */
+void p2pd_limit(p2pd_client *client, p2pd_op op, double timeout);
+
+/* Frees the record of an operation. Returns false, and does nothing, if it has started and not ended. */
+bool p2pd_forget(p2pd_client *client, p2pd_op op);
+
+/* Has p2pd_next return the operation when it is matched and when it has ended, or at once if it is so already. */
+void p2pd_watch(p2pd_client *client, p2pd_op op);
+
+/* Waits for a watched operation that needs attention. Returns 0 after the timeout, after p2pd_nudge, or once the
+ * connection has ended. */
+p2pd_op p2pd_next(p2pd_client *client, double timeout);
+
+/* Makes the current or the next call of p2pd_next return. */
+void p2pd_nudge(p2pd_client *client);
+
+/* ---- Tensors ---- */
+
+/* Copies `length` bytes between `host` and a tensor, at an offset into the tensor's elements in row-major order.
+ * It runs on the library's own thread, must not wait for this client, and returns whether it succeeded. */
+typedef bool (*p2pd_copier)(void *context, int64_t offset, int64_t length, void *host, bool to_host);
+
+typedef struct p2pd_tensor {
+    void *data;             /* The first element. */
+    const char *dtype;      /* As NumPy and PyTorch name it, such as "float32" or "bfloat16". */
+    int64_t element_size;   /* In bytes. */
+    int64_t rank;           /* The number of dimensions. */
+    const int64_t *shape;   /* One length for each dimension. */
+    const int64_t *strides; /* In bytes, for each dimension. NULL means row-major order with no gaps. */
+
+    /* The rest may be zero. */
+    const char *kind;   /* What a Python receiver makes: "numpy", "torch" or "buffer". */
+    const char *name;   /* Its key in a dict, in UTF-8. */
+    size_t name_size;   /* Needed only if the name holds a zero byte. */
+    p2pd_copier copier; /* For memory that the processor cannot reach. `data` then only tells overlaps. */
+    void *context;      /* For the copier. */
+} p2pd_tensor;
+
+/* One tensor, or a dict of any number. Their bytes cross end to end. */
+typedef struct p2pd_message {
+    const p2pd_tensor *tensors;
+    size_t count;
+    bool dict;
+} p2pd_message;
+
+/* Returns memory that daemons can read and write themselves, so that a tensor in it crosses with no copy, or NULL with
+ * errno set. It holds a file descriptor, serves every client of the process, and is shared with a forked child. */
+void *p2pd_alloc(size_t size);
+
+/* Frees what p2pd_alloc returned, once the operations that use it have ended. Any other address is ignored. */
+void p2pd_free(void *memory);
+
+/* ---- Groups ---- */
+
+/* Claims a rank, and ends when all `size` ranks have been claimed. `op` is then the group, even once it is forgotten.
+ * Ranks that do not give the same token are kept out. It may be NULL. */
+void p2pd_join(p2pd_client *client, p2pd_op op, const char *name, int32_t rank, int32_t size, const char *token,
+               double timeout);
+
+/* Gives a rank up, and ends once its operations have been cancelled. It may be repeated. `op` may be 0. */
+void p2pd_leave(p2pd_client *client, p2pd_op op, p2pd_group group);
+
+typedef struct p2pd_group_info {
+    uint64_t epoch;       /* The same on all ranks, and different each time that the group forms. */
+    uint64_t collectives; /* How many this rank has started or abstained from. */
+    int32_t rank, size;
+    int32_t gone; /* The first rank that has left or died, or -1. */
+} p2pd_group_info;
+
+/* Fills `info`. Returns false if the group has been left, or never formed. */
+bool p2pd_inspect_group(p2pd_client *client, p2pd_group group, p2pd_group_info *info);
+
+/* These copy text as p2pd_text does, or return -1: a rank's node, and the end of a sentence on why a rank has gone. */
+int64_t p2pd_node(p2pd_client *client, p2pd_group group, int32_t rank, char *buffer, size_t capacity);
+int64_t p2pd_departure(p2pd_client *client, p2pd_group group, int32_t rank, char *buffer, size_t capacity);
+
+/* ---- Messages ---- */
+
+enum { P2PD_ANY_SOURCE = -1 };
+
+/* Ends when the receiving client has every byte. Messages with one source and tag keep their order. */
+void p2pd_send(p2pd_client *client, p2pd_op op, p2pd_group group, int32_t destination, int64_t tag,
+               const p2pd_message *message, double timeout);
+
+/* Fills `out`, which needs the sender's dtype and number of elements, and in a dict its names and shapes, in any order.
+ * If `out` is NULL, the operation stops at P2PD_MATCHED until p2pd_accept gives it memory. */
+void p2pd_recv(p2pd_client *client, p2pd_op op, p2pd_group group, int32_t source, int64_t tag, const p2pd_message *out,
+               double timeout);
+
+/* Describes the message of a receive that is P2PD_MATCHED, and returns how many bytes that takes, or -1. If `capacity`
+ * suffices, `buffer` begins with a p2pd_message whose tensors have no data, and which points only into the buffer. */
+int64_t p2pd_incoming(p2pd_client *client, p2pd_op op, void *buffer, size_t capacity);
+
+/* Gives memory to a receive that is P2PD_MATCHED. */
+void p2pd_accept(p2pd_client *client, p2pd_op op, const p2pd_message *out);
+
+/* ---- Collectives ---- */
+
+typedef enum p2pd_collective_kind {
+    P2PD_BARRIER = 1,
+    P2PD_ALL_REDUCE,
+    P2PD_REDUCE,
+    P2PD_REDUCE_SCATTER,
+    P2PD_BROADCAST,
+    P2PD_ALL_GATHER,
+    P2PD_GATHER,
+    P2PD_SCATTER,
+    P2PD_ALL_TO_ALL
+} p2pd_collective_kind;
+
+typedef enum p2pd_reduction {
+    P2PD_SUM = 1,
+    P2PD_AVG,
+    P2PD_PROD,
+    P2PD_MIN,
+    P2PD_MAX,
+    P2PD_BAND,
+    P2PD_BOR,
+    P2PD_BXOR
+} p2pd_reduction;
+
+/* The input and the output are each any number of tensors of one dtype, taken end to end, and may overlap in any way.
+ * A side that this rank does not use is ignored. A broadcast reads the root's input and writes the others' output. */
+typedef struct p2pd_call {
+    p2pd_collective_kind kind;
+    p2pd_reduction reduction; /* For the kinds that reduce. */
+    int32_t root;             /* For the kinds that have one. */
+    const p2pd_tensor *input;
+    size_t inputs;
+    const p2pd_tensor *output;
+    size_t outputs;
+    /* Elements in each rank's block, or NULL for equal blocks. For an all-to-all, these are what this rank sends. */
+    const int64_t *counts;
+    const int64_t *receive_counts; /* For an all-to-all. */
+} p2pd_call;
+
+/* Starts the group's next collective. All ranks must start the same ones in the same order. One that is invalid on
+ * this rank still takes its place in that order, and fails on the others. */
+void p2pd_collective(p2pd_client *client, p2pd_op op, p2pd_group group, const p2pd_call *call, double timeout);
+
+/* Uses up the group's next collective, which fails on the other ranks with the reason. `op` may be 0. If it is not, this
+ * does nothing when that operation has a number already, and otherwise gives it this one, and ends it. */
+void p2pd_abstain(p2pd_client *client, p2pd_op op, p2pd_group group, const char *reason);
+
+/* ---- Questions ---- */
+
+/* Each is answered with JSON, as the operation's text. socket-protocol.md in p2pd's docs describes the requests. */
+typedef enum p2pd_topic {
+    P2PD_STATUS = 1, /* The request is a group's name, or empty. */
+    P2PD_PROFILE,
+    P2PD_STORE /* The operation's number is the handle that the request may make. */
+} p2pd_topic;
+
+void p2pd_ask(p2pd_client *client, p2pd_op op, p2pd_topic topic, const char *request, double timeout);
+
+/* Makes a job's own daemon join a node, given its gossip addresses as IP:PORT with spaces between. */
+void p2pd_meet(p2pd_client *client, p2pd_op op, const char *node, const char *addresses, double timeout);
+
+/* ---- The store of weights ---- */
+
+/* Tensors that lie end to end in a draft or a version, from an offset on. */
+typedef struct p2pd_span {
+    int64_t offset;
+    const p2pd_tensor *tensors;
+    size_t count;
+    /* NULL, or for reading one tensor that is a box in a larger one: the larger's strides, in bytes. */
+    const int64_t *strides;
+} p2pd_span;
+
+/* Copies tensors into a draft or an upload, in order. */
+void p2pd_store_write(p2pd_client *client, p2pd_op op, uint64_t handle, const p2pd_span *spans, size_t count,
+                      double timeout);
+
+/* Copies out of an open version. If `patience` is above 0, the call also waits, until the operation has ended or has
+ * made no progress for that many seconds. An interpreter can then run no signal handler on a model that is half new. */
+void p2pd_store_read(p2pd_client *client, p2pd_op op, uint64_t handle, const p2pd_span *spans, size_t count,
+                     double timeout, double patience);
+
+/* Gives a handle up. It may be repeated. */
+void p2pd_store_release(p2pd_client *client, uint64_t handle);
+
+#pragma GCC visibility pop
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
