@@ -15,10 +15,13 @@ export CGO_ENABLED := 0
 # A cached finding names a file of the checkout that made it. In another checkout, its nolint comment would not be found.
 export GOLANGCI_LINT_CACHE := $(abspath .tools/lint-cache)
 
-.PHONY: build binaries dist test test-go test-arm64 test-python test-python-waiting test-python-rest test-slow lint simulate fuzz bench soak
+.PHONY: build native binaries dist test test-go test-arm64 test-python test-python-waiting test-python-rest test-slow lint simulate fuzz bench soak
 
 build:
 	go build -o bin/p2pd ./cmd/p2pd
+
+native:
+	$(MAKE) --no-print-directory -C native
 
 binaries:
 	for a in $(ARCHITECTURES); do \
@@ -47,7 +50,7 @@ test-go:
 test-arm64:
 	GOARCH=arm64 go test -exec qemu-aarch64 ./chunk ./internal/reduce ./internal/schedule ./internal/collective
 
-test-python: $(venv)
+test-python: native $(venv)
 	$(MAKE) --no-print-directory --jobs=2 test-python-waiting test-python-rest
 
 # These mostly wait, on hosts of their own, so they run beside the rest. Their output comes in one piece.
@@ -58,7 +61,7 @@ test-python-waiting:
 test-python-rest:
 	.venv/bin/pytest python $(addprefix --ignore=,$(waiting))
 
-test-slow: build $(venv)
+test-slow: build native $(venv)
 	.venv/bin/pytest python -m slow
 	P2PD_BINARY=$(abspath bin/p2pd) P2PD_BIND=127.0.0.1 .venv/bin/python python/tests/pytorch_suite.py
 
@@ -80,11 +83,11 @@ fuzz:
 		go test "$$(dirname "$$file")" -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) || exit; \
 	done
 
-bench: build $(venv)
+bench: build native $(venv)
 	.venv/bin/uv pip install --quiet --python .venv/bin/python --requirements python/pyproject.toml --extra bench
 	.venv/bin/python bench/compare.py $(CASES)
 
-soak: build $(venv)
+soak: build native $(venv)
 	cd bench && ../.venv/bin/python -m soak $(SOAK)
 
 # uv is here for its speed: PyTorch is large.
