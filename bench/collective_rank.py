@@ -2,8 +2,11 @@
 
 import argparse
 import functools
+import mmap
 import os
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +14,7 @@ import torch.distributed as dist
 
 import p2pd.torch
 import rounds
-from tensors import addends, identical, ways
+from tensors import addends, fill, repeats, ways
 
 
 class Torch:
@@ -27,17 +30,39 @@ def _striped_all_reduce(connections: int, tensor: torch.Tensor) -> None:
         work.wait()
 
 
+def beside_python(rank: int, flag_file: Path) -> Callable[[torch.Tensor], None]:
+    """Return an all-reduce during which rank 1 only runs bytecode, until rank 0 says that it has its result."""
+    with flag_file.open("r+b") as file:
+        finished = mmap.mmap(file.fileno(), 1)  # reading it is no call, and keeps the interpreter's lock
+
+    def all_reduce(tensor: torch.Tensor) -> None:
+        work = dist.all_reduce(tensor, async_op=True)
+        if rank == 0:
+            work.wait()
+            finished[0] = 1
+            return
+        while not finished[0]:
+            pass
+        finished[0] = 0
+        work.wait()
+
+    return all_reduce
+
+
 def prepare(args: argparse.Namespace, group: Any, size: int) -> rounds.Round:
-    settle, operation = torch.get_device_module(args.device).synchronize, getattr(group, args.operation)
-    original, expected = addends(size, args.rank).to(args.device), addends(size, *range(args.ranks))
-    tensors = [original.clone()]
+    settle = torch.get_device_module(args.device).synchronize
+    operation = beside_python(args.rank, args.beside_python) if args.beside_python else getattr(group, args.operation)
+    own, expected = addends(args.rank).to(args.device), addends(*range(args.ranks))
+    tensors = [torch.empty(size // own.itemsize, device=args.device)]
     if args.operation == "reduce_scatter":
-        expected = expected.chunk(args.ranks)[args.rank]
-        tensors.insert(0, torch.zeros_like(expected, device=args.device))
+        share = len(tensors[0]) // args.ranks
+        expected = expected.roll(-args.rank * share)
+        tensors.insert(0, torch.empty(share, device=args.device))
 
     def run(_last: bool) -> float:
-        tensors[0].zero_()
-        tensors[-1].copy_(original)
+        for output in tensors[:-1]:
+            output.zero_()
+        fill(tensors[-1], own)
         settle()
         group.barrier()
         start = time.perf_counter()
@@ -45,7 +70,7 @@ def prepare(args: argparse.Namespace, group: Any, size: int) -> rounds.Round:
         settle()
         seconds = time.perf_counter() - start
         group.barrier()  # so that no rank's check slows another's round
-        if not identical(tensors[0], expected):
+        if not repeats(tensors[0], expected):
             raise SystemExit(f"rank {args.rank} has a wrong result")
         return seconds
 
@@ -61,6 +86,7 @@ def main() -> None:
     parser.add_argument("--group", required=True)
     parser.add_argument("--torch", action="store_true", help="use p2pd through torch.distributed")
     parser.add_argument("--ways", type=int, help="stripe by hand over this many of Gloo's connections")
+    parser.add_argument("--beside-python", type=Path, metavar="FILE", help="keep rank 1 busy; FILE holds one zero byte")
     parser.add_argument("--cuda", action="store_const", const="cuda", default="cpu", dest="device")
     parser.add_argument("--nccl", action="store_true", help="use NCCL over sockets in place of Gloo")
     args = parser.parse_args()

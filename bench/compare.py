@@ -22,6 +22,8 @@ import recording
 import restarts
 import speed
 import sweep
+import torch_sizes
+import training
 import weight_sync
 from report import Report
 
@@ -29,7 +31,6 @@ CASES: dict[str, Callable[[Path, int, Report], None]] = {
     **{f"sizes-{profile}": functools.partial(sweep.sizes, profile) for profile in sweep.TUNINGS},
     "middle-cloud": functools.partial(middle_sizes.against_tuned_peers, "cloud"),
     "middle-rails": functools.partial(middle_sizes.against_tuned_peers, "rails"),
-    "middle-wan": middle_sizes.wan,
     "first": middle_sizes.first_transfer,
     "cloud": speed.cloud,
     "open": speed.unshaped,
@@ -55,11 +56,15 @@ CASES: dict[str, Callable[[Path, int, Report], None]] = {
     "reduce-open": collectives.unshaped,
     "reduce-latency": collectives.latency,
     "kernels": collectives.kernels,
+    **{f"torch-sizes-{profile}": functools.partial(torch_sizes.compare, profile) for profile in torch_sizes.SIZES},
     "torch-cloud": pytorch.cloud,
+    "torch-cloud-4": pytorch.cloud_of_four,
     "torch-open": pytorch.unshaped,
     "torch-latency": pytorch.latency,
-    "ddp-cloud": pytorch.ddp_cloud,
-    "ddp-open": pytorch.ddp_unshaped,
+    "overlap": pytorch.overlap,
+    "ddp-cloud": training.ddp_cloud,
+    "ddp-open": training.ddp_unshaped,
+    "fsdp-open": training.fsdp_unshaped,
     "restarts": restarts.pause,
     "compress": compression.real_weights,
     "compress-cost": compression.cost,

@@ -7,7 +7,7 @@ from pathlib import Path
 from contenders import Job
 from netlab import Cluster, Lab
 from report import Report
-from sweep import GO, GO_SHARED, KIB, MIB, PYTHON, contender, contenders, take_turns
+from sweep import GO, GO_SHARED, MIB, PYTHON, contender, contenders, take_turns
 from tables import TUNED, WORKS, size_name
 
 
@@ -32,13 +32,6 @@ def against_tuned_peers(profile: str, binary: Path, turns: int, report: Report) 
         for label, seconds in _compare(lab, (GO, GO_SHARED, *TUNED), sizes, turns, report):
             best = min(seconds[peer] for peer in TUNED)
             report.at_least(f"{label}, p2pd / the best tuned peer", best / seconds[GO], 0.95)
-
-
-def wan(binary: Path, turns: int, report: Report) -> None:
-    sizes = (32 * KIB, 64 * KIB, 256 * KIB, MIB)
-    with Lab("wan", binary, loss=0.001) as lab:
-        for label, seconds in _compare(lab, (PYTHON, "Gloo"), sizes, turns, report):
-            report.at_most(f"{label}, time, p2pd / Gloo", seconds[PYTHON] / seconds["Gloo"], 1.05)
 
 
 def first_round(job: Job, cluster: Cluster, size: int) -> float:

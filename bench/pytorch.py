@@ -1,35 +1,28 @@
-"""p2pd as a backend of torch.distributed: the same work as from its own client, and DDP."""
+"""p2pd as a backend of torch.distributed, beside Gloo: bulk, latency, and an all-reduce behind busy Python."""
 
 import statistics
 from pathlib import Path
 
-from collectives import HERE, OPERATIONS, Collective
-from contenders import Iperf, Job, race
+from collectives import OPERATIONS, Collective
+from contenders import Iperf, Job
 from netlab import Cluster, Lab
 from report import Report
 from speed import compare_delays, delays, measure
+from sweep import MIB, TORCH, alternate
+from tables import size_name
 
-TORCH = "--torch"
-GRADIENTS = 102_061_056
 CUDA_TENSOR = 256 << 20
+OVERLAP_SIZES = (MIB, 4 * MIB, 25 * MIB, 64 * MIB)
 
 
-class Ddp(Job):
-    script = HERE / "ddp_rank.py"
-
-    def __init__(self, lab: Lab, cluster: Cluster | None, steps: int, gloo_interfaces: int = 1) -> None:
-        env = {"GLOO_SOCKET_IFNAME": ",".join(["eth1"] * gloo_interfaces)}
-        super().__init__(lab, cluster, size=GRADIENTS, rounds=steps, env=env)
-
-
-def _reductions(lab: Lab, cluster: Cluster, rounds: int, target: float, turns: int, report: Report) -> None:
-    for operation in OPERATIONS:
-        contenders = {
-            f"p2pd, {operation}": Collective(lab, cluster, operation, TORCH, rounds=4),
-            f"Gloo, {operation}": Collective(lab, None, operation, rounds=rounds),
-        }
-        ours, gloo = measure(contenders, turns, report).values()
-        report.at_least(f"{operation}, p2pd / Gloo", ours / gloo, target)
+def _collective(lab: Lab, cluster: Cluster, operation: str, rounds: int, turns: int, report: Report) -> float:
+    """Return p2pd's speed over that of Gloo, which takes the given rounds in a turn."""
+    contenders = {
+        f"p2pd, {operation}": Collective(lab, cluster, operation, TORCH, rounds=4),
+        f"Gloo, {operation}": Collective(lab, None, operation, rounds=rounds),
+    }
+    ours, gloo = measure(contenders, turns, report).values()
+    return ours / gloo
 
 
 def cloud(binary: Path, turns: int, report: Report) -> None:
@@ -37,55 +30,48 @@ def cloud(binary: Path, turns: int, report: Report) -> None:
         cluster = Cluster(lab).start()
         s = measure({"p2pd": Job(lab, cluster, TORCH), "iperf3": Iperf(lab)}, turns, report)
         report.at_least("send, p2pd / iperf3", s["p2pd"] / s["iperf3"], 0.9)
-        _reductions(lab, cluster, 1, 6, turns, report)
+        for operation in OPERATIONS:
+            report.at_least(f"{operation}, p2pd / Gloo", _collective(lab, cluster, operation, 1, turns, report), 6)
+
+
+def cloud_of_four(binary: Path, turns: int, report: Report) -> None:
+    with Lab("cloud", binary, hosts=4) as lab:
+        lead = _collective(lab, Cluster(lab).start(), "all_reduce", 1, turns, report)
+    report.at_least("all_reduce, p2pd / Gloo", lead, 4)
 
 
 def unshaped(binary: Path, turns: int, report: Report) -> None:
     with Lab("open", binary) as lab:
-        plain, encrypted = Cluster(lab, "--encrypt=false").start(), Cluster(lab).start()
-        contenders = {
-            "p2pd, plain": Job(lab, plain, TORCH, rounds=4),
-            "Gloo": Job(lab, None, rounds=4),
-            "p2pd, encrypted": Job(lab, encrypted, TORCH, rounds=4),
-        }
-        s = measure(contenders, turns, report)
-        report.at_least("send, plain / Gloo", s["p2pd, plain"] / s["Gloo"], 1.2)
-        report.at_least("send, encrypted / Gloo", s["p2pd, encrypted"] / s["Gloo"], 0.6)
-        _reductions(lab, plain, 4, 1, turns, report)
+        lead = _collective(lab, Cluster(lab, "--encrypt=false").start(), "reduce_scatter", 4, turns, report)
+    report.at_least("reduce_scatter, p2pd / Gloo", lead, 1)
 
 
 def latency(binary: Path, turns: int, report: Report) -> None:
     with Lab("open", binary) as lab:
         both = (Cluster(lab).start(), None)
-        compare_delays("round trip", [Job(lab, each, TORCH, size=4, rounds=500) for each in both], turns, report)
-        jobs = [Job(lab, each, TORCH, "--both-ways", size=4, rounds=200) for each in both]
-        delays("isend and irecv", jobs, turns, report)
+        for work, options in {"round trip": [], "round trip with isend": ["--isend"]}.items():
+            jobs = [Job(lab, each, TORCH, *options, size=4, rounds=300) for each in both]
+            report.at_least(f"{work}, speed, p2pd / Gloo", 1 / delays(work, jobs, turns, report), 1.5)
         jobs = [Collective(lab, each, "all_reduce", TORCH, size=4, rounds=200) for each in both]
         compare_delays("all_reduce", jobs, turns, report)
 
 
-def _steps(jobs: dict[str, Ddp], target: float, turns: int, report: Report) -> None:
-    race(jobs, turns)
-    rates = {name: 1 / statistics.median(job.seconds) for name, job in jobs.items()}
-    for name, rate in rates.items():
-        report.figure(name, rate, "steps a second")
-    report.at_least("p2pd / Gloo", rates["p2pd"] / rates["Gloo"], target)
+def beside_python(lab: Lab, cluster: Cluster | None) -> Job:
+    flag = lab.folder / "finished"
+    flag.write_bytes(bytes(1))
+    return Collective(lab, cluster, "all_reduce", TORCH, f"--beside-python={flag}")
 
 
-def ddp_cloud(binary: Path, turns: int, report: Report) -> None:
-    with Lab("cloud", binary) as lab:
-        jobs = {
-            "p2pd": Ddp(lab, Cluster(lab).start(), 4),
-            "Gloo": Ddp(lab, None, 2),
-            "Gloo, interface listed 8 times": Ddp(lab, None, 4, gloo_interfaces=8),
-        }
-        _steps(jobs, 3, turns, report)
-
-
-def ddp_unshaped(binary: Path, turns: int, report: Report) -> None:
+def overlap(binary: Path, turns: int, report: Report) -> None:
+    """A run is one turn of each. Its time is the mean of its rounds, since a median would hide stalls."""
     with Lab("open", binary) as lab:
-        jobs = {"p2pd": Ddp(lab, Cluster(lab, "--encrypt=false").start(), 6), "Gloo": Ddp(lab, None, 6)}
-        _steps(jobs, 1, turns, report)
+        jobs = {"p2pd": beside_python(lab, Cluster(lab).start()), "Gloo": beside_python(lab, None)}
+        for size in OVERLAP_SIZES:
+            runs = alternate(jobs, size, turns, turn_seconds=0.4)
+            ours, gloo = (list(map(statistics.mean, each)) for each in runs.values())
+            report.point("all_reduce", size, {"p2pd": statistics.mean(ours), "Gloo": statistics.mean(gloo)})
+            worst = min(theirs / our for our, theirs in zip(ours, gloo, strict=True))
+            report.at_least(f"{size_name(size)}, p2pd / Gloo in the worst run", worst, 0.6)
 
 
 def cuda(binary: Path, turns: int, report: Report) -> None:

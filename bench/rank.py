@@ -30,6 +30,14 @@ class Torch:
         _wait([dist.irecv(target, self.peer), dist.isend(source, self.peer)])
 
 
+class Asynchronous(Torch):
+    def send(self, tensor: Any) -> None:
+        _wait([dist.isend(tensor, self.peer)])
+
+    def recv(self, tensor: Any) -> None:
+        _wait([dist.irecv(tensor, self.peer)])
+
+
 class Striped(Torch):
     """Gloo takes a message's connection from its tag."""
 
@@ -115,6 +123,7 @@ def main() -> None:
     parser.add_argument("--group", default="bench")
     parser.add_argument("--torch", action="store_true", help="use p2pd through torch.distributed")
     parser.add_argument("--ways", type=int, help="stripe by hand over this many of Gloo's connections")
+    parser.add_argument("--isend", action="store_true", help="call torch.distributed's isend and irecv, and wait")
     parser.add_argument("--both-ways", action="store_true")
     parser.add_argument("--shared", action="store_true", help="use p2pd.empty tensors")
     parser.add_argument("--pieces", type=int, help="send a dict of this many tensors")
@@ -125,8 +134,10 @@ def main() -> None:
     peer: Torch | P2pd
     if args.backend == "p2pd" and not args.torch:
         peer = P2pd(args.rank, args.group)
+    elif args.ways:
+        peer = Striped(args.rank, args.ways)
     else:
-        peer = Striped(args.rank, args.ways) if args.ways else Torch(args.backend, args.rank)
+        peer = (Asynchronous if args.isend else Torch)(args.backend, args.rank)
     rounds.serve(functools.partial(prepare, args, peer))
 
 

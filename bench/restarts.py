@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from netlab import Cluster, Lab, address
-from pytorch import Ddp
 from report import Report
+from training import Training
 
 STEPS = 6
 
@@ -14,7 +14,7 @@ STEPS = 6
 def pause(binary: Path, turns: int, report: Report) -> None:
     with Lab("cloud", binary) as lab:
         cluster = Cluster(lab).start()
-        job = Ddp(lab, cluster, STEPS)
+        job = Training(lab, cluster, STEPS)
         job.warm_up()
         usual = statistics.median(job.run(STEPS))
         pauses = []

@@ -1,5 +1,6 @@
 """Every contender at every size, on each profile: the peers on their defaults, and at the best settings found."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -17,6 +18,8 @@ SIZES = (4, 4 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB)
 # It takes long enough to need neither a warm-up nor turns, and too much memory for all to hold at once.
 LARGEST = 1024 * MIB
 TURN_SECONDS, MOST_ROUNDS = 0.15, 200
+# A round this long is held back by the network, and needs neither a warm-up nor turns.
+LONG_ROUND_SECONDS = 4
 
 
 class Tuning(NamedTuple):
@@ -44,6 +47,7 @@ TUNINGS = {
     "wan": Tuning(["eth1"] * 16, _mpi_links(32)),
 }
 PYTHON, GO, GO_SHARED = "p2pd", "p2pd, Go", "p2pd, Go, shared"
+BACKEND, TORCH = "p2pd, torch", "--torch"
 PEERS = ("Gloo", "Gloo, tuned", "Open MPI", "Open MPI, tuned")
 
 
@@ -62,6 +66,7 @@ def contender(name: str, cluster: Cluster, work: str) -> Job:
 
     starters: dict[str, Callable[[], Job]] = {
         PYTHON: lambda: python(cluster),
+        BACKEND: lambda: python(cluster, TORCH),
         GO: lambda: GoJob(cluster, work),
         GO_SHARED: lambda: GoJob(cluster, work, "--shared"),
         "Gloo": lambda: python(None),
@@ -76,16 +81,29 @@ def contenders(names: Iterable[str], cluster: Cluster, work: str) -> dict[str, J
     return {name: contender(name, cluster, work) for name in names}
 
 
-def take_turns(jobs: Mapping[str, Job], size: int, turns: int) -> dict[str, float]:
+def alternate(
+    jobs: Mapping[str, Job], size: int, turns: int, turn_seconds: float = TURN_SECONDS
+) -> dict[str, list[list[float]]]:
+    """Give the jobs short turns in rotation. Return, for each job and each of its turns, the rounds' seconds."""
     for job in jobs.values():
-        job.size, job.seconds = size, []
+        job.size = size
+    warm_ups = {name: job.run(2 if size <= MIB else 1) for name, job in jobs.items()}
+    slowest = max(map(min, warm_ups.values()))
+    if slowest > LONG_ROUND_SECONDS:
+        return {name: [seconds] for name, seconds in warm_ups.items()}
+
     # All get as many rounds, since the first of a turn is cold.
-    slowest = max(min(job.run(2 if size <= MIB else 1)) for job in jobs.values())
-    rounds = max(1, min(MOST_ROUNDS, int(TURN_SECONDS / slowest)))
+    rounds = max(1, min(MOST_ROUNDS, int(turn_seconds / slowest)))
+    runs: dict[str, list[list[float]]] = {name: [] for name in jobs}
     for _ in range(turns):
-        for job in jobs.values():
-            job.seconds += job.run(rounds)
-    return {name: statistics.median(job.seconds) for name, job in jobs.items()}
+        for name, job in jobs.items():
+            runs[name].append(job.run(rounds))
+    return runs
+
+
+def take_turns(jobs: Mapping[str, Job], size: int, turns: int, turn_seconds: float = TURN_SECONDS) -> dict[str, float]:
+    runs = alternate(jobs, size, turns, turn_seconds)
+    return {name: statistics.median(itertools.chain(*each)) for name, each in runs.items()}
 
 
 def _finish(job: Job) -> float:

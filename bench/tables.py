@@ -15,6 +15,8 @@ LOSS = 0.95
 
 def size_name(size: int) -> str:
     power = (size.bit_length() - 1) // 10
+    if size % (1 << 10 * power):
+        return f"{size:,} B"
     return f"{size >> 10 * power} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
@@ -102,9 +104,13 @@ def losses(results: Results) -> str:
     return _table(["p2pd is slower than", *rivals], rows)
 
 
-def _judged(target: Mapping[str, Any]) -> str:
+def _verdict(target: Mapping[str, Any]) -> str:
     value = _number(target["value"])
-    return f"{target['name']}: {value if target['met'] else f'**{value}, missed**'} ({target['target']})"
+    return f"{value if target['met'] else f'**{value}, missed**'} ({target['target']})"
+
+
+def _judged(target: Mapping[str, Any]) -> str:
+    return f"{target['name']}: {_verdict(target)}"
 
 
 def times(results: Results, name: str) -> str:
@@ -115,6 +121,26 @@ def times(results: Results, name: str) -> str:
         for p in measured
     )
     return _table([f"`{name}`, milliseconds", *names], rows)
+
+
+def lead_name(work: str, size: int, contender: str) -> str:
+    return f"{WORKS[work]}, {size_name(size)}, {contender} / Gloo"
+
+
+def leads(results: Results, name: str) -> str:
+    """Show a case that has a target for each size and each of p2pd's contenders."""
+    measured = results[name]["points"]
+    targets = {target["name"]: target for target in results[name]["targets"]}
+    ours = [contender for contender in measured[0]["seconds"] if contender != "Gloo"]
+    rows = (
+        [
+            f"{WORKS[p['work']]}, {size_name(p['bytes'])}",
+            _number(p["seconds"]["Gloo"] * 1e3),
+            *(_verdict(targets[lead_name(p["work"], p["bytes"], contender)]) for contender in ours),
+        ]
+        for p in measured
+    )
+    return _table([f"`{name}`", "Gloo, milliseconds", *(f"{contender} / Gloo" for contender in ours)], rows)
 
 
 def cases(results: Results, *names: str) -> str:

@@ -1,11 +1,14 @@
 """What the ranks send. A random tile is repeated, since drawing a gibibyte takes longer than sending it."""
 
+import functools
+
 import torch
 
 # In elements. It is longer than any block that the codec sees, and prime, so that a misplaced chunk shows.
 _TILE = 1_048_573
 
 
+@functools.cache
 def _draw(low: int, high: int, seed: int) -> torch.Tensor:
     return torch.randint(low, high, (_TILE,), dtype=torch.int32, generator=torch.Generator().manual_seed(seed))
 
@@ -19,10 +22,20 @@ def random_bits(size: int, seed: int) -> torch.Tensor:
     return _tiled(_draw(-(2**31), 2**31, seed), size)
 
 
-def addends(size: int, *ranks: int) -> torch.Tensor:
-    """Return the sum of these ranks' float32 values, exact for up to 4. Spread exponents defeat compression."""
+@functools.cache
+def addends(*ranks: int) -> torch.Tensor:
+    """Return a tile of the sum of these ranks' float32 values, exact for up to 4. The exponents defeat compression."""
     mantissas = torch.stack([_draw(-(2**22), 2**22, 1 + rank) for rank in ranks]).sum(0)
-    return _tiled(torch.ldexp(mantissas.float(), _draw(-126, 103, 0)), size)
+    return torch.ldexp(mantissas.float(), _draw(-126, 103, 0))
+
+
+def fill(tensor: torch.Tensor, tile: torch.Tensor) -> None:
+    for part in torch.split(tensor, _TILE):
+        part.copy_(tile[: len(part)])
+
+
+def repeats(tensor: torch.Tensor, tile: torch.Tensor) -> bool:
+    return all(identical(part, tile[: len(part)]) for part in torch.split(tensor, _TILE))
 
 
 def identical(a: torch.Tensor, b: torch.Tensor) -> bool:

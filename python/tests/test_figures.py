@@ -22,7 +22,7 @@ def cases_in_tables(text):
     """Yield the cases that a page's tables are filled from. Prose that happens to use a case's name does not count."""
     for block in page.BLOCK.finditer(text):
         table, *arguments = block[1].split()
-        if table == "cases":
+        if table in ("cases", "leads"):
             yield from arguments
         elif table == "sizes":
             yield f"sizes-{arguments[0]}"

@@ -1,0 +1,57 @@
+"""Steps of DDP and FSDP2, as ratios to Gloo."""
+
+import statistics
+from pathlib import Path
+
+from collectives import HERE
+from contenders import Job, race
+from netlab import Cluster, Lab
+from report import Report
+
+GRADIENTS = 102_061_056
+
+
+class Training(Job):
+    script = HERE / "training_rank.py"
+
+    def __init__(self, lab: Lab, cluster: Cluster | None, steps: int, *options: str, gloo_interfaces: int = 1) -> None:
+        env = {"GLOO_SOCKET_IFNAME": ",".join(["eth1"] * gloo_interfaces)}
+        super().__init__(lab, cluster, *options, size=GRADIENTS, rounds=steps, env=env)
+
+
+def _compare(jobs: dict[str, Training], targets: dict[str, float], turns: int, report: Report) -> None:
+    race(jobs, turns)
+    rates = {name: 1 / statistics.median(job.seconds) for name, job in jobs.items()}
+    for name, rate in rates.items():
+        report.figure(name, rate, "steps a second")
+    for name, target in targets.items():
+        report.at_least(f"{name} / Gloo", rates[name] / rates["Gloo"], target)
+
+
+def ddp_cloud(binary: Path, turns: int, report: Report) -> None:
+    with Lab("cloud", binary) as lab:
+        jobs = {
+            "p2pd": Training(lab, Cluster(lab).start(), 4),
+            "Gloo": Training(lab, None, 2),
+            "Gloo, interface listed 8 times": Training(lab, None, 4, gloo_interfaces=8),
+        }
+        _compare(jobs, {"p2pd": 3}, turns, report)
+
+
+def ddp_unshaped(binary: Path, turns: int, report: Report) -> None:
+    with Lab("open", binary) as lab:
+        jobs = {
+            "p2pd, plain": Training(lab, Cluster(lab, "--encrypt=false").start(), 4),
+            "Gloo": Training(lab, None, 4),
+            "p2pd, encrypted": Training(lab, Cluster(lab).start(), 4),
+        }
+        _compare(jobs, {"p2pd, plain": 1, "p2pd, encrypted": 0.85}, turns, report)
+
+
+def fsdp_unshaped(binary: Path, turns: int, report: Report) -> None:
+    with Lab("open", binary) as lab:
+        jobs = {
+            "p2pd, plain": Training(lab, Cluster(lab, "--encrypt=false").start(), 3, "--fsdp"),
+            "Gloo": Training(lab, None, 3, "--fsdp"),
+        }
+        _compare(jobs, {"p2pd, plain": 1}, turns, report)
