@@ -5,14 +5,12 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"os"
 	"slices"
 
 	"p2pd/internal/dtype"
 	"p2pd/internal/proto"
 	"p2pd/internal/reduce"
 	"p2pd/internal/schedule"
-	"p2pd/internal/shm"
 )
 
 // collective is one call, and once it has started, the memory that the daemon's requests refer to.
@@ -25,24 +23,6 @@ type collective struct {
 
 	final []byte // if set, where out.Data is copied at the end
 	work  *workArea
-}
-
-// workArea serves one group for as long as that has collectives in flight. Daemon.mu guards it.
-type workArea struct {
-	region uint64
-	file   *os.File
-	memory []byte
-	group  *Group
-	users  int
-	// holders keep it mapped: the connection, and a window. Daemon.writing guards it.
-	holders int
-}
-
-func (w *workArea) letGo() {
-	if w.holders--; w.holders == 0 {
-		w.file.Close()
-		shm.Unmap(w.memory)
-	}
 }
 
 func (g *Group) start(ctx context.Context, c collective) *Future {
@@ -192,7 +172,7 @@ func (d *Daemon) placeCollective(op *operation, f *proto.Collective) (err error)
 	if c.work, err = d.lendWorkArea(op.group); err != nil {
 		return err
 	}
-	f.Work, f.In, f.Out = c.work.region, proto.Place{Where: proto.Staged}, proto.Place{Where: proto.Staged}
+	f.Work, f.In, f.Out = c.work.area(), proto.Place{Where: proto.Staged}, proto.Place{Where: proto.Staged}
 	// A link may still be reading an input when its result arrives, so one that overlaps the output is staged.
 	// But an all-reduce's result proves that the input at that place has landed.
 	if !c.untangle(f, op.group.rank) || c.kind == schedule.AllReduce {
@@ -200,41 +180,4 @@ func (d *Daemon) placeCollective(op *operation, f *proto.Collective) (err error)
 	}
 	d.shareIfShared(op, c.out.Data, &f.Out)
 	return nil
-}
-
-// lendWorkArea needs d.writing.
-func (d *Daemon) lendWorkArea(g *Group) (*workArea, error) {
-	d.mu.Lock()
-	i := slices.IndexFunc(d.workAreas, func(w *workArea) bool { return w.users > 0 && w.group == g })
-	if i < 0 {
-		i = slices.IndexFunc(d.workAreas, func(w *workArea) bool { return w.users == 0 })
-	}
-	if i >= 0 {
-		defer d.mu.Unlock()
-		w := d.workAreas[i]
-		w.group, w.users = g, w.users+1
-		return w, nil
-	}
-	d.mu.Unlock()
-	if len(d.workAreas) == proto.MaxWorkAreas {
-		return nil, &failure{ErrLimit, fmt.Sprintf("this client has collectives in flight in %d groups, which is the limit; a publish or a fetch that is copying counts as one", proto.MaxWorkAreas)}
-	}
-	file, memory, err := allocate(proto.WorkSize)
-	if err != nil {
-		return nil, err
-	}
-	w := &workArea{region: newRegion(), file: file, memory: memory, group: g, users: 1, holders: 1}
-	d.writeLocked(file, proto.Map{Region: w.region, Size: proto.WorkSize, Use: proto.UseWork})
-	d.workAreas = append(d.workAreas, w)
-	return w, nil
-}
-
-func (d *Daemon) stageCollective(op *operation, f proto.Stage) {
-	c := op.collective
-	if slot := c.work.memory[f.Slot:][:f.Length]; f.Drain {
-		copy(c.out.Data[f.Offset:], slot)
-	} else {
-		copy(slot, c.in.Data[f.Offset:])
-	}
-	d.write(proto.Copied{Op: op.id, Ticket: f.Ticket})
 }

@@ -265,6 +265,12 @@ func (d *Daemon) dispatch(kind proto.Kind, body []byte) error {
 		var f proto.Done
 		f.Parse(&r)
 		d.done(op, f)
+	case proto.KindJoined:
+		var f proto.Joined
+		f.Parse(&r)
+		join, _ := op.request.(proto.Join)
+		op.joined = d.formed(join, f.Roster)
+		d.finish(op, nil)
 	case proto.KindMatched:
 		var f proto.Matched
 		f.Parse(&r)

@@ -168,7 +168,7 @@ func (s *Store) open(ctx context.Context, o FetchOptions, r proto.StoreRequest, 
 	if o.Keys != nil && len(o.Keys) == 0 {
 		return 0, &failure{ErrInvalid, what + ": the list of keys is empty, so there is nothing to fetch"}
 	}
-	r.Action, r.NewerThan, r.Version, r.Keys, r.Long = proto.StoreOpen, o.NewerThan, o.Version, o.Keys, true
+	r.Action, r.NewerThan, r.Version, r.Keys = proto.StoreOpen, o.NewerThan, o.Version, o.Keys
 	err = again(func() error {
 		var opened proto.Opened
 		handle, err := s.ask(ctx, what, r, &opened)

@@ -49,20 +49,15 @@ func (t *fileTransfer) send(ctx context.Context, source folder.Source) error {
 	return t.hear(ctx, receiptTag, new(bool))
 }
 
-// describeFile gives a file's tensors, if it has any and a message can name them all. Otherwise it crosses as bytes.
+// describeFile gives a file's tensors, if it has any. Otherwise it crosses as bytes.
 func describeFile(f *folder.File) description {
 	plain := description{Entries: []entry{plainEntry("", f.Size())}}
-	const shortestEntry = len(`["","","",[],0],`)
-	if len(f.Tensors) == 0 || len(f.Tensors) > proto.MaxMeta/shortestEntry {
+	if len(f.Tensors) == 0 {
 		return plain
 	}
 	typed := description{Batch: true, Entries: []entry{plainEntry("__metadata__", f.Header)}}
 	for _, t := range f.Tensors {
 		typed.Entries = append(typed.Entries, entry{t.Name, "", t.DType, t.Shape, t.Size})
-	}
-	_, err := typed.encode()
-	if err != nil {
-		return plain
 	}
 	return typed
 }

@@ -96,7 +96,7 @@ func TestAFolderArrivesIdentical(t *testing.T) {
 	}
 }
 
-func TestManyFilesAndMoreTensorsThanAMessageCanNameArriveBothWays(t *testing.T) {
+func TestManyFilesAndMoreTensorsThanAFrameCanNameArriveBothWays(t *testing.T) {
 	tensors := make([]safetensors.Tensor, 60_000)
 	for i := range tensors {
 		name := fmt.Sprintf("model.layers.%d.mlp.experts.%d.gate_proj.weight", i/128, i%128)

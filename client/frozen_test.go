@@ -11,6 +11,7 @@ import (
 	"p2pd/internal/proto"
 	"p2pd/internal/shm"
 	. "p2pd/internal/testbed"
+	"p2pd/internal/wire"
 )
 
 // freezeOnMap plays a daemon up to the point where it has mapped a receive's memory, and then answers no more.
@@ -26,8 +27,8 @@ func freezeOnMap(listener *net.UnixListener, size int64, mapped chan<- []byte) {
 	frames := proto.Scanner{Read: func(p []byte) (int, error) { return conn.ReadFiles(p, make([]byte, 64), &files) }}
 	answers := map[proto.Kind][]byte{
 		proto.KindHello: proto.Welcome{Version: proto.MaxVersion, Regions: 1}.Append(nil),
-		proto.KindJoin:  proto.Done{Op: 1, Text: `{"nodes":["a"]}`}.Append(nil),
-		proto.KindRecv:  proto.Matched{Op: 2, Size: size, Meta: []byte(`{"tensors":[["","buffer","uint8",[65536],65536]]}`)}.Append(nil),
+		proto.KindJoin:  proto.Joined{Op: 1, Roster: proto.Roster{Nodes: []string{"a"}}}.Append(nil),
+		proto.KindRecv:  proto.Matched{Op: 2, Size: size, Meta: wire.Writer(nil).U8(0).Int(1).Text("").Text("").Text("uint8").Sizes([]int64{size}).I64(size)}.Append(nil),
 	}
 	for kind, _, err := frames.Next(); err == nil; kind, _, err = frames.Next() {
 		if _, _ = conn.Write(answers[kind]); kind == proto.KindMap {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"fmt"
 	"math"
 	"slices"
@@ -69,11 +68,8 @@ func (d *Daemon) join(ctx context.Context, what string, f proto.Join) (*Group, e
 	return op.joined, op.err
 }
 
-func (d *Daemon) formed(f proto.Join, result string) (*Group, error) {
-	record := proto.GroupRecord{Name: f.Name, Token: f.Token, Rank: f.Rank, Nonce: f.Nonce}
-	if err := json.Unmarshal([]byte(result), &record.JoinResult); err != nil {
-		return nil, err
-	}
+func (d *Daemon) formed(f proto.Join, roster proto.Roster) *Group {
+	record := proto.GroupRecord{Name: f.Name, Token: f.Token, Rank: f.Rank, Nonce: f.Nonce, Roster: roster}
 	g := &Group{
 		daemon: d, id: f.Op, name: f.Name, rank: f.Rank, nodes: record.Nodes, record: record,
 		sent: map[int]uint64{}, matched: map[int]uint64{}, gone: map[int]proto.Departure{},
@@ -81,7 +77,7 @@ func (d *Daemon) formed(f proto.Join, result string) (*Group, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.groups[g.id] = g
-	return g, nil
+	return g
 }
 
 // Name returns the group's name.
@@ -203,6 +199,11 @@ func (g *Group) send(ctx context.Context, op *operation, f proto.Send, sent desc
 	d := g.daemon
 	if err = cmp.Or(err, g.check(f.Dst, 0)); err == nil {
 		f.Meta, err = sent.encode()
+	}
+	if len(f.Meta) > proto.MaxShortDescription {
+		op.payload = prefixed{f.Meta, op.payload}
+		f.Size += int64(len(f.Meta))
+		f.Meta = longForm(len(f.Meta))
 	}
 	op.group = g
 	d.submit(ctx, op, func() (frame, error) {

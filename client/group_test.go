@@ -226,7 +226,6 @@ func TestBadArgumentsAreRefusedAndTheGroupGoesOn(t *testing.T) {
 	Fails(t, a.Send(ctx, 2, 0, client.Tensor{}), client.ErrInvalid, "ranks 0 to 1")
 	Fails(t, a.Send(ctx, 1, 0, client.Tensor{DType: "float32", Shape: []int64{3}, Data: make([]byte, 11)}), client.ErrInvalid, "11 bytes")
 	Fails(t, a.Send(ctx, 1, 0, client.Tensor{Name: "w"}, client.Tensor{Name: "w"}), client.ErrInvalid, `"w"`)
-	Fails(t, a.Send(ctx, 1, 0, client.Tensor{Name: strings.Repeat("w", 5<<20)}), client.ErrLimit, "4 MiB")
 	receiving := b.Irecv(ctx, 0, 0)
 	Must(t, a.Send(ctx, 1, 0))
 	if got := wait(t, receiving).Tensors; len(got) != 0 {

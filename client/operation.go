@@ -46,6 +46,7 @@ type operation struct {
 	// choose, for a receive, finds the memory for the message that has matched.
 	choose func(meta []byte, size int64) (payload, error)
 	source int
+	long   *gathering
 
 	disarm func()
 	frozen *awake.Timer // guarded by Daemon.mu
@@ -139,12 +140,8 @@ func (d *Daemon) done(op *operation, f proto.Done) {
 	case f.Code != proto.OK:
 		d.finish(op, errorFor(f.Code, f.Text))
 	default:
-		var err error
-		if join, joined := op.request.(proto.Join); joined {
-			op.joined, err = d.formed(join, f.Text)
-		}
 		op.result = f.Text
-		d.finish(op, err)
+		d.finish(op, nil)
 	}
 }
 
@@ -179,7 +176,11 @@ func (d *Daemon) finish(op *operation, err error) {
 func (d *Daemon) matched(op *operation, f proto.Matched) {
 	op.source, op.matched, op.group.matched[f.Src] = f.Src, true, max(op.group.matched[f.Src], f.Seq)
 	var err error
-	if op.payload, err = op.choose(f.Meta, f.Size); err == nil && f.Inline {
+	op.long, err = gatheringFor(f)
+	if err == nil && op.long == nil {
+		op.payload, err = op.choose(f.Meta, f.Size)
+	}
+	if err == nil && f.How == proto.DataInline {
 		if _, err = op.payload.WriteAt(f.Data, 0); err == nil {
 			d.deliver(op)
 			return
@@ -196,28 +197,6 @@ func (d *Daemon) matched(op *operation, f proto.Matched) {
 	if err != nil {
 		d.reject(op, err)
 	}
-}
-
-func (d *Daemon) stage(op *operation, f proto.Stage) {
-	if op.collective != nil {
-		d.stageCollective(op, f)
-		return
-	}
-	if op.own != nil {
-		return
-	}
-	use, move := proto.UseSendStaging, op.payload.ReadAt
-	if f.Drain {
-		use, move = proto.UseRecvStaging, op.payload.WriteAt
-	}
-	d.mu.Lock()
-	slot := d.staging[use].memory[f.Slot:][:f.Length]
-	d.mu.Unlock()
-	if _, err := move(slot, f.Offset); err != nil {
-		d.reject(op, err)
-		return
-	}
-	d.write(proto.Copied{Op: op.id, Ticket: f.Ticket})
 }
 
 func (d *Daemon) deliver(op *operation) {

@@ -70,6 +70,6 @@ func (s *Store) commitRequest(name string) (proto.StoreRequest, error) {
 	if len(encoded) > proto.MaxMetadata {
 		return r, &failure{ErrLimit, "the metadata takes more than 1 MiB: publish what is large as a tensor"}
 	}
-	r.Action, r.Metadata = proto.StoreCommitMetadata, encoded
+	r.Metadata = encoded
 	return r, nil
 }

@@ -6,7 +6,6 @@ package client
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -125,7 +124,7 @@ func (d *Daemon) takeUp(c *connection) error {
 	posted := map[*Group]uint64{} // the last collective
 	for _, g := range d.openGroups() {
 		g.left = g.left || closing // which spares the other ranks the wait for it
-		if d.writeLocked(nil, proto.Resume{Group: g.id, State: g.state()}); !g.left {
+		if d.writeLocked(nil, proto.Resume{Group: g.id, GroupRecord: g.state()}); !g.left {
 			posted[g] = g.record.Ended
 		}
 	}
@@ -157,9 +156,7 @@ func (d *Daemon) remap() {
 	for use, s := range d.staging {
 		d.writeLocked(s.file, proto.Map{Region: uint64(use), Size: proto.StagingSize, Use: use})
 	}
-	for _, w := range d.workAreas {
-		d.writeLocked(w.file, proto.Map{Region: w.region, Size: proto.WorkSize, Use: proto.UseWork})
-	}
+	d.remapWorkAreas()
 	for s := range d.regions {
 		s.forget(d)
 	}
@@ -172,7 +169,7 @@ func (d *Daemon) remap() {
 }
 
 // state needs Daemon.writing.
-func (g *Group) state() string {
+func (g *Group) state() proto.GroupRecord {
 	record := g.record
 	record.Gone, record.Left = slices.Collect(maps.Values(g.gone)), g.left
 	for rank := range g.nodes {
@@ -180,8 +177,7 @@ func (g *Group) state() string {
 			record.Peers = append(record.Peers, peer)
 		}
 	}
-	encoded, _ := json.Marshal(record) // it cannot fail
-	return string(encoded)
+	return record
 }
 
 func (d *Daemon) noteGone(f proto.Gone) {

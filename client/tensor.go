@@ -1,13 +1,13 @@
 package client
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
 
 	"p2pd/internal/dtype"
 	"p2pd/internal/proto"
+	"p2pd/internal/wire"
 )
 
 // Tensor is a dense array in row-major order. One without a name travels alone;
@@ -20,26 +20,28 @@ type Tensor struct {
 	Data  []byte
 }
 
-// description is what travels ahead of a message's bytes, as JSON.
+// description is what travels ahead of a message's bytes.
 type description struct {
-	Batch   bool    `json:"batch"`
-	Entries []entry `json:"tensors"`
+	Batch   bool
+	Entries []entry
 }
 
-// entry is a JSON array, which is short and quick for Python to make by the thousand.
+// The forms, of which one is a description's first byte.
+const (
+	formSingle = iota
+	formBatch
+	formLong // it stands for one that is part of the payload
+)
+
+// entry describes one tensor.
 type entry struct {
 	name, kind, dtype string
 	shape             []int64
 	size              int64
 }
 
-func (e entry) MarshalJSON() ([]byte, error) {
-	return json.Marshal([]any{e.name, e.kind, e.dtype, append([]int64{}, e.shape...), e.size})
-}
-
-func (e *entry) UnmarshalJSON(encoded []byte) error {
-	return json.Unmarshal(encoded, &[]any{&e.name, &e.kind, &e.dtype, &e.shape, &e.size})
-}
+// minEntrySize is what an entry takes with empty texts and no dimensions.
+const minEntrySize = 24
 
 func (e entry) String() string { return fmt.Sprintf("%s %v (%d bytes)", e.dtype, e.shape, e.size) }
 
@@ -75,18 +77,31 @@ func describe(tensors []Tensor) (description, error) {
 }
 
 func (d description) encode() ([]byte, error) {
-	meta, err := json.Marshal(d)
-	if len(meta) > proto.MaxMeta {
-		err = &failure{ErrLimit, fmt.Sprintf("the names and shapes of %d tensors take more than 4 MiB: send smaller batches", len(d.Entries))}
+	var form uint8 = formSingle
+	if d.Batch {
+		form = formBatch
 	}
-	return meta, err
+	w := wire.Writer(make([]byte, 0, 64)).U8(form).Int(len(d.Entries))
+	for _, e := range d.Entries {
+		w = w.Text(e.name).Text(e.kind).Text(e.dtype).Sizes(e.shape).I64(e.size)
+		if len(w) > proto.MaxDescription {
+			return nil, &failure{ErrLimit, fmt.Sprintf("the names and shapes of %d tensors take more than 1 GiB: send smaller batches", len(d.Entries))}
+		}
+	}
+	return w, nil
 }
 
 func parseDescription(meta []byte, size int64) (description, error) {
-	var d description
-	if err := json.Unmarshal(meta, &d); err != nil {
-		return d, fmt.Errorf("the message's description is malformed: %w", err)
+	r := wire.NewReader(meta)
+	form := r.U8()
+	d := description{Batch: form == formBatch, Entries: make([]entry, r.Count(minEntrySize))}
+	for i := range d.Entries {
+		d.Entries[i] = entry{r.Text(), r.Text(), r.Text(), r.Sizes(), r.I64()}
 	}
+	if r.Err() != nil || form > formBatch {
+		return d, errors.New("the message's description is malformed")
+	}
+
 	for _, e := range d.Entries {
 		if !dtype.Fits(e.dtype, e.shape, e.size) || e.size > size {
 			return d, fmt.Errorf("the message describes an impossible tensor, %v", e)
@@ -134,7 +149,8 @@ func (d description) fit(out []Tensor, own description, giver, taker string) ([]
 func (d description) allocate() []Tensor {
 	var tensors []Tensor
 	for _, e := range d.Entries {
-		tensors = append(tensors, Tensor{Name: e.name, DType: e.dtype, Shape: e.shape, Data: make([]byte, e.size)})
+		shape := append([]int64{}, e.shape...) // a scalar's is empty, and not nil
+		tensors = append(tensors, Tensor{Name: e.name, DType: e.dtype, Shape: shape, Data: make([]byte, e.size)})
 	}
 	return tensors
 }

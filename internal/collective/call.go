@@ -116,7 +116,7 @@ func (r *Rank) check(f proto.Collective) (*call, error) {
 
 	c.work = s.regions.Work(f.Work)
 	if c.work == nil {
-		return nil, fmt.Errorf("region %d is not a work area", f.Work)
+		return nil, fmt.Errorf("region %d has no work area at offset %d", f.Work.Region, f.Work.Offset)
 	}
 	var inErr, outErr error
 	c.in, inErr = s.regions.Locate(f.In, c.inSize, c.work)

@@ -194,14 +194,14 @@ func (c *client) ask(request func()) { c.world.later(c.rank, request) }
 
 func (*client) Flush() {}
 
-func (c *client) Stage(f proto.Stage) flow.Writer {
+func (c *client) Stage(id uint64, ticket int64, f proto.Copy) flow.Writer {
 	c.world.later(c, func() {
-		if o, slot := c.ops[f.Op], c.work[f.Slot:][:f.Length]; f.Drain {
+		if o, slot := c.ops[id], c.work[f.Slot:][:f.Length]; f.Drain {
 			copy(o.out[f.Offset:], slot)
 		} else {
 			copy(slot, o.in[f.Offset:])
 		}
-		c.ask(func() { c.rank.session.Copied(proto.Copied{Op: f.Op, Ticket: f.Ticket}) })
+		c.ask(func() { c.rank.session.Copied(proto.Copied{Op: id, Ticket: ticket}) })
 	})
 	return c
 }
@@ -233,7 +233,7 @@ func (c *client) post(call proto.Call, in []byte, outSize int) {
 		o.out = in
 	}
 	c.ops = append(c.ops, o)
-	f := proto.Collective{Op: id, Seq: id + 1, Call: call, Work: 1 << 32, Data: in}
+	f := proto.Collective{Op: id, Seq: id + 1, Call: call, Work: proto.Area{Region: 1 << 32}, Data: in}
 	if f.Held = c.world.random.IntN(3) == 0; f.Held {
 		f.Data = nil
 	}
@@ -281,7 +281,7 @@ func (w *world) checkNothingIsLeft() {
 		}
 	}
 	for _, c := range w.clients {
-		if work := c.regions.Work(1 << 32); work != nil && work.Free() != proto.WorkSize {
+		if work := c.regions.Work(proto.Area{Region: 1 << 32}); work != nil && work.Free() != proto.WorkSize {
 			w.t.Fatalf("a work area has only %d bytes free", work.Free())
 		}
 	}

@@ -79,12 +79,14 @@ func (s *Session) Owner(op uint64) *flow.Owner {
 	return c.rank.group.owner
 }
 
-// Copied says that the client has filled or drained a slot. It reports false if the operation is no collective.
+// Copied says that the client has filled or drained slots. It reports false if the operation is no collective.
 func (s *Session) Copied(f proto.Copied) bool {
 	return s.withCall(f.Op, func(c *call) {
-		t, owed := c.copies.Done(f.Ticket)
-		if owed {
+		for t := range c.copies.Done(f.Ticket) {
 			t.copied()
+			if c.run == nil {
+				break
+			}
 		}
 	})
 }

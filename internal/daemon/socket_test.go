@@ -50,7 +50,7 @@ func (c *rawClient) hello() *rawClient {
 }
 
 func (c *rawClient) join() *rawClient {
-	c.hello().write(proto.Join{Op: 1, Size: 1, Nonce: []byte(c.t.Name()[len(c.t.Name())-8:]), Name: c.t.Name()}).await(proto.KindDone)
+	c.hello().write(proto.Join{Op: 1, Size: 1, Nonce: []byte(c.t.Name()[len(c.t.Name())-8:]), Name: c.t.Name()}).await(proto.KindJoined)
 	return c
 }
 
@@ -149,7 +149,7 @@ func TestStagingIsUsedOnlyAsFarAsItsClientHasAllocatedIt(t *testing.T) {
 			c.write(proto.Accept{Op: 3, Place: staged})
 		case proto.KindStage:
 			f.Parse(&r)
-			c.write(proto.Copied{Op: f.Op, Ticket: f.Ticket})
+			c.write(proto.Copied{Op: f.Op, Ticket: f.Ticket + int64(len(f.Copies)) - 1})
 		}
 		arrived = kind == proto.KindArrived
 	}

@@ -192,17 +192,15 @@ func (r *Receiver) landed(index int64) {
 	}
 }
 
-// Copied says that the client has drained a slot.
+// Copied says that the client has drained the slots through a ticket.
 func (r *Receiver) Copied(ticket int64) {
-	index, owed := r.copies.Done(ticket)
-	if !owed {
-		return
+	for index := range r.copies.Done(ticket) {
+		slot := r.slots[index]
+		delete(r.slots, index)
+		r.undrained -= slot.size
+		r.pipe.undrainedBytes -= slot.size
+		r.pipe.free(slot)
 	}
-	slot := r.slots[index]
-	delete(r.slots, index)
-	r.undrained -= slot.size
-	r.pipe.undrainedBytes -= slot.size
-	r.pipe.free(slot)
 	r.pipe.resume()
 }
 

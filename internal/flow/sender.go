@@ -224,16 +224,14 @@ func (s *Sender) begin(index int64) bool {
 	return true
 }
 
-// Copied says that the client has filled a slot.
+// Copied says that the client has filled the slots through a ticket.
 func (s *Sender) Copied(ticket int64) {
-	index, owed := s.copies.Done(ticket)
-	if !owed {
-		return
-	}
-	spilled := s.spill(index)
-	s.put(index)
-	if spilled {
-		s.pipe.staging.retryStarved()
+	for index := range s.copies.Done(ticket) {
+		spilled := s.spill(index)
+		s.put(index)
+		if spilled {
+			s.pipe.staging.retryStarved()
+		}
 	}
 }
 

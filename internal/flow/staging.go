@@ -1,6 +1,9 @@
 package flow
 
 import (
+	"iter"
+
+	"p2pd/internal/fifo"
 	"p2pd/internal/proto"
 	"p2pd/internal/region"
 	"p2pd/internal/stripe"
@@ -10,6 +13,7 @@ import (
 type Slot struct {
 	Memory []byte
 
+	backing  stripe.Backing
 	pool     *region.Pool
 	at, size int64
 }
@@ -20,7 +24,8 @@ func TakeSlot(pool *region.Pool, size, length int64) (Slot, bool) {
 	if !found {
 		return Slot{}, false
 	}
-	return Slot{Memory: pool.Memory[at:][:length], pool: pool, at: at, size: size}, true
+	backing := stripe.Backing{File: pool.File, Offset: pool.FileOffset + at}
+	return Slot{Memory: pool.Memory[at:][:length], backing: backing, pool: pool, at: at, size: size}, true
 }
 
 // Staged reports whether the slot is part of a pool.
@@ -33,19 +38,13 @@ func (s Slot) Free() {
 	}
 }
 
-// Chunk returns the slot's bytes for Put. Those in a pool may be sent from its file, with no copy.
-func (s Slot) Chunk() stripe.Chunk {
-	chunk := stripe.Chunk{Data: s.Memory}
-	if s.pool != nil {
-		chunk.Backing = stripe.Backing{File: s.pool.File, Offset: s.at}
-	}
-	return chunk
-}
+// Chunk returns the slot's bytes for Put. Those in a pool or a bounce buffer may be sent from its file, with no copy.
+func (s Slot) Chunk() stripe.Chunk { return stripe.Chunk{Data: s.Memory, Backing: s.backing} }
 
 // Client copies between its tensors and the slots of its pools.
 type Client interface {
 	// Stage queues a request for one copy, and returns the writer that has it.
-	Stage(proto.Stage) Writer
+	Stage(op uint64, ticket int64, request proto.Copy) Writer
 }
 
 // Direction is which way a client copies.
@@ -62,33 +61,38 @@ type Copies[T any] struct {
 	Client Client
 	Op     uint64
 
-	last int64
-	owed map[int64]T // by ticket
+	last int64         // the newest ticket
+	owed fifo.Queue[T] // for the tickets that end with that one
 }
 
 // Ask has the client copy between a slot and an offset in the operation's tensor.
 func (c *Copies[T]) Ask(owner *Owner, way Direction, slot Slot, offset int64, waiter T) {
-	if c.owed == nil {
-		c.owed = map[int64]T{}
-	}
 	c.last++
-	c.owed[c.last] = waiter
-	request := proto.Stage{Op: c.Op, Ticket: c.last, Offset: offset, Length: int64(len(slot.Memory)), Slot: slot.at, Drain: bool(way)}
-	owner.FlushLater(c.Client.Stage(request))
+	c.owed.Push(waiter)
+	request := proto.Copy{Offset: offset, Length: int64(len(slot.Memory)), Slot: slot.at, Drain: bool(way)}
+	owner.FlushLater(c.Client.Stage(c.Op, c.last, request))
 }
 
-// Done takes the client's answer. It reports false for a repeat, or a copy that has been forgotten.
-func (c *Copies[T]) Done(ticket int64) (waiter T, owed bool) {
-	waiter, owed = c.owed[ticket]
-	delete(c.owed, ticket)
-	return waiter, owed
+// Done takes the client's answer, and yields what waits for each copy through the ticket, oldest first.
+// A copy that is asked for meanwhile stays owed, whatever ticket the client has named.
+func (c *Copies[T]) Done(ticket int64) iter.Seq[T] {
+	through := min(ticket, c.last)
+	return func(yield func(T) bool) {
+		for c.owed.Len() > 0 && c.oldest() <= through {
+			if !yield(c.owed.Pop()) {
+				return
+			}
+		}
+	}
 }
+
+func (c *Copies[T]) oldest() int64 { return c.last - int64(c.owed.Len()) + 1 }
 
 // Owed returns the number of copies that have not been answered.
-func (c *Copies[T]) Owed() int { return len(c.owed) }
+func (c *Copies[T]) Owed() int { return c.owed.Len() }
 
 // Forget stops waiting for all copies. Their slots may be used again, because a client copies in the order in which it is asked.
-func (c *Copies[T]) Forget() { clear(c.owed) }
+func (c *Copies[T]) Forget() { c.owed = fifo.Queue[T]{} }
 
 // Staging is one direction of a client's staging, which the pipes of that client share.
 type Staging struct {
@@ -121,7 +125,11 @@ func (s *share) slotFor(buffer region.Buffer, offset, length int64) (Slot, bool)
 	if buffer.Staged {
 		return s.take(length)
 	}
-	return Slot{Memory: buffer.Memory[offset:][:length]}, true
+	slot := Slot{Memory: buffer.Memory[offset:][:length]}
+	if buffer.File != nil {
+		slot.backing = stripe.Backing{File: buffer.File, Offset: buffer.FileOffset + offset}
+	}
+	return slot, true
 }
 
 // take gives a pipe one slot whenever there is one. It gives more only out of what is free beyond a quarter of the pool, and

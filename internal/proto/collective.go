@@ -23,9 +23,15 @@ type Collective struct {
 	// Sends and Receives are an all-to-all's sizes, by rank.
 	Sends, Receives []int64
 	In, Out         Place
-	Work            uint64
+	Work            Area
 	Held            bool
 	Data            []byte
+}
+
+// Area locates a work area: a whole region, or one area of a bank.
+type Area struct {
+	Region uint64
+	Offset int64
 }
 
 // Pull asks for an input that was held.
@@ -41,15 +47,6 @@ type Push struct {
 type Abstain struct {
 	Group, Seq uint64
 	Reason     string
-}
-
-// Stage asks the client to move Length bytes from Offset in an operation's input to Slot, or if Drain is set, from there
-// to Offset in its output. The slot is in a collective's work area, or in the staging of a message's direction.
-// The same bytes may be asked for again, under another Ticket.
-type Stage struct {
-	Op                           uint64
-	Ticket, Offset, Length, Slot int64
-	Drain                        bool
 }
 
 // Result completes a collective whose input was inline.
@@ -70,19 +67,11 @@ func ReadCall(r *wire.Reader) Call {
 
 func (f Collective) Append(to []byte) []byte {
 	w := f.Write(begin(to, KindCollective).U64(f.Op).U64(f.Group).U64(f.Seq)).Sizes(f.Sends).Sizes(f.Receives)
-	return finish(to, f.Out.append(f.In.append(w)).U64(f.Work).Bool(f.Held).Bytes(f.Data))
+	return finish(to, f.Out.append(f.In.append(w)).U64(f.Work.Region).I64(f.Work.Offset).Bool(f.Held).Bytes(f.Data))
 }
 
 func (f *Collective) Parse(r *wire.Reader) {
-	*f = Collective{r.U64(), r.U64(), r.U64(), ReadCall(r), r.Sizes(), r.Sizes(), parsePlace(r), parsePlace(r), r.U64(), r.Bool(), r.Bytes()}
-}
-
-func (f Stage) Append(to []byte) []byte {
-	return finish(to, begin(to, KindStage).U64(f.Op).I64(f.Ticket).I64(f.Offset).I64(f.Length).I64(f.Slot).Bool(f.Drain))
-}
-
-func (f *Stage) Parse(r *wire.Reader) {
-	*f = Stage{r.U64(), r.I64(), r.I64(), r.I64(), r.I64(), r.Bool()}
+	*f = Collective{r.U64(), r.U64(), r.U64(), ReadCall(r), r.Sizes(), r.Sizes(), parsePlace(r), parsePlace(r), Area{r.U64(), r.I64()}, r.Bool(), r.Bytes()}
 }
 
 func (f Result) Append(to []byte) []byte {

@@ -1,5 +1,5 @@
 // Package proto is the protocol between a client and its daemon, as docs/socket-protocol.md describes it.
-// python/src/p2pd/_wire.py is its twin, and testdata/socket-v2.json holds the two together.
+// The C library in native/ speaks it too, and testdata/socket-v2.json holds the two together.
 package proto
 
 import (
@@ -26,7 +26,11 @@ const (
 	MaxTiny = 512
 	// CollectiveBudget is InlineBudget for collectives, past which a client holds their inputs until they are pulled.
 	CollectiveBudget = 256 << 10
-	// MaxMeta bounds the description of a message: some 60,000 tensors in one batch.
+	// MaxShortDescription bounds the description of a message that rides in a frame. A longer one is part of the payload.
+	MaxShortDescription = 64 << 10
+	// MaxNamedDescription bounds the description that the daemon keeps for a receive which names its memory.
+	MaxNamedDescription = 4 << 10
+	// MaxMeta bounds a request or an answer that rides in a frame as JSON.
 	MaxMeta = 4 << 20
 	// MaxFrame is what follows a frame's length.
 	MaxFrame = MaxMeta + MaxInline + 1<<10
@@ -36,10 +40,16 @@ const (
 	MaxReason = 2 << 10
 	// StagingSize is the size of each direction's staging memory.
 	StagingSize = 48 << 20
+	// BounceSize is the size of a client's bounce buffer.
+	BounceSize = 16 << 20
 	// WorkSize is the size of a work area: the staging and scratch memory of one group's collectives.
 	WorkSize = 30 << 20
 	// MaxWorkAreas bounds a client's groups that have collectives in flight at once, but for small ones.
 	MaxWorkAreas = 16
+	// SmallWorkSize is the size of each area of a bank. Bank k has 2^k of them.
+	SmallWorkSize = WorkSize
+	// MaxBanks gives a client an area for each group that it may be in.
+	MaxBanks = 13
 	// MaxBlock keeps the sum of a collective's sizes over all ranks from overflowing.
 	MaxBlock = 1 << 48
 )
@@ -126,7 +136,7 @@ const (
 	KindFatal
 	KindDone
 	KindMatched
-	_
+	KindJoined
 	KindArrived
 	KindStage
 	KindResult

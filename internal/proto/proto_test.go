@@ -6,8 +6,10 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"maps"
 	"os"
 	"reflect"
+	"strings"
 	"testing"
 	"testing/iotest"
 
@@ -19,43 +21,51 @@ type frame interface {
 	Parse(*wire.Reader)
 }
 
-// examples are the frames of testdata/socket-v2.json, which the Python tests read too.
+// examples are the frames of testdata/socket-v2.json, which the C library's tests read too.
 var examples = map[string]frame{
-	"hello":       &Hello{Magic, 2, 2},
-	"map":         &Map{3, 1 << 33, UseRecvStaging},
-	"unmap":       &Unmap{3},
-	"join":        &Join{1, 2, 4, []byte("0123456789abcdef"), "jöb", "secret"},
-	"store":       &Store{9, "{}"},
-	"move":        &Move{9, 8, 3, 1 << 33, 4096, 8192},
-	"release":     &Release{8},
-	"leave":       &Leave{1},
-	"send inline": &Send{5, 1, 3, -7, 9, 4, Place{}, []byte("meta"), []byte("data")},
-	"send shared": &Send{5, 1, 3, 7, 9, 1 << 33, Place{Shared, 3, 4096}, []byte("meta"), nil},
-	"recv":        &Recv{6, 1, AnySource, 7},
-	"accept":      &Accept{6, Place{Where: Staged}},
-	"copied":      &Copied{6, 1 << 32},
-	"delivered":   &Delivered{6},
-	"cancel":      &Cancel{6, Mismatch, "why"},
-	"status":      &Status{8, "jöb"},
-	"bench":       &Bench{9, 3000, "b"},
-	"meet":        &Meet{9, "b", "10.0.0.2:7461 [fd00::2]:7461"},
-	"profile":     &Profile{9, `{"action":"stop"}`},
-	"collective":  &Collective{7, 1, 2, Call{4, 1, 3, "int8", 1, 0, []int64{1, 2}}, []int64{3}, []int64{4}, Place{Where: Staged}, Place{Shared, 3, 4096}, 9, true, []byte("data")},
-	"doctor":      &Doctor{9},
-	"pull":        &Pull{7},
-	"push":        &Push{7, []byte("data")},
-	"abstain":     &Abstain{1, 2, "why"},
-	"stage":       &Stage{7, 2, 1 << 32, 1 << 19, 4096, true},
-	"result":      &Result{7, []byte("data")},
-	"welcome":     &Welcome{1, "a", 1000, 30000},
-	"resume":      &Resume{1, "{}"},
-	"observe":     &Observe{true},
-	"gone":        &Gone{1, Departure{2, true, "why", true}},
-	"parting":     &Parting{120000, []int64{1, 5}, []int64{7}},
-	"fatal":       &Fatal{"why"},
-	"done":        &Done{5, PeerLost, "why"},
-	"matched":     &Matched{6, 2, 9, 4, true, []byte("meta"), []byte("data")},
-	"arrived":     &Arrived{6},
+	"hello":           &Hello{Magic, 2, 2},
+	"map":             &Map{3, 1 << 33, UseRecvStaging},
+	"unmap":           &Unmap{3},
+	"join":            &Join{1, 2, 4, []byte("0123456789abcdef"), "jöb", "secret"},
+	"store":           &Store{9, "{}"},
+	"move":            &Move{9, 8, 3, 1 << 33, 4096, 8192},
+	"release":         &Release{8},
+	"leave":           &Leave{1},
+	"send inline":     &Send{5, 1, 3, -7, 9, 4, Place{}, []byte("meta"), []byte("data")},
+	"send shared":     &Send{5, 1, 3, 7, 9, 1 << 33, Place{Shared, 3, 4096}, []byte("meta"), nil},
+	"recv":            &Recv{6, 1, AnySource, 7, 0, Place{}, nil},
+	"recv named":      &Recv{6, 1, 2, 7, 1 << 33, Place{Shared, 3, 4096}, []byte("meta")},
+	"map bounce":      &Map{4, BounceSize, UseBounce},
+	"joined":          &Joined{1, Roster{1 << 40, 2, []string{"a", "bö"}}},
+	"matched accept":  &Matched{6, 2, 9, 1 << 33, AwaitsAccept, []byte("meta"), nil},
+	"matched started": &Matched{6, 2, 9, 1 << 33, Started, nil, nil},
+	"accept":          &Accept{6, Place{Where: Staged}},
+	"copied":          &Copied{6, 1 << 32},
+	"delivered":       &Delivered{6},
+	"cancel":          &Cancel{6, Mismatch, "why"},
+	"status":          &Status{8, "jöb"},
+	"bench":           &Bench{9, 3000, "b"},
+	"meet":            &Meet{9, "b", "10.0.0.2:7461 [fd00::2]:7461"},
+	"profile":         &Profile{9, `{"action":"stop"}`},
+	"collective":      &Collective{7, 1, 2, Call{4, 1, 3, "int8", 1, 0, []int64{1, 2}}, []int64{3}, []int64{4}, Place{Where: Staged}, Place{Shared, 3, 4096}, Area{9, 1 << 33}, true, []byte("data")},
+	"doctor":          &Doctor{9},
+	"pull":            &Pull{7},
+	"push":            &Push{7, []byte("data")},
+	"abstain":         &Abstain{1, 2, "why"},
+	"stage":           &Stage{7, 2, []Copy{{1 << 32, 1 << 19, 4096, true}, {0, 100, 1 << 20, false}}},
+	"result":          &Result{7, []byte("data")},
+	"welcome":         &Welcome{1, "a", 1000, 30000},
+	"observe":         &Observe{true},
+	"gone":            &Gone{1, Departure{2, true, "why", true}},
+	"parting":         &Parting{120000, []int64{1, 5}, []int64{7}},
+	"fatal":           &Fatal{"why"},
+	"done":            &Done{5, PeerLost, "why"},
+	"matched":         &Matched{6, 2, 9, 4, DataInline, []byte("meta"), []byte("data")},
+	"arrived":         &Arrived{6},
+	"resume": &Resume{1, GroupRecord{
+		"jöb", "secret", 1, []byte("0123456789abcdef"), Roster{1 << 40, 2, []string{"a", "bö"}}, 3, 4, true,
+		[]PeerRecord{{0, 6, 7}}, []Departure{{0, true, "why", false}},
+	}},
 }
 
 func blank(like frame) frame { return reflect.New(reflect.TypeOf(like).Elem()).Interface().(frame) }
@@ -63,7 +73,9 @@ func blank(like frame) frame { return reflect.New(reflect.TypeOf(like).Elem()).I
 func TestFramesMatchTheSharedVectors(t *testing.T) {
 	var vectors map[string]string
 	text, err := os.ReadFile("../../testdata/socket-v2.json")
-	if err = errors.Join(err, json.Unmarshal(text, &vectors)); err != nil || len(vectors) != len(examples) {
+	err = errors.Join(err, json.Unmarshal(text, &vectors))
+	maps.DeleteFunc(vectors, func(name, _ string) bool { return strings.HasPrefix(name, "description ") }) // only clients read those
+	if err != nil || len(vectors) != len(examples) {
 		t.Fatalf("%d vectors: %v", len(vectors), err)
 	}
 	for name, want := range examples {

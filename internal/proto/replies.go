@@ -15,20 +15,42 @@ type Welcome struct {
 type Fatal struct{ Reason string }
 
 // Done ends an operation; the daemon has let go of its memory.
-// Text is the cause of a failure, or the JSON result of Join, Status or Bench.
+// Text is the cause of a failure, or the JSON result of a question such as Status.
 type Done struct {
 	Op   uint64
 	Code Code
 	Text string
 }
 
-// Matched pairs a receive with a message. If Inline is set, Data is all of it.
+// Joined ends a Join that has succeeded.
+type Joined struct {
+	Op uint64
+	Roster
+}
+
+// Roster is a group as it has formed.
+type Roster struct {
+	Epoch, Attempt uint64
+	Nodes          []string // by rank
+}
+
+// How is the way in which the bytes of a matched message come.
+type How uint8
+
+// The ways.
+const (
+	AwaitsAccept How = iota // the client must say where they go
+	DataInline              // they are in the frame
+	Started                 // they are on their way to the memory that the receive named
+)
+
+// Matched pairs a receive with a message. Meta is empty if that has Started, since it is the receive's own.
 type Matched struct {
 	Op         uint64
 	Src        int
 	Seq        uint64
 	Size       int64
-	Inline     bool
+	How        How
 	Meta, Data []byte
 }
 
@@ -51,12 +73,34 @@ func (f Done) Append(to []byte) []byte {
 
 func (f *Done) Parse(r *wire.Reader) { *f = Done{r.U64(), Code(r.U8()), r.Text()} }
 
+func (f Joined) Append(to []byte) []byte {
+	return finish(to, f.write(begin(to, KindJoined).U64(f.Op)))
+}
+
+func (f *Joined) Parse(r *wire.Reader) { *f = Joined{r.U64(), parseRoster(r)} }
+
+func (roster Roster) write(w wire.Writer) wire.Writer {
+	w = w.U64(roster.Epoch).U64(roster.Attempt).Int(len(roster.Nodes))
+	for _, node := range roster.Nodes {
+		w = w.Text(node)
+	}
+	return w
+}
+
+func parseRoster(r *wire.Reader) Roster {
+	roster := Roster{Epoch: r.U64(), Attempt: r.U64()}
+	for range r.Count(lengthSize) {
+		roster.Nodes = append(roster.Nodes, r.Text())
+	}
+	return roster
+}
+
 func (f Matched) Append(to []byte) []byte {
-	return finish(to, begin(to, KindMatched).U64(f.Op).Int(f.Src).U64(f.Seq).I64(f.Size).Bool(f.Inline).Bytes(f.Meta).Bytes(f.Data))
+	return finish(to, begin(to, KindMatched).U64(f.Op).Int(f.Src).U64(f.Seq).I64(f.Size).U8(uint8(f.How)).Bytes(f.Meta).Bytes(f.Data))
 }
 
 func (f *Matched) Parse(r *wire.Reader) {
-	*f = Matched{r.U64(), r.Int(), r.U64(), r.I64(), r.Bool(), r.Bytes(), r.Bytes()}
+	*f = Matched{r.U64(), r.Int(), r.U64(), r.I64(), How(r.U8()), r.Bytes(), r.Bytes()}
 }
 
 func (f Arrived) Append(to []byte) []byte { return finish(to, begin(to, KindArrived).U64(f.Op)) }

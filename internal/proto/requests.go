@@ -17,6 +17,8 @@ const (
 	UseSendStaging
 	UseRecvStaging
 	UseWork
+	UseBounce // the client copies whole payloads into it and out of it, unasked
+	UseBank   // small work areas, end to end
 )
 
 // Map shares the memfd that comes with it.
@@ -69,22 +71,20 @@ type Send struct {
 }
 
 // Recv asks for the next message from Src with Tag.
+// Unless Place is Inline, it names the memory for a message of exactly this Size and Meta, which then needs no Accept.
 type Recv struct {
 	Op, Group uint64
 	Src       int
 	Tag       int64
+	Size      int64
+	Place     Place
+	Meta      []byte
 }
 
 // Accept answers Matched with where the bytes should go.
 type Accept struct {
 	Op    uint64
 	Place Place
-}
-
-// Copied answers Stage.
-type Copied struct {
-	Op     uint64
-	Ticket int64
 }
 
 // Delivered says that the receiving client has every byte. It completes both the receive and the send.
@@ -161,22 +161,19 @@ func (f *Send) Parse(r *wire.Reader) {
 }
 
 func (f Recv) Append(to []byte) []byte {
-	return finish(to, begin(to, KindRecv).U64(f.Op).U64(f.Group).Int(f.Src).I64(f.Tag))
+	w := begin(to, KindRecv).U64(f.Op).U64(f.Group).Int(f.Src).I64(f.Tag).I64(f.Size)
+	return finish(to, f.Place.append(w).Bytes(f.Meta))
 }
 
-func (f *Recv) Parse(r *wire.Reader) { *f = Recv{r.U64(), r.U64(), r.Int(), r.I64()} }
+func (f *Recv) Parse(r *wire.Reader) {
+	*f = Recv{r.U64(), r.U64(), r.Int(), r.I64(), r.I64(), parsePlace(r), r.Bytes()}
+}
 
 func (f Accept) Append(to []byte) []byte {
 	return finish(to, f.Place.append(begin(to, KindAccept).U64(f.Op)))
 }
 
 func (f *Accept) Parse(r *wire.Reader) { *f = Accept{r.U64(), parsePlace(r)} }
-
-func (f Copied) Append(to []byte) []byte {
-	return finish(to, begin(to, KindCopied).U64(f.Op).I64(f.Ticket))
-}
-
-func (f *Copied) Parse(r *wire.Reader) { *f = Copied{r.U64(), r.I64()} }
 
 func (f Delivered) Append(to []byte) []byte { return finish(to, begin(to, KindDelivered).U64(f.Op)) }
 

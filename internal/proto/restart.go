@@ -2,46 +2,46 @@ package proto
 
 import "p2pd/internal/wire"
 
-// Resume takes up, on a new connection, the group that had the given number on the last. State is a GroupRecord as JSON.
+// Resume takes up, on a new connection, the group that had the given number on the last.
 // It has no answer. The client then posts again, in order, what has not ended.
 type Resume struct {
 	Group uint64
-	State string
+	GroupRecord
 }
 
 // GroupRecord is all that a client must remember of a rank for it to outlive the daemon.
 type GroupRecord struct {
-	JoinResult
-	Name  string `json:"name"`
-	Token string `json:"token"`
-	Rank  int    `json:"rank"`
-	Nonce []byte `json:"nonce"`
+	Name, Token string
+	Rank        int
+	Nonce       []byte
+	Roster
 
 	// Ended is the number up to which the daemon had ended all collectives. Written is the last that may have given output.
-	Ended   uint64       `json:"ended"`
-	Written uint64       `json:"written"`
-	Peers   []PeerRecord `json:"peers"`
-	Gone    []Departure  `json:"gone"`
+	Ended, Written uint64
 	// Left says that the client has closed the group, which no daemon has confirmed.
-	Left bool `json:"left,omitempty"`
+	Left  bool
+	Peers []PeerRecord
+	Gone  []Departure
 }
 
 // PeerRecord is the number of the last message that was matched from a rank, and of the last that a daemon which
 // crashed may have offered to it.
 type PeerRecord struct {
-	Rank     int    `json:"rank"`
-	Matched  uint64 `json:"matched"`
-	Doubtful uint64 `json:"doubtful"`
+	Rank              int
+	Matched, Doubtful uint64
 }
 
 // Departure is a rank that is no more. The Cause completes a sentence that starts with that rank.
 type Departure struct {
-	Rank    int    `json:"rank"`
-	Orderly bool   `json:"orderly"`
-	Cause   string `json:"cause"`
+	Rank    int
+	Orderly bool
+	Cause   string
 	// Cut, which is between a client and its daemon alone, says that the rank is there but that messages with it have been cut off.
-	Cut bool `json:"cut,omitempty"`
+	Cut bool
 }
+
+// These are the fewest bytes that an item of a record's lists takes.
+const peerRecordSize, departureSize = 20, 10
 
 // Gone tells a client of a departure from one of its groups, for its record. With OwnRank, it confirms a Leave.
 type Gone struct {
@@ -60,18 +60,45 @@ type Parting struct {
 }
 
 func (f Resume) Append(to []byte) []byte {
-	return finish(to, begin(to, KindResume).U64(f.Group).Text(f.State))
+	w := begin(to, KindResume).U64(f.Group).Text(f.Name).Text(f.Token).Int(f.Rank).Bytes(f.Nonce)
+	w = f.write(w).U64(f.Ended).U64(f.Written).Bool(f.Left)
+
+	w = w.Int(len(f.Peers))
+	for _, peer := range f.Peers {
+		w = w.Int(peer.Rank).U64(peer.Matched).U64(peer.Doubtful)
+	}
+	w = w.Int(len(f.Gone))
+	for _, gone := range f.Gone {
+		w = gone.write(w)
+	}
+	return finish(to, w)
 }
 
-func (f *Resume) Parse(r *wire.Reader) { *f = Resume{r.U64(), r.Text()} }
-
-func (f Gone) Append(to []byte) []byte {
-	return finish(to, begin(to, KindGone).U64(f.Group).Int(f.Rank).Bool(f.Orderly).Text(f.Cause).Bool(f.Cut))
+func (f *Resume) Parse(r *wire.Reader) {
+	f.Group = r.U64()
+	f.GroupRecord = GroupRecord{
+		Name: r.Text(), Token: r.Text(), Rank: r.Int(), Nonce: r.Bytes(), Roster: parseRoster(r),
+		Ended: r.U64(), Written: r.U64(), Left: r.Bool(),
+	}
+	for range r.Count(peerRecordSize) {
+		f.Peers = append(f.Peers, PeerRecord{r.Int(), r.U64(), r.U64()})
+	}
+	for range r.Count(departureSize) {
+		f.Gone = append(f.Gone, parseDeparture(r))
+	}
 }
 
-func (f *Gone) Parse(r *wire.Reader) {
-	*f = Gone{r.U64(), Departure{r.Int(), r.Bool(), r.Text(), r.Bool()}}
+func (d Departure) write(w wire.Writer) wire.Writer {
+	return w.Int(d.Rank).Bool(d.Orderly).Text(d.Cause).Bool(d.Cut)
 }
+
+func parseDeparture(r *wire.Reader) Departure {
+	return Departure{r.Int(), r.Bool(), r.Text(), r.Bool()}
+}
+
+func (f Gone) Append(to []byte) []byte { return finish(to, f.write(begin(to, KindGone).U64(f.Group))) }
+
+func (f *Gone) Parse(r *wire.Reader) { *f = Gone{r.U64(), parseDeparture(r)} }
 
 func (f Parting) Append(to []byte) []byte {
 	return finish(to, begin(to, KindParting).I64(f.WaitMilliseconds).Sizes(f.Unfinished).Sizes(f.Doubtful))

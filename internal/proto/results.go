@@ -5,13 +5,6 @@ import (
 	"time"
 )
 
-// JoinResult is the JSON result of Join.
-type JoinResult struct {
-	Epoch   uint64   `json:"epoch"`
-	Attempt uint64   `json:"attempt"`
-	Nodes   []string `json:"nodes"` // by rank
-}
-
 // StatusResult is the JSON result of Status.
 type StatusResult struct {
 	Node    string `json:"node"`

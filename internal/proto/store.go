@@ -22,7 +22,7 @@ type Store struct {
 	Request string
 }
 
-// Move copies Length bytes between Slot in a work area and Offset in a handle's bytes: into a draft or an upload, in order, or out of an open version.
+// Move copies Length bytes between Slot, which counts from the start of a work area or a bank, and Offset in a handle's bytes: into a draft or an upload, in order, or out of an open version.
 // It is Aborted if the handle is from before the daemon's restart.
 type Move struct {
 	Op, Handle, Region   uint64
@@ -56,9 +56,6 @@ const (
 	StoreList   = "list"   // Inventory
 	StoreDelete = "delete" // Inventory, of what was deleted
 
-	// StoreCommitMetadata is StoreCommit with Metadata. It has its own name so that a daemon which would drop that refuses it.
-	StoreCommitMetadata = "commit-with-metadata"
-
 	// A request above MaxMeta is moved into an upload, which StoreUploaded then carries out and releases.
 	StoreUpload   = "upload"   // null
 	StoreUploaded = "uploaded" // that of the uploaded request; Aborted if the upload is gone
@@ -87,8 +84,6 @@ type StoreRequest struct {
 	Files bool     `json:"files,omitempty"`
 	// Peek opens a version with no entries and no bytes, so that none cross the network.
 	Peek bool `json:"peek,omitempty"`
-	// Long says that the client can read an answer that is given as Opened.Long.
-	Long bool `json:"long,omitempty"`
 
 	// Size is that of an upload, and Upload the handle of one that has been written.
 	Size   int64  `json:"size,omitempty"`

@@ -14,6 +14,8 @@ type Pool struct {
 	Memory []byte
 	// File, if set, is what Memory is mapped from, so that links can send from it with no copy.
 	File *os.File
+	// FileOffset is where Memory starts in File.
+	FileOffset int64
 
 	// mu guards what follows, since a work area passes from one group to the next.
 	mu    sync.Mutex

@@ -1,7 +1,6 @@
 package session
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"strings"
@@ -37,7 +36,7 @@ type member struct {
 
 	dataPath               // once placed
 	stream   *trace.Stream // likewise
-	result   proto.JoinResult
+	roster   proto.Roster
 	formed   bool
 }
 
@@ -82,12 +81,7 @@ func (s *session) join(f proto.Join) error {
 
 // resume gives a client back a rank that it had with this node's last daemon. If it cannot, the rank's operations say why.
 func (s *session) resume(f proto.Resume) error {
-	var record proto.GroupRecord
-	err := json.Unmarshal([]byte(f.State), &record)
-	if err != nil {
-		return fmt.Errorf("the record of a group is malformed: %w", err)
-	}
-
+	record := f.GroupRecord
 	s.server.control.Lock()
 	defer s.server.control.Unlock()
 	if s.members[f.Group] != nil || len(s.members)+len(s.unresumed) >= maxGroups {
@@ -102,6 +96,7 @@ func (s *session) resume(f proto.Resume) error {
 	}
 	m := &member{session: s, op: f.Group, record: &record, formed: true}
 	m.claim = rendezvous.Claim{Group: record.Name, Token: record.Token, Rank: record.Rank, Size: len(record.Nodes), Nonce: string(record.Nonce), At: time.Now()}
+	var err error
 	m.claimed, err = s.server.groups.Resume(awake.Now(), m.claim, remembered, m)
 	m.record = nil
 	if err == nil {
@@ -147,7 +142,7 @@ func (s *session) cancelJoin(f proto.Cancel) bool {
 
 func (m *member) Placed(epoch uint64, nodes []string) rendezvous.DataPath {
 	s := m.session
-	m.result = proto.JoinResult{Epoch: epoch, Nodes: nodes}
+	m.roster = proto.Roster{Epoch: epoch, Nodes: nodes}
 	m.stream = s.server.config.Observer.Tracker.Open(trace.Track{Group: m.claim.Group, Epoch: epoch, Rank: m.claim.Rank, Size: len(nodes), Client: s.number})
 	s.timeouts.Watch(m.stream)
 
@@ -202,10 +197,10 @@ func (m *member) closeDataPath(reason, farewell string) {
 
 func (m *member) Formed(attempt uint64) {
 	m.formed = true
-	m.result.Attempt = attempt
+	m.roster.Attempt = attempt
 	m.session.server.config.Observer.Count("join", proto.OK, 0)
 	m.publish()
-	tell(m.session, answer(m.op, m.result, nil))
+	tell(m.session, proto.Joined{Op: m.op, Roster: m.roster})
 }
 
 func (m *member) Refused(reason string) { m.fail(proto.Refused, reason) }

@@ -10,11 +10,26 @@ import (
 	"p2pd/internal/shm"
 )
 
-// staging is one direction's memfd, which the client allocates as it needs more. The session's goroutine owns it.
-type staging struct {
+// growing is a memfd that the client allocates as it needs more: staging, or the bounce buffer. The session's goroutine owns it.
+type growing struct {
 	file      *os.File
 	memory    []byte
 	allocated int64
+}
+
+// follow takes up what the client has allocated since the last call, and returns all that it has.
+func (g *growing) follow() int64 {
+	size := int64(len(g.memory))
+	if g.allocated == size {
+		return size
+	}
+	allocated, err := shm.Allocated(g.file)
+	allocated = min(allocated, size)
+	if err == nil && allocated > g.allocated {
+		shm.Populate(g.memory[g.allocated:allocated])
+		g.allocated = allocated
+	}
+	return g.allocated
 }
 
 func (s *session) mapRegion(f proto.Map) error {
@@ -22,7 +37,7 @@ func (s *session) mapRegion(f proto.Map) error {
 	if file == nil {
 		return errors.New("a region came without its descriptor")
 	}
-	grows := f.Use == proto.UseSendStaging || f.Use == proto.UseRecvStaging
+	grows := f.Use == proto.UseSendStaging || f.Use == proto.UseRecvStaging || f.Use == proto.UseBounce
 	mapFile := shm.Map
 	if grows {
 		mapFile = shm.MapGrowing
@@ -33,7 +48,7 @@ func (s *session) mapRegion(f proto.Map) error {
 		return err
 	}
 
-	// Links may send from the file of a pool, but never from a client's own tensor.
+	// Links may send from the file of a pool or of the bounce buffer, but never from a client's own tensor.
 	if f.Use == proto.UseTensors {
 		file.Close()
 		file = nil
@@ -46,27 +61,19 @@ func (s *session) mapRegion(f proto.Map) error {
 		return err
 	}
 	if grows {
-		s.staging[f.Use] = &staging{file: file, memory: memory, allocated: -1}
+		s.growing[f.Use] = &growing{file: file, memory: memory}
 	}
 	return nil
 }
 
 // followStaging takes up what the client has allocated, before an operation that will use it.
-func (s *session) followStaging(place proto.Place, use proto.Use) error {
-	area := s.staging[use]
-	if place.Where != proto.Staged || area == nil || area.allocated == int64(len(area.memory)) {
-		return nil
+func (s *session) followStaging(place proto.Place, use proto.Use) {
+	if place.Where == proto.Staged && s.growing[use] != nil {
+		s.regions.Staging(use).Limit(s.growing[use].follow())
 	}
-	allocated, err := shm.Allocated(area.file)
-	allocated = min(allocated, int64(len(area.memory)))
-	if err != nil || allocated <= area.allocated {
-		return err
-	}
-	shm.Populate(area.memory[max(0, area.allocated):allocated])
-	area.allocated = allocated
-	s.regions.Staging(use).Limit(allocated)
-	return nil
 }
+
+func (s *session) followBounce() int64 { return s.growing[proto.UseBounce].follow() }
 
 func (s *session) unmapRegion(f proto.Unmap) error {
 	memory, err := s.regions.Unmap(f)

@@ -40,8 +40,8 @@ func (m *member) snapshot() observe.Rank {
 	}
 	if m.formed {
 		r.Stream = m.stream
-		r.Epoch = m.result.Epoch
-		r.Nodes = m.result.Nodes
+		r.Epoch = m.roster.Epoch
+		r.Nodes = m.roster.Nodes
 		r.Collectives = m.collectives.Called()
 		r.OwesSince = time.Duration(m.session.owesSince.Load())
 	}

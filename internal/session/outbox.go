@@ -38,23 +38,46 @@ type outbox struct {
 	// mu guards what follows. It is a leaf, and is not held across a write.
 	mu      sync.Mutex
 	queued  []byte
-	spare   []byte // the buffer that was written last
-	writing bool   // some goroutine is, and will also write what is queued meanwhile
-	sealed  bool   // no more frames are taken
+	stages  proto.StageMerger // of queued
+	spare   []byte            // the buffer that was written last
+	writing bool              // some goroutine is, and will also write what is queued meanwhile
+	sealed  bool              // no more frames are taken
 	writers sync.WaitGroup
 }
 
-func (o *outbox) Matched(f proto.Matched) { demand(o, f) }
 func (o *outbox) Arrived(f proto.Arrived) { demand(o, f) }
 func (o *outbox) Pull(f proto.Pull)       { demand(o, f) }
 func (o *outbox) Result(f proto.Result)   { queue(o, f) }
 
+func (o *outbox) Matched(f proto.Matched) {
+	if f.How != proto.Started {
+		o.expectAnswer()
+	}
+	queue(o, f)
+}
+
+// Stage implements flow.Client.
+func (s *session) Stage(op uint64, ticket int64, request proto.Copy) flow.Writer {
+	o := s.outbox
+	o.expectAnswer()
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.hasRoom() {
+		o.queued = o.stages.Append(o.queued, op, ticket, request)
+	}
+	return s
+}
+
 // demand queues a frame that the client must answer.
 func demand[F frame](o *outbox, f F) {
+	o.expectAnswer()
+	queue(o, f)
+}
+
+func (o *outbox) expectAnswer() {
 	if o.owesSince.Load() == 0 {
 		o.owesSince.Store(int64(o.now()))
 	}
-	queue(o, f)
 }
 
 func (o *outbox) noteAnswer() { o.owesSince.Store(0) }
@@ -62,13 +85,18 @@ func (o *outbox) noteAnswer() { o.owesSince.Store(0) }
 func queue[F frame](o *outbox, f F) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
+	if o.hasRoom() {
+		o.queued = f.Append(o.queued)
+	}
+}
+
+// hasRoom reports whether a frame may be queued, and drops a client that never reads. It needs mu.
+func (o *outbox) hasRoom() bool {
 	if len(o.queued) > maxUnread && !o.sealed {
 		o.broken(errNeverReads)
 		o.abandon()
 	}
-	if !o.sealed {
-		o.queued = f.Append(o.queued)
-	}
+	return !o.sealed
 }
 
 // queueLast queues a frame that no other may follow.
@@ -141,6 +169,7 @@ func (o *outbox) nextBatch(written []byte, err error) []byte {
 func (o *outbox) takeQueued() []byte {
 	batch := o.queued
 	o.queued, o.spare = o.spare[:0], nil
+	o.stages = proto.StageMerger{}
 	return batch
 }
 
@@ -155,10 +184,4 @@ func (o *outbox) closeOutbox(socket net.Conn) {
 	_ = socket.SetWriteDeadline(time.Now().Add(partingTimeout)) // it fails only if the socket is closed, which ends a write too
 	o.Flush()
 	o.writers.Wait()
-}
-
-// Stage implements flow.Client.
-func (s *session) Stage(f proto.Stage) flow.Writer {
-	demand(s.outbox, f)
-	return s
 }

@@ -117,9 +117,7 @@ func (s *session) send(f proto.Send) error {
 	if !formed {
 		return nil
 	}
-	if err := s.followStaging(f.Place, proto.UseSendStaging); err != nil {
-		return err
-	}
+	s.followStaging(f.Place, proto.UseSendStaging)
 	s.cork(s.transfers.Owner())
 	return path.messages.Send(f)
 }
@@ -129,14 +127,13 @@ func (s *session) recv(f proto.Recv) error {
 	if !formed {
 		return nil
 	}
+	s.followStaging(f.Place, proto.UseRecvStaging)
 	s.cork(s.transfers.Owner())
 	return path.messages.Recv(f)
 }
 
 func (s *session) accept(f proto.Accept) error {
-	if err := s.followStaging(f.Place, proto.UseRecvStaging); err != nil {
-		return err
-	}
+	s.followStaging(f.Place, proto.UseRecvStaging)
 	s.cork(s.transfers.Owner())
 	return s.transfers.Accept(f)
 }
@@ -236,11 +233,11 @@ func (s *session) useStore(f proto.Store) error {
 
 // move is short, so nothing cancels it.
 func (s *session) move(f proto.Move) error {
-	work := s.regions.Work(f.Region)
-	if work == nil || f.Slot < 0 || f.Length <= 0 || f.Length > int64(len(work.Memory))-f.Slot {
+	work := s.regions.WorkMemory(f.Region)
+	if f.Slot < 0 || f.Length <= 0 || f.Length > int64(len(work))-f.Slot {
 		return fmt.Errorf("%d bytes at offset %d are outside work area %d", f.Length, f.Slot, f.Region)
 	}
-	done, err := s.weights.Move(f, work.Memory[f.Slot:][:f.Length])
+	done, err := s.weights.Move(f, work[f.Slot:][:f.Length])
 	if err == nil {
 		s.deliver(done)
 	}

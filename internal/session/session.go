@@ -66,8 +66,8 @@ type session struct {
 	frames    proto.Scanner
 	ancillary []byte
 	files     []*os.File // passed, and not yet used
-	backings  []*os.File // the memfds of staging and work areas
-	staging   [proto.UseWork]*staging
+	backings  []*os.File // the memfds of all regions but those of tensors
+	growing   [proto.UseBounce + 1]*growing
 	regions   *region.Table
 	corked    []*flow.Owner
 	unresumed map[uint64]string // groups that could not be taken up again, and why
@@ -90,6 +90,7 @@ func newSession(server *Server, number uint64, socket *net.UnixConn, conn *fdio.
 	observer := server.config.Observer
 	s.ctx, s.hangUp = context.WithCancel(context.Background())
 	s.frames.Read = s.read
+	s.regions.BounceAllocated = s.followBounce
 	s.outbox = &outbox{conn: conn, broken: s.interrupt, now: observer.Tracker.Now}
 	s.transfers = server.transfers.Attach(s, s.regions)
 	s.collectives = server.collectives.Attach(s, s.regions)

@@ -183,7 +183,7 @@ func (c *client) Matched(f proto.Matched) {
 				o.matched = send
 			}
 		}
-		if o.buffer = make([]byte, f.Size); f.Inline {
+		if o.buffer = make([]byte, f.Size); f.How == proto.DataInline {
 			copy(o.buffer, data)
 			c.deliver(o)
 			return
@@ -195,8 +195,8 @@ func (c *client) Matched(f proto.Matched) {
 
 func (*client) Flush() {}
 
-func (c *client) Stage(f proto.Stage) flow.Writer {
-	c.hear(f.Op, func(o *op) {
+func (c *client) Stage(id uint64, ticket int64, f proto.Copy) flow.Writer {
+	c.hear(id, func(o *op) {
 		switch {
 		case o.call != nil && f.Drain:
 			copy(o.call.out[f.Offset:], c.work[f.Slot:][:f.Length])
@@ -208,7 +208,7 @@ func (c *client) Stage(f proto.Stage) flow.Writer {
 			copy(c.staging[0][f.Slot:][:f.Length], o.buffer[f.Offset:])
 		}
 		c.ask(func() error {
-			copied := proto.Copied{Op: f.Op, Ticket: f.Ticket}
+			copied := proto.Copied{Op: id, Ticket: ticket}
 			if !c.calls.Copied(copied) {
 				c.session.Copied(copied)
 			}

@@ -104,7 +104,7 @@ func (c *client) postCollective(o *op) {
 	o.client, o.id = c, uint64(len(c.ops))
 	c.ops = append(c.ops, o)
 	c.called++
-	f := proto.Collective{Op: o.id, Seq: c.called, Call: o.call.Call, Sends: o.call.sizes, Receives: o.call.sizes, Work: workRegion}
+	f := proto.Collective{Op: o.id, Seq: c.called, Call: o.call.Call, Sends: o.call.sizes, Receives: o.call.sizes, Work: proto.Area{Region: workRegion}}
 	if o.isInline() {
 		f.Held = c.world.oneIn(3)
 		if !f.Held {

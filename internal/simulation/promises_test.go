@@ -202,7 +202,7 @@ func (w *world) checkNothingIsLeft() {
 		if pending, queued := c.stream.Counts(); pending != 0 || queued != 0 || c.stream.Age() != 0 {
 			w.violate("rank %d still counts %d operations, %d of them queued", c.rank, pending, queued)
 		}
-		for _, pool := range []*region.Pool{c.regions.Staging(proto.UseSendStaging), c.regions.Staging(proto.UseRecvStaging), c.regions.Work(workRegion)} {
+		for _, pool := range []*region.Pool{c.regions.Staging(proto.UseSendStaging), c.regions.Staging(proto.UseRecvStaging), c.regions.Work(proto.Area{Region: workRegion})} {
 			if pool.Free() != int64(len(pool.Memory)) {
 				w.violate("rank %d has slots in use", c.rank)
 			}

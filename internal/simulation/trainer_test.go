@@ -229,7 +229,7 @@ func (t *trainer) post(r *request) {
 		}
 		s.askRank(r, func() error { return s.place.Send(f) })
 	case reducing:
-		f := proto.Collective{Op: r.id, Seq: r.seq, Call: r.call, Work: workRegion}
+		f := proto.Collective{Op: r.id, Seq: r.seq, Call: r.call, Work: proto.Area{Region: workRegion}}
 		if r.isInline() {
 			f.Data = bytes.Clone(r.in)
 		} else {
@@ -427,7 +427,7 @@ func (s *session) Matched(f proto.Matched) {
 		switch {
 		case f.Size != int64(len(r.out)):
 			t.job.violate("%v: its %v matched a message of %d bytes", t, r, f.Size)
-		case f.Inline:
+		case f.How == proto.DataInline:
 			copy(r.out, data)
 			s.deliver(t, r)
 		default:
@@ -444,8 +444,8 @@ func (s *session) deliver(t *trainer, r *request) {
 	t.finish(r, "")
 }
 
-func (s *session) Stage(f proto.Stage) flow.Writer {
-	s.tellOf(f.Op, func(t *trainer, r *request) {
+func (s *session) Stage(id uint64, ticket int64, f proto.Copy) flow.Writer {
+	s.tellOf(id, func(t *trainer, r *request) {
 		area := t.memory.work[:]
 		if r.kind != reducing {
 			area = t.memory.staging[r.kind][:]
@@ -457,7 +457,7 @@ func (s *session) Stage(f proto.Stage) flow.Writer {
 		}
 
 		s.ask(func() error {
-			copied := proto.Copied{Op: f.Op, Ticket: f.Ticket}
+			copied := proto.Copied{Op: id, Ticket: ticket}
 			if !s.calls.Copied(copied) {
 				s.transfers.Copied(copied)
 			}

@@ -31,14 +31,14 @@ type recorder struct {
 	behind   bool
 }
 
-func (r *recorder) Send(_ string, msg []byte)     { r.toFar = append(r.toFar, bytes.Clone(msg)) }
-func (r *recorder) Flush()                        {}
-func (r *recorder) Stage(proto.Stage) flow.Writer { return r }
-func (r *recorder) Matched(f proto.Matched)       { r.matched = append(r.matched, f) }
-func (r *recorder) Done(f proto.Done)             { r.done = append(r.done, f) }
-func (r *recorder) Behind() bool                  { return r.behind }
-func (*recorder) Arrived(proto.Arrived)           {}
-func (*recorder) cut(int, string)                 {}
+func (r *recorder) Send(_ string, msg []byte)                   { r.toFar = append(r.toFar, bytes.Clone(msg)) }
+func (r *recorder) Flush()                                      {}
+func (r *recorder) Stage(uint64, int64, proto.Copy) flow.Writer { return r }
+func (r *recorder) Matched(f proto.Matched)                     { r.matched = append(r.matched, f) }
+func (r *recorder) Done(f proto.Done)                           { r.done = append(r.done, f) }
+func (r *recorder) Behind() bool                                { return r.behind }
+func (*recorder) Arrived(proto.Arrived)                         {}
+func (*recorder) cut(int, string)                               {}
 
 func (r *recorder) Finished(o flow.Outcome) { r.outcomes = append(r.outcomes, o) }
 func (*recorder) Sent(int64)                {}
@@ -156,7 +156,7 @@ func TestUnreceivedMessagesAreBounded(t *testing.T) {
 	}
 	must(t, rank.Recv(proto.Recv{Op: 1, Src: 1, Tag: 1}))
 	must(t, rank.Recv(proto.Recv{Op: 2, Src: 1, Tag: int64(seq - 1)}))
-	if len(r.matched) != 2 || !r.matched[0].Inline || r.matched[1].Inline {
+	if len(r.matched) != 2 || r.matched[0].How != proto.DataInline || r.matched[1].How == proto.DataInline {
 		t.Fatal("the first message should have kept its data, and the last should be fetched again")
 	}
 }
@@ -201,7 +201,7 @@ func TestPayloadsWaitForAClientThatIsBehind(t *testing.T) {
 	m := offerOf(1, 1, 0, 4)
 	m.inline, m.data, r.behind = true, testStaging[:4], true
 	must(t, rank.Recv(proto.Recv{Op: 1, Src: 1}))
-	if r.offer(m); r.matched[0].Inline {
+	if r.offer(m); r.matched[0].How == proto.DataInline {
 		t.Fatal("the payload was added to what it has not read")
 	}
 }

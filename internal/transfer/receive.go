@@ -4,6 +4,7 @@ package transfer
 //
 //	offered, Recv  whichever comes second pairs the offer with the receive, and the client is told
 //	Accept         the client has checked dtype and size, and says where the bytes go, unless they came with the offer
+//	               or the receive has named the memory for just such a message
 //	Arrived        it has them all, or has been asked to copy the last of them out of staging
 //	Delivered      it has done so, which completes both ends
 
@@ -14,8 +15,13 @@ import (
 
 	"p2pd/internal/flow"
 	"p2pd/internal/proto"
+	"p2pd/internal/region"
 	"p2pd/internal/trace"
 )
+
+// maxQuietMatch is the largest message whose match is told only with its arrival. A client would be woken for nothing
+// else, and for a larger message that costs little beside the transfer.
+const maxQuietMatch = 4 << 20
 
 // offer is a message that another rank wants to send.
 type offer struct {
@@ -34,15 +40,49 @@ type offer struct {
 
 type recv struct {
 	operation
-	waiting position // until it is matched
-	offer   *offer   // from then on
+	named   namedMemory // until it is matched
+	waiting position    // likewise
+	offer   *offer      // from then on
 	// handedOver says that the client has, or is about to read, every byte. From then on only it decides the outcome.
 	handedOver bool
 }
 
+// namedMemory is where a receive wants a message of one size and description. The size is 0 if it has named none.
+type namedMemory struct {
+	buffer region.Buffer
+	size   int64
+	meta   []byte
+}
+
+func (n namedMemory) fits(o *offer) bool {
+	return n.size > 0 && n.size == o.size && bytes.Equal(n.meta, o.meta)
+}
+
+// release lets the client unmap the memory. It may be repeated.
+func (n *namedMemory) release() {
+	n.buffer.Release()
+	*n = namedMemory{}
+}
+
+func (s *Session) locateNamed(f proto.Recv) (namedMemory, error) {
+	if f.Place.Where == proto.Inline {
+		return namedMemory{}, nil
+	}
+	if f.Size <= 0 || len(f.Meta) > proto.MaxNamedDescription {
+		return namedMemory{}, fmt.Errorf("a receive that names %d bytes, with %d of description, is malformed", f.Size, len(f.Meta))
+	}
+	buffer, err := s.regions.Locate(f.Place, f.Size, s.regions.Staging(proto.UseRecvStaging))
+	return namedMemory{buffer: buffer, size: f.Size, meta: bytes.Clone(f.Meta)}, err
+}
+
 // Recv posts a receive.
 func (r *Rank) Recv(f proto.Recv) error {
-	op := &recv{operation: operation{id: f.Op, rank: r, peer: f.Src, tag: f.Tag, cost: entryCost}}
+	named, err := r.session.locateNamed(f)
+	if err != nil {
+		return err
+	}
+	op := &recv{named: named}
+	op.operation = operation{id: f.Op, rank: r, peer: f.Src, tag: f.Tag, cost: entryCost + len(named.meta)}
 	op.traced.Operation = trace.Recv
 
 	s := r.session
@@ -54,6 +94,8 @@ func (r *Rank) Recv(f proto.Recv) error {
 	}
 
 	s.recvs[f.Op] = op
+	s.in.Pool = s.regions.Staging(proto.UseRecvStaging)
+	op.named.buffer.Hold()
 	key := envelope{f.Src, f.Tag}
 	oldest := r.match.offers.first(key)
 	switch {
@@ -153,12 +195,38 @@ func (op *recv) pair(o *offer) {
 	if len(o.data) > 0 && s.client.Behind() {
 		o.dropData()
 	}
-	if o.inline {
+	matched := proto.Matched{Op: op.id, Src: o.src, Seq: o.seq, Size: o.size}
+	switch {
+	case o.inline:
 		op.handedOver = true
 		op.traced.Start()
+		matched.How, matched.Meta, matched.Data = proto.DataInline, o.meta, o.data
+		s.tell().Matched(matched)
+	case op.named.fits(o):
+		op.startInNamed(matched)
+	default:
+		matched.How, matched.Meta = proto.AwaitsAccept, o.meta
+		s.tell().Matched(matched)
 	}
-	s.tell().Matched(proto.Matched{Op: op.id, Src: o.src, Seq: o.seq, Size: o.size, Inline: o.inline, Meta: o.meta, Data: o.data})
+	op.named.release()
 	o.meta, o.data = nil, nil
+}
+
+// startInNamed needs nothing of the client. If this daemon dies before that has heard of the match, it posts the receive
+// again, and the sender either offers the message again or cuts the two ranks off.
+func (op *recv) startInNamed(matched proto.Matched) {
+	s := op.rank.session
+	matched.How = proto.Started
+	s.client.Matched(matched)
+	if op.named.buffer.Staged || op.named.size > maxQuietMatch {
+		s.owner.FlushLater(s.client)
+	}
+	op.start(op.named.buffer)
+}
+
+func (op *recv) start(buffer region.Buffer) {
+	op.traced.Start()
+	op.offer.flow.Start(buffer, op.rank.session.client, op.id)
 }
 
 // Accept says where a matched receive's bytes go.
@@ -178,8 +246,7 @@ func (s *Session) Accept(f proto.Accept) error {
 	if err != nil {
 		return err
 	}
-	op.traced.Start()
-	op.offer.flow.Start(buffer, s.client, op.id)
+	op.start(buffer)
 	return nil
 }
 
@@ -255,6 +322,7 @@ func (op *recv) conclude(code proto.Code, reason string) {
 func (op *recv) finish(code proto.Code, reason string) {
 	r, s := op.rank, op.rank.session
 	r.match.recvs.leave(&op.waiting)
+	op.named.release()
 	if op.offer != nil {
 		op.offer.discard()
 	}

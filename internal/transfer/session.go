@@ -59,7 +59,7 @@ func (s *Session) Detach() {
 	}
 }
 
-// Copied says that the client has filled or drained a slot.
+// Copied says that the client has filled or drained slots.
 func (s *Session) Copied(f proto.Copied) {
 	s.owner.Lock()
 	defer s.owner.Unlock()

@@ -185,7 +185,7 @@ func (r *Request) serve(ctx context.Context) (any, handle, error) {
 		r.size = view.Size()
 		return view.Opened, view, nil
 
-	case proto.StoreCommit, proto.StoreCommitMetadata:
+	case proto.StoreCommit:
 		rec, err := s.commit(ctx, key, body)
 		if err == nil && s.config.Private {
 			s.warned.Do(func() { s.config.Log.Warn(privatePublication, "name", key.Name, "socket", s.config.Socket) })
@@ -219,7 +219,7 @@ func (r *Request) End(code proto.Code) {
 		} else if failed || !r.body.Peek { // A peek is followed by the fetch itself.
 			count("fetch", code, r.size)
 		}
-	case proto.StoreCommit, proto.StoreCommitMetadata:
+	case proto.StoreCommit:
 		count("publish", code, r.size)
 	case proto.StoreDraft:
 		if failed {

@@ -55,17 +55,14 @@ func (s *Store) view(r *replica, w proto.StoreRequest) (*View, error) {
 	if opened.Listing == nil {
 		opened.Entries = l.describe(v.tensors)
 	}
-	return v, v.encode(opened, w.Long)
+	return v, v.encode(opened)
 }
 
-// encode sets Opened, and puts a description that no frame can hold behind the tensors if the client can read it there.
-func (v *View) encode(opened proto.Opened, mayBeLong bool) (err error) {
+// encode sets Opened, and puts a description that no frame can hold behind the tensors.
+func (v *View) encode(opened proto.Opened) (err error) {
 	v.Opened, err = json.Marshal(opened)
 	if err != nil || len(v.Opened) <= proto.MaxMeta {
 		return err
-	}
-	if !mayBeLong {
-		return proto.Errorf(proto.Limit, "version %d has more names than this client can read: upgrade it", opened.Version)
 	}
 	v.long = v.Opened
 	v.Opened, err = json.Marshal(proto.Opened{Version: opened.Version, Long: &proto.Range{Offset: v.Size(), Size: int64(len(v.long))}})
