@@ -21,11 +21,12 @@ from .._call import (
     SCATTER,
     Call,
 )
-from .._counting import current
 from .._errors import InvalidError
-from .._payload import Concatenation
+from .._payload import Concatenation, piece_of
 from . import _lists, _sparse
 from ._member import Member, bare, only
+from ._order import Part, part_of
+from ._sequel import Sequel
 from ._work import Work
 
 _OPS = {
@@ -61,7 +62,8 @@ class Collectives(Member):
         self._drain()  # an earlier collective may still be writing them
         each = list(map(bare, tensors))
         combined = _lists.combined(each, _OP_NAMES.get(int(opts.reduceOp.op)))
-        return self._launch([self._reduction(ALL_REDUCE, _lists.Replicas(each), combined, opts).whole()], tensors, opts)
+        call = self._reduction(ALL_REDUCE, each[0], combined, opts).whole()
+        return self._launch_replicated(call, [[tensor] for tensor in each], tensors, opts)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work:
         by_dtype: dict[torch.dtype, Concatenation] = {}
@@ -71,28 +73,15 @@ class Collectives(Member):
         return self._launch(calls, tensors, opts)
 
     def _allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work:
-        """Gather every rank's entries and add them. The sizes come first, so it has ended when it returns."""
+        """Gather every rank's number of entries, then the entries, and add them."""
         if opts.reduceOp != dist.ReduceOp.SUM:
             raise InvalidError("sparse tensors can only be summed")
-        self._drain()
-        entries = _sparse.Entries(_lists.combined([tensor.detach() for tensor in tensors], "sum"))
-        attempt = current.attempt
-
-        attempt.continues = True
-        summaries = entries.summary.new_empty(self._group.size, len(entries.summary))
-        self._launch([self._group._call(ALL_GATHER, summaries, entries.summary).blocked(None)], [], opts).wait()
-        attempt.ops, attempt.continues = (), False
-
-        counts, own = entries.counts(summaries), entries.rows()
-        rows = own.new_empty(sum(counts), entries.entry_bytes)
-        call = self._group._call(ALL_GATHER, rows, own).blocked([count * entries.entry_bytes for count in counts])
-        self._launch([call], [], opts).wait()
-
-        total = entries.total(rows)
-        with torch.no_grad():
-            for tensor in tensors:
-                tensor.copy_(total)
-        return self._hand_over([], tensors, self._timeout, self._turns)
+        total = _sparse.Sum(self._group, tensors)
+        counting = total.gather_counts()
+        spans = total.spans()
+        first = Part(self._part(counting).op, spans, total.events(), total.read)
+        rest = Part(Sequel(self._record, counting, total.gather_entries, total.write), spans)
+        return self._launch_parts([first, rest], tensors, opts)
 
     allreduce_sparse = _allreduce_sparse
 
@@ -122,11 +111,9 @@ class Collectives(Member):
         each = list(map(bare, tensors))
         source = each[integer("rootTensor", opts.rootTensor, 0, len(each) - 1)]
         if self._group.rank == opts.rootRank:
-            self._drain()  # an earlier collective may still be using them
-            for tensor in each:
-                tensor.copy_(source)
-        call = self._group._call(BROADCAST, _lists.Replicas(each), source, opts.rootRank)
-        return self._launch([call.whole()], tensors, opts)
+            each.insert(0, each.pop(opts.rootTensor))
+        call = self._group._call(BROADCAST, each[0], source, opts.rootRank).whole()
+        return self._launch_replicated(call, [[tensor] for tensor in each], tensors, opts)
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
         if len(inputs) == 1:
@@ -134,8 +121,10 @@ class Collectives(Member):
             return self._launch([self._all_gather(blocks, inputs[0])], blocks, opts)
         blocks = [block for of_input in outputs for block in of_input]
         _lists.check_alike(inputs + blocks)
-        call = self._group._call(ALL_GATHER, _lists.Replicas(list(map(_joined, outputs))), _joined(inputs))
-        return self._launch([call.blocked(None)], blocks, opts)
+        if len(set(map(len, outputs))) != 1:
+            raise InvalidError("a rank's lists of outputs must have one length")
+        call = self._group._call(ALL_GATHER, _joined(outputs[0]), _joined(inputs)).blocked(None)
+        return self._launch_replicated(call, list(map(_joined, outputs)), blocks, opts)
 
     def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
         if any(len(of_rank) != len(inputs) for of_rank in outputs):
@@ -184,6 +173,14 @@ class Collectives(Member):
     def monitored_barrier(self, opts: Any) -> None:
         """Any barrier names all the ranks that are missing."""
         Collectives.barrier(self, opts).wait()
+
+    def _launch_replicated(self, call: Call, replicas: list[Any], outputs: list[Tensor], opts: Any) -> Work:
+        """Start a collective that leaves its result in the first list of `replicas`, and then copy that to the rest."""
+        first = self._part(call)
+        everything = part_of(first.op, [piece_of(tensor, True) for each in replicas for tensor in each])
+        first = Part(first.op, [*first.spans, *everything.spans], [*first.events, *everything.events])
+        sequel = Sequel(self._record, call, None, lambda: _lists.replicate(replicas))
+        return self._launch_parts([first, Part(sequel, first.spans)], outputs, opts)
 
     def _reduction(self, kind: int, out: Any, tensor: Any, opts: Any, root: int = 0) -> Call:
         op = opts.reduceOp

@@ -7,42 +7,48 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
+
+Job = Callable[[], None]
+
+_EXIT_POLL = 0.001
 
 
 class _Helpers:
-    """A job never waits for another: there are as many threads as there have been jobs at once."""
+    """A job never waits for another: there are as many threads as there have been jobs at once.
+
+    It has no lock, which an interrupt could leave held. At worst an interrupt leaves one thread unused.
+    """
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
-        self._threads = self._unfinished = 0
+        self._idle: list[queue.SimpleQueue[Job]] = []
+        self._inboxes: list[queue.SimpleQueue[Job]] = []
 
-    def run(self, job: Callable[[], None]) -> None:
-        with self._lock:  # an interrupt could come inside the condition's own __enter__, and leave it held
-            if self._unfinished == self._threads:
-                threading.Thread(target=self._work, name="p2pd helper", daemon=True).start()
-                self._threads += 1
-            self._unfinished += 1
-            self._jobs.put(job)
+    def run(self, job: Job) -> None:
+        try:
+            inbox = self._idle.pop()
+        except IndexError:
+            inbox = queue.SimpleQueue()
+            threading.Thread(target=self._work, args=(inbox,), name="p2pd helper", daemon=True).start()
+            self._inboxes.append(inbox)
+        inbox.put(job)
 
     def await_idle(self, timeout: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._unfinished, timeout)
+        deadline = time.monotonic() + timeout
+        while len(self._idle) < len(self._inboxes) and time.monotonic() < deadline:
+            time.sleep(_EXIT_POLL)
 
-    def _work(self) -> None:
+    def _work(self, inbox: "queue.SimpleQueue[Job]") -> None:
         while True:
             try:
-                self._jobs.get()()
+                inbox.get()()
             except Exception:
                 logging.getLogger("p2pd").exception("a background job failed")
-            with self._changed:
-                self._unfinished -= 1
-                self._changed.notify_all()
+            self._idle.append(inbox)
 
 
 helpers = _Helpers()

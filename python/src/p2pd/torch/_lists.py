@@ -1,14 +1,11 @@
 """Calls in which each rank has several tensors, as Gloo's all-reduce, broadcast and all-gather allow."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._errors import InvalidError
-from .._payload import piece_of
-from .._piece import Piece
 
 _COMBINE: dict[str | None, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -21,26 +18,18 @@ _COMBINE: dict[str | None, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-class Replicas(Piece):
-    """Outputs that all get the same bytes."""
+def replicate(outputs: Sequence[Sequence[Tensor]]) -> None:
+    """Copy the first list of outputs, which the collective has written, into the others. It runs on a helper thread."""
+    with torch.inference_mode():  # they may have been made in that mode
+        for replicas in outputs[1:]:
+            for replica, original in zip(replicas, outputs[0], strict=True):
+                replica.copy_(original)
+    await_copies([tensor for replicas in outputs for tensor in replicas])
 
-    __slots__ = ("itemsize",)
 
-    dense = False
-
-    def __init__(self, outputs: Sequence[Any]) -> None:
-        pieces = [piece_of(output, True) for output in outputs]
-        if len({piece.entry[1:] for piece in pieces}) != 1:
-            raise InvalidError("a rank's outputs must have one dtype and shape")
-        super().__init__(pieces[0].entry, pieces, 0)
-        self.itemsize = outputs[0].itemsize
-
-    def parts(self) -> list[Piece]:
-        return [part for piece in self.owner for part in piece.parts()]
-
-    def write(self, offset: int, length: int, source: int) -> None:
-        for piece in self.owner:
-            piece.write(offset, length, source)
+def await_copies(tensors: Sequence[Tensor]) -> None:
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
 
 
 def check_alike(tensors: Sequence[Tensor]) -> None:

@@ -20,7 +20,7 @@ from .._operation import Operation
 from . import _interrupt
 from ._helpers import helpers
 from ._meeting import Meeting
-from ._order import Order, Part
+from ._order import Order, Part, part_of
 from ._placement import form
 from ._turns import Turns
 from ._work import Work, seconds_in
@@ -65,7 +65,7 @@ class Member:
         self._group, self._shares_hosts = form(Meeting(store, rank, size, self._timeout), name)
         self._channel, self._record = self._group._channel, self._group._record
         # Sends and receives never wait for a collective, which may itself need the peer to have had them.
-        self._order, self._transfer_order = Order(self._channel), Order(self._channel)
+        self._order, self._transfer_order = Order(self._channel, self._record), Order(self._channel, None)
         self._turns = Turns()
         self._ended = Work(self._order, [], [], self._timeout)
         self._launched = 0
@@ -120,22 +120,24 @@ class Member:
 
     def _launch(self, calls: Sequence[Call], outputs: list[Tensor], opts: Any, last: bool = False) -> Work:
         """Start a call's collectives, and wait if the caller asked to. `last` makes them follow all before them."""
+        if len(calls) != 1:
+            calls = [self._header(len(calls)), *calls]
+        return self._launch_parts([self._part(call) for call in calls], outputs, opts, last)
+
+    def _launch_parts(self, parts: Sequence[Part], outputs: list[Tensor], opts: Any, last: bool = False) -> Work:
         order, timeout = self._order, self._timeout_of(opts)
         waits = not getattr(opts, "asyncOp", True)
         self._turns.await_earlier(timeout)
         self._launched += 1
 
-        if len(calls) != 1:
-            calls = [self._header(len(calls)), *calls]
-        parts = [self._part(call) for call in calls]
         ops = current.attempt.ops = tuple(part.op for part in parts)
-        if any(piece.ready for part in parts for piece in part.pieces):
+        if any(part.events for part in parts):
             self._warn_of_shared_hosts()
         elif waits and len(ops) == 1 and order.is_clear():
             self._channel.run(ops[0], timeout)
             return Work(order, (), outputs, timeout)
 
-        order.submit(parts, timeout, order.unfinished() if last else [])
+        order.submit(parts, timeout, order.unfinished() if last else ())
         if waits:
             Work(order, ops, outputs, timeout).wait()
         return self._hand_over(ops, outputs, timeout, self._turns)
@@ -155,20 +157,17 @@ class Member:
         pieces = call.source.parts()
         if call.target is not call.source:
             pieces = (*pieces, *call.target.parts())
-        return Part(Collective(self._record, call), pieces)
+        return part_of(Collective(self._record, call), pieces)
 
     def _give_up(self, attempt: Attempt, error: BaseException) -> None:
         """End a collective call that is raising, and see that it has counted."""
-        if self._channel.interrupted():
-            raise InvalidError("a signal handler cannot call a collective while it interrupts another call of p2pd")
         for op in attempt.ops:
             self._order.cancel(op)
         for op in attempt.ops:
             self._channel.serve(op)
 
         taken = bool(attempt.ops) and self._order.has_taken(attempt.ops[0])
-        others_go_on = attempt.continues and taken and not attempt.ops[0].error
-        if others_go_on or not taken:
+        if not taken:
             self._turns.await_earlier(self._timeout if isinstance(error, InvalidError) else _TURN_PATIENCE)
             stand_in = Collective(self._record, self._group._call(BARRIER, None, None))
             self._order.abstain(stand_in, reason_of(error))
@@ -176,7 +175,6 @@ class Member:
     def _hand_over(self, ops: Sequence[Operation], outputs: list[Tensor], timeout: float, turns: Turns | None) -> Work:
         if self._batch is not None:
             self._batch += ops
-        self._order.channel.serve_unless_awaited()
         return Work(self._order, ops, outputs, timeout, turns)
 
     def _drain(self) -> None:

@@ -4,188 +4,168 @@ A CUDA tensor is ready when the caller's stream has caught up. And since collect
 shares memory with an earlier one waits for it, as it would on NCCL's stream. Neither wait holds up the caller.
 """
 
-import bisect
-import operator
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .. import _wire
 from .._channel import Channel
-from .._errors import CancelledError, Error, TimeoutError
+from .._errors import Error
+from .._native import Code
 from .._operation import Operation
 from .._piece import Piece
+from .._record import Record
+from ._claims import Claims, Span
 from ._helpers import helpers
+from ._sequel import Sequel
 
-_FEW_CLAIMS = 16
-
-
-class _Claim(NamedTuple):
-    start: int
-    end: int
-    op: Operation
+_NOT_STARTED = "it was waiting for its CUDA stream, or for an earlier collective"
 
 
 class Part(NamedTuple):
-    """An operation, and the memory that it uses."""
+    """One operation of a call."""
 
     op: Operation
-    pieces: Sequence[Piece]
+    # The memory that it uses, and the CUDA events before which the data is not there.
+    spans: Sequence[Span] = ()
+    events: Sequence[Any] = ()
+    # Makes its input, once the earlier users of that memory have ended.
+    prepare: Callable[[], None] | None = None
+
+
+def part_of(op: Operation, pieces: Sequence[Piece]) -> Part:
+    spans = [piece.bounds() for piece in pieces if piece.entry[3]]
+    return Part(op, spans, [piece.ready for piece in pieces if piece.ready])
 
 
 class _Deferred(NamedTuple):
-    op: Operation
+    part: Part
     timeout: float
     earlier: list[Operation]
-    events: list[Any]
     # The operation that must succeed for this one to count at all.
     header: Operation | None = None
 
 
 class Order:
-    """The channel's lock guards it."""
+    """The order of one group's collectives, or with no record, of its sends and receives.
 
-    def __init__(self, channel: Channel) -> None:
+    Callers only append to the deferred operations. One helper at a time starts them, and removes each afterwards.
+    So callers need no lock, which an interrupt could leave held.
+    """
+
+    def __init__(self, channel: Channel, record: Record | None) -> None:
         self.channel = channel
+        self._record = record
+        self._claims = Claims()
         self._deferred: deque[_Deferred] = deque()
-        self._starting = threading.Lock()  # held by the one helper that starts them
-        # Sorted and disjoint: an operation takes over the claims that it overlaps, since it ends after them.
-        self._claims: list[_Claim] = []
-        self._prune_at = _FEW_CLAIMS
+        self._starting = threading.Lock()  # only helpers take it, and no signal interrupts those
 
     def is_clear(self) -> bool:
         """Tell whether an operation on the CPU can start at once, whatever its tensors."""
-        if self._claims:
-            with self.channel.lock:
-                self._drop_last_claims()
-        return not (self._claims or self._deferred)
+        return not self._deferred and self._claims.all_ended()
 
-    def _drop_last_claims(self) -> None:
-        while self._claims and self._claims[-1].op.done:
-            self._claims.pop()
-
-    def submit(self, parts: Sequence[Part], timeout: float, after: list[Operation] | None) -> None:
+    def submit(self, parts: Sequence[Part], timeout: float, after: Sequence[Operation] = ()) -> None:
         """Take all the operations of one call, or none. If there are several, the first is their header.
 
-        A collective follows those in `after`, and those that have its memory. A send or a receive gives None.
+        A collective follows those in `after`, and those that have its memory.
         """
-        first = parts[0].op
-        events = [[piece.ready for piece in part.pieces if piece.ready and not piece.ready.query()] for part in parts]
-        with self.channel.lock:
-            entries = [
-                _Deferred(part.op, timeout, self._follows(part, after), waits, None if part.op is first else first)
-                for part, waits in zip(parts, events, strict=True)
-            ]
-            if len(entries) > 1 or entries[0].earlier or entries[0].events or self._deferred:
-                self._defer(entries)
-                return
-        self.channel.start(first, timeout)
+        for part in parts:
+            self.channel.enter(part.op)
+        first, *rest = parts
+        earlier = [*after, *self._claim(first)]
+        is_ready = not (rest or earlier or first.prepare) and all(event.query() for event in first.events)
+        if is_ready and not self._deferred:
+            self.channel.start(first.op, timeout)
+            return
 
-    def _follows(self, part: Part, after: list[Operation] | None) -> list[Operation]:
-        if after is None:
-            return []
-        return after + [other for piece in part.pieces for other in self._claim(piece, part.op)]
-
-    def _defer(self, entries: list[_Deferred]) -> None:
-        # The helper comes first, or an interrupt could leave entries that nobody starts. It waits for the lock.
-        if not self._deferred:
-            helpers.run(self._start_deferred)
-        self._deferred += entries
+        entries = [_Deferred(first, timeout, earlier)]
+        entries += [_Deferred(part, timeout, self._claim(part), first.op) for part in rest]
+        self._deferred.extend(entries)
+        self._wake()
 
     def has_taken(self, op: Operation) -> bool:
-        """Tell whether a collective has its place in the order."""
-        with self.channel.lock:
-            return bool(op.collective) or op in map(operator.attrgetter("op"), self._deferred)
+        """Tell whether a collective has its place in the order. It has its number before it leaves the queue."""
+        return self._is_deferred(op) or bool(op.collective)
 
     def abstain(self, stand_in: Operation, reason: str) -> None:
         """Use up the next place in the order with a collective that never starts."""
-        with self.channel.lock:
-            self._fail(stand_in, Error(reason))
-            if self._deferred:
-                self._defer([_Deferred(stand_in, 0.0, [], [])])
-            else:
-                stand_in.abstain(self.channel, reason)
+        self.channel.enter(stand_in)
+        self.channel.fail(stand_in, Error(reason))
+        if self._deferred:
+            self._deferred.append(_Deferred(Part(stand_in), 0.0, []))
+            self._wake()
+        else:
+            self._count(stand_in)
 
-    def cancel(self, op: Operation, code: int = _wire.CANCELLED, reason: str = "") -> None:
+    def cancel(self, op: Operation, code: Code = Code.CANCELLED, reason: str = "") -> None:
         """Do not wait for the end."""
-        with self.channel.lock:
-            if self.channel.operations.get(op.number) is op:
-                self.channel.cancel(op, code, reason)
-            elif not op.done:
-                late = "timed out waiting for its CUDA stream, or for an earlier collective"
-                kind, cause = (TimeoutError, late) if code == _wire.TIMED_OUT else (CancelledError, "cancelled")
-                self._fail(op, op.failure(kind, cause))
+        self._wake()  # an interrupt may have kept `submit` from that
+        if isinstance(op, Sequel) and not op.may_cancel():
+            return
+        if code == Code.TIMED_OUT and self._is_deferred(op):
+            reason = _NOT_STARTED
+        self.channel.enter(op)
+        self.channel.cancel(op, code, reason)
 
     def unfinished(self) -> list[Operation]:
         """Return the operations that have not started, and the collectives that have not ended."""
-        with self.channel.lock:
-            ops = [claim.op for claim in self._claims] + [deferred.op for deferred in self._deferred]
+        ops = [entry.part.op for entry in self._deferred.copy()] + self._claims.holders()
         return [op for op in ops if not op.done]
 
-    def _fail(self, op: Operation, error: Error) -> None:
-        """End one that never started. The connection may have ended, and with it the thread that calls back."""
-        with self.channel.lock:
-            if not op.done:
-                callbacks, op.callbacks = op.callbacks, ()
-                self.channel.finish(op, error)
-                for callback in callbacks:
-                    callback()
+    def _claim(self, part: Part) -> list[Operation]:
+        return self._claims.take(part.spans, part.op) if self._record else []
 
-    def _claim(self, piece: Piece, op: Operation) -> list[Operation]:
-        """Return the unfinished operations that had some of the piece's memory."""
-        if not piece.entry[3]:
-            return []
-        if len(self._claims) > self._prune_at:
-            self._claims = [claim for claim in self._claims if not claim.op.done]
-            self._prune_at = 2 * len(self._claims) + _FEW_CLAIMS
-        claims, (start, end) = self._claims, piece.bounds()
-        first = bisect.bisect_right(claims, start, key=operator.itemgetter(1))
-        last = bisect.bisect_left(claims, end, key=operator.itemgetter(0))
-        live = [claim for claim in claims[first:last] if not claim.op.done]
-        if live:
-            start, end = min(start, live[0].start), max(end, live[-1].end)
-        claims[first:last] = [_Claim(start, end, op)]
-        return [claim.op for claim in live if claim.op is not op]
+    def _is_deferred(self, op: Operation) -> bool:
+        return any(entry.part.op is op for entry in self._deferred.copy())
+
+    def _wake(self) -> None:
+        if self._deferred and not self._starting.locked():
+            helpers.run(self._start_deferred)
 
     def _start_deferred(self) -> None:
-        with self._starting:
-            self._start_in_turn()
+        # It looks again after letting go, for what was appended by a caller who saw the lock still held.
+        while self._deferred and self._starting.acquire(blocking=False):
+            try:
+                while self._deferred:
+                    self._start_in_turn(self._deferred[0])
+                    self._deferred.popleft()
+            finally:
+                self._starting.release()
 
-    def _start_in_turn(self) -> None:
-        channel = self.channel
-        with channel.lock:
-            entry = self._deferred[0] if self._deferred else None
-        while entry:
-            counts = self._start(entry)
-            with channel.lock:
-                if counts and not entry.op.collective:
-                    # Or the next would be matched with the others' call of this one.
-                    entry.op.abstain(channel, str(entry.op.error))
-                self._deferred.popleft()
-                entry = self._deferred[0] if self._deferred else None
-
-    def _start(self, entry: _Deferred) -> bool:
-        """Start an operation or fail it, and return whether it counts. A header fails on all ranks or on none."""
-        channel, op = self.channel, entry.op
+    def _start_in_turn(self, entry: _Deferred) -> None:
+        """Start an operation or fail it. A header fails on all ranks or on none, and then the rest do not count."""
+        channel, op = self.channel, entry.part.op
         if entry.header:
             channel.serve(entry.header)
             if entry.header.error:
-                self._fail(op, entry.header.error)
-                return False
-        try:
-            self._await_inputs(entry)
-            channel.start(op, entry.timeout)
-            channel.serve_in_background()
-        except Exception as error:  # noqa: BLE001 - it becomes the operation's error
-            self._fail(op, error if isinstance(error, Error) else op.failure(Error, error))
-        return True
+                channel.fail(op, entry.header.error)
+                return
 
-    def _await_inputs(self, entry: _Deferred) -> None:
+        try:
+            self._start(entry)
+        except Exception as error:  # noqa: BLE001 - it becomes the operation's error
+            channel.fail(op, error if isinstance(error, Error) else op.failure(Error, error))
+        if not isinstance(op, Sequel):
+            self._count(op)
+
+    def _start(self, entry: _Deferred) -> None:
+        op = entry.part.op
         for other in entry.earlier:
             self.channel.serve(other)
         error = next((other.error for other in entry.earlier if other.error), None)
         if error:
-            raise entry.op.failure(type(error), f"an earlier one on the same memory failed: {error}")
-        for event in entry.events:
+            raise op.failure(type(error), f"an earlier one on the same memory failed: {error}")
+        for event in entry.part.events:
             event.synchronize()
+
+        if isinstance(op, Sequel):
+            op.begin(self.channel, entry.timeout)
+            return
+        if entry.part.prepare and not op.done:
+            entry.part.prepare()
+        self.channel.start(op, entry.timeout)
+
+    def _count(self, op: Operation) -> None:
+        """Give a number to a collective that never started, or the next would be matched with the others' of this."""
+        if self._record and not op.collective:
+            self.channel.abstain(self._record, str(op.error), op)

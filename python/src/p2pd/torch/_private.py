@@ -7,15 +7,14 @@ import base64
 import contextlib
 import os
 import socket
+import struct
 import subprocess
 import threading
 import time
 from typing import Any
 
-from .. import _socket, _wire
 from .._daemon import Daemon, connect
 from .._errors import DaemonError, PeerLostError
-from .._operation import Question
 from .._patience import Patience
 from . import _command
 from ._meeting import retries
@@ -27,6 +26,7 @@ _INTRODUCTION_PATIENCE = 10.0
 # The daemon gives up each attempt after this long.
 _INTRODUCTION_ATTEMPT = 5.0
 _STDERR = 2
+_CREDENTIALS = struct.Struct("iII")  # struct ucred: a process, its user and its group
 
 
 def socket_of(job: str) -> str:
@@ -50,23 +50,29 @@ def attach(job: str, key: bytes | None, share_key: bool = False) -> Daemon:
 
 def shared_key(job: str) -> bytes | None:
     """Return the key of the job's daemon, if one runs on this host and was started to share it."""
-    connection = _socket.dial(f"@p2pd.key-{job}", own=True, timeout=_command.TIMEOUT)
-    if connection is None:
-        return None
-    with connection, connection.makefile("rb") as answer:
+    with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as answer:
+        connection.settimeout(_command.TIMEOUT)
         try:
-            line = answer.readline() if _command.await_output(connection) else b""
-        except ConnectionError:  # the daemon is ending
+            connection.connect(f"\0p2pd.key-{job}")
+            # Anyone can take an abstract name.
+            is_ours = _user_behind(connection) == os.getuid()
+            line = answer.readline() if is_ours and _command.await_output(connection) else b""
+        except OSError:  # there is no such daemon, or it is ending
             return None
     return base64.b64decode(line) or None
+
+
+def _user_behind(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[1])
 
 
 def introduce(daemon: Daemon, seed: dict[str, Any], deadline: float) -> None:
     """Make the daemon join the node that `seed` describes."""
     for _ in retries(Patience(_INTRODUCTION_PATIENCE, longest_turn=_INTRODUCTION_ATTEMPT), deadline):
         try:
-            request = Question(f"node {daemon.node!r}", lambda op: _wire.meet(op, seed["name"], seed["gossip"]))
-            return daemon._channel.run(request, max(deadline - time.monotonic(), _INTRODUCTION_ATTEMPT))
+            timeout = max(deadline - time.monotonic(), _INTRODUCTION_ATTEMPT)
+            return daemon._channel.meet(seed["name"], seed["gossip"], f"node {daemon.node!r}", timeout)
         except PeerLostError as error:
             failure = error
     raise DaemonError(f"{failure}; behind a firewall, set P2PD_LINK_PORT and P2PD_GOSSIP_PORT to ports that are open")

@@ -1,15 +1,62 @@
-"""A sparse tensor as bytes, so that ranks can gather each other's entries and add them."""
+"""The all-reduce of sparse tensors: ranks gather each other's entries as bytes, and add them."""
 
 import math
 import zlib
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._call import ALL_GATHER, Call
 from .._errors import MismatchError
+from .._group import Group
+from . import _lists
+from ._claims import Span
 
 
-class Entries:
+class Sum:
+    """One all-reduce. A helper thread calls `read`, `gather_entries` and `write`, in that order."""
+
+    _entries: "_Entries"
+    _rows: Tensor
+
+    def __init__(self, group: Group, tensors: list[Tensor]) -> None:
+        _lists.check_alike(tensors)
+        self._group, self._tensors = group, tensors
+        with torch.inference_mode(False):  # or no other thread could write them
+            self._summary = torch.zeros(2, dtype=torch.int64, device="cpu")
+            self._summaries = self._summary.new_empty(group.size, len(self._summary))
+
+    def spans(self) -> list[Span]:
+        """A sum moves its tensor's entries, so the tensor's Python object stands for their memory."""
+        return [(id(tensor), id(tensor) + 1) for tensor in self._tensors]
+
+    def events(self) -> list[Any]:
+        return [torch.cuda.current_stream(tensor.device).record_event() for tensor in self._tensors if tensor.is_cuda]
+
+    def gather_counts(self) -> Call:
+        return self._group._call(ALL_GATHER, self._summaries, self._summary).blocked(None)
+
+    def read(self) -> None:
+        self._entries = _Entries(_lists.combined([tensor.detach() for tensor in self._tensors], "sum"))
+        self._summary.copy_(self._entries.summary)
+
+    def gather_entries(self) -> Call:
+        counts, width = self._entries.counts(self._summaries), self._entries.entry_bytes
+        own = self._entries.rows()
+        _lists.await_copies([own])
+        self._rows = own.new_empty(sum(counts), width)
+        return self._group._call(ALL_GATHER, self._rows, own).blocked([count * width for count in counts])
+
+    def write(self) -> None:
+        total = self._entries.total(self._rows)
+        for tensor in self._tensors:
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensor.copy_(total)
+        _lists.await_copies(self._tensors)
+
+
+class _Entries:
     """One rank's entries. `summary` is gathered first, and says how many each rank has."""
 
     def __init__(self, tensor: Tensor) -> None:

@@ -8,7 +8,7 @@ from .._modes import unobserved
 from .._operation import Operation
 from ._caller import waits_at_once
 from ._member import Member, awaited, bare, only
-from ._order import Part
+from ._order import part_of
 from ._work import Work
 
 _unobserved_bare = unobserved(bare)
@@ -37,5 +37,5 @@ class Transfers(Member):
         if waits and not pieces[0].ready and order.is_clear():
             order.channel.run(op, self._timeout)
             return self._ended
-        order.submit([Part(op, pieces)], math.inf, None)
+        order.submit([part_of(op, pieces)], math.inf)
         return self._hand_over([op], outputs, self._timeout, None)

@@ -6,6 +6,7 @@ run later and on other threads. To give the same order, a collective first waits
 
 import contextlib
 import itertools
+import queue
 import threading
 from collections.abc import Iterator
 
@@ -17,13 +18,14 @@ Turn = tuple[int, ...]
 
 class Turns:
     def __init__(self) -> None:
-        self._pending: dict[Turn, threading.Event] = {}
+        # Each waiter brings a queue of its own, because an interrupt can leave an Event's lock held.
+        self._pending: dict[Turn, list[queue.SimpleQueue[None]]] = {}
         self._numbers = itertools.count()
         self._local = threading.local()
 
     def reserve(self) -> Turn:
         turn = (*self._current(), next(self._numbers))
-        self._pending[turn] = threading.Event()
+        self._pending[turn] = []
         return turn
 
     @contextlib.contextmanager
@@ -34,18 +36,29 @@ class Turns:
             yield
         finally:
             self._local.turn = outer
-            self._pending.pop(turn).set()
+            for waiter in self._pending.pop(turn):
+                waiter.put(None)
 
     def await_earlier(self, timeout: float) -> None:
         while self._pending and (earlier := self._earlier()):
-            if not earlier.wait(timeout):
-                raise TimeoutError(f"timed out after {timeout:g} s waiting for the callbacks of an earlier collective")
+            self._await(earlier, timeout)
 
-    def _earlier(self) -> threading.Event | None:
+    def _await(self, turn: Turn, timeout: float) -> None:
+        ended: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._pending.get(turn, []).append(ended)
+        if turn not in self._pending:
+            return
+        try:
+            ended.get(timeout=min(timeout, threading.TIMEOUT_MAX))
+        except queue.Empty:
+            late = f"timed out after {timeout:g} s waiting for the callbacks of an earlier collective"
+            raise TimeoutError(late) from None
+
+    def _earlier(self) -> Turn | None:
         mine = self._current()
-        for turn, ended in self._pending.copy().items():
+        for turn in self._pending.copy():
             if turn[: len(mine)] <= mine and turn != mine[: len(turn)]:
-                return ended
+                return turn
         return None
 
     def _current(self) -> Turn:

@@ -9,8 +9,8 @@ from time import monotonic
 import torch
 import torch.distributed as dist
 
-from .. import _wire
 from .._errors import Error, TimeoutError
+from .._native import Code
 from .._operation import Operation
 from . import _caller, _interrupt
 from ._helpers import helpers
@@ -74,7 +74,7 @@ class Work(dist.Work):
             channel.serve(op, due)
             if not op.done:
                 op.timeout = self._timeout
-                self._order.cancel(op, _wire.TIMED_OUT)
+                self._order.cancel(op, Code.TIMED_OUT)
         channel.serve(op, until)
         if channel.ended and not op.done:  # it had yet to start
             self._order.cancel(op)
@@ -143,27 +143,26 @@ class _Promise:
 
         # To C++, a future with set_exception has succeeded, with the exception as its value. One from then has failed.
         self.future = self._ended.then(outcome)
-        with order.channel.lock:
-            pending = _unfinished(ops)
-            self._left = len(pending)
-            for op in pending:
-                op.callbacks += (self._count,)
-                order.channel.limit(op, timeout)
-            if pending:
-                _interrupt.cancellers.add(self._cancel)
-                order.channel.serve_in_background()
-                return
-        self._complete()
+        pending = _unfinished(ops)
+        if not pending:
+            self._complete()
+            return
+        _interrupt.cancellers.add(self._cancel)
+        for op in pending:
+            order.channel.limit(op, timeout)
+        self._await_next(pending)
 
     def _cancel(self) -> None:
         for op in self._ops:
             self._order.cancel(op, reason="interrupted")
 
-    def _count(self) -> None:
-        with self._order.channel.lock:
-            self._left -= 1
-            if not self._left:
-                helpers.run(self._complete)
+    def _await_next(self, pending: list[Operation]) -> None:
+        while pending and pending[-1].done:
+            pending.pop()
+        if pending:
+            self._order.channel.when_done(pending.pop(), lambda: self._await_next(pending))
+        else:
+            helpers.run(self._complete)
 
     def _complete(self) -> None:
         _interrupt.cancellers.discard(self._cancel)
