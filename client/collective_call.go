@@ -1,9 +1,7 @@
 package client
 
 import (
-	"bytes"
 	"cmp"
-	"context"
 	"fmt"
 	"slices"
 
@@ -12,50 +10,6 @@ import (
 	"p2pd/internal/reduce"
 	"p2pd/internal/schedule"
 )
-
-// collective is one call, and once it has started, the memory that the daemon's requests refer to.
-type collective struct {
-	kind               schedule.Kind
-	op                 Op
-	root               int
-	out, in            Tensor
-	counts, recvCounts []int64
-
-	final []byte // if set, where out.Data is copied at the end
-	work  *workArea
-}
-
-func (g *Group) start(ctx context.Context, c collective) *Future {
-	d := g.daemon
-	op := &operation{group: g, collective: &c, what: func() string { return fmt.Sprintf("%v in group %q", c.kind, g.name) }}
-	f, invalid := c.request(g.rank, len(g.nodes))
-	d.submit(ctx, op, func() (frame, error) {
-		// A call that fails here takes its number too, or this rank's next one would meet the others' call of this one.
-		g.collectives++
-		f.Op, f.Group, f.Seq = op.id, g.id, g.collectives
-		var err error
-		switch in, out := int64(len(c.in.Data)), int64(len(c.out.Data)); {
-		case invalid != nil:
-			err = &failure{ErrInvalid, invalid.Error()}
-		case ctx.Err() != nil:
-			err = errorFor(codeFor(ctx), "")
-		case max(in, out) > proto.MaxInline:
-			err = d.placeCollective(op, &f)
-		case d.reserveInline(op, max(in, out), proto.CollectiveBudget):
-			f.Data = c.in.Data
-		default:
-			f.Held = true
-		}
-		if err != nil {
-			d.writeLocked(nil, proto.Abstain{Group: g.id, Seq: f.Seq, Reason: proto.Clip(err.Error())})
-		}
-		if invalid != nil {
-			err = fmt.Errorf("%w. The call counts, and fails on every rank: do not repeat it on this rank alone", err)
-		}
-		return f, err
-	})
-	return &Future{op: op}
-}
 
 // request checks the call, and leaves in c only the bytes that this rank reads and writes.
 func (c *collective) request(rank, ranks int) (f proto.Collective, err error) {
@@ -138,46 +92,4 @@ func (c *collective) divide(f *proto.Collective, ranks int) (err error) {
 		}
 	}
 	return err
-}
-
-// untangle reports whether in and out still overlap. The daemon reads a range before it writes its own result there,
-// so that is safe if the smaller is this rank's block of the larger. Any other overlap costs a copy of the smaller.
-func (c *collective) untangle(f *proto.Collective, rank int) bool {
-	in, out := c.in.Data, c.out.Data
-	if len(in) == 0 || len(out) == 0 || address(in) >= address(out)+uintptr(len(out)) || address(out) >= address(in)+uintptr(len(in)) {
-		return false
-	}
-	var own int64
-	if c.kind.Blocked() {
-		own = f.Size * int64(rank)
-		for _, size := range f.Blocks[:min(rank, len(f.Blocks))] {
-			own += size
-		}
-	}
-	gathers := c.kind == schedule.AllGather || c.kind == schedule.Gather
-	switch {
-	case c.kind != schedule.AllToAll && (gathers && address(in) == address(out)+uintptr(own) || !gathers && address(out) == address(in)+uintptr(own)):
-		return true
-	case len(out) < len(in):
-		c.final, c.out.Data = out, make([]byte, len(out))
-	default:
-		c.in.Data = bytes.Clone(in)
-	}
-	return false
-}
-
-// placeCollective needs d.writing.
-func (d *Daemon) placeCollective(op *operation, f *proto.Collective) (err error) {
-	c := op.collective
-	if c.work, err = d.lendWorkArea(op.group); err != nil {
-		return err
-	}
-	f.Work, f.In, f.Out = c.work.area(), proto.Place{Where: proto.Staged}, proto.Place{Where: proto.Staged}
-	// A link may still be reading an input when its result arrives, so one that overlaps the output is staged.
-	// But an all-reduce's result proves that the input at that place has landed.
-	if !c.untangle(f, op.group.rank) || c.kind == schedule.AllReduce {
-		d.shareIfShared(op, c.in.Data, &f.In)
-	}
-	d.shareIfShared(op, c.out.Data, &f.Out)
-	return nil
 }

@@ -4,21 +4,16 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
 	"os"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"p2pd/internal/awake"
 	"p2pd/internal/proto"
-	"p2pd/internal/shm"
-	"p2pd/internal/wire"
 )
 
 // The results of Status and Bench. Their JSON is what `p2pd status --json` prints, and docs/commands.md lists the fields.
@@ -39,22 +34,27 @@ type (
 
 // Daemon is a connection to a daemon.
 //
-// One goroutine reads the socket. It alone copies payloads and ends operations, so no copy outlives its operation.
+// One goroutine, the reader, acts on the daemon's frames. Once an operation has been posted, only the reader copies its
+// payload and ends it, so no copy outlives its operation.
 type Daemon struct {
-	socket     atomic.Pointer[connection] // it changes under writing
-	path       string
-	node       string
-	parting    *proto.Parting // what a daemon that will restart said last
-	maxRegions int            // further shared memory is staged like any other
-	ended      chan struct{}
-	impatient  atomic.Bool // it will wait for no daemon to come back
+	socket    atomic.Pointer[connection] // it changes under writing
+	path      string
+	node      string
+	ended     chan struct{}
+	impatient atomic.Bool // it will wait for no daemon to come back
+
+	// The reader owns these.
+	parting *proto.Parting // what a daemon that will restart said last
+	stage   proto.Stage    // the last request for copies, whose memory the next reuses
+	answer  pendingAnswer
 
 	// writing orders frames, and guards what must agree with that order. It is taken before mu.
-	writing   sync.Mutex
-	frame     []byte
-	posted    uint64           // operations
-	regions   map[*Shared]bool // those that the daemon has mapped
-	workAreas []*workArea
+	writing    sync.Mutex
+	frame      []byte
+	posted     uint64           // operations
+	regions    map[*Shared]bool // those that the daemon has mapped
+	maxRegions int              // further shared memory is treated like any other
+	workAreas  []*workArea
 
 	mu      sync.Mutex
 	ops     map[uint64]*operation
@@ -62,6 +62,7 @@ type Daemon struct {
 	lastOp  uint64
 	inline  int64 // bytes of unfinished inline sends
 	staging map[proto.Use]stagingArea
+	bounce  bounceBuffer
 	cause   error // why the connection has ended, or is ending
 }
 
@@ -115,7 +116,8 @@ func (d *Daemon) settle(reason string, which func(*operation) bool) {
 	for _, op := range d.ops {
 		if which(op) {
 			op.givenUp = cmp.Or(op.givenUp, proto.Cancelled)
-			pending, cancels = append(pending, op), append(cancels, proto.Cancel{Op: op.id, Code: proto.Cancelled, Reason: reason})
+			pending = append(pending, op)
+			cancels = append(cancels, proto.Cancel{Op: op.id, Code: proto.Cancelled, Reason: reason})
 		}
 	}
 	d.mu.Unlock()
@@ -123,11 +125,6 @@ func (d *Daemon) settle(reason string, which func(*operation) bool) {
 	for _, op := range pending {
 		<-op.done
 	}
-}
-
-type stagingArea struct {
-	file   *os.File
-	memory []byte
 }
 
 type frame interface{ Append([]byte) []byte }
@@ -154,10 +151,12 @@ func (d *Daemon) writeLocked(file *os.File, frames ...frame) bool {
 	return err == nil
 }
 
+// ask puts a question whose answer is JSON.
 func (d *Daemon) ask(ctx context.Context, what string, result any, request func(op uint64) frame) error {
 	op := &operation{what: func() string { return what }}
 	d.submit(ctx, op, func() (frame, error) { return request(op.id), nil })
-	if <-op.done; op.err != nil {
+	<-op.done
+	if op.err != nil {
 		return op.err
 	}
 	return json.Unmarshal([]byte(op.result), result)
@@ -180,116 +179,4 @@ func (d *Daemon) abort(cause error) {
 	d.mu.Unlock()
 	d.impatient.Store(true)
 	d.socket.Load().Close()
-}
-
-// serve acts on frames until the connection ends. released says that the daemon has let go of this client's memory.
-func (d *Daemon) serve() (released bool, err error) {
-	for frames := &d.socket.Load().frames; err == nil; {
-		var kind proto.Kind
-		var body []byte
-		if kind, body, err = frames.Next(); err == nil {
-			err = d.dispatch(kind, body)
-		}
-	}
-	switch {
-	case errors.Is(err, errFatal):
-		return true, err
-	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, syscall.ECONNRESET):
-		return true, d.reconnect()
-	}
-	return false, fmt.Errorf("the connection to the daemon failed: %w", err)
-}
-
-func (d *Daemon) read() {
-	var released bool
-	var err error
-	for err == nil {
-		released, err = d.serve()
-	}
-	d.abort(err)
-
-	d.writing.Lock()
-	defer d.writing.Unlock()
-	d.mu.Lock()
-	ops := d.ops
-	d.ops = map[uint64]*operation{}
-	d.mu.Unlock()
-	for _, op := range ops {
-		cause := d.cause
-		for _, s := range op.shared {
-			if !released {
-				cause = errors.Join(cause, s.detach())
-			}
-		}
-		d.finish(op, cause)
-	}
-	for _, s := range d.staging {
-		s.file.Close()
-		shm.Unmap(s.memory)
-	}
-	for _, w := range d.workAreas {
-		w.letGo()
-	}
-	for s := range d.regions {
-		s.forget(d)
-	}
-	close(d.ended)
-}
-
-var errFatal = errors.New("the daemon closed the connection")
-
-func (d *Daemon) dispatch(kind proto.Kind, body []byte) error {
-	r := wire.NewReader(body)
-	switch kind {
-	case proto.KindFatal:
-		return fmt.Errorf("%w: %s", errFatal, r.Text())
-	case proto.KindParting:
-		d.parting = new(proto.Parting)
-		d.parting.Parse(&r)
-		return r.Err()
-	case proto.KindGone:
-		var f proto.Gone
-		f.Parse(&r)
-		d.noteGone(f)
-		return r.Err()
-	}
-	peek := r
-	d.mu.Lock()
-	op := d.ops[peek.U64()]
-	d.mu.Unlock()
-	if op == nil {
-		return peek.Err()
-	}
-	switch kind {
-	case proto.KindDone:
-		var f proto.Done
-		f.Parse(&r)
-		d.done(op, f)
-	case proto.KindJoined:
-		var f proto.Joined
-		f.Parse(&r)
-		join, _ := op.request.(proto.Join)
-		op.joined = d.formed(join, f.Roster)
-		d.finish(op, nil)
-	case proto.KindMatched:
-		var f proto.Matched
-		f.Parse(&r)
-		d.matched(op, f)
-	case proto.KindArrived:
-		d.deliver(op)
-	case proto.KindPull:
-		d.write(proto.Push{Op: op.id, Data: op.collective.in.Data})
-	case proto.KindStage:
-		var f proto.Stage
-		f.Parse(&r)
-		d.stage(op, f)
-	case proto.KindResult:
-		var f proto.Result
-		f.Parse(&r)
-		copy(op.collective.out.Data, f.Data)
-		d.finish(op, nil)
-	default:
-		return fmt.Errorf("unknown frame %d", kind)
-	}
-	return r.Err()
 }

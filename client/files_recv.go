@@ -78,13 +78,13 @@ func (t *fileTransfer) recvFile(ctx context.Context, tag int64, arrival *folder.
 	if err != nil {
 		return err
 	}
-	op := &operation{what: func() string { return "receiving " + file.Path() }}
-	op.choose = func(_ []byte, size int64) (payload, error) {
+	choose := func(_ []byte, size int64) (payload, error) {
 		if size != e.Size {
 			return nil, fmt.Errorf("%d bytes came where %d were listed", size, e.Size)
 		}
 		return sink{file, t.advance}, nil
 	}
+	op := &operation{what: func() string { return "receiving " + file.Path() }, receive: &receive{choose: choose}}
 	t.group.recv(ctx, op, proto.Recv{Src: t.peer, Tag: tag}, nil)
 	<-op.done
 	return cmp.Or(op.err, file.Close())

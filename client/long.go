@@ -64,28 +64,28 @@ func gatheringFor(f proto.Matched) (*gathering, error) {
 //
 // The daemon gives slots in the order of the chunks. So when one is put off, all of the description has slots, and can arrive.
 func (d *Daemon) gather(op *operation, f proto.Stage) (due proto.Stage, err error) {
-	g := op.long
+	g := op.receive.long
 	length := int64(len(g.description))
-	answered := f.Ticket - 1
 	for i, request := range f.Copies {
-		g.missing -= int64(copy(g.description[min(request.Offset, length):], d.slotFor(op, request)))
-		if len(g.putOff.Copies) == 0 && request.Offset+request.Length <= length {
-			answered = f.Ticket + int64(i)
-			continue
-		}
+		gathered := copy(g.description[min(request.Offset, length):], d.slotFor(op, request))
+		g.missing -= int64(gathered)
+
+		// An answer covers all earlier tickets, so none can follow a copy that has been put off.
 		if len(g.putOff.Copies) == 0 {
 			g.putOff.Ticket = f.Ticket + int64(i)
 		}
-		g.putOff.Copies = append(g.putOff.Copies, request)
-	}
-	if answered >= f.Ticket {
-		d.write(proto.Copied{Op: op.id, Ticket: answered})
+		if len(g.putOff.Copies) > 0 || int64(gathered) < request.Length {
+			g.putOff.Copies = append(g.putOff.Copies, request)
+		} else {
+			d.noteCopied(op, f.Ticket+int64(i), request.Length)
+		}
 	}
 	if g.missing > 0 {
 		return proto.Stage{}, nil
 	}
 
-	tensors, err := op.choose(g.description, g.size)
-	op.long, op.payload = nil, prefixed{g.description, tensors}
+	op.receive.long = nil
+	tensors, err := op.receive.choose(g.description, g.size)
+	op.payload = prefixed{g.description, tensors}
 	return g.putOff, err
 }

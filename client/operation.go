@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"time"
 
 	"p2pd/internal/awake"
@@ -21,83 +20,93 @@ const (
 // patient marks a context that ends when progress stops, and so needs no default deadline.
 type patient struct{}
 
-// payload is the bytes of a message, wherever they are.
-type payload interface {
-	io.ReaderAt
-	io.WriterAt
-}
-
-// operation is one request. After submit, only the reading goroutine changes it, but for what Daemon.mu guards.
+// operation is one request to the daemon. After submit, only the reader changes it, but for what a lock guards.
 type operation struct {
 	id    uint64
-	what  func() string
+	what  func() string // for errors
 	group *Group
 
-	// These are for posting it again. Daemon.writing guards the first three.
-	request         frame
-	order           uint64
-	posted, matched bool
-	givenUp         proto.Code // guarded by Daemon.mu
+	// encode makes its frame, once for each daemon that it is posted to. It runs under Daemon.writing, and may write
+	// frames of its own first. That lock also guards the next three.
+	encode  func() (frame, error)
+	request frame // what encode made last
+	order   uint64
+	posted  bool // to the present daemon
 
-	payload    payload
-	shared     []*Shared
-	collective *collective
-	inline     int64
-	// choose, for a receive, finds the memory for the message that has matched.
-	choose func(meta []byte, size int64) (payload, error)
-	source int
-	long   *gathering
+	payload    payload     // of a message
+	receive    *receive    // if it is one
+	collective *collective // likewise
 
-	disarm func()
-	frozen *awake.Timer // guarded by Daemon.mu
-	own    error        // why this client gave up
-	done   chan struct{}
+	shared  []*Shared // the shared memory that its tensors are in
+	inline  int64     // its part of Daemon.inline
+	in, out bounced   // the copies of its input and output, if it has such
+
+	disarm  func()
+	givenUp proto.Code   // guarded by Daemon.mu
+	frozen  *awake.Timer // likewise
+	own     error        // why this client gave up
+
+	done   chan struct{} // closed once the rest is set
 	result string
 	joined *Group
 	err    error
 }
 
-// submit starts an operation. request runs while frames are held in order, so it may write some of its own first.
-func (d *Daemon) submit(ctx context.Context, op *operation, request func() (frame, error)) {
-	op.done, op.disarm = make(chan struct{}), func() {}
+// submit starts an operation, which ends with ctx.
+func (d *Daemon) submit(ctx context.Context, op *operation, encode func() (frame, error)) {
+	op.encode, op.done = encode, make(chan struct{})
 	if ctx.Err() != nil && op.collective == nil { // the other ranks must hear of a collective
 		d.finish(op, errorFor(codeFor(ctx), ""))
 		return
-	}
-	release := func() {}
-	if _, bounded := ctx.Deadline(); !bounded && ctx.Value(patient{}) == nil {
-		ctx, release = context.WithTimeout(ctx, defaultTimeout)
 	}
 	d.mu.Lock()
 	d.lastOp++
 	op.id = d.lastOp
 	d.mu.Unlock()
-	// This is armed before anything can block, since a frozen daemon blocks writes too.
+
+	// This comes before anything that can block, since a frozen daemon blocks writes too.
 	written := make(chan struct{})
 	defer close(written)
-	stop := context.AfterFunc(ctx, func() { d.cancel(op, codeFor(ctx), written) })
-	op.disarm = func() {
-		stop()
-		release()
-	}
+	d.arm(ctx, op, written)
 
 	d.writing.Lock()
 	defer d.writing.Unlock()
 	err := d.ending()
-	var f frame
-	if err == nil {
-		f, err = request()
-	}
 	if err != nil {
 		d.finish(op, err)
 		return
 	}
 	d.posted++
-	op.request, op.order = f, d.posted
+	op.order = d.posted
+	d.post(op)
+}
+
+// arm has the end of ctx cancel the operation, once that has been written.
+func (d *Daemon) arm(ctx context.Context, op *operation, written <-chan struct{}) {
+	release := func() {}
+	_, bounded := ctx.Deadline()
+	if !bounded && ctx.Value(patient{}) == nil {
+		ctx, release = context.WithTimeout(ctx, defaultTimeout)
+	}
+	stop := context.AfterFunc(ctx, func() { d.cancel(op, codeFor(ctx), written) })
+	op.disarm = func() {
+		stop()
+		release()
+	}
+}
+
+// post gives an operation to the present daemon, or ends it if it cannot be encoded. It needs d.writing.
+func (d *Daemon) post(op *operation) {
+	request, err := op.encode()
+	if err != nil {
+		d.finish(op, err)
+		return
+	}
+	op.request = request
 	d.mu.Lock()
 	d.ops[op.id] = op
 	d.mu.Unlock()
-	op.posted = d.writeLocked(nil, f)
+	op.posted = d.writeLocked(nil, request)
 }
 
 func codeFor(ctx context.Context) proto.Code {
@@ -114,7 +123,8 @@ func (d *Daemon) cancel(op *operation, code proto.Code, written <-chan struct{})
 		d.mu.Unlock()
 		return
 	default:
-		op.frozen, op.givenUp = awake.AfterFunc(confirmTimeout, d.giveUp), cmp.Or(op.givenUp, code)
+		op.frozen = awake.AfterFunc(confirmTimeout, d.giveUp)
+		op.givenUp = cmp.Or(op.givenUp, code)
 	}
 	d.mu.Unlock()
 	<-written
@@ -139,88 +149,33 @@ func (d *Daemon) done(op *operation, f proto.Done) {
 		d.finish(op, op.own)
 	case f.Code != proto.OK:
 		d.finish(op, errorFor(f.Code, f.Text))
+	case op.collective != nil:
+		d.collectiveSucceeded(op)
 	default:
 		op.result = f.Text
 		d.finish(op, nil)
 	}
 }
 
+// finish ends an operation, and frees what it holds.
 func (d *Daemon) finish(op *operation, err error) {
 	if err != nil {
 		op.err = fmt.Errorf("%s: %w", op.what(), err)
 	}
-	op.disarm()
-	c := op.collective
-	if c != nil && err == nil {
-		copy(c.final, c.out.Data)
-		if f, posted := op.request.(proto.Collective); posted {
-			op.group.record.Written = max(op.group.record.Written, f.Seq)
-		}
+	if op.disarm != nil {
+		op.disarm()
 	}
-	for _, s := range op.shared {
-		s.release()
-	}
+	unpin(op.shared)
+	d.unplace(op)
+
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if c != nil && c.work != nil {
-		c.work.users--
+	if op.collective != nil && op.collective.work != nil {
+		op.collective.work.users--
 	}
 	delete(d.ops, op.id)
-	d.inline -= op.inline
 	if op.frozen != nil {
 		op.frozen.Stop()
 	}
 	close(op.done)
-}
-
-func (d *Daemon) matched(op *operation, f proto.Matched) {
-	op.source, op.matched, op.group.matched[f.Src] = f.Src, true, max(op.group.matched[f.Src], f.Seq)
-	var err error
-	op.long, err = gatheringFor(f)
-	if err == nil && op.long == nil {
-		op.payload, err = op.choose(f.Meta, f.Size)
-	}
-	if err == nil && f.How == proto.DataInline {
-		if _, err = op.payload.WriteAt(f.Data, 0); err == nil {
-			d.deliver(op)
-			return
-		}
-	}
-	if err == nil {
-		d.writing.Lock()
-		var place proto.Place
-		if place, err = d.place(op, proto.UseRecvStaging); err == nil {
-			d.writeLocked(nil, proto.Accept{Op: op.id, Place: place})
-		}
-		d.writing.Unlock()
-	}
-	if err != nil {
-		d.reject(op, err)
-	}
-}
-
-func (d *Daemon) deliver(op *operation) {
-	if op.own == nil {
-		d.write(proto.Delivered{Op: op.id})
-		d.finish(op, nil)
-	}
-}
-
-// place says where the daemon finds a payload, and first shares that memory if it has not been. It needs d.writing.
-func (d *Daemon) place(op *operation, staging proto.Use) (proto.Place, error) {
-	var place proto.Place
-	if whole, ok := op.payload.(*spans); ok && len(whole.parts) == 1 && d.shareIfShared(op, whole.parts[0], &place) {
-		return place, nil
-	}
-	if d.staging[staging].memory == nil {
-		file, memory, err := allocate(proto.StagingSize)
-		if err != nil {
-			return proto.Place{}, err
-		}
-		d.writeLocked(file, proto.Map{Region: uint64(staging), Size: proto.StagingSize, Use: staging})
-		d.mu.Lock()
-		d.staging[staging] = stagingArea{file, memory}
-		d.mu.Unlock()
-	}
-	return proto.Place{Where: proto.Staged}, nil
 }

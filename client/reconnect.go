@@ -1,6 +1,6 @@
 package client
 
-// When the daemon restarts, or dies, the reading goroutine connects again, presents each group's record, and posts
+// When the daemon restarts, or dies, the reader connects again, presents each group's record, and posts
 // again what has not ended. Meanwhile operations can be started, and end at once if they are cancelled.
 
 import (
@@ -25,35 +25,52 @@ const (
 
 // reconnect returns nil once the connection works again, and otherwise why it has ended.
 func (d *Daemon) reconnect() error {
-	wait, how := time.Duration(d.socket.Load().welcome.GraceMilliseconds)*time.Millisecond, "died"
+	waitMilliseconds, how := d.socket.Load().welcome.GraceMilliseconds, "died"
 	if d.parting != nil {
-		wait, how = time.Duration(d.parting.WaitMilliseconds)*time.Millisecond, "stopped"
+		waitMilliseconds, how = d.parting.WaitMilliseconds, "stopped"
 	}
+	wait := time.Duration(waitMilliseconds) * time.Millisecond
 	lost := fmt.Sprintf("the daemon has %s on node %q", how, d.node)
-	d.mu.Lock()
-	over := d.cause != nil && len(d.groups) == 0
-	d.mu.Unlock()
-	if wait == 0 || over {
+	if wait == 0 || d.hasNothingToTell() {
 		return errors.New(lost)
 	}
 	d.takeStock(lost)
 	d.parting = nil
-	for deadline := awake.Now().Add(wait); awake.Now().Before(deadline); time.Sleep(redialPause) {
-		ctx, cancel := context.WithTimeout(context.Background(), redialTimeout)
-		c, err := find(ctx, d.path)
+
+	deadline := awake.Now().Add(wait)
+	for awake.Now().Before(deadline) {
+		c, err := redial(d.path)
 		if err == nil {
-			err = c.greet(ctx)
-		}
-		if cancel(); err == nil {
 			return d.takeUp(c)
-		} else if errors.As(err, new(refusal)) {
+		}
+		if errors.As(err, new(refusal)) {
 			return fmt.Errorf("%s, and its successor does not accept this client: %w", lost, err)
 		}
-		if closing := d.endGivenUp(lost); closing && len(d.openGroups()) == 0 || d.impatient.Load() {
+
+		d.endGivenUp(lost)
+		if d.hasNothingToTell() || d.impatient.Load() {
 			return errors.New(lost)
 		}
+		time.Sleep(redialPause)
 	}
 	return fmt.Errorf("%s, and was not back within %v", lost, wait)
+}
+
+func redial(path string) (*connection, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), redialTimeout)
+	defer cancel()
+	c, err := find(ctx, path)
+	if err != nil {
+		return nil, err
+	}
+	return c, c.greet(ctx)
+}
+
+// hasNothingToTell reports whether the connection is being closed, and is in no group that a daemon must hear it leave.
+func (d *Daemon) hasNothingToTell() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.cause != nil && len(d.groups) == 0
 }
 
 // pending returns the operations in the order in which they were posted.
@@ -68,29 +85,50 @@ func (d *Daemon) takeStock(lost string) {
 	d.writing.Lock()
 	defer d.writing.Unlock()
 	d.socket.Load().Close()
-	orderly := func(g *Group) bool { return d.parting != nil && !slices.Contains(d.parting.Unfinished, int64(g.id)) }
 	for _, g := range d.openGroups() {
-		if g.record.Ended = g.collectives; !orderly(g) || slices.Contains(d.parting.Doubtful, int64(g.id)) {
+		g.record.Ended = g.collectives
+		if !d.leftAtRest(g) || slices.Contains(d.parting.Doubtful, int64(g.id)) {
 			g.doubtful = maps.Clone(g.sent)
 		}
 	}
+
 	for _, op := range d.pending() {
-		begun := op.matched
-		switch f := op.request.(type) {
-		case proto.Send, proto.Recv, proto.Join, proto.Store, proto.Move:
-		case proto.Collective:
-			record := &op.group.record
-			record.Ended = min(record.Ended, f.Seq-1)
-			if begun = !orderly(op.group) && op.posted && op.collective.work != nil; begun {
-				record.Written = max(record.Written, f.Seq)
-			}
-		default:
-			begun = true
+		begun := d.mayHaveBegun(op)
+		if op.collective != nil {
+			op.group.noteInterrupted(op.collective.number, begun)
 		}
 		if begun {
 			d.finish(op, &failure{ErrDaemon, lost + " while this was under way"})
 		}
 		op.posted = false
+	}
+}
+
+// leftAtRest reports whether the last daemon said that nothing which is pending in the group had begun.
+func (d *Daemon) leftAtRest(g *Group) bool {
+	return d.parting != nil && !slices.Contains(d.parting.Unfinished, int64(g.id))
+}
+
+// mayHaveBegun reports whether the last daemon may have done some of an operation, which the next cannot do again.
+func (d *Daemon) mayHaveBegun(op *operation) bool {
+	switch op.request.(type) {
+	case proto.Send, proto.Join, proto.Store, proto.Move:
+		return false
+	case proto.Recv:
+		// A match that this client has not heard of does no harm. The message is offered again, or its sender is cut off.
+		return op.receive.matched
+	case proto.Collective:
+		return op.posted && op.collective.work != nil && !d.leftAtRest(op.group)
+	default:
+		return true
+	}
+}
+
+// noteInterrupted records a collective that the last daemon did not end.
+func (g *Group) noteInterrupted(number uint64, begun bool) {
+	g.record.Ended = min(g.record.Ended, number-1)
+	if begun {
+		g.record.Written = max(g.record.Written, number)
 	}
 }
 
@@ -100,80 +138,91 @@ func (d *Daemon) openGroups() []*Group {
 	return slices.Collect(maps.Values(d.groups))
 }
 
-// endGivenUp also reports whether the connection is being closed.
-func (d *Daemon) endGivenUp(lost string) bool {
+// endGivenUp ends the operations that were cancelled with no daemon to confirm it.
+func (d *Daemon) endGivenUp(lost string) {
 	for _, op := range d.pending() {
 		d.mu.Lock()
 		code := op.givenUp
 		d.mu.Unlock()
-		if f, isSend := op.request.(proto.Send); code != proto.OK && isSend && f.Seq <= op.group.doubtful[f.Dst] {
-			d.done(op, proto.Done{Code: code, Text: lost + ", so whether the message arrived is not known"})
-		} else if code != proto.OK {
-			d.done(op, proto.Done{Code: code, Text: lost + ", and is not back yet"})
+		if code == proto.OK {
+			continue
 		}
+
+		text := lost + ", and is not back yet"
+		send, isSend := op.request.(proto.Send)
+		if isSend && send.Seq <= op.group.doubtful[send.Dst] {
+			text = lost + ", so whether the message arrived is not known"
+		}
+		d.done(op, proto.Done{Code: code, Text: text})
 	}
-	return d.ending() != nil
 }
 
+// takeUp tells a new daemon all that the last one knew.
 func (d *Daemon) takeUp(c *connection) error {
 	d.writing.Lock()
 	defer d.writing.Unlock()
 	d.adopt(c)
-	closing := d.endGivenUp("the daemon has restarted")
+	d.endGivenUp("the daemon has restarted")
 	d.remap()
-	posted := map[*Group]uint64{} // the last collective
+
+	closing := d.ending() != nil
+	told := map[*Group]uint64{} // for each group that goes on, the last collective of which the daemon knows
 	for _, g := range d.openGroups() {
 		g.left = g.left || closing // which spares the other ranks the wait for it
-		if d.writeLocked(nil, proto.Resume{Group: g.id, GroupRecord: g.state()}); !g.left {
-			posted[g] = g.record.Ended
+		d.writeLocked(nil, proto.Resume{Group: g.id, GroupRecord: g.currentRecord()})
+		if !g.left {
+			told[g] = g.record.Ended
 		}
 	}
 	if closing {
 		return errors.New("the connection was closed")
 	}
-	abstain := func(g *Group, through uint64) {
-		for ; posted[g] < through; posted[g]++ {
-			d.writeLocked(nil, proto.Abstain{Group: g.id, Seq: posted[g] + 1, Reason: "it was given up while its daemon restarted"})
-		}
-	}
-	for _, op := range d.pending() {
-		if f, isCollective := op.request.(proto.Collective); isCollective {
-			if _, open := posted[op.group]; open {
-				abstain(op.group, f.Seq-1)
-				posted[op.group] = f.Seq
-			}
-		}
-		op.posted = d.writeLocked(nil, op.request)
-	}
-	for g := range posted {
-		abstain(g, g.collectives)
-	}
+	d.postAgain(told)
 	return nil
 }
 
-// remap shares again the staging, the work areas, and the tensors that are in use. Others are shared when they next are.
+// remap shares this client's own memory with a new daemon. Tensors are shared when they are next placed.
 func (d *Daemon) remap() {
-	for use, s := range d.staging {
-		d.writeLocked(s.file, proto.Map{Region: uint64(use), Size: proto.StagingSize, Use: use})
+	for use := range d.staging {
+		d.mapStaging(use)
 	}
+	d.mapBounce()
 	d.remapWorkAreas()
-	for s := range d.regions {
-		s.forget(d)
-	}
-	clear(d.regions)
+	d.forgetShared()
+}
+
+// postAgain posts what is pending, in its first order, and abstains from each collective that has ended in between.
+// Each payload is placed anew, since this daemon may allow fewer regions than the last.
+func (d *Daemon) postAgain(told map[*Group]uint64) {
 	for _, op := range d.pending() {
-		for _, s := range op.shared {
-			d.share(s)
+		last, goesOn := told[op.group]
+		if goesOn && op.collective != nil {
+			op.group.abstainBetween(last, op.collective.number)
+			told[op.group] = op.collective.number
 		}
+		d.unplace(op)
+		d.post(op)
+	}
+	for g, last := range told {
+		g.abstainBetween(last, g.collectives+1)
 	}
 }
 
-// state needs Daemon.writing.
-func (g *Group) state() proto.GroupRecord {
+// abstainBetween needs Daemon.writing.
+func (g *Group) abstainBetween(after, before uint64) {
+	for number := after + 1; number < before; number++ {
+		g.daemon.writeLocked(nil, proto.Abstain{Group: g.id, Seq: number, Reason: "it was given up while its daemon restarted"})
+	}
+}
+
+// currentRecord needs Daemon.writing.
+func (g *Group) currentRecord() proto.GroupRecord {
 	record := g.record
-	record.Gone, record.Left = slices.Collect(maps.Values(g.gone)), g.left
+	record.Left = g.left
+	record.Gone = slices.Collect(maps.Values(g.gone))
 	for rank := range g.nodes {
-		if peer := (proto.PeerRecord{Rank: rank, Matched: g.matched[rank], Doubtful: g.doubtful[rank]}); peer.Matched+peer.Doubtful > 0 {
+		peer := proto.PeerRecord{Rank: rank, Matched: g.matched[rank], Doubtful: g.doubtful[rank]}
+		if peer.Matched > 0 || peer.Doubtful > 0 {
 			record.Peers = append(record.Peers, peer)
 		}
 	}
@@ -183,7 +232,8 @@ func (g *Group) state() proto.GroupRecord {
 func (d *Daemon) noteGone(f proto.Gone) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if g := d.groups[f.Group]; f.Rank == proto.OwnRank {
+	g := d.groups[f.Group]
+	if f.Rank == proto.OwnRank {
 		delete(d.groups, f.Group)
 	} else if g != nil {
 		g.gone[f.Rank] = f.Departure

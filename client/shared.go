@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"errors"
 	"os"
 	"slices"
@@ -26,7 +27,7 @@ type Shared struct {
 
 var allShared struct {
 	sync.Mutex
-	open []*Shared
+	open []*Shared // by address
 }
 
 var regionCount atomic.Uint64
@@ -46,7 +47,7 @@ func Alloc(size int) (*Shared, error) {
 	s := &Shared{id: newRegion(), file: file, memory: memory, daemons: map[*Daemon]bool{}}
 	allShared.Lock()
 	defer allShared.Unlock()
-	allShared.open = append(allShared.open, s)
+	allShared.open = slices.Insert(allShared.open, startingThrough(memory), s)
 	return s, nil
 }
 
@@ -68,9 +69,11 @@ func (s *Shared) Bytes() []byte { return s.memory }
 // Close frees the memory. It fails while an operation is using it.
 func (s *Shared) Close() error {
 	allShared.Lock()
-	i, users, daemons := slices.Index(allShared.open, s), s.users, s.daemons
+	i := slices.Index(allShared.open, s)
+	users, daemons := s.users, s.daemons
 	if i >= 0 && users == 0 {
-		allShared.open, s.daemons = slices.Delete(allShared.open, i, i+1), nil
+		allShared.open = slices.Delete(allShared.open, i, i+1)
+		s.daemons = nil
 	}
 	allShared.Unlock()
 	switch {
@@ -79,13 +82,9 @@ func (s *Shared) Close() error {
 	case users > 0:
 		return &failure{ErrInvalid, "an operation is still using this shared memory"}
 	}
+
 	for d := range daemons {
-		d.writing.Lock()
-		if d.regions[s] {
-			d.writeLocked(nil, proto.Unmap{Region: s.id})
-		}
-		delete(d.regions, s)
-		d.writing.Unlock()
+		d.unmapShared(s)
 	}
 	shm.Unmap(s.memory)
 	return s.file.Close()
@@ -93,51 +92,101 @@ func (s *Shared) Close() error {
 
 func address(p []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(p))) }
 
-// shareIfShared finds the shared memory that holds data, if any does, marks it as used by op and sets place. It needs d.writing.
-func (d *Daemon) shareIfShared(op *operation, data []byte, place *proto.Place) bool {
-	allShared.Lock()
-	i := slices.IndexFunc(allShared.open, func(s *Shared) bool { return !s.detached && address(data)-address(s.memory) < uintptr(len(s.memory)) })
-	if i < 0 || !d.regions[allShared.open[i]] && len(d.regions) >= d.maxRegions {
-		allShared.Unlock()
-		return false
-	}
-	s := allShared.open[i]
-	s.users++
-	allShared.Unlock()
-	d.share(s)
-	op.shared, *place = append(op.shared, s), proto.Place{Where: proto.Shared, Region: s.id, Offset: int64(address(data) - address(s.memory))}
-	return true
+// startingThrough returns how many of the open ones start at or below data. It needs allShared.
+func startingThrough(data []byte) int {
+	count, _ := slices.BinarySearchFunc(allShared.open, address(data)+1, func(s *Shared, at uintptr) int {
+		return cmp.Compare(address(s.memory), at)
+	})
+	return count
 }
 
-// share needs d.writing.
-func (d *Daemon) share(s *Shared) {
-	if !d.regions[s] {
-		allShared.Lock()
-		s.daemons[d], d.regions[s] = true, true
-		allShared.Unlock()
-		d.writeLocked(s.file, proto.Map{Region: s.id, Size: int64(len(s.memory))})
-	}
-}
-
-func (s *Shared) release() {
-	allShared.Lock()
-	defer allShared.Unlock()
-	s.users--
-}
-
-func (s *Shared) forget(d *Daemon) {
-	allShared.Lock()
-	defer allShared.Unlock()
-	delete(s.daemons, d)
-}
-
-// detach takes the memory away from a daemon that may still be using it. It is ordinary memory from then on.
-func (s *Shared) detach() error {
-	allShared.Lock()
-	defer allShared.Unlock()
-	if s.detached {
+// holderOf returns the shared memory that data is in, or nil. It needs allShared.
+func holderOf(data []byte) *Shared {
+	count := startingThrough(data)
+	if count == 0 || len(data) == 0 {
 		return nil
 	}
-	s.detached = true
-	return shm.Detach(s.memory)
+	s := allShared.open[count-1]
+	if address(data)-address(s.memory) >= uintptr(len(s.memory)) {
+		return nil
+	}
+	return s
+}
+
+// pin keeps the shared memory that any of the tensors are in from being closed, whichever way their bytes then take.
+func pin(tensors ...Tensor) (pinned []*Shared) {
+	allShared.Lock()
+	defer allShared.Unlock()
+	var last *Shared
+	for _, t := range tensors {
+		s := holderOf(t.Data)
+		if s != nil && s != last {
+			s.users++
+			pinned = append(pinned, s)
+			last = s
+		}
+	}
+	return pinned
+}
+
+func unpin(pinned []*Shared) {
+	allShared.Lock()
+	defer allShared.Unlock()
+	for _, s := range pinned {
+		s.users--
+	}
+}
+
+// placeShared returns the place of pinned data, if it is in shared memory that the daemon has mapped, or now may map.
+// It needs d.writing.
+func (d *Daemon) placeShared(data []byte) (proto.Place, bool) {
+	allShared.Lock()
+	s := holderOf(data)
+	usable := s != nil && !s.detached && (d.regions[s] || len(d.regions) < d.maxRegions)
+	if usable {
+		s.daemons[d] = true
+	}
+	allShared.Unlock()
+	if !usable {
+		return proto.Place{}, false
+	}
+
+	if !d.regions[s] {
+		d.regions[s] = true
+		d.writeLocked(s.file, proto.Map{Region: s.id, Size: int64(len(s.memory))})
+	}
+	return proto.Place{Where: proto.Shared, Region: s.id, Offset: int64(address(data) - address(s.memory))}, true
+}
+
+func (d *Daemon) unmapShared(s *Shared) {
+	d.writing.Lock()
+	defer d.writing.Unlock()
+	if d.regions[s] {
+		d.writeLocked(nil, proto.Unmap{Region: s.id})
+	}
+	delete(d.regions, s)
+}
+
+// forgetShared follows the end of a daemon, which has then mapped none. It needs d.writing.
+func (d *Daemon) forgetShared() {
+	allShared.Lock()
+	defer allShared.Unlock()
+	for s := range d.regions {
+		delete(s.daemons, d)
+	}
+	clear(d.regions)
+}
+
+// detachShared takes an operation's memory away from a daemon that may still be using it. It is ordinary memory from then on.
+// It needs d.writing.
+func (d *Daemon) detachShared(op *operation) (err error) {
+	allShared.Lock()
+	defer allShared.Unlock()
+	for _, s := range op.shared {
+		if d.regions[s] && !s.detached {
+			s.detached = true
+			err = errors.Join(err, shm.Detach(s.memory))
+		}
+	}
+	return err
 }

@@ -1,17 +1,54 @@
 package client
 
-import "p2pd/internal/proto"
+import (
+	"os"
+
+	"p2pd/internal/proto"
+	"p2pd/internal/shm"
+)
 
 // answerEvery is how much is copied before the daemon is told, so that it works while the client copies more.
 const answerEvery = 1 << 20
 
-// stage makes the copies that the daemon asks for.
-func (d *Daemon) stage(op *operation, f proto.Stage) {
+// stagingArea is the slots of one direction's messages. The daemon divides it.
+type stagingArea struct {
+	file   *os.File
+	memory []byte
+}
+
+func (a stagingArea) close() {
+	a.file.Close()
+	shm.Unmap(a.memory)
+}
+
+// openStaging makes one direction's staging, if this is its first use. It needs d.writing.
+func (d *Daemon) openStaging(use proto.Use) error {
+	if d.staging[use].file != nil {
+		return nil
+	}
+	file, memory, err := allocate(proto.StagingSize)
+	if err != nil {
+		return err
+	}
+	d.mu.Lock()
+	d.staging[use] = stagingArea{file, memory}
+	d.mu.Unlock()
+	d.mapStaging(use)
+	return nil
+}
+
+// mapStaging shares it with the present daemon. It needs d.writing.
+func (d *Daemon) mapStaging(use proto.Use) {
+	d.writeLocked(d.staging[use].file, proto.Map{Region: uint64(use), Size: proto.StagingSize, Use: use})
+}
+
+// copyStaged makes the copies that the daemon asks for.
+func (d *Daemon) copyStaged(op *operation, f proto.Stage) {
 	if op.own != nil {
 		return
 	}
 	var err error
-	if op.long != nil {
+	if op.receive != nil && op.receive.long != nil {
 		f, err = d.gather(op, f)
 	}
 	if err == nil {
@@ -23,17 +60,12 @@ func (d *Daemon) stage(op *operation, f proto.Stage) {
 }
 
 func (d *Daemon) copyAll(op *operation, f proto.Stage) error {
-	var unanswered int64
 	for i, request := range f.Copies {
 		err := op.copy(request, d.slotFor(op, request))
 		if err != nil {
 			return err
 		}
-		unanswered += request.Length
-		if unanswered >= answerEvery || i == len(f.Copies)-1 {
-			d.write(proto.Copied{Op: op.id, Ticket: f.Ticket + int64(i)})
-			unanswered = 0
-		}
+		d.noteCopied(op, f.Ticket+int64(i), request.Length)
 	}
 	return nil
 }
@@ -52,7 +84,8 @@ func (d *Daemon) slotFor(op *operation, request proto.Copy) []byte {
 }
 
 func (op *operation) copy(request proto.Copy, slot []byte) (err error) {
-	switch c := op.collective; {
+	c := op.collective
+	switch {
 	case c != nil && request.Drain:
 		copy(c.out.Data[request.Offset:], slot)
 	case c != nil:
@@ -63,4 +96,36 @@ func (op *operation) copy(request proto.Copy, slot []byte) (err error) {
 		_, err = op.payload.ReadAt(slot, request.Offset)
 	}
 	return err
+}
+
+// pendingAnswer is one operation's copies that are done, and of which the daemon has not been told.
+// The reader sends it at the latest when it has no more frames to act on.
+type pendingAnswer struct {
+	proto.Copied
+	bytes int64
+}
+
+func (d *Daemon) noteCopied(op *operation, ticket, length int64) {
+	if d.answer.Op != op.id {
+		d.sendAnswer()
+	}
+	d.answer.Copied = proto.Copied{Op: op.id, Ticket: ticket}
+	d.answer.bytes += length
+	if d.answer.bytes >= answerEvery {
+		d.sendAnswer()
+	}
+}
+
+func (d *Daemon) sendAnswer() {
+	if d.answer.bytes > 0 {
+		d.write(d.answer.Copied)
+	}
+	d.answer = pendingAnswer{}
+}
+
+// dropAnswer is for a receive that is being delivered, which frees its slots too.
+func (d *Daemon) dropAnswer(op *operation) {
+	if d.answer.Op == op.id {
+		d.answer = pendingAnswer{}
+	}
 }

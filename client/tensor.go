@@ -1,13 +1,8 @@
 package client
 
 import (
-	"errors"
-	"fmt"
+	"io"
 	"slices"
-
-	"p2pd/internal/dtype"
-	"p2pd/internal/proto"
-	"p2pd/internal/wire"
 )
 
 // Tensor is a dense array in row-major order. One without a name travels alone;
@@ -20,139 +15,10 @@ type Tensor struct {
 	Data  []byte
 }
 
-// description is what travels ahead of a message's bytes.
-type description struct {
-	Batch   bool
-	Entries []entry
-}
-
-// The forms, of which one is a description's first byte.
-const (
-	formSingle = iota
-	formBatch
-	formLong // it stands for one that is part of the payload
-)
-
-// entry describes one tensor.
-type entry struct {
-	name, kind, dtype string
-	shape             []int64
-	size              int64
-}
-
-// minEntrySize is what an entry takes with empty texts and no dimensions.
-const minEntrySize = 24
-
-func (e entry) String() string { return fmt.Sprintf("%s %v (%d bytes)", e.dtype, e.shape, e.size) }
-
-func plainEntry(name string, size int64) entry {
-	return entry{name, "buffer", "uint8", []int64{size}, size}
-}
-
-func entryFor(t Tensor) entry {
-	size := int64(len(t.Data))
-	if t.DType == "" {
-		return plainEntry(t.Name, size)
-	}
-	return entry{t.Name, "", t.DType, t.Shape, size}
-}
-
-func describe(tensors []Tensor) (description, error) {
-	d := description{Batch: len(tensors) != 1 || tensors[0].Name != "", Entries: []entry{}}
-	names := map[string]bool{}
-	for _, t := range tensors {
-		e := entryFor(t)
-		switch {
-		case !dtype.Named(e.dtype):
-			return d, &failure{ErrInvalid, fmt.Sprintf("%q is not a dtype: use PyTorch's or NumPy's name, such as \"bfloat16\"", e.dtype)}
-		case !dtype.Fits(e.dtype, e.shape, e.size):
-			return d, &failure{ErrInvalid, fmt.Sprintf("%d bytes are not %s of shape %v", e.size, e.dtype, e.shape)}
-		case names[t.Name]:
-			return d, &failure{ErrInvalid, fmt.Sprintf("two tensors of one batch are named %q", t.Name)}
-		}
-		names[t.Name] = true
-		d.Entries = append(d.Entries, e)
-	}
-	return d, nil
-}
-
-func (d description) encode() ([]byte, error) {
-	var form uint8 = formSingle
-	if d.Batch {
-		form = formBatch
-	}
-	w := wire.Writer(make([]byte, 0, 64)).U8(form).Int(len(d.Entries))
-	for _, e := range d.Entries {
-		w = w.Text(e.name).Text(e.kind).Text(e.dtype).Sizes(e.shape).I64(e.size)
-		if len(w) > proto.MaxDescription {
-			return nil, &failure{ErrLimit, fmt.Sprintf("the names and shapes of %d tensors take more than 1 GiB: send smaller batches", len(d.Entries))}
-		}
-	}
-	return w, nil
-}
-
-func parseDescription(meta []byte, size int64) (description, error) {
-	r := wire.NewReader(meta)
-	form := r.U8()
-	d := description{Batch: form == formBatch, Entries: make([]entry, r.Count(minEntrySize))}
-	for i := range d.Entries {
-		d.Entries[i] = entry{r.Text(), r.Text(), r.Text(), r.Sizes(), r.I64()}
-	}
-	if r.Err() != nil || form > formBatch {
-		return d, errors.New("the message's description is malformed")
-	}
-
-	for _, e := range d.Entries {
-		if !dtype.Fits(e.dtype, e.shape, e.size) || e.size > size {
-			return d, fmt.Errorf("the message describes an impossible tensor, %v", e)
-		}
-		size -= e.size
-	}
-	if size != 0 || !d.Batch && len(d.Entries) != 1 {
-		return d, errors.New("the message's description does not add up to its size")
-	}
-	return d, nil
-}
-
-// fit orders the receiver's tensors as the sender's are, or says how they differ.
-func (d description) fit(out []Tensor, own description, giver, taker string) ([]Tensor, error) {
-	mismatch := func(format string, args ...any) error { return &failure{ErrMismatch, fmt.Sprintf(format, args...)} }
-	if d.Batch != own.Batch {
-		form := map[bool]string{true: "a batch", false: "one tensor"}
-		return nil, mismatch("the send has %s, but the receive expects %s", form[d.Batch], form[own.Batch])
-	}
-	unused := map[string]Tensor{}
-	for _, t := range out {
-		unused[t.Name] = t
-	}
-	var ordered []Tensor
-	for _, sent := range d.Entries {
-		t, found := unused[sent.name]
-		if !found {
-			return nil, mismatch("%s has %q, but %s does not", giver, sent.name, taker)
-		}
-		if expected := entryFor(t); expected.dtype != sent.dtype || expected.size != sent.size || d.Batch && !slices.Equal(expected.shape, sent.shape) {
-			named := map[bool]string{true: fmt.Sprintf(" for %q", sent.name)}[d.Batch]
-			return nil, mismatch("%s has %v%s, but %s expects %v", giver, sent, named, taker, expected)
-		}
-		delete(unused, sent.name)
-		ordered = append(ordered, t)
-	}
-	for _, t := range out {
-		if _, left := unused[t.Name]; left {
-			return nil, mismatch("%s expects %q, but %s does not have it", taker, t.Name, giver)
-		}
-	}
-	return ordered, nil
-}
-
-func (d description) allocate() []Tensor {
-	var tensors []Tensor
-	for _, e := range d.Entries {
-		shape := append([]int64{}, e.shape...) // a scalar's is empty, and not nil
-		tensors = append(tensors, Tensor{Name: e.name, DType: e.dtype, Shape: shape, Data: make([]byte, e.size)})
-	}
-	return tensors
+// payload is the bytes of a message, wherever they are.
+type payload interface {
+	io.ReaderAt
+	io.WriterAt
 }
 
 // spans is the payload of tensors in memory: their bytes end to end.
@@ -167,25 +33,36 @@ func join(tensors []Tensor) *spans {
 	for _, t := range tensors {
 		if len(t.Data) > 0 {
 			s.size += int64(len(t.Data))
-			s.parts, s.ends = append(s.parts, t.Data), append(s.ends, s.size)
+			s.parts = append(s.parts, t.Data)
+			s.ends = append(s.ends, s.size)
 		}
 	}
 	return s
 }
 
-func (s *spans) each(p []byte, offset int64, move func(part, rest []byte) int) (int, error) {
+// each pairs p with the tensors' bytes from an offset on, a tensor at a time.
+func (s *spans) each(p []byte, offset int64, move func(part, rest []byte) int) {
 	i, _ := slices.BinarySearch(s.ends, offset+1)
 	for moved := 0; moved < len(p); i++ {
 		start := s.ends[i] - int64(len(s.parts[i]))
 		moved += move(s.parts[i][offset+int64(moved)-start:], p[moved:])
 	}
-	return len(p), nil
+}
+
+func (s *spans) read(p []byte, offset int64) {
+	s.each(p, offset, func(part, rest []byte) int { return copy(rest, part) })
+}
+
+func (s *spans) write(p []byte, offset int64) {
+	s.each(p, offset, func(part, rest []byte) int { return copy(part, rest) })
 }
 
 func (s *spans) ReadAt(p []byte, offset int64) (int, error) {
-	return s.each(p, offset, func(part, rest []byte) int { return copy(rest, part) })
+	s.read(p, offset)
+	return len(p), nil
 }
 
 func (s *spans) WriteAt(p []byte, offset int64) (int, error) {
-	return s.each(p, offset, func(part, rest []byte) int { return copy(part, rest) })
+	s.write(p, offset)
+	return len(p), nil
 }
