@@ -30,7 +30,7 @@ func (d *Daemon) through(what string, handle uint64, use func(window) error) err
 		area, err = d.lendWorkArea(new(Group))
 	}
 	if err == nil {
-		area.holders++
+		area.region.holders++
 	}
 	if d.writing.Unlock(); err != nil {
 		return err
@@ -56,8 +56,9 @@ func (w window) move(ctx context.Context, start, length int64, fill, drain func(
 	var flying []slice
 	for at := int64(0); len(flying) > 0 || at < length && err == nil; {
 		if at < length && err == nil && len(flying) < slicesInFlight {
-			f := proto.Move{Handle: w.handle, Region: w.area.region, Offset: start + at, Length: min(sliceSize, length-at), Slot: at % (slicesInFlight * sliceSize)}
-			next := slice{&operation{what: func() string { return w.what }}, w.area.memory[f.Slot:][:f.Length], at}
+			area, slot := w.area.area(), at%(slicesInFlight*sliceSize)
+			f := proto.Move{Handle: w.handle, Region: area.Region, Offset: start + at, Length: min(sliceSize, length-at), Slot: area.Offset + slot}
+			next := slice{&operation{what: func() string { return w.what }}, w.area.memory[slot:][:f.Length], at}
 			if at += f.Length; fill != nil {
 				_, err = fill(next.memory, next.at)
 			}

@@ -109,12 +109,14 @@ func (t *task) allocateOutputs() {
 	}
 }
 
-// take returns a slot of a rank's work area. Slots of one size cannot fragment that beyond use.
+// take returns a slot of a rank's work area. A collective's slots have one size and are aligned to it, so it can use
+// the whole area once the collectives before it have ended.
 func (t *task) take(owner *call, size int64) buffer {
 	if owner == nil {
 		return unstaged(make([]byte, size))
 	}
-	slot, found := flow.TakeSlot(owner.work, t.execution.plan.Slot, size)
+	slotSize := t.execution.plan.Slot
+	slot, found := flow.TakeSlot(owner.work, slotSize, slotSize, size)
 	if !found {
 		t.short = true
 		return buffer{}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -173,7 +174,7 @@ func newWorld(t testing.TB, seed uint64, names []string) *world {
 		}
 		c := &client{world: w}
 		if rank < len(workAreas) {
-			c.work = workAreas[rank][:]
+			c.work = workAreas[rank][:[]int{proto.WorkSize, proto.SmallWorkSize}[w.random.IntN(2)]]
 		}
 		c.regions = newRegions(w, c.work)
 		c.rank, w.clients = w.nodes[name].Attach(c, c.regions).Open(w.nodes[name].tracker.Open(trace.Track{Epoch: 9, Rank: rank}), names), append(w.clients, c)
@@ -183,8 +184,12 @@ func newWorld(t testing.TB, seed uint64, names []string) *world {
 
 func newRegions(w *world, work []byte) *region.Table {
 	regions := region.NewTable(1000)
+	use := proto.UseWork
+	if len(work) == proto.SmallWorkSize {
+		use = proto.UseBank
+	}
 	if work != nil {
-		w.must(regions.Map(proto.Map{Region: 1 << 32, Use: proto.UseWork}, work, nil))
+		w.must(regions.Map(proto.Map{Region: 1 << 32, Use: use}, work, nil))
 	}
 	return regions
 }
@@ -281,7 +286,7 @@ func (w *world) checkNothingIsLeft() {
 		}
 	}
 	for _, c := range w.clients {
-		if work := c.regions.Work(proto.Area{Region: 1 << 32}); work != nil && work.Free() != proto.WorkSize {
+		if work := c.regions.Work(proto.Area{Region: 1 << 32}); work != nil && work.Free() != int64(len(c.work)) {
 			w.t.Fatalf("a work area has only %d bytes free", work.Free())
 		}
 	}
@@ -365,13 +370,38 @@ func TestMoreThanAWorkAreaHoldsAndMoreThanMayBeLiveAllEnd(t *testing.T) {
 		wants = append(wants, w.postAverage(schedule.ReduceScatter, 9000, -1))
 	}
 	w.run()
+	w.checkResults(wants)
+}
+
+func (w *world) checkResults(wants [][][]byte) {
 	w.checkNothingIsLeft()
 	for id, want := range wants {
 		for rank, c := range w.clients {
 			if !bytes.Equal(c.ops[id].atEnd, want[rank]) {
-				t.Fatalf("collective %d of rank %d ended with %v", id, rank, c.ops[id].code)
+				w.t.Fatalf("collective %d of rank %d ended with %v", id, rank, c.ops[id].code)
 			}
 		}
+	}
+}
+
+// Collectives of different sizes follow each other, so that each finds the work areas in pieces.
+func TestSmallWorkAreasBesideLargeOnesFinishCollectivesThatFillThem(t *testing.T) {
+	if proto.SmallWorkSize != schedule.MinMemory {
+		t.Fatal("a small work area is not what the plans need")
+	}
+	for seed, names := range [][]string{{"a", "b", "a", "b"}, {"a", "b", "c", "d", "a"}, strings.Split("abcdefghijklmnopqr", "")} {
+		w := newWorld(t, uint64(seed), names)
+		var wants [][][]byte
+		for _, kind := range []schedule.Kind{schedule.ReduceScatter, schedule.AllReduce, schedule.Reduce} {
+			for _, count := range []int{350_000, 8 << 20 / len(names)} {
+				if kind == schedule.ReduceScatter {
+					count /= len(names)
+				}
+				wants = append(wants, w.postAverage(kind, count, -1))
+			}
+		}
+		w.run()
+		w.checkResults(wants)
 	}
 }
 

@@ -2,7 +2,8 @@ package collective
 
 // A group's steps begin in one order on every node: by collective, and then as its plan lists them. A step takes all
 // of its memory when it begins, and credits all of its senders at once. Each group has work areas of its own, so the
-// oldest unfinished steps always have memory everywhere, and no other group or message can hold them up.
+// oldest unfinished steps always have memory everywhere, and no other group or message can hold them up. A small work
+// area is enough for that. A large one only lets more steps be under way at once.
 
 import (
 	"maps"
@@ -15,7 +16,7 @@ import (
 
 const (
 	// refill is how much must be freed before more steps begin, so that one credit covers several chunks.
-	// It is under a tenth of a work area, which package schedule guarantees to come free.
+	// Far more than that comes free in a large work area, but not in a small one.
 	refill = proto.WorkSize / 16
 	// promptAbove is how much of a work area may be in use before steps come to wait for receipts.
 	promptAbove = proto.WorkSize / 4
@@ -29,6 +30,7 @@ type execution struct {
 	steps   []schedule.Step // of the level before that
 	begun   int             // how many of them
 	scratch *call           // whose work area holds what belongs to no rank; nil if none has one
+	cramped bool            // some rank here has a small work area
 	moved   int64
 
 	tasks      map[*task]bool
@@ -41,10 +43,11 @@ type execution struct {
 
 func (r *run) execute() {
 	g := r.group
-	e := &execution{run: r, plan: schedule.Bulk(r.spec(), g.Placement, g.node, proto.WorkSize), tasks: map[*task]bool{}}
+	e := &execution{run: r, plan: schedule.Bulk(r.spec(), g.Placement, g.node), tasks: map[*task]bool{}}
 	for _, rank := range slices.Backward(g.local()) {
 		if c := r.calls[rank]; c.work != nil {
 			e.scratch = c
+			e.cramped = e.cramped || len(c.work.Memory) < proto.WorkSize
 		}
 	}
 	r.execution = e
@@ -82,7 +85,7 @@ func (g *group) pump() {
 			e.credit()
 		}
 		if !e.allBegun() {
-			g.freed = 0
+			g.freed, g.cramped = 0, e.cramped
 			return
 		}
 		e.checkRecorded()
@@ -124,7 +127,8 @@ func (e *execution) checkRecorded() {
 func (e *execution) settle() {
 	g := e.group
 	e.checkRecorded()
-	if e.halted || g.freed >= refill || len(e.tasks) == 0 {
+	hasRoom := g.freed >= refill || g.cramped && g.freed > 0
+	if e.halted || hasRoom || len(e.tasks) == 0 {
 		g.pump()
 		g.advance()
 	}

@@ -40,6 +40,7 @@ type group struct {
 
 	executing   []*execution // in order
 	held, freed int64        // bytes of their tasks, and bytes freed since a step last found no room
+	cramped     bool         // that step's execution is
 
 	// restart.go uses these.
 	frozen       bool

@@ -18,15 +18,18 @@ type Slot struct {
 	at, size int64
 }
 
-// TakeSlot takes size bytes of a pool, of which the chunk uses the first length.
-func TakeSlot(pool *region.Pool, size, length int64) (Slot, bool) {
-	at, found := pool.Take(size)
+// TakeSlot takes size bytes of a pool at a multiple of align, of which the chunk uses the first length.
+func TakeSlot(pool *region.Pool, size, align, length int64) (Slot, bool) {
+	at, found := pool.Take(size, align)
 	if !found {
 		return Slot{}, false
 	}
 	backing := stripe.Backing{File: pool.File, Offset: pool.FileOffset + at}
 	return Slot{Memory: pool.Memory[at:][:length], backing: backing, pool: pool, at: at, size: size}, true
 }
+
+// Offset returns where the slot is in its pool.
+func (s Slot) Offset() int64 { return s.at }
 
 // Staged reports whether the slot is part of a pool.
 func (s Slot) Staged() bool { return s.pool != nil }
@@ -138,7 +141,7 @@ func (s *share) take(length int64) (Slot, bool) {
 	pool := s.staging.Pool
 	unreserved := pool.Free() - int64(len(pool.Memory))/4
 	if s.held == 0 || s.held <= 2*unreserved {
-		if slot, found := TakeSlot(pool, length, length); found {
+		if slot, found := TakeSlot(pool, length, 1, length); found {
 			s.held += weight(length)
 			return slot, true
 		}

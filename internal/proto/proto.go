@@ -44,10 +44,10 @@ const (
 	BounceSize = 16 << 20
 	// WorkSize is the size of a work area: the staging and scratch memory of one group's collectives.
 	WorkSize = 30 << 20
-	// MaxWorkAreas bounds a client's groups that have collectives in flight at once, but for small ones.
+	// MaxWorkAreas bounds those of one client. Its further busy groups get small ones.
 	MaxWorkAreas = 16
-	// SmallWorkSize is the size of each area of a bank. Bank k has 2^k of them.
-	SmallWorkSize = WorkSize
+	// SmallWorkSize is the size of each area of a bank, and is schedule.MinMemory. Bank k has 2^k of them.
+	SmallWorkSize = 6 << 20
 	// MaxBanks gives a client an area for each group that it may be in.
 	MaxBanks = 13
 	// MaxBlock keeps the sum of a collective's sizes over all ranks from overflowing.

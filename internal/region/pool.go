@@ -45,16 +45,17 @@ func (p *Pool) Free() int64 {
 
 func unitsFor(length int64) int { return int((length + slotUnit - 1) / slotUnit) }
 
-// Take returns the offset of a new slot.
-func (p *Pool) Take(length int64) (at int64, ok bool) {
+// Take returns the offset of a new slot, which is a multiple of align. Both numbers are rounded up to whole units.
+func (p *Pool) Take(length, align int64) (at int64, ok bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	need := unitsFor(length)
+	need, step := unitsFor(length), unitsFor(align)
 	for start, i := 0, 0; i < p.units; {
 		word := p.taken[i/64] >> (i % 64)
 		if word&1 != 0 {
 			i += bits.TrailingZeros64(^word)
-			start = i
+			start = (i + step - 1) / step * step
+			i = start
 			continue
 		}
 		i = min(i+min(bits.TrailingZeros64(word), 64-i%64), p.units)

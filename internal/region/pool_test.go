@@ -23,12 +23,13 @@ func TestAPoolGivesTheLowestFreeSlotThatFits(t *testing.T) {
 				slots = slices.Delete(slots, i, i+1)
 			}
 			length, want := rapid.Int64Range(1, 80*slotUnit).Draw(t, "length"), int64(-1)
+			align := rapid.SampledFrom([]int64{1, length}).Draw(t, "align")
 			for start := len(taken) - unitsFor(length); start >= 0; start-- {
-				if !slices.Contains(taken[start:][:unitsFor(length)], true) {
+				if start%unitsFor(align) == 0 && !slices.Contains(taken[start:][:unitsFor(length)], true) {
 					want = int64(start) * slotUnit
 				}
 			}
-			at, ok := s.Take(length)
+			at, ok := s.Take(length, align)
 			if ok != (want >= 0) || ok && at != want {
 				t.Fatalf("got %d, %v; want %d", at, ok, want)
 			}

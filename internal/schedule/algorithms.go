@@ -121,7 +121,7 @@ func (p planner) ring(owned [][]block) Plan {
 // tree reduces toward the root, or broadcasts from it, or both. With a piece or more for each node it is a chain, in which no node
 // sends anything twice. With fewer, filling the chain would take longer than that saves, and it is binary.
 func (p planner) tree() Plan {
-	c, root := p.cutter(5), p.NodeOf[p.Root]
+	c, root := p.cutter(6), p.NodeOf[p.Root]
 	var whole share
 	c.add(&whole, p.blocks()[0])
 	fanout, depthOf := 1, func(position int) int { return position }
@@ -170,7 +170,7 @@ const exchangeWidth = 4
 // exchange sends each block straight from its source to its destination. Every node starts with
 // the one after it, so that none is the target of all at once.
 func (p planner) exchange() Plan {
-	c := p.cutter(2 * exchangeWidth)
+	c := p.cutter(2*exchangeWidth + 1)
 	to, from := make([]share, p.nodes), make([]share, p.nodes)
 	for _, b := range p.blocks() {
 		if p.here(b.src) {

@@ -20,7 +20,6 @@ type planner struct {
 	Spec
 	*Placement
 	node, nodes int
-	budget      int64 // for one level
 }
 
 // blocks lists what the collective moves, in one order on all nodes. Of an all-to-all it lists this node's part.
@@ -119,14 +118,14 @@ const (
 	leastLimit = 2 * chunk.Align
 )
 
-// cutter cuts blocks into pieces, so that a level with a given number of buffers stays within the budget.
+// cutter cuts blocks into pieces, so that a given number of buffers fit in MinMemory.
 type cutter struct {
 	limit, widening, largest int64
 }
 
 func (p planner) cutter(buffers int) *cutter {
 	widening := int64(max(p.Widening, 1))
-	return &cutter{limit: min(maxPiece, p.budget/int64(buffers)/widening) &^ (chunk.Align - 1), widening: widening}
+	return &cutter{limit: min(maxPiece, MinMemory/int64(buffers)/widening) &^ (chunk.Align - 1), widening: widening}
 }
 
 func (c *cutter) slot() int64 { return c.largest * c.widening }

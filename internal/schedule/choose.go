@@ -7,13 +7,15 @@ const (
 	maxDirect = 16
 	// maxTreeShare is the share of an all-reduce, for each node, below which the hops of a ring cost more than the bytes of a tree.
 	maxTreeShare = 32 << 10
-	// levelShare is explained in the package's doc. Two levels then take under half of a work area, so no fragmentation blocks them.
-	levelShare = 5
 )
 
-// Bulk plans a collective of any size for one node, whose ranks each have a work area of the given size.
-func Bulk(spec Spec, placement *Placement, node int, work int64) Plan {
-	p := planner{Spec: spec, Placement: placement, node: node, nodes: len(placement.Ranks), budget: work / levelShare}
+// MinMemory is the least memory for each rank with which every plan can finish. Less would take smaller pieces, and
+// those would slow down the groups that have more.
+const MinMemory = 6 << 20
+
+// Bulk plans a collective of any size for one node.
+func Bulk(spec Spec, placement *Placement, node int) Plan {
+	p := planner{Spec: spec, Placement: placement, node: node, nodes: len(placement.Ranks)}
 	switch spec.Kind {
 	case Reduce, Broadcast:
 		return p.tree()

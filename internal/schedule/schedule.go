@@ -4,10 +4,11 @@
 // ranks' tensors or chunks from other nodes, and passes the result on to its outputs. Three rules hold for every plan:
 //
 //   - What a node sends at one level, its peer receives at the next, in the same order.
-//   - A level fits in a fifth of a work area.
-//   - It depends only on values that all ranks have agreed on.
+//   - A step fits in [MinMemory], beside the results that its node must send from the level before and from its own level so far.
+//   - It depends only on values that all ranks have agreed on, and not on how much memory any has.
 //
-// So nodes that begin their steps in order, as memory allows, cannot deadlock, and the bits of a result depend on the placement alone.
+// So nodes that begin their steps in order, as memory allows, cannot deadlock: the node that is furthest behind holds
+// no more than those results. And the bits of a result depend on the placement alone.
 package schedule
 
 import "fmt"

@@ -8,8 +8,6 @@ import (
 	"testing"
 )
 
-const work = 30 << 20
-
 // value stands for a chunk: the sum of some ranks' inputs at one offset. Each rank is a large number, so sums tell sets apart.
 type value struct {
 	ranks        uint64
@@ -43,14 +41,17 @@ func simulate(t *testing.T, spec Spec, p *Placement, plan func(node int) Plan) o
 	}
 	var arriving map[[2]int][]value
 	var steps []Step
+	unsent := make([]int64, len(plans)) // by node: the results that it has sent at the last level
 	for level := range levels + 1 {
 		leaving := map[[2]int][]value{}
 		for node, plan := range plans {
 			if steps = steps[:0]; level < plan.Levels {
 				steps = plan.Level(steps, level)
 			}
-			buffers := int64(0)
+			earlier := unsent[node]
+			unsent[node] = 0
 			for _, step := range steps {
+				buffers := earlier + unsent[node]
 				v := value{size: step.Size, partial: step.Partial}
 				for i, in := range step.In {
 					part := value{ranks: weight(in.Index), count: 1, offset: in.Offset, size: step.Size}
@@ -74,10 +75,13 @@ func simulate(t *testing.T, spec Spec, p *Placement, plan func(node int) Plan) o
 				if step.Computes() || step.In[0].Local && slices.ContainsFunc(step.Out, func(e End) bool { return e.Local }) {
 					buffers++
 				}
-				if plan.Slot > 0 && (v.size*int64(max(spec.Widening, 1)) > plan.Slot || buffers*plan.Slot > work/levelShare) {
+				if plan.Slot > 0 && (v.size*int64(max(spec.Widening, 1)) > plan.Slot || buffers*plan.Slot > MinMemory) {
 					t.Fatalf("node %d, level %d: %d buffers of %d bytes, for a piece of %d", node, level, buffers, plan.Slot, v.size)
 				}
 				o.pass(spec, node, v, step.Out, leaving)
+				if slices.ContainsFunc(step.Out, func(e End) bool { return !e.Local }) {
+					unsent[node]++
+				}
 			}
 		}
 		for path, left := range arriving {
@@ -166,7 +170,7 @@ func place(nodes, each int) *Placement {
 
 func bulk(t *testing.T, spec Spec, p *Placement) outcome {
 	t.Helper()
-	o := simulate(t, spec, p, func(node int) Plan { return Bulk(spec, p, node, work) })
+	o := simulate(t, spec, p, func(node int) Plan { return Bulk(spec, p, node) })
 	o.check(t, spec)
 	return o
 }
@@ -269,6 +273,20 @@ func TestHalvesCostExtraBytesOnlyAsPartialSums(t *testing.T) {
 		o := bulk(t, Spec{Kind: ReduceScatter, Size: 1 << 20 / int64(c.each), Widening: 2}, place(c.nodes, c.each))
 		if got := slices.Max(o.sent) >> 20; got != int64(c.blocks) {
 			t.Errorf("%d nodes of %d ranks: a node sent %d blocks' worth, want %d", c.nodes, c.each, got, c.blocks)
+		}
+	}
+}
+
+func TestTheWidestPartialSumsFitInTheLeastMemory(t *testing.T) {
+	for _, nodes := range []int{2, 3, 4, 16, 17, 64} {
+		for _, kind := range []Kind{AllReduce, Reduce, ReduceScatter} {
+			for _, share := range []int64{maxTreeShare, minPiece - 8, 4 << 20} {
+				spec := Spec{Kind: kind, Size: min(share*int64(nodes), 16<<20), Widening: 8}
+				if kind.Blocked() {
+					spec.Size /= int64(2 * nodes)
+				}
+				bulk(t, spec, place(nodes, 2))
+			}
 		}
 	}
 }
