@@ -44,6 +44,8 @@ type connInfo struct {
 type lease struct {
 	mu      sync.Mutex
 	revoked bool
+	// entered says that the link holds mu, which a fault must then release. Only the link uses it.
+	entered bool
 	// crowded says that other links were waiting to begin when this chunk did. Only the link's writer uses it.
 	crowded bool
 	// sum covers the bytes touched so far on a plain-text link, and nothing on others. XXH3 runs at three times the speed of CRC-32C.
@@ -81,6 +83,7 @@ func (l *lease) Enter() bool {
 		l.mu.Unlock()
 		return false
 	}
+	l.entered = true
 	return true
 }
 
@@ -90,5 +93,6 @@ func (l *lease) Leave(touched []byte) {
 		return
 	}
 	_, _ = l.sum.Write(touched) // it cannot fail
+	l.entered = false
 	l.mu.Unlock()
 }

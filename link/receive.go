@@ -68,7 +68,10 @@ func (r *chunkReader) readChunk() error {
 		return err
 	}
 
-	a.intact, err = r.readBody(a.memory, header)
+	err = r.lease.survive(a.memory, func() (err error) {
+		a.intact, err = r.readBody(a.memory, header)
+		return err
+	})
 	a.garbled = errors.Is(err, errGarbled)
 	if err == nil || a.garbled {
 		err = r.finish(a)

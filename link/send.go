@@ -56,8 +56,10 @@ func (l *link) writeChunks() error {
 		}
 
 		b.endpoint.frames.chunks.Add(1)
-		packed := attempt.Base != nil || squeeze && l.wireIsSlow(now) && l.compressible(attempt.Data)
-		err := l.writeChunk(attempt, packed, frame)
+		err := l.lease.survive(attempt.Data, func() error {
+			packed := attempt.Base != nil || squeeze && l.wireIsSlow(now) && l.compressible(attempt.Data)
+			return l.writeChunk(attempt, packed, frame)
+		})
 		if err != nil {
 			return err
 		}

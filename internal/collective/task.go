@@ -7,6 +7,7 @@ import (
 	"p2pd/internal/proto"
 	"p2pd/internal/reduce"
 	"p2pd/internal/schedule"
+	"p2pd/internal/shm"
 )
 
 // offloadAbove is the size from which a reduction or a copy is worth another goroutine.
@@ -103,12 +104,15 @@ func (t *task) gotInput() {
 	}
 }
 
+// run delivers nothing if it meets a hole. That client is being dropped, which fails the collective.
 func (t *task) run() {
 	e := t.execution
 	hasWork := t.step.Computes() || slices.ContainsFunc(t.outputs, t.needsCopy)
 	if !hasWork || t.step.Size <= offloadAbove {
-		t.compute()
-		t.deliver()
+		hole := shm.Try(t.compute)
+		if hole == nil {
+			t.deliver()
+		}
 		return
 	}
 	e.group.engine.runtime.Go(t.runUnlocked)
@@ -117,15 +121,16 @@ func (t *task) run() {
 // runUnlocked lets a group's reductions and copies use as many cores as there are.
 func (t *task) runUnlocked() {
 	e := t.execution
+	var hole error
 	e.touching.RLock()
 	if !e.halted {
-		t.compute()
+		hole = shm.Try(t.compute)
 	}
 	e.touching.RUnlock()
 
 	e.group.owner.Lock()
 	defer e.group.owner.Unlock()
-	if !e.halted {
+	if !e.halted && hole == nil {
 		t.deliver()
 		e.settle()
 	}

@@ -1,6 +1,9 @@
 package flow
 
-import "p2pd/internal/stripe"
+import (
+	"p2pd/internal/shm"
+	"p2pd/internal/stripe"
+)
 
 // arrival is a chunk that has memory to land in: its sink's, or a spare buffer, or first the one and then the other.
 type arrival struct {
@@ -34,6 +37,7 @@ func (a *arrivals) catch(p *peer, from *budget, key stripe.Key, length int) (ref
 }
 
 // land notes that the links are done with a chunk. It reports true if that is now in its sink's memory.
+// One that meets a hole there never is.
 func (a arrivals) land(index int64) (delivered bool) {
 	chunk, known := a[index]
 	if !known {
@@ -44,12 +48,12 @@ func (a arrivals) land(index int64) (delivered bool) {
 		a[index] = chunk
 		return false
 	}
-	if chunk.spare != nil {
-		copy(chunk.memory, chunk.spare.memory)
-		chunk.spare.free()
-	}
 	delete(a, index)
-	return true
+	if chunk.spare == nil {
+		return true
+	}
+	defer chunk.spare.free()
+	return shm.Copy(chunk.memory, chunk.spare.memory) == nil
 }
 
 // drop takes a chunk's memory back from the links.

@@ -15,6 +15,7 @@ import (
 	"p2pd/chunk"
 	"p2pd/internal/fifo"
 	"p2pd/internal/region"
+	"p2pd/internal/shm"
 )
 
 // SendPipe paces the payloads that go from one rank to another.
@@ -246,7 +247,11 @@ func (s *Sender) spill(index int64) bool {
 	if buffer == nil {
 		return false
 	}
-	copy(buffer.memory, slot.Memory)
+	hole := shm.Copy(buffer.memory, slot.Memory)
+	if hole != nil {
+		buffer.free()
+		return false
+	}
 	p.free(slot)
 	s.chunks[index] = outgoing{slot: Slot{Memory: buffer.memory}, spare: buffer}
 	return true

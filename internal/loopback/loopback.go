@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"p2pd/internal/fifo"
+	"p2pd/internal/shm"
 	"p2pd/internal/stripe"
 )
 
@@ -196,10 +197,11 @@ func (b *Bundle) move(key stripe.Key) {
 
 	b.mu.Unlock()
 	defer b.mu.Lock()
-	copy(target, source)
+	err := shm.Copy(target, source)
 	b.finishCopy(key)
 
 	switch {
+	case err != nil: // The client is being dropped, which ends the flow.
 	case target != nil:
 		b.handler.Landed(b.node, key)
 		b.handler.Sent(b.node, key)

@@ -45,7 +45,7 @@ func NewTable(allowed int) *Table {
 
 var errTooMany = errors.New("it has mapped more regions than it was allowed")
 
-// Map adds a region. file may be nil; if it is not, it must stay open until Clear.
+// Map adds a region. file may be nil; if it is not, it must stay open while any operation may use it.
 func (t *Table) Map(f proto.Map, memory []byte, file *os.File) error {
 	if t.regions[f.Region] != nil {
 		return fmt.Errorf("region %d is mapped already", f.Region)
@@ -130,24 +130,15 @@ func (r *region) newPool(offset, size int64) *Pool {
 	return pool
 }
 
-// Unmap returns the memory of a region of tensors, which nothing will touch again.
-func (t *Table) Unmap(f proto.Unmap) ([]byte, error) {
+// Unmap forgets a region of tensors, which nothing will touch again.
+func (t *Table) Unmap(f proto.Unmap) error {
 	r := t.regions[f.Region]
 	if r == nil || r.users.Load() > 0 || r.use != proto.UseTensors {
-		return nil, fmt.Errorf("region %d is unknown or in use", f.Region)
+		return fmt.Errorf("region %d is unknown or in use", f.Region)
 	}
 	delete(t.regions, f.Region)
 	t.spare++
-	return r.memory, nil
-}
-
-// Clear returns the memory of all regions. Every operation must have ended.
-func (t *Table) Clear() (memories [][]byte) {
-	for _, r := range t.regions {
-		memories = append(memories, r.memory)
-	}
-	clear(t.regions)
-	return memories
+	return nil
 }
 
 // Staging returns one direction's pool, or nil.

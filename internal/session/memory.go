@@ -3,34 +3,12 @@ package session
 // A session's shared memory, which its goroutine maps and unmaps under no lock.
 
 import (
+	"cmp"
 	"errors"
-	"os"
 
 	"p2pd/internal/proto"
 	"p2pd/internal/shm"
 )
-
-// growing is a memfd that the client allocates as it needs more: staging, or the bounce buffer. The session's goroutine owns it.
-type growing struct {
-	file      *os.File
-	memory    []byte
-	allocated int64
-}
-
-// follow takes up what the client has allocated since the last call, and returns all that it has.
-func (g *growing) follow() int64 {
-	size := int64(len(g.memory))
-	if g.allocated == size {
-		return size
-	}
-	allocated, err := shm.Allocated(g.file)
-	allocated = min(allocated, size)
-	if err == nil && allocated > g.allocated {
-		shm.Populate(g.memory[g.allocated:allocated])
-		g.allocated = allocated
-	}
-	return g.allocated
-}
 
 func (s *session) mapRegion(f proto.Map) error {
 	file := s.takeFile()
@@ -38,11 +16,7 @@ func (s *session) mapRegion(f proto.Map) error {
 		return errors.New("a region came without its descriptor")
 	}
 	grows := f.Use == proto.UseSendStaging || f.Use == proto.UseRecvStaging || f.Use == proto.UseBounce
-	mapFile := shm.Map
-	if grows {
-		mapFile = shm.MapGrowing
-	}
-	memory, err := mapFile(file, f.Size)
+	mapping, err := shm.Adopt(file, f.Size, grows, s.metHole)
 	if err != nil {
 		file.Close()
 		return err
@@ -50,35 +24,63 @@ func (s *session) mapRegion(f proto.Map) error {
 
 	// Links may send from the file of a pool or of the bounce buffer, but never from a client's own tensor.
 	if f.Use == proto.UseTensors {
-		file.Close()
+		mapping.DropFile()
 		file = nil
-	} else {
-		s.backings = append(s.backings, file)
 	}
-	err = s.regions.Map(f, memory, file)
+	err = s.regions.Map(f, mapping.Memory, file)
 	if err != nil {
-		shm.Unmap(memory)
+		mapping.Close()
 		return err
 	}
+	s.mappings[f.Region] = mapping
 	if grows {
-		s.growing[f.Use] = &growing{file: file, memory: memory}
+		s.growing[f.Use] = mapping
 	}
 	return nil
 }
 
-// followStaging takes up what the client has allocated, before an operation that will use it.
-func (s *session) followStaging(place proto.Place, use proto.Use) {
-	if place.Where == proto.Staged && s.growing[use] != nil {
-		s.regions.Staging(use).Limit(s.growing[use].follow())
-	}
+// metHole drops the client. Some bytes have been lost, so it is told of no further success.
+func (s *session) metHole() {
+	s.queueLast(proto.Fatal{Reason: shm.ErrHole.Error()})
+	s.interrupt(shm.ErrHole)
 }
 
-func (s *session) followBounce() int64 { return s.growing[proto.UseBounce].follow() }
+// checkRegion leaves it to the table to refuse a number that names no region.
+func (s *session) checkRegion(region uint64) error {
+	if s.mappings[region] == nil {
+		return nil
+	}
+	return s.mappings[region].Check()
+}
+
+func (s *session) checkPlace(place proto.Place) error {
+	if place.Where != proto.Shared {
+		return nil
+	}
+	return s.checkRegion(place.Region)
+}
+
+func (s *session) checkCollective(f proto.Collective) error {
+	return cmp.Or(s.checkPlace(f.In), s.checkPlace(f.Out), s.checkRegion(f.Work.Region))
+}
+
+// preparePlace comes before a message. It takes up the staging that the client has allocated for it.
+func (s *session) preparePlace(place proto.Place, use proto.Use) error {
+	staging := s.growing[use]
+	if place.Where != proto.Staged || staging == nil {
+		return s.checkPlace(place)
+	}
+	s.regions.Staging(use).Limit(staging.Follow())
+	return staging.Check()
+}
+
+func (s *session) followBounce() int64 { return s.growing[proto.UseBounce].Follow() }
 
 func (s *session) unmapRegion(f proto.Unmap) error {
-	memory, err := s.regions.Unmap(f)
+	err := s.regions.Unmap(f)
 	if err == nil {
-		shm.Unmap(memory)
+		s.mappings[f.Region].Close()
+		delete(s.mappings, f.Region)
 	}
 	return err
 }

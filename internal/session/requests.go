@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -10,6 +11,7 @@ import (
 	"p2pd/internal/observe"
 	"p2pd/internal/observe/recording"
 	"p2pd/internal/proto"
+	"p2pd/internal/shm"
 	"p2pd/internal/wire"
 )
 
@@ -117,7 +119,10 @@ func (s *session) send(f proto.Send) error {
 	if !formed {
 		return nil
 	}
-	s.followStaging(f.Place, proto.UseSendStaging)
+	err := s.preparePlace(f.Place, proto.UseSendStaging)
+	if err != nil {
+		return err
+	}
 	s.cork(s.transfers.Owner())
 	return path.messages.Send(f)
 }
@@ -127,13 +132,19 @@ func (s *session) recv(f proto.Recv) error {
 	if !formed {
 		return nil
 	}
-	s.followStaging(f.Place, proto.UseRecvStaging)
+	err := s.preparePlace(f.Place, proto.UseRecvStaging)
+	if err != nil {
+		return err
+	}
 	s.cork(s.transfers.Owner())
 	return path.messages.Recv(f)
 }
 
 func (s *session) accept(f proto.Accept) error {
-	s.followStaging(f.Place, proto.UseRecvStaging)
+	err := s.preparePlace(f.Place, proto.UseRecvStaging)
+	if err != nil {
+		return err
+	}
 	s.cork(s.transfers.Owner())
 	return s.transfers.Accept(f)
 }
@@ -151,6 +162,10 @@ func (s *session) submit(f proto.Collective) error {
 	path, formed := s.pathFor(f.Op, f.Group)
 	if !formed {
 		return nil
+	}
+	err := s.checkCollective(f)
+	if err != nil {
+		return err
 	}
 	s.cork(path.collectives.Owner())
 	return path.collectives.Submit(f)
@@ -237,7 +252,13 @@ func (s *session) move(f proto.Move) error {
 	if f.Slot < 0 || f.Length <= 0 || f.Length > int64(len(work))-f.Slot {
 		return fmt.Errorf("%d bytes at offset %d are outside work area %d", f.Length, f.Slot, f.Region)
 	}
-	done, err := s.weights.Move(f, work[f.Slot:][:f.Length])
+	err := s.checkRegion(f.Region)
+	if err != nil {
+		return err
+	}
+	var done proto.Done
+	hole := shm.Try(func() { done, err = s.weights.Move(f, work[f.Slot:][:f.Length]) })
+	err = cmp.Or(hole, err)
 	if err == nil {
 		s.deliver(done)
 	}

@@ -26,6 +26,7 @@ import (
 	"p2pd/internal/gate"
 	"p2pd/internal/observe"
 	"p2pd/internal/quiet"
+	"p2pd/internal/shm"
 	"p2pd/internal/transfer"
 	"p2pd/internal/weights"
 	"p2pd/rendezvous"
@@ -98,6 +99,10 @@ func NewServer(config Config) *Server {
 		sessions: map[*session]bool{}, deserted: make(chan struct{}),
 		// Numbers start from the time, so that traces take none for one from an earlier run.
 		lastSession: uint64(time.Now().UnixMicro()),
+	}
+	err := shm.TrapHoles()
+	if err != nil && !config.Private {
+		config.Log.Info("holes in clients' memory are found only between operations", "cause", err)
 	}
 	s.greeting.Limit = maxClients
 	s.transfers = transfer.New(config.Flows, config.Chunks)

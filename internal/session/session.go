@@ -65,9 +65,9 @@ type session struct {
 	// The session's goroutine owns these.
 	frames    proto.Scanner
 	ancillary []byte
-	files     []*os.File // passed, and not yet used
-	backings  []*os.File // the memfds of all regions but those of tensors
-	growing   [proto.UseBounce + 1]*growing
+	files     []*os.File              // passed, and not yet used
+	mappings  map[uint64]*shm.Mapping // by region
+	growing   [proto.UseBounce + 1]*shm.Mapping
 	regions   *region.Table
 	corked    []*flow.Owner
 	unresumed map[uint64]string // groups that could not be taken up again, and why
@@ -85,6 +85,7 @@ func newSession(server *Server, number uint64, socket *net.UnixConn, conn *fdio.
 	s := &session{
 		server: server, number: number, user: proto.PeerUser(socket), allowance: allowance, socket: socket, conn: conn,
 		regions: region.NewTable(allowance), ancillary: make([]byte, unix.CmsgSpace(4*maxPassedFiles)),
+		mappings:  map[uint64]*shm.Mapping{},
 		unresumed: map[uint64]string{}, members: map[uint64]*member{}, formed: map[uint64]dataPath{},
 	}
 	observer := server.config.Observer
@@ -293,10 +294,10 @@ func (s *session) end(cause error) {
 		queue(s.outbox, proto.Fatal{Reason: cause.Error()})
 	}
 	s.closeOutbox(s.socket)
-	for _, memory := range s.regions.Clear() {
-		shm.Unmap(memory)
+	for _, mapping := range s.mappings {
+		mapping.Close()
 	}
-	for _, file := range slices.Concat(s.files, s.backings) {
+	for _, file := range s.files {
 		file.Close()
 	}
 	s.socket.Close()

@@ -1,5 +1,7 @@
 // Package shm makes and maps the memory that a client shares with its daemon:
 // a memfd whose pages the client allocates, sealed so that it cannot shrink.
+//
+// The client calls [Create] and [Map]. The daemon, which must not trust it, calls [Adopt], and touches the memory only inside [Try].
 package shm
 
 import (
@@ -10,9 +12,6 @@ import (
 
 	"golang.org/x/sys/unix"
 )
-
-// statBlock is the unit of st_blocks.
-const statBlock = 512
 
 // Create returns a sealed memfd of the given size. Its pages are charged to the caller.
 func Create(size int64) (*os.File, error) {
@@ -34,47 +33,11 @@ func Create(size int64) (*os.File, error) {
 	return file, nil
 }
 
-// Map maps the first size bytes of file. It refuses a file that could shrink,
-// which would crash this process, or one with holes, which would be filled at this process's expense.
-func Map(file *os.File, size int64) ([]byte, error) { return mapSealed(file, size, true) }
+// Map maps a file that Create has returned.
+func Map(file *os.File, size int64) ([]byte, error) { return mmap(file, size, unix.MAP_POPULATE) }
 
-// MapGrowing is Map for a file whose owner allocates it from the front, as needed. Only what is Allocated may be touched.
-func MapGrowing(file *os.File, size int64) ([]byte, error) { return mapSealed(file, size, false) }
-
-// Allocated returns how many bytes of file have pages.
-func Allocated(file *os.File) (int64, error) {
-	var stat unix.Stat_t
-	err := unix.Fstat(int(file.Fd()), &stat)
-	return stat.Blocks * statBlock, err
-}
-
-// Populate maps allocated pages in one call, in place of a fault for each.
-func Populate(memory []byte) {
-	_ = unix.Madvise(memory, unix.MADV_POPULATE_WRITE) // before Linux 5.14 they fault
-}
-
-func mapSealed(file *os.File, size int64, whole bool) ([]byte, error) {
-	fd, flags := file.Fd(), unix.MAP_SHARED
-	if whole {
-		flags |= unix.MAP_POPULATE
-	}
-	seals, err := unix.FcntlInt(fd, unix.F_GET_SEALS, 0)
-	if err != nil {
-		return nil, errors.New("the descriptor is not a memfd")
-	}
-	var stat unix.Stat_t
-	if err := unix.Fstat(int(fd), &stat); err != nil {
-		return nil, err
-	}
-	switch {
-	case seals&unix.F_SEAL_SHRINK == 0:
-		return nil, errors.New("the memfd is not sealed against shrinking")
-	case size <= 0 || size > stat.Size:
-		return nil, fmt.Errorf("the memfd has %d bytes, not %d", stat.Size, size)
-	case whole && stat.Blocks*statBlock < stat.Size:
-		return nil, errors.New("the memfd is sparse: allocate its pages before passing it")
-	}
-	memory, err := unix.Mmap(int(fd), 0, int(size), unix.PROT_READ|unix.PROT_WRITE, flags)
+func mmap(file *os.File, size int64, flags int) ([]byte, error) {
+	memory, err := unix.Mmap(int(file.Fd()), 0, int(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|flags)
 	if err != nil {
 		return nil, fmt.Errorf("mapping %d bytes of shared memory: %w", size, err)
 	}

@@ -28,6 +28,7 @@ const patience = 60 * time.Second
 
 // Main runs a package's tests, and fails if they leave a goroutine.
 func Main(m *testing.M) {
+	serveIfSpawned()
 	// memberlist's Shutdown does not wait for a probe, which ends by itself within a second.
 	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/hashicorp/memberlist.(*Memberlist).probeNode"))
 }
