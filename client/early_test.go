@@ -84,7 +84,7 @@ func liveHeap() int64 {
 
 // It is not parallel, because it weighs the whole process.
 func TestMessagesThatPassAnUnreceivedOneLeaveNothingBehind(t *testing.T) {
-	const messages, nameSize = 100, 100 << 10
+	const messages, nameSize = 200, 60 << 10 // a longer name would not stay in the daemon
 	cluster, ctx := Start(t, 1, daemon.Config{}), Context(t)
 	g := cluster.Group("job", 0, 0)
 	g[0].Isend(ctx, 1, 0, client.Tensor{Data: make([]byte, 8<<20)}) // more than may go early

@@ -50,8 +50,10 @@ type op struct {
 	seq    uint64
 	where  proto.Where
 	buffer []byte
-	data   []byte // what a send must deliver
+	data   []byte // what a send must deliver, or what a receive expects
 	call   *call  // if it is a collective, whose input is buffer
+
+	copied, answered int64 // tickets
 
 	matched   *op // a receive's send
 	cancelled bool
@@ -70,7 +72,8 @@ var (
 	workAreas [maxRanks][proto.WorkSize]byte
 )
 
-const workRegion = 1 << 33
+// A region has the number of its operation, or counts from one of these.
+const workRegion, namedRegions = 1 << 33, 1 << 34
 
 func (w *world) addClient(rank, size int) {
 	jitter := 10 * time.Microsecond << w.IntN(10)
@@ -125,7 +128,7 @@ func (c *client) post(o *op) {
 	o.client, o.id = c, uint64(len(c.ops))
 	c.ops = append(c.ops, o)
 	if !o.isSend {
-		c.ask(func() error { return c.place.Recv(proto.Recv{Op: o.id, Src: o.peer, Tag: o.tag}) })
+		c.postReceive(o)
 		return
 	}
 	c.sent[o.peer]++
@@ -137,11 +140,27 @@ func (c *client) post(o *op) {
 	c.ask(func() error { return c.place.Send(f) })
 }
 
-func (c *client) placeOf(o *op) proto.Place {
-	if o.where == proto.Shared {
-		c.ask(func() error { return c.regions.Map(proto.Map{Region: o.id}, o.buffer, nil) })
+// postReceive often names memory for the message that it expects, though another may match it.
+func (c *client) postReceive(o *op) {
+	f := proto.Recv{Op: o.id, Src: o.peer, Tag: o.tag}
+	if len(o.data) > 0 && c.world.oneIn(2) {
+		o.buffer = make([]byte, len(o.data))
+		f.Size, f.Place = int64(len(o.buffer)), proto.Place{Where: o.where, Region: namedRegions + o.id}
+		c.mapIfShared(f.Place, o.buffer)
 	}
-	return proto.Place{Where: o.where, Region: o.id}
+	c.ask(func() error { return c.place.Recv(f) })
+}
+
+func (c *client) mapIfShared(place proto.Place, memory []byte) {
+	if place.Where == proto.Shared {
+		c.ask(func() error { return c.regions.Map(proto.Map{Region: place.Region}, memory, nil) })
+	}
+}
+
+func (c *client) placeOf(o *op) proto.Place {
+	place := proto.Place{Where: o.where, Region: o.id}
+	c.mapIfShared(place, o.buffer)
+	return place
 }
 
 func (c *client) cancel(o *op) {
@@ -183,7 +202,12 @@ func (c *client) Matched(f proto.Matched) {
 				o.matched = send
 			}
 		}
-		if o.buffer = make([]byte, f.Size); f.How == proto.DataInline {
+		if f.How == proto.Started {
+			c.world.seen["named"]++
+			return
+		}
+		o.buffer = make([]byte, f.Size)
+		if f.How == proto.DataInline {
 			copy(o.buffer, data)
 			c.deliver(o)
 			return
@@ -207,15 +231,28 @@ func (c *client) Stage(id uint64, ticket int64, f proto.Copy) flow.Writer {
 		default:
 			copy(c.staging[0][f.Slot:][:f.Length], o.buffer[f.Offset:])
 		}
-		c.ask(func() error {
-			copied := proto.Copied{Op: id, Ticket: ticket}
-			if !c.calls.Copied(copied) {
-				c.session.Copied(copied)
-			}
-			return nil
-		})
+		o.copied = ticket
+		if c.world.oneIn(2) {
+			c.answer(o)
+		} else { // so that one answer may cover several copies
+			c.world.after(c.world.within(c.down.jitter), func() { c.answer(o) })
+		}
 	})
 	return c
+}
+
+func (c *client) answer(o *op) {
+	if c.dead || o.done || o.answered == o.copied {
+		return
+	}
+	o.answered = o.copied
+	copied := proto.Copied{Op: o.id, Ticket: o.copied}
+	c.ask(func() error {
+		if !c.calls.Copied(copied) {
+			c.session.Copied(copied)
+		}
+		return nil
+	})
 }
 
 func (*client) Behind() bool { return false }
