@@ -9,11 +9,8 @@ import (
 )
 
 // A payload that is copied whole spares the frames of staging, but none of it crosses during the copy.
-// These are the sizes up to which that pays. BenchmarkSend and BenchmarkAllReduce measure it.
-var (
-	maxBouncedMessage    int64 = 1 << 20
-	maxBouncedCollective int64 = 1 << 20
-)
+// That pays up to these sizes, as BenchmarkSend and BenchmarkAllReduce show.
+const maxBouncedMessage, maxBouncedCollective = 4 << 20, 4 << 20
 
 // bounceUnit is what the parts of the bounce buffer are rounded up to: one page.
 const bounceUnit = 4 << 10

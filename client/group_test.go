@@ -61,7 +61,7 @@ func TestEverySizeCrossesFromAndToEveryKindOfMemory(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			cluster, ctx := Start(t, 2, c.config), Context(t)
 			g := cluster.Group("job", 0, c.to)
-			for _, size := range []int{0, 1, 32 << 10, 32<<10 + 1, 3<<20 + 5} {
+			for _, size := range []int{0, 1, 32 << 10, 32<<10 + 1, 3<<20 + 5, 4<<20 + 1} {
 				for kinds := range 4 {
 					source, target := Noise(size, byte(kinds)), make([]byte, size)
 					if kinds&1 != 0 {

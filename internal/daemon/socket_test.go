@@ -68,6 +68,15 @@ type junk string
 
 func (j junk) Append(to []byte) []byte { return append(to, j...) }
 
+type rawFrame struct {
+	kind proto.Kind
+	body []byte
+}
+
+func (f rawFrame) Append(to []byte) []byte {
+	return append(wire.Writer(to).Int(1+len(f.body)).U8(uint8(f.kind)), f.body...)
+}
+
 func memfd(t *testing.T, seals int) *os.File {
 	fd, err := unix.MemfdCreate("test", unix.MFD_ALLOW_SEALING)
 	Must(t, err)
@@ -88,6 +97,14 @@ func TestAClientThatMisbehavesIsToldWhyAndHarmsNoOther(t *testing.T) {
 	sendFrom := func(offset, size int64) proto.Send {
 		return proto.Send{Op: 2, Group: 1, Seq: 1, Size: size, Place: proto.Place{Where: proto.Shared, Region: 5, Offset: offset}}
 	}
+	recvInto := func(offset, size int64) proto.Recv {
+		return proto.Recv{Op: 2, Group: 1, Size: size, Place: proto.Place{Where: proto.Shared, Region: 5, Offset: offset}}
+	}
+	bounce, err := shm.NewGrowing(proto.BounceSize)
+	Must(t, err)
+	defer bounce.Close()
+	Must(t, bounce.Grow(8192))
+	asBounce := proto.Map{Region: 5, Size: proto.BounceSize, Use: proto.UseBounce}
 	for want, misbehave := range map[string]func(*rawClient){
 		"outside the limit":   func(c *rawClient) { c.write(junk("GET / HTTP/1.1\r\n\r\n")) },
 		"not p2pd's protocol": func(c *rawClient) { c.write(proto.Leave{}) },
@@ -96,17 +113,34 @@ func TestAClientThatMisbehavesIsToldWhyAndHarmsNoOther(t *testing.T) {
 		"is not a pidfd": func(c *rawClient) {
 			c.write(proto.Hello{Magic: proto.Magic, MinVersion: proto.MinVersion, MaxVersion: proto.MaxVersion}, good)
 		},
-		"unknown frame":              func(c *rawClient) { c.hello().write(proto.Arrived{}) },
-		"truncated":                  func(c *rawClient) { c.hello().write(junk("\x01\x00\x00\x00\x06")) },
-		"without its descriptor":     func(c *rawClient) { c.hello().write(region) },
-		"not a memfd":                func(c *rawClient) { c.join().write(region, os.Stdin) },
-		"not sealed":                 func(c *rawClient) { c.join().write(region, memfd(c.t, 0)) },
-		"is sparse":                  func(c *rawClient) { c.join().write(region, memfd(c.t, unix.F_SEAL_SHRINK)) },
-		"4096 bytes, not 8192":       func(c *rawClient) { c.join().write(proto.Map{Size: 8192}, good) },
-		"offset 4000 are outside":    func(c *rawClient) { c.join().write(region, good).write(sendFrom(4000, 100)) },
-		"offset -1 are outside":      func(c *rawClient) { c.join().write(region, good).write(sendFrom(-1, 100)) },
-		"unknown or in use":          func(c *rawClient) { c.join().write(region, good).write(sendFrom(0, 100)).write(proto.Unmap{Region: 5}) },
-		"cannot have been delivered": func(c *rawClient) { c.join().write(proto.Recv{Op: 2, Group: 1}).write(proto.Delivered{Op: 2}) },
+		"unknown frame":                      func(c *rawClient) { c.hello().write(proto.Arrived{}) },
+		"truncated":                          func(c *rawClient) { c.hello().write(junk("\x01\x00\x00\x00\x06")) },
+		"without its descriptor":             func(c *rawClient) { c.hello().write(region) },
+		"not a memfd":                        func(c *rawClient) { c.join().write(region, os.Stdin) },
+		"not sealed":                         func(c *rawClient) { c.join().write(region, memfd(c.t, 0)) },
+		"is sparse":                          func(c *rawClient) { c.join().write(region, memfd(c.t, unix.F_SEAL_SHRINK)) },
+		"4096 bytes, not 8192":               func(c *rawClient) { c.join().write(proto.Map{Size: 8192}, good) },
+		"offset 4000 are outside":            func(c *rawClient) { c.join().write(region, good).write(sendFrom(4000, 100)) },
+		"offset -1 are outside":              func(c *rawClient) { c.join().write(region, good).write(sendFrom(-1, 100)) },
+		"unknown or in use":                  func(c *rawClient) { c.join().write(region, good).write(sendFrom(0, 100)).write(proto.Unmap{Region: 5}) },
+		"cannot have been delivered":         func(c *rawClient) { c.join().write(proto.Recv{Op: 2, Group: 1}).write(proto.Delivered{Op: 2}) },
+		"4097 bytes at offset 0 are outside": func(c *rawClient) { c.join().write(region, good).write(recvInto(0, 4097)) },
+		"names -1 bytes":                     func(c *rawClient) { c.join().write(region, good).write(recvInto(0, -1)) },
+		"region 5 is unknown or in use":      func(c *rawClient) { c.join().write(region, good).write(recvInto(0, 100)).write(proto.Unmap{Region: 5}) },
+		"with 4097 of description": func(c *rawClient) {
+			f := recvInto(0, 100)
+			f.Meta = make([]byte, proto.MaxNamedDescription+1)
+			c.join().write(region, good).write(f)
+		},
+		"with 65537 of description": func(c *rawClient) {
+			c.join().write(proto.Send{Op: 2, Group: 1, Seq: 1, Meta: make([]byte, proto.MaxShortDescription+1)})
+		},
+		"offset 8000 are outside": func(c *rawClient) { c.join().write(asBounce, bounce.File).write(sendFrom(8000, 200)) },
+		"has one bounce buffer":   func(c *rawClient) { c.join().write(proto.Map{Size: 4096, Use: proto.UseBounce}, good) },
+		"100 bytes at offset 0 are outside": func(c *rawClient) {
+			c.join().write(proto.Map{Region: 5, Size: proto.BounceSize, Use: proto.UseSendStaging}, bounce.File).write(sendFrom(0, 100))
+		},
+		"6 is not a use": func(c *rawClient) { c.join().write(proto.Map{Size: 4096, Use: 6}, good) },
 		"that no frame uses": func(c *rawClient) {
 			c.join().write(proto.Leave{}, good, good, good, good, good).write(proto.Leave{}, good, good, good, good, good)
 		},
@@ -185,8 +219,8 @@ func TestClientsTogetherCannotUseUpTheDaemonsMappings(t *testing.T) {
 func TestAClientThatNeverReadsIsDropped(t *testing.T) {
 	cluster := Start(t, 1, daemon.Config{})
 	c := dialRaw(t, cluster.Daemons[0]).join()
-	for op := uint64(2); op < 200; op += 2 {
-		_, _ = c.socket.Write(proto.Recv{Op: op, Group: 1}.Append(proto.Send{Op: op + 1, Group: 1, Seq: op, Meta: make([]byte, 1<<20)}.Append(nil)))
+	for op := uint64(2); op < 3000; op += 2 {
+		_, _ = c.socket.Write(proto.Recv{Op: op, Group: 1}.Append(proto.Send{Op: op + 1, Group: 1, Seq: op, Meta: make([]byte, proto.MaxShortDescription)}.Append(nil)))
 	}
 	cluster.AwaitStatus(0, "its rank to be given up", func(s client.Status) bool { return len(s.Groups) == 0 })
 }

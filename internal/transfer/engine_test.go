@@ -28,11 +28,12 @@ type recorder struct {
 	done     []proto.Done
 	lent     map[stripe.Key]int
 	backlog  int
+	flushes  int
 	behind   bool
 }
 
 func (r *recorder) Send(_ string, msg []byte)                   { r.toFar = append(r.toFar, bytes.Clone(msg)) }
-func (r *recorder) Flush()                                      {}
+func (r *recorder) Flush()                                      { r.flushes++ }
 func (r *recorder) Stage(uint64, int64, proto.Copy) flow.Writer { return r }
 func (r *recorder) Matched(f proto.Matched)                     { r.matched = append(r.matched, f) }
 func (r *recorder) Done(f proto.Done)                           { r.done = append(r.done, f) }
@@ -139,6 +140,32 @@ func TestSendersThatStallHoldOnlyTheStagingOfChunksThatHaveBegunToCome(t *testin
 	}
 }
 
+func TestAMatchInNamedMemoryWakesTheClientOnlyIfTheMessageIsLargeOrStaged(t *testing.T) {
+	bounce := proto.Place{Where: proto.Shared, Region: 3}
+	for _, c := range []struct {
+		place   proto.Place
+		size    int64
+		meta    string
+		how     proto.How
+		flushes int
+	}{
+		{bounce, maxQuietMatch, "same", proto.Started, 0},
+		{bounce, maxQuietMatch + 1, "same", proto.Started, 1},
+		{proto.Place{Where: proto.Staged}, 100_000, "same", proto.Started, 1},
+		{bounce, 100_000, "else", proto.AwaitsAccept, 1},
+	} {
+		rank, r := rankZero(t)
+		must(t, rank.session.regions.Map(proto.Map{Region: 3, Use: proto.UseBounce}, testStaging[:proto.BounceSize], nil))
+		must(t, rank.Recv(proto.Recv{Op: 1, Src: 1, Size: c.size, Place: c.place, Meta: []byte("same")}))
+		m := offerOf(1, 1, 0, c.size)
+		m.meta = []byte(c.meta)
+		r.offer(m)
+		if len(r.matched) != 1 || r.matched[0].How != c.how || r.flushes != c.flushes {
+			t.Errorf("%+v gave %+v and %d flushes", c, r.matched, r.flushes)
+		}
+	}
+}
+
 func TestUnreceivedMessagesAreBounded(t *testing.T) {
 	rank, r := rankZero(t)
 	var seq uint64
@@ -190,7 +217,7 @@ func TestABurstDuringAnOutageCostsOnlyItsOwnSends(t *testing.T) {
 	}
 	send(1, 0, 10)
 	send(2, longBacklog, 10)
-	send(3, longBacklog, 1<<20)
+	send(3, longBacklog, proto.MaxShortDescription)
 	if len(r.offered) != 2 || !r.offered[0].inline || r.offered[1].inline || len(r.done) != 1 || r.done[0].Code != proto.Limit {
 		t.Fatalf("it offered %+v, and the client was told %+v", r.offered, r.done)
 	}

@@ -59,7 +59,7 @@ func parseMessage(encoded []byte) (message, error) {
 }
 
 func (m message) wellFormed() bool {
-	if !m.plan.Valid() || len(m.meta) > proto.MaxMeta || len(m.data) > proto.MaxInline {
+	if !m.plan.Valid() || len(m.meta) > proto.MaxShortDescription || len(m.data) > proto.MaxInline {
 		return false
 	}
 	if m.inline {

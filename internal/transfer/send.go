@@ -70,7 +70,7 @@ func (r *Rank) newSend(f proto.Send) (op *send, err error) {
 	if small {
 		fits = f.Size == int64(len(f.Data)) && f.Size <= proto.MaxInline
 	}
-	if !fits || len(f.Meta) > proto.MaxMeta {
+	if !fits || len(f.Meta) > proto.MaxShortDescription {
 		return nil, fmt.Errorf("a send of %d bytes, %d of them inline, with %d of description is malformed", f.Size, len(f.Data), len(f.Meta))
 	}
 
