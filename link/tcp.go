@@ -22,6 +22,8 @@ const (
 	maxUnsent = 64 << 10
 	// writeStep is how much plain text a link writes in its turn.
 	writeStep = 256 << 10
+	// copyBelow is the size of plain text from which a copy costs more than the system calls that it saves.
+	copyBelow = 64 << 10
 )
 
 // tcpConn is a TCP socket. By itself it is the plain-text conn, and it lies beneath tlsConn.
@@ -30,6 +32,7 @@ type tcpConn struct {
 	socket *net.TCPConn
 	held   []byte       // written, but not yet sent
 	buffer *fdio.Buffer // where held began, or nil
+	corked bool         // the kernel holds back a last partial packet, until Flush
 }
 
 func newTCPConn(c net.Conn) (*tcpConn, error) {
@@ -135,7 +138,20 @@ func (c *tcpConn) makeRoom(l *lease, size int) error {
 func (c *tcpConn) Flush() error {
 	_, err := c.Conn.Write(c.held)
 	c.letGo()
+	if c.corked {
+		c.cork(false)
+	}
 	return err
+}
+
+// cork does for sendfile what MSG_MORE does for a write. Without it, a chunk's trailer would be a packet of its own.
+func (c *tcpConn) cork(on bool) {
+	c.corked = on
+	value := 0
+	if on {
+		value = 1
+	}
+	c.SetOption(unix.IPPROTO_TCP, unix.TCP_CORK, value)
 }
 
 func (c *tcpConn) letGo() {
@@ -146,6 +162,12 @@ func (c *tcpConn) letGo() {
 func (c *tcpConn) readLent(l *lease, p []byte) (int, error) { return c.ReadGuarded(l, p) }
 
 func (c *tcpConn) writeLent(l *lease, p []byte, backing stripe.Backing) (int, error) {
+	if len(p) < copyBelow {
+		return c.holdLent(l, p)
+	}
+	if backing.File != nil {
+		c.cork(true)
+	}
 	_, err := c.WritePart(nil, c.held, nil, 0)
 	c.letGo()
 	if err != nil {
@@ -160,6 +182,16 @@ func (c *tcpConn) writeLent(l *lease, p []byte, backing stripe.Backing) (int, er
 			return written, err
 		}
 	}
+}
+
+// holdLent copies a small chunk in between its header and its trailer, so that one system call sends all three.
+func (c *tcpConn) holdLent(l *lease, p []byte) (int, error) {
+	if !l.Enter() {
+		return 0, fdio.ErrRevoked
+	}
+	n, err := c.Write(p)
+	l.Leave(p)
+	return n, err
 }
 
 func (c *tcpConn) Close() error { return c.socket.Close() }

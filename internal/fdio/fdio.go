@@ -180,3 +180,11 @@ func (c *Conn) write(guard Guard, p []byte, file *os.File, offset int64, flags u
 	}
 	return written, nil
 }
+
+// SetOption sets an integer option of the socket. It can fail only on one that is closed, which the next write reports.
+func (c *Conn) SetOption(level, option, value int) {
+	_ = c.raw.Control(func(fd uintptr) {
+		v := int32(value)
+		_, _, _ = unix.RawSyscall6(unix.SYS_SETSOCKOPT, fd, uintptr(level), uintptr(option), uintptr(unsafe.Pointer(&v)), unsafe.Sizeof(v), 0)
+	})
+}
