@@ -33,7 +33,7 @@ type kind uint8
 
 const (
 	kindMessage  kind = iota + 1 // either: a user's body, with no flow
-	kindOffer                    // sender: opens a flow
+	kindOffer                    // sender: opens a flow, whose first so many chunks come ahead of credit
 	kindRequest                  // receiver: opens a flow, whose first so many chunks may come ahead of credit
 	kindCredit                   // receiver: the first so many chunks have had memory
 	kindBlocked                  // sender: I wait for credit for the first so many
@@ -59,9 +59,9 @@ func (f frame) append(w wire.Writer) wire.Writer {
 		w = w.U64(f.flow)
 	}
 	switch f.kind {
-	case kindMessage, kindOffer:
+	case kindMessage:
 		return w.U8(uint8(f.user)).Bytes(f.body)
-	case kindRequest:
+	case kindOffer, kindRequest:
 		return w.U8(uint8(f.user)).I64(f.chunks).Bytes(f.body)
 	case kindCredit, kindBlocked:
 		return w.I64(f.chunks)
@@ -79,9 +79,9 @@ func parseFrame(encoded []byte) (frame, error) {
 		f.flow = r.U64()
 	}
 	switch f.kind {
-	case kindMessage, kindOffer:
+	case kindMessage:
 		f.user, f.body = User(r.U8()), r.Bytes()
-	case kindRequest:
+	case kindOffer, kindRequest:
 		f.user, f.chunks, f.body = User(r.U8()), r.I64(), r.Bytes()
 	case kindCredit, kindBlocked:
 		f.chunks = r.I64()

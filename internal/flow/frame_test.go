@@ -10,7 +10,7 @@ import (
 
 var examples = map[string]frame{
 	"message":   {kind: kindMessage, user: Collectives, body: []byte("body")},
-	"offer":     {kind: kindOffer, flow: 2, user: Messages, body: []byte("body")},
+	"offer":     {kind: kindOffer, flow: 2, user: Messages, chunks: 3, body: []byte("body")},
 	"request":   {kind: kindRequest, flow: 3, user: Weights, chunks: 16, body: []byte("body")},
 	"credit":    {kind: kindCredit, flow: 2, chunks: 8},
 	"blocked":   {kind: kindBlocked, flow: 2, chunks: 9},

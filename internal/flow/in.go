@@ -100,8 +100,16 @@ func (in *In) Credit() {
 }
 
 func (in *In) sendCredit() {
+	in.queueCredit()
+	in.owner.FlushLater(in.peer)
+}
+
+// queueCredit leaves it to the next frame that is flushed, or else to the links' own timer.
+func (in *In) queueCredit() {
 	in.credited = in.expected
-	in.owner.tell(in.peer, frame{kind: kindCredit, flow: in.flow, chunks: in.credited})
+	in.peer.mu.Lock()
+	defer in.peer.mu.Unlock()
+	in.peer.send(frame{kind: kindCredit, flow: in.flow, chunks: in.credited})
 }
 
 // Tell sends a body to the source, which must be a [Listener].
@@ -164,6 +172,7 @@ func (in *In) heard(f frame) error {
 		if in.open && in.SenderWaits() {
 			in.Credit()
 		}
+		in.owner.FlushLater(in.peer) // the credit may be queued already
 	case kindWithdraw:
 		in.sink.Withdrawn(f.outcome)
 	default:

@@ -55,9 +55,14 @@ type Out struct {
 
 // Offer opens a flow to a node, whose user gets the body.
 func (out *Out) Offer(owner *Owner, source Source, node string, user User, body []byte) {
+	out.offer(owner, source, node, frame{user: user, body: body})
+}
+
+func (out *Out) offer(owner *Owner, source Source, node string, offer frame) {
 	p := owner.layer.lockPeer(node)
 	out.register(owner, source, p, owner.layer.lastFlow.Add(2))
-	p.send(frame{kind: kindOffer, flow: out.flow, user: user, body: body})
+	offer.kind, offer.flow = kindOffer, out.flow
+	p.send(offer)
 	p.mu.Unlock()
 
 	owner.FlushLater(p)

@@ -52,6 +52,7 @@ type Receiver struct {
 	payload Payload
 	copies  Copies[int64]
 
+	unpaced bool // the sender has said that every chunk comes ahead of its credit
 	started bool
 	queued  bool // in the pipe's unplaced queue
 	listed  int  // its position in the pipe's uncredited list, while it is there
@@ -65,6 +66,7 @@ type Receiver struct {
 // Accept takes up the flow that a message offers.
 func (r *Receiver) Accept(p *ReceivePipe, events ReceiveEvents, plan chunk.Plan, m Message) {
 	r.pipe, r.events, r.payload.Plan = p, events, plan
+	r.unpaced = plan.Count > 0 && m.advance >= plan.Count
 	r.in.Accept(p.staging.owner, (*receiverSink)(r), m)
 }
 
@@ -77,10 +79,15 @@ func (r *Receiver) Start(buffer region.Buffer, client Client, op uint64) {
 	r.pipe.pump()
 
 	// Even credit for no chunk tells the sender that it has been accepted.
-	if r.in.credited == 0 {
-		r.in.sendCredit()
-		r.forgetUncredited()
+	if r.in.credited > 0 {
+		return
 	}
+	if r.unpaced {
+		r.in.queueCredit() // it rides with the outcome, which spares both daemons a packet and one a wake-up
+	} else {
+		r.in.sendCredit()
+	}
+	r.forgetUncredited()
 }
 
 // Started reports whether Start has been called.

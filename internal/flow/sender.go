@@ -99,7 +99,11 @@ type outgoing struct {
 func (p *SendPipe) Offer(events SendEvents, payload Payload, copies *Copies[int64], early bool, body []byte) *Sender {
 	s := &Sender{pipe: p, events: events, payload: payload, copies: copies}
 	s.out.lead = Unlimited
-	s.out.Offer(p.staging.owner, (*senderSource)(s), p.node, Messages, body)
+	offer := frame{user: Messages, body: body}
+	if early && p.needsNoCredit(payload) {
+		offer.chunks = payload.Count
+	}
+	s.out.offer(p.staging.owner, (*senderSource)(s), p.node, offer)
 	if early {
 		p.pruneEarly()
 		p.early.Push(s)
@@ -107,6 +111,11 @@ func (p *SendPipe) Offer(events SendEvents, payload Payload, copies *Copies[int6
 		p.pump()
 	}
 	return s
+}
+
+// needsNoCredit reports whether all of a new payload will go early, and leave most of that allowance to those behind it.
+func (p *SendPipe) needsNoCredit(payload Payload) bool {
+	return p.early.Len() == 0 && p.earlyBytes+payload.Size <= p.limits.MinWindow/4
 }
 
 // Accepted reports whether the receiver has said that it has memory for the payload.
