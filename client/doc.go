@@ -5,7 +5,8 @@
 // [Daemon.Store] publishes and fetches versions of weights.
 //
 // A send completes when the receiving client has every byte. Messages with one source and tag keep their order.
-// Ordinary memory passes through the daemon's staging, 48 MiB each way; memory from [Alloc] crosses with no copy.
+// Ordinary memory is copied through shared memory: up to 4 MiB in one piece, and more a chunk at a time, through 48 MiB
+// each way. Memory from [Alloc] crosses with no copy.
 //
 // Every operation ends with its context, or after 30 minutes if that has no deadline. Once it has ended,
 // well or not, nothing touches its memory. Cancelling before the match consumes nothing; after it, both ends
