@@ -1,0 +1,55 @@
+/* A client: one connection, with its groups, operations and memory.
+ *
+ * One lock guards all of it. It is never held across a wait, or across a copy of more than a bounced payload.
+ * Every function that takes a client needs that lock, unless it is in p2pd.h or says otherwise.
+ * Locks are taken in this order: the list of clients, a client, the registry of regions.
+ *
+ *     client.c      making and freeing clients and shared memory, and fork
+ *     connection.c  connecting, closing, and outliving a daemon
+ *     progress.c    the threads that take turns at reading the socket
+ *     operation.c   what all operations share; send.c, receive.c, collective.c, question.c and store.c are their kinds
+ *     group.c       joining and leaving, and each rank's record
+ */
+#ifndef P2PD_CLIENT_H
+#define P2PD_CLIENT_H
+
+#include <pthread.h>
+
+#include "connection.h"
+#include "memory.h"
+#include "progress.h"
+
+struct p2pd_client {
+    struct link link; /* In the list of clients. */
+    pthread_mutex_t lock;
+
+    struct stream stream;
+    struct connection connection;
+    struct progress progress;
+    struct memory memory;
+
+    uint64_t last_number;
+    struct table operations; /* All that have not been forgotten. */
+    struct link running;     /* In the order in which they started, but for those that only wait for a close or a leave. */
+    size_t foreign_count;    /* Of those that have a copier. */
+    int64_t inline_bytes;    /* Of those that ride inside frames. */
+
+    struct table groups;
+    struct link group_list;
+
+    struct link events; /* The operations for p2pd_next. */
+    pthread_cond_t event_came;
+    bool nudged;
+
+    char scratch[MAX_INLINE]; /* For gathering a payload that goes into a frame. */
+};
+
+void client_lock(p2pd_client *client);
+
+/* Writes the frames that were queued, and releases the lock. */
+void client_unlock(p2pd_client *client);
+
+/* Writes the frames that were queued, and waits for a condition or a time. It may return early. */
+void client_sleep(p2pd_client *client, pthread_cond_t *condition, double until);
+
+#endif

@@ -1,0 +1,252 @@
+/* A collective in flight:
+ *
+ *     p2pd_collective  it is checked, and takes the group's next number whether or not it is valid
+ *     post             a small input rides in the frame. Otherwise the group borrows a work area, and each side is
+ *                      in place, bounced or staged
+ *     pull, stage      the daemon asks for an input that was held back, or for ranges of a side that is staged
+ *     result, done     it has ended, and an output that is not in place yet is written
+ */
+
+#include <stdlib.h>
+
+#include "call.h"
+#include "group.h"
+#include "operation.h"
+
+struct collective {
+    struct call call;
+    /* A copy that stands in for one side, if the two overlap in a way that the daemon cannot allow. */
+    char *spare;
+    struct payload stand_in;
+    const struct payload *input, *output;
+};
+
+static bool is_small(const struct call *call)
+{
+    return call->input.size <= MAX_INLINE && call->output_size <= MAX_INLINE;
+}
+
+static void place_inline(p2pd_client *client, struct op *op, struct collective_frame *frame)
+{
+    const struct call *call = &((const struct collective *)op->state)->call;
+    int64_t size = max64(call->input.size, call->output_size);
+    frame->held = call->input.foreign || client->inline_bytes + size > COLLECTIVE_BUDGET;
+    if (!frame->held) {
+        frame->data = op_gather(client, &call->input, call->input.size);
+        op->inline_bytes = size;
+        client->inline_bytes += size;
+    }
+}
+
+/* Puts a copy in the place of the smaller side. */
+static bool untangle(struct collective *collective, struct failure *failure)
+{
+    const struct call *call = &collective->call;
+    bool copies_input = call->input.size <= call->output_size && !call->input.foreign;
+    int64_t size = copies_input ? call->input.size : call->output_size;
+    collective->spare = malloc((size_t)size);
+    if (!collective->spare) {
+        return fail_for_memory(failure);
+    }
+    p2pd_tensor flat = {.data = collective->spare, .dtype = "", .element_size = size};
+    if (!payload_init(&collective->stand_in, &flat, 1, failure)) {
+        return false;
+    }
+
+    if (copies_input) {
+        payload_copy(&call->input, READ, 0, size, collective->spare);
+        collective->input = &collective->stand_in;
+    } else {
+        collective->output = &collective->stand_in;
+    }
+    return true;
+}
+
+static void claim_side(struct memory *memory, const struct payload *side, int64_t size, bool in_place,
+                       struct claim *claim)
+{
+    if (!(in_place && claim_in_place(memory, side, size, claim)) && !claim_bounce(memory, side, size, claim)) {
+        claim->place.where = STAGED;
+    }
+}
+
+static bool place_large(p2pd_client *client, struct op *op)
+{
+    struct collective *collective = op->state;
+    const struct call *call = &collective->call;
+    struct memory *memory = &client->memory;
+    op->work_area = work_area_borrow(memory, op->group->entry.number, &op->failure);
+    if (!op->work_area) {
+        return false;
+    }
+
+    bool overlaps = call->output_size > 0 && payload_overlaps(collective->input, collective->output);
+    if (overlaps && !call_overlap_is_free(call)) {
+        if (!untangle(collective, &op->failure)) {
+            return false;
+        }
+        overlaps = false;
+    }
+
+    /* A link may still be reading an input when its result arrives, so one that overlaps the output is not left in place.
+     * But an all-reduce's result proves that the input at that place has landed. */
+    claim_side(memory, collective->input, call->input.size, !overlaps || call->kind == P2PD_ALL_REDUCE, &op->input);
+    claim_side(memory, collective->output, call->output_size, true, &op->output);
+    if (op->input.bounced) {
+        payload_copy(collective->input, READ, 0, call->input.size, op->input.bounced);
+    }
+    return true;
+}
+
+static bool post(p2pd_client *client, struct op *op)
+{
+    const struct call *call = &((const struct collective *)op->state)->call;
+    struct group *group = op->group;
+    group_catch_up(client, group, op->collective - 1);
+
+    struct collective_frame frame = {
+        .op = op->entry.number,
+        .group = group->entry.number,
+        .number = op->collective,
+        .input.where = STAGED,
+        .output.where = STAGED,
+    };
+    call_describe(call, group->size, &frame);
+    if (is_small(call)) {
+        place_inline(client, op, &frame);
+    } else if (place_large(client, op)) {
+        frame.input = op->input.place;
+        frame.output = op->output.place;
+        frame.work_region = op->work_area->pool->region->number;
+        frame.work_offset = op->work_area->offset;
+    } else {
+        group_abstain_through(client, group, op->collective, op->failure.text);
+        return false;
+    }
+    frame_collective(&client->stream.out, &frame);
+    group->told = op->collective;
+    return true;
+}
+
+static bool copy_range(p2pd_client *client, struct op *op, struct range range, char *slot)
+{
+    const struct collective *collective = op->state;
+    return range.drain ? op_copy(client, op, collective->output, WRITE, range, slot)
+                       : op_copy(client, op, collective->input, READ, range, slot);
+}
+
+static void push(p2pd_client *client, struct op *op)
+{
+    const struct payload *input = &((const struct collective *)op->state)->call.input;
+    char data[MAX_INLINE]; /* The client's scratch memory cannot serve, as a copier runs without the lock. */
+    if (op_copy(client, op, input, READ, (struct range){.length = input->size}, data)) {
+        frame_push(&client->stream.out, op->entry.number, (struct bytes){data, (size_t)input->size});
+    }
+}
+
+/* Writes the output from where it is whole, unless that is NULL, and ends the collective. */
+static void complete(p2pd_client *client, struct op *op, const char *whole)
+{
+    const struct call *call = &((const struct collective *)op->state)->call;
+    if (op->collective > op->group->written) {
+        op->group->written = op->collective;
+    }
+    if (whole && op->failure.code == P2PD_OK) {
+        op_copy(client, op, &call->output, WRITE, (struct range){.length = call->output_size}, (char *)(uintptr_t)whole);
+    }
+    op_end(client, op, P2PD_OK, NULL);
+}
+
+static bool hear(p2pd_client *client, struct op *op, const struct reply *reply)
+{
+    const struct call *call = &((const struct collective *)op->state)->call;
+    if (reply->kind == STAGE) {
+        return op_stage(client, op, reply, work_area_slots(op->work_area), copy_range);
+    }
+    if (reply->kind == PULL && is_small(call)) {
+        push(client, op);
+        return true;
+    }
+    if (reply->kind == RESULT && is_small(call) && reply->result.size == (size_t)call->output_size) {
+        complete(client, op, reply->result.data);
+        return true;
+    }
+    return false;
+}
+
+static bool hear_done(p2pd_client *client, struct op *op, const struct reply *reply)
+{
+    const struct collective *collective = op->state;
+    if (reply->done.code != P2PD_OK) {
+        op_conclude(client, op, reply);
+        return true;
+    }
+    if (is_small(&collective->call)) {
+        return false;
+    }
+    const char *stood_in = collective->output == &collective->stand_in ? collective->spare : NULL;
+    complete(client, op, op->output.bounced ? op->output.bounced : stood_in);
+    return true;
+}
+
+/* After a crash, a large collective may have overwritten a part of its input. */
+static bool has_begun(struct op *op)
+{
+    struct group *group = op->group;
+    bool begun = op->posted && !group->at_rest && !is_small(&((const struct collective *)op->state)->call);
+    if (group->ended >= op->collective) {
+        group->ended = op->collective - 1;
+    }
+    if (begun && group->written < op->collective) {
+        group->written = op->collective;
+    }
+    return begun;
+}
+
+static void dispose(void *state)
+{
+    struct collective *collective = state;
+    call_free(&collective->call);
+    payload_free(&collective->stand_in);
+    free(collective->spare);
+    free(collective);
+}
+
+static const struct op_kind collective_kind = {
+    .post = post,
+    .hear = hear,
+    .hear_done = hear_done,
+    .has_begun = has_begun,
+    .dispose = dispose,
+    .needs_group = true,
+};
+
+static void prepare(struct start *start, const p2pd_call *call)
+{
+    struct collective *collective = calloc(1, sizeof *collective);
+    start->state = collective;
+    if (!collective) {
+        fail_for_memory(&start->failure);
+    } else if (call_init(&collective->call, call, start->group->rank, start->group->size, &start->failure)) {
+        collective->input = &collective->call.input;
+        collective->output = &collective->call.output;
+        start->foreign = collective->input->foreign || collective->output->foreign;
+    }
+    check_timeout(start->timeout, &start->failure);
+}
+
+void p2pd_collective(p2pd_client *client, p2pd_op op, p2pd_group group, const p2pd_call *call, double timeout)
+{
+    struct start start = {.kind = &collective_kind, .timeout = timeout};
+    client_lock(client);
+    start.group = group_find_open(client, group);
+    if (start.group && op_is_new(client, op)) {
+        prepare(&start, call);
+        op_find(client, op)->collective = ++start.group->started;
+        if (start.failure.code != P2PD_OK) {
+            group_abstain_through(client, start.group, start.group->started, start.failure.text);
+        }
+    }
+    op_start(client, op, &start);
+    client_unlock(client);
+}

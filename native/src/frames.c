@@ -1,0 +1,427 @@
+#include "frames.h"
+
+#include <string.h>
+
+#include "p2pd.h"
+
+enum request_kind {
+    HELLO = 1,
+    MAP,
+    UNMAP,
+    JOIN,
+    LEAVE,
+    SEND,
+    RECV,
+    ACCEPT,
+    COPIED,
+    DELIVERED,
+    CANCEL,
+    STATUS,
+    COLLECTIVE = 14,
+    PUSH,
+    ABSTAIN,
+    MEET,
+    PROFILE,
+    RESUME = 20,
+    STORE = 22,
+    MOVE,
+    RELEASE,
+};
+
+enum { RANGE_SIZE = 3 * sizeof(int64_t) + 1 };
+
+/* Leaves room for a length or a count, and returns where. */
+static size_t put_blank(struct writer *out)
+{
+    size_t at = out->size;
+    put_int(out, 0);
+    return at;
+}
+
+static void fill_blank(struct writer *out, size_t at, size_t value)
+{
+    uint32_t field = (uint32_t)value;
+    if (!out->failed) {
+        memcpy(out->data + at, &field, sizeof field);
+    }
+}
+
+/* Every frame but hello begins with the number of an operation, a group, a region or a handle. */
+static size_t begin(struct writer *out, enum request_kind kind, uint64_t number)
+{
+    size_t start = put_blank(out);
+    put_u8(out, (uint8_t)kind);
+    put_u64(out, number);
+    return start;
+}
+
+static void finish(struct writer *out, size_t start)
+{
+    fill_blank(out, start, out->size - start - LENGTH_SIZE);
+}
+
+static void put_place(struct writer *out, struct place place)
+{
+    put_u8(out, (uint8_t)place.where);
+    put_u64(out, place.region);
+    put_i64(out, place.offset);
+}
+
+static void put_reason(struct writer *out, const char *reason)
+{
+    put_bytes(out, (struct bytes){reason, reason ? strnlen(reason, MAX_REASON) : 0});
+}
+
+static void frame_of_bytes(struct writer *out, enum request_kind kind, uint64_t op, struct bytes value)
+{
+    size_t start = begin(out, kind, op);
+    put_bytes(out, value);
+    finish(out, start);
+}
+
+void frame_hello(struct writer *out)
+{
+    size_t start = put_blank(out);
+    put_u8(out, HELLO);
+    put_bytes(out, bytes_of("p2pd"));
+    put_int(out, PROTOCOL_VERSION);
+    put_int(out, PROTOCOL_VERSION);
+    finish(out, start);
+}
+
+void frame_map(struct writer *out, uint64_t region, int64_t size, enum use use)
+{
+    size_t start = begin(out, MAP, region);
+    put_i64(out, size);
+    put_u8(out, (uint8_t)use);
+    finish(out, start);
+}
+
+void frame_unmap(struct writer *out, uint64_t region)
+{
+    finish(out, begin(out, UNMAP, region));
+}
+
+void frame_join(struct writer *out, const struct join_frame *join)
+{
+    size_t start = begin(out, JOIN, join->op);
+    put_int(out, join->rank);
+    put_int(out, join->size);
+    put_bytes(out, join->nonce);
+    put_bytes(out, join->name);
+    put_bytes(out, join->token);
+    finish(out, start);
+}
+
+static void put_numbers(struct writer *out, const struct peer *peers, int32_t size)
+{
+    size_t blank = put_blank(out);
+    size_t count = 0;
+    for (int32_t rank = 0; rank < size; rank++) {
+        if (peers[rank].matched || peers[rank].doubtful) {
+            put_int(out, rank);
+            put_u64(out, peers[rank].matched);
+            put_u64(out, peers[rank].doubtful);
+            count++;
+        }
+    }
+    fill_blank(out, blank, count);
+}
+
+static void put_departures(struct writer *out, const struct peer *peers, int32_t size)
+{
+    size_t blank = put_blank(out);
+    size_t count = 0;
+    for (int32_t rank = 0; rank < size; rank++) {
+        if (peers[rank].departure) {
+            put_int(out, rank);
+            put_u8(out, peers[rank].orderly);
+            put_bytes(out, bytes_of(peers[rank].departure));
+            put_u8(out, peers[rank].cut);
+            count++;
+        }
+    }
+    fill_blank(out, blank, count);
+}
+
+void frame_resume(struct writer *out, const struct resume_frame *resume)
+{
+    const struct join_frame *join = &resume->join;
+    size_t start = begin(out, RESUME, join->op);
+    put_bytes(out, join->name);
+    put_bytes(out, join->token);
+    put_int(out, join->rank);
+    put_bytes(out, join->nonce);
+    put_u64(out, resume->epoch);
+    put_u64(out, resume->attempt);
+    put_int(out, join->size);
+    for (int32_t rank = 0; rank < join->size; rank++) {
+        put_bytes(out, bytes_of(resume->peers[rank].node));
+    }
+    put_u64(out, resume->ended);
+    put_u64(out, resume->written);
+    put_u8(out, resume->left);
+    put_numbers(out, resume->peers, join->size);
+    put_departures(out, resume->peers, join->size);
+    finish(out, start);
+}
+
+void frame_leave(struct writer *out, uint64_t group)
+{
+    finish(out, begin(out, LEAVE, group));
+}
+
+void frame_send(struct writer *out, const struct send_frame *send)
+{
+    size_t start = begin(out, SEND, send->op);
+    put_u64(out, send->group);
+    put_int(out, send->destination);
+    put_i64(out, send->tag);
+    put_u64(out, send->sequence);
+    put_i64(out, send->size);
+    put_place(out, send->place);
+    put_bytes(out, send->description);
+    put_bytes(out, send->data);
+    finish(out, start);
+}
+
+void frame_recv(struct writer *out, const struct recv_frame *recv)
+{
+    size_t start = begin(out, RECV, recv->op);
+    put_u64(out, recv->group);
+    put_int(out, recv->source);
+    put_i64(out, recv->tag);
+    put_i64(out, recv->size);
+    put_place(out, recv->place);
+    put_bytes(out, recv->description);
+    finish(out, start);
+}
+
+void frame_accept(struct writer *out, uint64_t op, struct place place)
+{
+    size_t start = begin(out, ACCEPT, op);
+    put_place(out, place);
+    finish(out, start);
+}
+
+void frame_copied(struct writer *out, uint64_t op, int64_t ticket)
+{
+    size_t start = begin(out, COPIED, op);
+    put_i64(out, ticket);
+    finish(out, start);
+}
+
+void frame_delivered(struct writer *out, uint64_t op)
+{
+    finish(out, begin(out, DELIVERED, op));
+}
+
+void frame_cancel(struct writer *out, uint64_t op, uint8_t code, const char *reason)
+{
+    size_t start = begin(out, CANCEL, op);
+    put_u8(out, code);
+    put_reason(out, reason);
+    finish(out, start);
+}
+
+void frame_collective(struct writer *out, const struct collective_frame *collective)
+{
+    size_t start = begin(out, COLLECTIVE, collective->op);
+    put_u64(out, collective->group);
+    put_u64(out, collective->number);
+
+    put_u8(out, collective->kind);
+    put_u8(out, collective->reduction);
+    put_int(out, collective->root);
+    put_i64(out, collective->element);
+    put_i64(out, collective->size);
+    put_bytes(out, collective->dtype);
+    put_sizes(out, collective->blocks);
+
+    put_sizes(out, collective->sends);
+    put_sizes(out, collective->receives);
+    put_place(out, collective->input);
+    put_place(out, collective->output);
+    put_u64(out, collective->work_region);
+    put_i64(out, collective->work_offset);
+    put_u8(out, collective->held);
+    put_bytes(out, collective->data);
+    finish(out, start);
+}
+
+void frame_push(struct writer *out, uint64_t op, struct bytes data)
+{
+    frame_of_bytes(out, PUSH, op, data);
+}
+
+void frame_abstain(struct writer *out, uint64_t group, uint64_t number, const char *reason)
+{
+    size_t start = begin(out, ABSTAIN, group);
+    put_u64(out, number);
+    put_reason(out, reason);
+    finish(out, start);
+}
+
+void frame_status(struct writer *out, uint64_t op, const char *group)
+{
+    frame_of_bytes(out, STATUS, op, bytes_of(group));
+}
+
+void frame_meet(struct writer *out, uint64_t op, const char *node, const char *addresses)
+{
+    size_t start = begin(out, MEET, op);
+    put_bytes(out, bytes_of(node));
+    put_bytes(out, bytes_of(addresses));
+    finish(out, start);
+}
+
+void frame_profile(struct writer *out, uint64_t op, const char *request)
+{
+    frame_of_bytes(out, PROFILE, op, bytes_of(request));
+}
+
+void frame_store(struct writer *out, uint64_t op, const char *request)
+{
+    frame_of_bytes(out, STORE, op, bytes_of(request));
+}
+
+void frame_move(struct writer *out, const struct move_frame *move)
+{
+    size_t start = begin(out, MOVE, move->op);
+    put_u64(out, move->handle);
+    put_u64(out, move->region);
+    put_i64(out, move->offset);
+    put_i64(out, move->length);
+    put_i64(out, move->slot);
+    finish(out, start);
+}
+
+void frame_release(struct writer *out, uint64_t handle)
+{
+    finish(out, begin(out, RELEASE, handle));
+}
+
+/* Each parser reports whether the values make sense. The reader knows whether they were all there. */
+
+static bool parse_welcome(struct reader *in, struct reply *reply)
+{
+    reply->welcome.version = get_int(in);
+    reply->welcome.node = get_bytes(in);
+    reply->welcome.regions = get_int(in);
+    reply->welcome.grace_ms = get_i64(in);
+    return reply->welcome.regions >= 0;
+}
+
+static bool parse_done(struct reader *in, struct reply *reply)
+{
+    reply->done.code = get_u8(in);
+    reply->done.text = get_bytes(in);
+    return reply->done.code <= P2PD_FAILED;
+}
+
+static bool parse_matched(struct reader *in, struct reply *reply)
+{
+    reply->matched.source = get_int(in);
+    reply->matched.sequence = get_u64(in);
+    reply->matched.size = get_i64(in);
+    uint8_t how = get_u8(in);
+    reply->matched.description = get_bytes(in);
+    reply->matched.data = get_bytes(in);
+    if (how > MATCH_STARTED || reply->matched.source < 0 || reply->matched.size < 0) {
+        return false;
+    }
+    reply->matched.how = (enum match)how;
+    return how != MATCH_INLINE || reply->matched.data.size == (size_t)reply->matched.size;
+}
+
+static bool parse_joined(struct reader *in, struct reply *reply)
+{
+    reply->joined.epoch = get_u64(in);
+    reply->joined.attempt = get_u64(in);
+    reply->joined.count = get_count(in, LENGTH_SIZE);
+    reply->joined.nodes = *in;
+    for (size_t i = 0; i < reply->joined.count; i++) {
+        get_bytes(in);
+    }
+    return true;
+}
+
+static bool parse_stage(struct reader *in, struct reply *reply)
+{
+    reply->stage.ticket = get_i64(in);
+    reply->stage.count = get_count(in, RANGE_SIZE);
+    reply->stage.ranges = (struct reader){.rest = get_raw(in, reply->stage.count * RANGE_SIZE)};
+    return reply->stage.ticket >= 0 && reply->stage.ticket <= INT64_MAX - MAX_FRAME;
+}
+
+static bool parse_gone(struct reader *in, struct reply *reply)
+{
+    reply->gone.rank = get_int(in);
+    reply->gone.orderly = get_u8(in) != 0;
+    reply->gone.cause = get_bytes(in);
+    reply->gone.cut = get_u8(in) != 0;
+    return reply->gone.rank >= OWN_RANK;
+}
+
+static bool parse_parting(struct reader *in, struct reply *reply)
+{
+    reply->parting.wait_ms = get_i64(in);
+    reply->parting.unfinished = get_sizes(in);
+    reply->parting.doubtful = get_sizes(in);
+    return true;
+}
+
+static bool parse_fields(struct reader *in, struct reply *reply)
+{
+    switch (reply->kind) {
+    case WELCOME:
+        return parse_welcome(in, reply);
+    case FATAL:
+        reply->fatal = get_bytes(in);
+        return true;
+    case DONE:
+        return parse_done(in, reply);
+    case MATCHED:
+        return parse_matched(in, reply);
+    case JOINED:
+        return parse_joined(in, reply);
+    case STAGE:
+        return parse_stage(in, reply);
+    case RESULT:
+        reply->result = get_bytes(in);
+        return true;
+    case GONE:
+        return parse_gone(in, reply);
+    case PARTING:
+        return parse_parting(in, reply);
+    case ARRIVED:
+    case PULL:
+        return true;
+    }
+    return false;
+}
+
+bool frame_parse(struct bytes frame, struct reply *reply)
+{
+    struct reader in = {.rest = frame};
+    uint8_t kind = get_u8(&in);
+    if (kind < WELCOME || kind > PARTING) {
+        return false;
+    }
+    reply->kind = (enum reply_kind)kind;
+
+    bool numbered = kind != WELCOME && kind != FATAL && kind != PARTING;
+    reply->op = numbered ? get_u64(&in) : 0;
+    bool sensible = parse_fields(&in, reply);
+    return sensible && reader_finished(&in);
+}
+
+struct range get_range(struct reader *ranges)
+{
+    struct range range;
+    range.offset = get_i64(ranges);
+    range.length = get_i64(ranges);
+    range.slot = get_i64(ranges);
+    range.drain = get_u8(ranges) != 0;
+    return range;
+}

@@ -1,0 +1,62 @@
+/* A rank's record: all that a client must remember of a group for it to outlive the daemon.
+ *
+ *     p2pd_join ─▶ forming ─joined─▶ formed ─p2pd_leave─▶ leaving ─its last operation ends─▶ left ─gone─▶ freed
+ *
+ * One that is told to leave while it forms goes the same way if it forms after all. */
+#ifndef P2PD_GROUP_H
+#define P2PD_GROUP_H
+
+#include "client.h"
+
+struct group {
+    struct entry entry;
+    struct link link;
+
+    char *name, *token;
+    char nonce[NONCE_SIZE];
+    int32_t rank, size;
+
+    bool formed;
+    uint64_t epoch, attempt;
+    struct peer *peers; /* One for each rank. */
+    int32_t first_gone;
+
+    /* These count collectives. */
+    uint64_t started; /* This rank has started so many, or abstained. */
+    uint64_t told;    /* The present daemon has heard of so many. */
+    uint64_t ended;   /* The last daemon had ended all up to this one. */
+    uint64_t written; /* The last that may have given output. */
+    bool at_rest;     /* The last daemon had finished all that had begun. */
+
+    size_t running; /* Operations. */
+    bool leaving, left;
+    struct link leavers; /* The operations that end when it has left. */
+};
+
+/* Returns a group in which operations can be started, or NULL. */
+struct group *group_find_open(const p2pd_client *client, p2pd_group number);
+
+/* Records a failure unless the group has this rank. */
+bool group_check_rank(const struct group *group, int32_t rank, struct failure *failure);
+
+/* Tells the daemon that the collectives up to a number, of which it has not heard, will not be posted. */
+void group_abstain_through(p2pd_client *client, struct group *group, uint64_t number, const char *reason);
+
+/* Accounts for the collectives up to a number that ended here while there was no daemon. */
+void group_catch_up(p2pd_client *client, struct group *group, uint64_t number);
+
+void group_op_ended(p2pd_client *client, struct group *group);
+void group_hear_gone(p2pd_client *client, const struct reply *reply);
+
+/* Notes where each group stands as its daemon goes. `parting` is that daemon's last frame, or NULL. */
+void group_note_outage(p2pd_client *client, const struct reply *parting);
+
+/* A new daemon gets the records first, then the operations, and then hears of the collectives that remain. */
+void group_resume_all(p2pd_client *client);
+void group_catch_up_all(p2pd_client *client);
+
+/* Their operations must have been cancelled, or for the second, have ended. */
+void group_leave_all(p2pd_client *client);
+void group_drop_all(p2pd_client *client);
+
+#endif

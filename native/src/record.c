@@ -1,0 +1,164 @@
+/* The records of operations, as callers see them: making, reading, watching and freeing them. */
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "clock.h"
+#include "operation.h"
+
+p2pd_op p2pd_new(p2pd_client *client)
+{
+    struct op *op = calloc(1, sizeof *op);
+    if (!op) {
+        return 0;
+    }
+    op->source = -1;
+    list_init(&op->link);
+    list_init(&op->ready);
+    list_init(&op->event);
+
+    client_lock(client);
+    p2pd_op number = ++client->last_number;
+    op->entry.number = number;
+    bool added = table_add(&client->operations, &op->entry);
+    client_unlock(client);
+
+    if (!added) {
+        free(op);
+        return 0;
+    }
+    return number;
+}
+
+static p2pd_code code_of(const struct op *op)
+{
+    if (!op) {
+        return P2PD_UNKNOWN;
+    }
+    if (op->stage == OVER) {
+        return op->failure.code;
+    }
+    return op->needs_memory ? P2PD_MATCHED : P2PD_PENDING;
+}
+
+p2pd_code op_code(p2pd_client *client, p2pd_op number)
+{
+    /* One that has not started never will, and a wait for it must not hang. */
+    struct op *op = op_find(client, number);
+    if (op && op->stage == NEW && client->connection.state == ENDED) {
+        op_end(client, op, P2PD_NO_DAEMON, text_format("%s", connection_refusal(client)));
+    }
+    return code_of(op);
+}
+
+static const char *text_of_outcome(const struct op *op)
+{
+    return op->stage == OVER ? or_empty(op->failure.text) : "";
+}
+
+p2pd_code p2pd_inspect(p2pd_client *client, p2pd_op op, p2pd_info *info)
+{
+    client_lock(client);
+    const struct op *found = op_find(client, op);
+    p2pd_info seen = {.code = code_of(found), .source = -1, .text_size = -1};
+    if (found) {
+        seen.source = found->source;
+        seen.collective = found->collective;
+        seen.copied = found->copied;
+        seen.text_size = (int64_t)strlen(text_of_outcome(found));
+        seen.given_up = found->given_up != P2PD_OK;
+    }
+    client_unlock(client);
+
+    if (info) {
+        *info = seen;
+    }
+    return seen.code;
+}
+
+int64_t p2pd_text(p2pd_client *client, p2pd_op op, char *buffer, size_t capacity)
+{
+    client_lock(client);
+    const struct op *found = op_find(client, op);
+    int64_t length = text_export(found ? text_of_outcome(found) : "", buffer, capacity);
+    client_unlock(client);
+    return found ? length : -1;
+}
+
+static void free_op(struct entry *entry)
+{
+    struct op *op = CONTAINER_OF(entry, struct op, entry);
+    list_remove(&op->event);
+    free(op->failure.text);
+    free(op);
+}
+
+bool p2pd_forget(p2pd_client *client, p2pd_op op)
+{
+    client_lock(client);
+    struct op *found = op_find(client, op);
+    bool in_use = found && (found->stage == RUNNING || found->stage == PARKED);
+    if (found && !in_use) {
+        if (found->stage == NEW) {
+            progress_announce(client);
+        }
+        table_remove(&client->operations, &found->entry);
+        free_op(&found->entry);
+    }
+    client_unlock(client);
+    return !in_use;
+}
+
+void op_forget_all(p2pd_client *client)
+{
+    table_clear(&client->operations, free_op);
+}
+
+void p2pd_watch(p2pd_client *client, p2pd_op op)
+{
+    client_lock(client);
+    struct op *found = op_find(client, op);
+    if (found && !found->watched) {
+        found->watched = true;
+        if (code_of(found) != P2PD_PENDING) {
+            op_announce(client, found);
+        }
+    }
+    client_unlock(client);
+}
+
+static p2pd_op take_event(p2pd_client *client)
+{
+    while (!list_empty(&client->events)) {
+        struct op *op = CONTAINER_OF(client->events.next, struct op, event);
+        list_remove(&op->event);
+        if (code_of(op) != P2PD_PENDING) { /* A receive may have been given its memory meanwhile. */
+            return op->entry.number;
+        }
+    }
+    return 0;
+}
+
+p2pd_op p2pd_next(p2pd_client *client, double timeout)
+{
+    double until = clock_now() + timeout;
+    client_lock(client);
+    p2pd_op op = take_event(client);
+    while (!op && !client->nudged && client->connection.state != ENDED && clock_now() < until) {
+        client_sleep(client, &client->event_came, until);
+        op = take_event(client);
+    }
+    if (!op) {
+        client->nudged = false;
+    }
+    client_unlock(client);
+    return op;
+}
+
+void p2pd_nudge(p2pd_client *client)
+{
+    client_lock(client);
+    client->nudged = true;
+    pthread_cond_signal(&client->event_came);
+    client_unlock(client);
+}

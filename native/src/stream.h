@@ -1,0 +1,61 @@
+/* The socket to the daemon, as frames. Nothing here waits, but stream_await.
+ *
+ * The client's lock guards writing. Only the leader reads, and it needs the lock only where that is said. */
+#ifndef P2PD_STREAM_H
+#define P2PD_STREAM_H
+
+#include "list.h"
+#include "wire.h"
+
+struct stream {
+    int socket; /* Or -1. */
+
+    struct writer out; /* Frames are appended here, and stream_flush writes them. */
+    size_t sent;       /* How much of that has gone. */
+    struct link files; /* The descriptors that go with frames that have not. */
+    bool broken;       /* A write has found that the daemon has gone. Reading finds out why. */
+
+    struct writer in;
+    size_t taken; /* How much of that has been returned as frames. */
+};
+
+enum arrival { NOTHING, SOMETHING, END };
+
+/* Takes a connected socket over, or with -1 makes a stream that has none. */
+void stream_open(struct stream *stream, int socket);
+void stream_close(struct stream *stream);
+
+/* Passes a duplicate of a descriptor with the next frame. Returns false, with errno set, if it cannot. */
+bool stream_attach(struct stream *stream, int file);
+
+/* Writes what the socket will take. */
+void stream_flush(struct stream *stream);
+bool stream_has_backlog(const struct stream *stream);
+
+/* Tells the daemon that nothing more will be written. */
+void stream_hang_up(struct stream *stream);
+
+/* Makes reading find the end, once it has had what has come. */
+void stream_interrupt(struct stream *stream);
+
+/* Makes room for the rest of the next frame, under the lock. Returns false if memory has run out. */
+bool stream_prepare(struct stream *stream);
+
+/* Reads what has come. */
+enum arrival stream_read(struct stream *stream);
+
+/* Reads as soon as something comes. It yields the processor until the first time, and then sleeps until the second, or
+ * until the bell, an eventfd, is rung. */
+enum arrival stream_await(struct stream *stream, int bell, double spin_until, double until);
+
+/* Reports whether reading would find something. Any thread may ask, under the lock. */
+bool stream_has_news(const struct stream *stream);
+
+/* Reports whether stream_next would return something. */
+bool stream_has_frame(const struct stream *stream, size_t max_length);
+
+/* Returns the next frame that has been read, from its kind on. It is valid until stream_prepare. If its length is above
+ * the maximum, it is empty, which no frame is. */
+struct bytes stream_next(struct stream *stream, size_t max_length);
+
+#endif
