@@ -6,7 +6,7 @@ import tempfile
 import pytest
 from harness import ROOT, Site, form, missing
 
-from p2pd import _socket
+import p2pd
 
 
 @pytest.fixture(scope="session")
@@ -51,7 +51,7 @@ def ranks(nodes, request):
 @pytest.fixture
 def bare(binary):
     """The variables of a PyTorch rank that finds no daemon, and so starts the job's own."""
-    if os.environ.get("P2PD_SOCKET") or any(map(os.path.exists, (*_socket._user_sockets(), _socket._SYSTEM_SOCKET))):
+    with contextlib.suppress(p2pd.DaemonError), p2pd.connect():
         missing("it needs a machine with no daemon of yours")
     return {"P2PD_BINARY": str(binary), "P2PD_BIND": "127.0.0.1"}
 

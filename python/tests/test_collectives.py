@@ -308,16 +308,13 @@ def test_a_burst_of_small_collectives_at_a_frozen_node_ends_with_the_usual_bits(
     assert all(torch.equal(x, usual) for x in results(futures))
 
 
-def test_a_call_past_the_limit_of_work_areas_fails_on_every_rank_and_keeps_them_in_step(three):
+def test_many_groups_are_busy_at_once_whatever_order_each_rank_starts_them_in(three):
     daemons = [node.connect() for node in three[:2]]
-    *busy, last = (form_over(f"areas {i}", daemons) for i in range(17))
-    futures = [ranks[0].iall_reduce(torch.ones(10_000)) for ranks in busy]
-    with pytest.raises(p2pd.LimitError, match="in 16 groups"):
-        last[0].all_reduce(torch.ones(10_000))
-    with pytest.raises(p2pd.AbortedError, match=r"could not start it: .* in 16 groups"):
-        last[1].all_reduce(torch.ones(10_000))
-    assert futures[0].cancel()
-    assert all((x == 2).all() for x in results(g.iall_reduce(torch.ones(10_000)) for g in last))
+    groups = [form_over(f"areas {i}", daemons) for i in range(20)]
+    futures = [ranks[0].iall_reduce(torch.ones(300_000)) for ranks in groups]
+    for ranks in reversed(groups):
+        assert (ranks[1].all_reduce(torch.ones(300_000)) == 2).all()
+    assert all((x == 2).all() for x in results(futures))
 
 
 def test_a_late_rank_learns_of_a_disagreement_even_after_another_has_left(place):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import struct
 import threading
 import time
@@ -11,56 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import PATIENCE, ROOT, form, form_over, until
+from harness import PATIENCE, form, form_over, until
 
 import p2pd
-from p2pd import _channel, _wire
-
-
-def test_frames_match_the_vectors_that_go_is_held_to():
-    vectors = {
-        name: bytes.fromhex(text) for name, text in json.loads((ROOT / "testdata/socket-v2.json").read_text()).items()
-    }
-    written = {
-        "hello": _wire.hello(),
-        "map": _wire.map_region(3, 1 << 33, _wire.RECV_STAGING),
-        "unmap": _wire.unmap_region(3),
-        "join": _wire.join(1, 2, 4, b"0123456789abcdef", "jöb", "secret"),
-        "resume": _wire.resume(1, "{}"),
-        "leave": _wire.leave(1),
-        "send inline": _wire.send(5, 1, 3, -7, 9, 4, (_wire.INLINE, 0, 0), b"meta", b"data"),
-        "send shared": _wire.send(5, 1, 3, 7, 9, 1 << 33, (_wire.SHARED, 3, 4096), b"meta", b""),
-        "recv": _wire.recv(6, 1, _wire.ANY_SOURCE, 7),
-        "accept": _wire.accept(6, (_wire.STAGED, 0, 0)),
-        "copied": _wire.copied(6, 1 << 32),
-        "delivered": _wire.delivered(6),
-        "cancel": _wire.cancel(6, _wire.MISMATCH, "why"),
-        "collective": _wire.collective(
-            7, 1, 2, (4, 1, 3, 1, 0), "int8", ((1, 2), (3,), (4,)), (1, 0, 0), (2, 3, 4096), 9, True, b"data"
-        ),
-        "push": _wire.push(7, b"data"),
-        "abstain": _wire.abstain(1, 2, "why"),
-        "meet": _wire.meet(9, "b", ["10.0.0.2:7461", "[fd00::2]:7461"]),
-        "profile": _wire.profile(9, '{"action":"stop"}'),
-        "store": _wire.store(9, "{}"),
-        "move": _wire.move(9, 8, 3, 1 << 33, 4096, 8192),
-        "release": _wire.release(8),
-        "status": _wire.status(8, "jöb"),
-    }
-    assert written == {name: vectors[name] for name in written}
-    for name, parse, expected in [
-        ("welcome", _wire.parse_welcome, (1, "a", 1000, 30)),
-        ("gone", _wire.parse_gone, (1, 2, True, "why", True)),
-        ("parting", _wire.parse_parting, (120, {1, 5}, {7})),
-        ("fatal", _wire.parse_text, "why"),
-        ("done", _wire.parse_done, (_wire.PEER_LOST, "why")),
-        ("matched", _wire.parse_matched, (2, 9, 4, b"meta", b"data")),
-        ("stage", _wire.parse_stage, (2, 1 << 32, 1 << 19, 4096, True)),
-        ("result", _wire.parse_result, b"data"),
-        ("pull", _wire.OP.unpack_from, (7,)),
-        ("arrived", _wire.OP.unpack_from, (6,)),
-    ]:
-        assert (vectors[name][4], parse(vectors[name], 5)) == (getattr(_wire, name.upper()), expected)
 
 
 def test_futures_make_progress_with_nobody_waiting(ranks):
@@ -165,22 +117,6 @@ def test_closing_gives_both_ends_one_outcome(nodes, closer):
             with contextlib.suppress(p2pd.Error):
                 outcomes.append(future.result())
         assert outcomes in ([], [data, None])
-
-
-def test_a_frame_that_is_acted_on_twice_does_no_harm(ranks, monkeypatch):
-    """That is what an interrupt causes, if it comes just after the frame has been answered."""
-    act = _channel.Channel._act
-
-    def twice(*frame):
-        act(*frame)
-        time.sleep(0.003)
-        act(*frame)
-
-    monkeypatch.setattr(_channel.Channel, "_act", twice)
-    x = np.arange(10 << 20)
-    sending = ranks[0].isend(x, 1)
-    assert np.array_equal(ranks[1].recv(0), x)
-    sending.result()
 
 
 def test_a_group_refuses_a_taken_rank_and_a_wrong_token(nodes):

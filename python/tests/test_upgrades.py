@@ -8,14 +8,14 @@ import pytest
 from harness import PATIENCE
 
 import p2pd
-from p2pd import _wire
 
 # This is all that a daemon of socket protocol 1 says to a newer client.
 REFUSAL = b"the client speaks socket protocol 2 to 2, and the daemon 1 to 1"
+FATAL = bytes([65])
 
 
 def counted(data):
-    return _wire.LENGTH.pack(len(data)) + data
+    return len(data).to_bytes(4, "little") + data
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def old_daemon(site):
         def refuse():
             with listener.accept()[0] as client:
                 client.recv(4096)
-                client.sendall(counted(bytes([_wire.FATAL]) + counted(REFUSAL)))
+                client.sendall(counted(FATAL + counted(REFUSAL)))
 
         serving = threading.Thread(target=refuse)
         serving.start()

@@ -6,7 +6,7 @@ import struct
 from typing import Any
 
 from ._errors import InvalidError
-from ._piece import Piece
+from ._piece import Piece, form_of
 
 _FAMILIES = {"bhilqn": "int", "BHILQNc": "uint", "efd": "float"}
 _DTYPES = {code: f"{family}{8 * struct.calcsize(code)}" for codes, family in _FAMILIES.items() for code in codes}
@@ -20,7 +20,7 @@ _get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, _PY_BUFFER, ctyp
 _release_buffer = ctypes.PYFUNCTYPE(None, _PY_BUFFER)(("PyBuffer_Release", ctypes.pythonapi))
 
 
-def address_of(contiguous: Any) -> int:
+def _address_of(contiguous: Any) -> int:
     """Return where the bytes are. ctypes' own way works only for writable memory."""
     described = _PY_BUFFER()
     _get_buffer(contiguous, described, 0)
@@ -43,7 +43,7 @@ def piece(value: Any, writable: bool) -> Piece:
         return _numpy.piece(view, writable, "buffer")
     if writable and view.readonly:
         raise InvalidError(f"the {type(value).__name__} is read-only")
-    return Piece(("buffer", dtype, view.shape or (), view.nbytes), view, address_of(view))
+    return Piece(form_of("buffer", dtype, view.shape or (), view.itemsize), view, _address_of(view))
 
 
 def allocate(dtype: str, shape: tuple[int, ...]) -> Any:

@@ -1,13 +1,13 @@
-"""What a collective's arguments mean: the checks, and the sizes that the daemon is told."""
+"""What a collective's arguments mean: the checks, in Python's words, and what libp2pd is given."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from . import _wire
+from . import _native
 from ._arguments import integer
 from ._errors import InvalidError
 from ._payload import piece_of
-from ._piece import Piece
+from ._piece import Piece, form_of
 
 BARRIER, ALL_REDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALL_GATHER, GATHER, SCATTER, ALL_TO_ALL = range(1, 10)
 NAMES = [
@@ -30,18 +30,17 @@ _ALLOWED = {
     **{f"complex{bits}": ["sum", "avg"] for bits in (32, 64, 128)},
     "bool": [name for name in _OPS if name != "avg"],
 }
-NOTHING = Piece(("buffer", "uint8", (0,), 0), None, 0)
+NOTHING = Piece(form_of("buffer", "uint8", (0,), 1), None, 0)
+_MAX_BLOCK = 1 << 48
 
 
 class Call:
-    """`source` and `target` are what this rank reads and writes. Sizes are in bytes."""
+    """`source` and `target` are what this rank reads and writes. Sizes and counts are in elements."""
 
-    reduction = root = size = 0
-    blocks: tuple[int, ...] = ()
-    sends: tuple[int, ...] = ()
-    receives: tuple[int, ...] = ()
-    # Where this rank's block lies in the larger of the two.
-    own_offset = 0
+    reduction = 0
+    # One for each rank, unless the blocks are equal.
+    counts: tuple[int, ...] = ()
+    receive_counts: tuple[int, ...] = ()
 
     def __init__(self, kind: int, rank: int, ranks: int, out: Any, tensor: Any, root: int = 0) -> None:
         self.kind, self._rank, self._ranks = kind, rank, ranks
@@ -52,9 +51,9 @@ class Call:
         self.out = out if writes or kind == BROADCAST else None
         self.target = _piece(out, True) if writes else NOTHING
         self.source = NOTHING if not reads else self.target if writes and tensor is out else _piece(tensor, False)
-        self.in_size, self.out_size = self.source.entry[3], self.target.entry[3]
-        self.dtype = (self.source if reads else self.target).entry[1]
-        self.element = 1 if kind == BARRIER else _itemsize(tensor if reads else out)
+        form = (self.source if reads else self.target).form
+        self.dtype, self._element = form.entry[1], form.itemsize or 1
+        self.in_size, self.out_size = self.source.entry[3] // self._element, self.target.entry[3] // self._element
         if reads and writes and self.target.entry[1] != self.dtype:
             raise InvalidError(f"the input is {self.dtype}, but out is {self.target.entry[1]}")
 
@@ -70,46 +69,61 @@ class Call:
 
     def whole(self) -> "Call":
         """Take the tensor as one block."""
-        self.size = self.out_size if self.source is NOTHING else self.in_size
-        self._expect(self.size, self.size)
+        if self.source is not NOTHING:
+            self._expect(self.in_size, self.in_size)
         return self
 
     def blocked(self, counts: Any) -> "Call":
         """Take one side as a block for each rank, and the other as this rank's."""
-        gathers, ranks = self.kind in (ALL_GATHER, GATHER), self._ranks
-        if counts is not None or self.kind == REDUCE_SCATTER:
-            sizes = self._sizes("counts", counts, self.in_size)
+        gathers = self.kind in (ALL_GATHER, GATHER)
+        if counts is not None:
+            self.counts = self._listed("counts", counts)
+            own, total = self.counts[self._rank], sum(self.counts)
+        elif self.kind == REDUCE_SCATTER:
+            own, total = self._share("counts", self.in_size), self.in_size
         else:
-            sizes = (self.in_size if gathers else self.out_size,) * ranks
-        own, self.own_offset = sizes[self._rank], sum(sizes[: self._rank])
-        self.size, self.blocks = (own, ()) if sizes.count(own) == ranks else (0, sizes)
+            own = self.in_size if gathers else self.out_size
+            total = own * self._ranks
         if self.kind == REDUCE_SCATTER and self.out_size == self.in_size and self._in_place():
             self.out_size = min(own, self.out_size)
-        self._expect(*((own, sum(sizes)) if gathers else (sum(sizes), own)))
+        self._expect(*((own, total) if gathers else (total, own)))
         return self
 
     def pairwise(self, send_counts: Any, recv_counts: Any) -> "Call":
-        self.sends = self._sizes("send_counts", send_counts, self.in_size)
-        self.receives = self._sizes("recv_counts", recv_counts, self.out_size)
-        self._expect(sum(self.sends), sum(self.receives))
+        self.counts = self._for_each_rank("send_counts", send_counts, self.in_size)
+        self.receive_counts = self._for_each_rank("recv_counts", recv_counts, self.out_size)
+        self._expect(sum(self.counts), sum(self.receive_counts))
         return self
 
-    def _in_place(self) -> bool:
-        return self.source is self.target or self.source.address == self.target.address != 0
+    def pack(self) -> _native.Call:
+        """Return a p2pd_call, which is valid while this is held."""
+        inputs = self.source.pack()
+        outputs = inputs if self.target is self.source else self.target.pack()
+        sides = (inputs, len(inputs) // _native.TENSOR.size, outputs, len(outputs) // _native.TENSOR.size)
+        counts = map(_native.integers, filter(None, (self.counts, self.receive_counts))) if self.counts else ()
+        return _native.Call(self.kind, self.reduction, self.root, *sides, *counts)
 
-    def _sizes(self, name: str, counts: Any, whole: int) -> tuple[int, ...]:
-        ranks, element = self._ranks, self.element
-        if counts is None:
-            if whole // element % ranks:
-                raise InvalidError(f"{whole // element} elements do not divide among {ranks} ranks: give {name}")
-            return (whole // ranks,) * ranks
+    def _in_place(self) -> bool:
+        source, target = self.source, self.target
+        return source is target or (source.dense and target.dense and source.address == target.address)
+
+    def _share(self, name: str, whole: int) -> int:
+        if whole % self._ranks:
+            raise InvalidError(f"{whole} elements do not divide among {self._ranks} ranks: give {name}")
+        return whole // self._ranks
+
+    def _for_each_rank(self, name: str, counts: Any, whole: int) -> tuple[int, ...]:
+        return (self._share(name, whole),) * self._ranks if counts is None else self._listed(name, counts)
+
+    def _listed(self, name: str, counts: Any) -> tuple[int, ...]:
+        ranks = self._ranks
         try:
             listed = list(counts)
         except TypeError:
             listed = []
         if len(listed) != ranks:
             raise InvalidError(f"{name} must hold a number of elements for each of the {ranks} ranks, not {counts!r}")
-        return tuple(element * integer(f"each of {name}", n, 0, _wire.MAX_BLOCK // element) for n in listed)
+        return tuple(integer(f"each of {name}", n, 0, _MAX_BLOCK // self._element) for n in listed)
 
     def _expect(self, in_size: int, out_size: int) -> None:
         if self.in_size != in_size and self.source is not NOTHING:
@@ -118,8 +132,8 @@ class Call:
             raise self._misfit("out", self.out_size, out_size)
 
     def _misfit(self, name: str, size: int, needed: int) -> InvalidError:
-        hint = ": counts are in elements, not rows" if self.blocks or self.sends else ""
-        return InvalidError(f"{name} has {size // self.element} elements, not {needed // self.element}{hint}")
+        hint = ": counts are in elements, not rows" if self.counts else ""
+        return InvalidError(f"{name} has {size} elements, not {needed}{hint}")
 
 
 def _piece(value: Any, writable: bool) -> Piece:
@@ -131,7 +145,3 @@ def _piece(value: Any, writable: bool) -> Piece:
         if value is None or isinstance(value, (Mapping, list, tuple, int, float)):
             raise InvalidError(f"a collective takes one tensor or array, not this {type(value).__name__}") from None
         raise
-
-
-def _itemsize(value: Any) -> int:
-    return int(getattr(value, "itemsize", None) or memoryview(value).itemsize or 1)

@@ -29,8 +29,6 @@ class Attempt:
     """One call, and the operations that it has made so far."""
 
     ops: tuple[Operation, ...] = ()
-    # Another collective follows these, unless they fail.
-    continues = False
     # Set by a counted method that this call has called in turn, which has then seen to that rank's count.
     passed_to: Record | None = None
 

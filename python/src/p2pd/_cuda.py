@@ -1,20 +1,16 @@
-"""CUDA tensors: slices go straight between the device and pinned staging, on a side stream."""
+"""CUDA tensors. libp2pd's thread calls back for each range, and PyTorch copies that on a side stream."""
 
 import ctypes
 import functools
-import os
-import weakref
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from . import _shm
-from ._errors import LimitError
+from . import _native
 from ._modes import unobserved
-from ._piece import Piece
-
-_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
-_pinned: "weakref.WeakSet[_shm.Region]" = weakref.WeakSet()
+from ._piece import Form, StridedPiece
 
 
 @functools.cache
@@ -26,77 +22,85 @@ def _side_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call,unused-ignore]
 
 
-def _pin(address: int) -> None:
-    """Pin the staging that holds this address, if any does."""
-    region = _shm.staging_holding(address)
-    if region is None or region in _pinned:
+def _slices(array: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor]:
+    """Cover a range of elements with at most two slices per dimension."""
+    row = math.prod(array.shape[1:])
+    (first, head), (last, tail) = divmod(start, row), divmod(stop, row)
+    if first == last:
+        yield from _slices(array[first], head, tail)
         return
-    runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call,unused-ignore]
-    if (status := runtime.cudaHostRegister(region.address, region.size, _PORTABLE)) != runtime.cudaError.success:
-        raise LimitError(f"cannot pin {region.size} bytes of staging: {runtime.cudaGetErrorString(status)}")
-    _pinned.add(region)
-    start, process = region.address, os.getpid()
-
-    def unpin(_: int) -> None:
-        if os.getpid() == process:  # a forked child must not call CUDA
-            runtime.cudaHostUnregister(start)
-
-    region.on_free.append(unpin)
+    if head:
+        yield from _slices(array[first], head, row)
+        first += 1
+    if first < last:
+        yield array[first:last]
+    if tail:
+        yield from _slices(array[last], 0, tail)
 
 
-def _host_bytes(address: int, length: int) -> torch.Tensor:
-    _pin(address)
-    return torch.frombuffer((ctypes.c_char * length).from_address(address), dtype=torch.uint8)
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view whose last dimension is each element's bytes, or a flat one if they lie in order."""
+    tensor = tensor.detach()
+    if tensor.is_contiguous():
+        return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+    return tensor.as_strided([*tensor.shape, 1], [*tensor.stride(), 1]).view(torch.uint8)
 
 
-class Dense(Piece):
-    """A contiguous tensor on a device."""
+class Copied(StridedPiece):
+    """A tensor that only PyTorch can copy."""
 
-    __slots__ = ()
+    __slots__ = ("dense", "fault")
 
-    def __init__(self, entry: Any, tensor: torch.Tensor) -> None:
-        super().__init__(entry, tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8), 0)
+    def __init__(self, form: Form, tensor: torch.Tensor) -> None:
+        strides = tuple(stride * form.itemsize for stride in tensor.stride())
+        super().__init__(form, _as_bytes(tensor), tensor.data_ptr(), strides)
+        self.dense, self.fault = tensor.is_contiguous(), None
 
-    def bounds(self) -> tuple[int, int]:
-        return self.owner.data_ptr(), self.owner.data_ptr() + self.entry[3]
+    def copier(self) -> tuple[int, int]:
+        return _COPIER_ADDRESS, id(self)
 
-    def read(self, offset: int, length: int, target: int) -> None:
-        _host_bytes(target, length).copy_(self.owner[offset : offset + length])
+    def copy(self, offset: int, length: int, host: int, to_host: bool) -> None:
+        flat = torch.frombuffer((ctypes.c_char * length).from_address(host), dtype=torch.uint8)
+        at = 0
+        for block in _slices(self.owner, offset, offset + length):
+            part = flat[at : at + block.numel()].view(block.shape)
+            target, source = (part, block) if to_host else (block, part)
+            target.copy_(source)
+            at += block.numel()
 
-    def write(self, offset: int, length: int, source: int) -> None:
-        with torch.inference_mode():  # any thread may get here, and the tensor may have been made in that mode
-            self.owner[offset : offset + length].copy_(_host_bytes(source, length))
 
-
-class Streamed(Piece):
-    """Copies a piece on the side stream, after all that its maker had queued on the current one.
+class Streamed(Copied):
+    """Copies on the side stream, after all that the tensor's maker had queued on the current one.
 
     Each copy has ended when it returns, so the result is there for every stream once the operation is done.
     """
 
-    __slots__ = ("_stream", "dense", "ready")
+    __slots__ = ("_stream", "ready")
 
-    def __init__(self, piece: Piece) -> None:
-        super().__init__(piece.entry, piece, 0)
-        device = piece.owner.device
-        self.dense, self._stream = piece.dense, _side_stream(device)
+    def __init__(self, form: Form, tensor: torch.Tensor) -> None:
+        super().__init__(form, tensor)
+        self._stream = _side_stream(tensor.device)
         self.ready = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call,unused-ignore]
-        self.ready.record(torch.cuda.current_stream(device))
+        self.ready.record(torch.cuda.current_stream(tensor.device))
 
-    def bounds(self) -> tuple[int, int]:
-        bounds: tuple[int, int] = self.owner.bounds()
-        return bounds
-
-    def read(self, offset: int, length: int, target: int) -> None:
-        self._copy(self.owner.read, offset, length, target)
-
-    def write(self, offset: int, length: int, source: int) -> None:
-        self._copy(self.owner.write, offset, length, source)
-
-    @unobserved
-    def _copy(self, move: Any, *span: int) -> None:
+    def copy(self, offset: int, length: int, host: int, to_host: bool) -> None:
         self.ready.synchronize()
         # The device comes first, or entering the stream would make a context on this thread's default device.
         with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-            move(*span)
+            super().copy(offset, length, host, to_host)
             self._stream.synchronize()
+
+
+@_native.COPIER
+@unobserved
+def _copy(piece: Copied, offset: int, length: int, host: int, to_host: bool) -> bool:
+    try:
+        with torch.inference_mode():  # the tensor may have been made in that mode
+            piece.copy(offset, length, host, to_host)
+    except Exception as error:  # noqa: BLE001 - it becomes the operation's error
+        piece.fault = error
+        return False
+    return True
+
+
+_COPIER_ADDRESS = ctypes.cast(_copy, ctypes.c_void_p).value or 0

@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from . import _publish, _socket, _wire
+from . import _jobs, _native, _publish
 from ._arguments import DEFAULT_TIMEOUT, integer, seconds
 from ._channel import Channel
-from ._errors import InvalidError, PeerLostError
+from ._errors import DaemonError, InvalidError, PeerLostError
 from ._group import Group
-from ._operation import Join, Question
+from ._operation import Connect, Join, Question
 from ._out import Out
 from ._payload import library
 from ._profile import Folder, Nodes, Profile, names
@@ -23,6 +23,7 @@ _MAX_TEXT = 1 << 10
 _MAX_VERSION = 2**63 - 1
 # A daemon that is not frozen says hello at once.
 _WELCOME_TIMEOUT = 10.0
+_ABSENT = "no p2pd daemon is listening"
 
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
@@ -53,16 +54,14 @@ class Daemon:
         op = Join(_text("name", name), rank, size, _text("token", token or ""))
         try:
             self._channel.run(op, seconds(timeout))
-            assert op.record
-            return Group(self._channel, self, op.record, rank, op.result["nodes"])
+            return Group(self._channel, self, op.result, rank)
         except BaseException:
-            self._channel.leave(op.number)  # it may have formed just as the wait was interrupted
+            self._channel.abandon(op.number)  # it may have formed just as the wait was interrupted
             raise
 
     def status(self, group: str | None = None, *, timeout: float | None = DEFAULT_TIMEOUT) -> dict[str, Any]:
         """Return what `p2pd status --json` prints. A named group is diagnosed on all its nodes, and others left out."""
-        name = _text("group", group or "")
-        op = Question("status", lambda op: _wire.status(op, name))
+        op = Question("status", _native.Topic.STATUS, _text("group", group or ""))
         self._channel.run(op, seconds(timeout))
         return dict(op.result)
 
@@ -204,10 +203,22 @@ def _keys(keys: Any) -> list[str]:
 
 def connect(socket: str | os.PathLike[str] | None = None, *, timeout: float | None = _WELCOME_TIMEOUT) -> Daemon:
     """Attach to the daemon: at `socket`, or else P2PD_SOCKET, or else the user's own socket and then the system's."""
-    attached = _socket.attach(None if socket is None else os.fspath(socket), seconds(timeout))
-    channel = Channel(attached)
-    _channels.add(channel)
-    return Daemon(channel, attached.node)
+    named = (socket and os.fspath(socket)) or os.environ.get("P2PD_SOCKET")
+    path = os.fsencode(os.path.expanduser(named)) if named else None
+    if path and b"\0" in path:
+        raise InvalidError("a socket's path cannot hold a zero byte: an abstract name begins with @")
+    op, patience = Connect(path), seconds(timeout)
+
+    channel = Channel()
+    try:
+        _channels.add(channel)
+        channel.run(op, patience)
+        return Daemon(channel, op.result)
+    except BaseException as error:
+        channel.abort()
+        if isinstance(error, DaemonError) and not named and str(error).startswith(_ABSENT):
+            error.args = (str(error) + _jobs.hint(),)
+        raise
 
 
 def _close_all() -> None:
@@ -215,11 +226,5 @@ def _close_all() -> None:
         channel.stop()
 
 
-def _abandon_all() -> None:
-    for channel in list(_channels):
-        channel.abandon()
-
-
 # Unlike a handler of its own, this runs after those that a script registered between importing PyTorch and p2pd.
 weakref.finalize(Daemon, _close_all)
-os.register_at_fork(after_in_child=_abandon_all)

@@ -1,17 +1,21 @@
 """Arrays that the daemon can read and write itself."""
 
 import ctypes
+import errno
 import math
 import operator
+import os
 import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from . import _wire
-from ._errors import InvalidError
+from . import _native
+from ._errors import InvalidError, LimitError
 from ._payload import library
-from ._shm import Region
+
+# A payload of up to this size rides inside a frame.
+_MAX_INLINE = 32 << 10
 
 
 def empty(shape: int | Sequence[int], dtype: Any = "float32") -> Any:
@@ -42,9 +46,25 @@ def empty(shape: int | Sequence[int], dtype: Any = "float32") -> Any:
 
 def _shared(size: int) -> Any:
     """Return a buffer, or None for a size that rides inside a frame anyway."""
-    if size <= _wire.MAX_INLINE:
+    if size <= _MAX_INLINE:
         return None
-    region = Region(size, _wire.TENSORS)
-    memory = (ctypes.c_char * size).from_address(region.address)
-    weakref.finalize(memory, region.free).atexit = False
+    allocated: list[int] = []
+    try:
+        # An interrupt after a plain call would lose its result. Extending with a map gives it no such moment.
+        allocated.extend(map(_native.alloc, [min(size, sys.maxsize)]))
+        if not allocated[0]:
+            number = ctypes.get_errno()
+            cause = "that is more than this machine has" if number == errno.EFBIG else os.strerror(number)
+            raise LimitError(f"cannot allocate {size} bytes of shared memory: {cause}")
+        memory = (ctypes.c_char * size).from_address(allocated[0])
+        weakref.finalize(memory, _free, allocated).atexit = False
+    except BaseException:
+        _free(allocated)
+        raise
     return memory
+
+
+def _free(allocated: list[int]) -> None:
+    """It may be repeated, even once the address is another array's."""
+    if allocated:
+        _native.free(allocated.pop())

@@ -61,16 +61,7 @@ class Future(Generic[T]):
 
     def add_done_callback(self, callback: "Callable[[Future[T]], object]") -> None:
         """Call back from the client's own thread when the operation ends, or now if it has. It must be quick."""
-
-        def call() -> None:
-            callback(self)
-
-        with self._channel.lock:
-            if not self._op.done:
-                self._op.callbacks += (call,)
-                self._channel.serve_in_background()
-                return
-        call()
+        self._channel.when_done(self._op, lambda: callback(self))
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._awaited().__await__()

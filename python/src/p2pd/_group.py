@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import _wire
+from . import _native
 from ._arguments import DEFAULT_TIMEOUT, integer, seconds
 from ._call import Call
 from ._channel import Channel
@@ -24,12 +24,12 @@ class Group(Collectives):
     A tensor is a NumPy array, a PyTorch tensor or any buffer, with any strides. A dict of them travels as one message.
     """
 
-    def __init__(self, channel: Channel, owner: object, record: Record, rank: int, nodes: list[str]) -> None:
+    def __init__(self, channel: Channel, owner: object, record: Record, rank: int) -> None:
         self._channel = channel
         self._owner = owner  # the connection stays open while a group is held
         self._record = record
         self._rank = rank
-        self._nodes = tuple(nodes)
+        self._nodes = record.nodes
 
     @property
     def name(self) -> str:
@@ -91,13 +91,7 @@ class Group(Collectives):
 
     def close(self) -> None:
         """Give the rank up, and cancel its operations. It may be repeated."""
-        channel = self._channel
-        if channel.interrupted():
-            channel.later(self.close)
-            return
-        channel.settle("the group was closed", self._record.number)
-        channel.leave(self._record.number)
-        channel.settle("the group was closed", self._record.number)  # those that other threads started meanwhile
+        self._channel.leave(self._record)
 
     def __enter__(self) -> "Group":  # noqa: PYI034
         return self
@@ -113,7 +107,7 @@ class Group(Collectives):
         return Send(self._record, dst, integer("tag", tag, _MIN_TAG, _MAX_TAG), tensor)
 
     def _recv(self, src: int | None, tag: int, out: Any, device: Any) -> Recv:
-        src = _wire.ANY_SOURCE if src is None else integer("src", src, 0, len(self._nodes) - 1)
+        src = _native.ANY_SOURCE if src is None else integer("src", src, 0, len(self._nodes) - 1)
         if device is not None:
             if out is not None:
                 raise InvalidError("give out or device, not both")
@@ -138,15 +132,14 @@ class Group(Collectives):
 
     def _give_up(self, attempt: Attempt, error: BaseException) -> None:
         """End a collective call that is raising, and see that it has counted."""
-        if attempt.ops and attempt.ops[0].collective:
-            self._channel.withdraw(attempt.ops[0])
-        else:
-            self._channel.abstain(self._record, reason_of(error))
+        op = attempt.ops[0] if attempt.ops else None
+        self._channel.abstain(self._record, reason_of(error), op)
+        if op:
+            self._channel.withdraw(op)
 
     def _start(self, op: Operation, timeout: float | None) -> Future[Any]:
         try:
             self._channel.start(op, seconds(timeout))
-            self._channel.serve_unless_awaited()
             return Future(self._channel, op, self)
         except BaseException:
             self._channel.withdraw(op)

@@ -10,21 +10,10 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from ._errors import InvalidError
-from ._piece import Piece, StridedPiece, overlaps_itself
+from ._piece import Piece, StridedPiece, form_of, overlaps_itself
 
 # Dtypes that have no plain name (byte-swapped, dates, strings, records) go by this and their .npy description.
 _DESCRIBED = "numpy:"
-
-
-class _Strided(StridedPiece):
-    __slots__ = ()
-
-    def scratch(self, count: int) -> tuple[Any, int]:
-        flat = np.empty(count, self.owner.dtype)
-        return flat, flat.ctypes.data
-
-    def layout(self) -> tuple[int, tuple[int, ...]]:
-        return self.owner.ctypes.data, self.owner.strides
 
 
 @functools.lru_cache(maxsize=256)
@@ -64,16 +53,15 @@ def piece(array: Any, writable: bool, kind: str = "numpy") -> Piece:
         if writable and isinstance(array, np.generic):
             raise InvalidError("a NumPy scalar cannot be written to: use an array of shape ()")
         array = np.asarray(array)
-    entry = (kind, _name(array.dtype), array.shape, array.nbytes)
+    form = form_of(kind, _name(array.dtype), array.shape, array.itemsize)
     flags = array.flags
     if writable and not flags.writeable:
         raise InvalidError("the array is read-only")
     if flags.c_contiguous or not array.nbytes:
-        return Piece(entry, array, array.ctypes.data)
+        return Piece(form, array, array.ctypes.data)
     if writable and overlaps_itself(array.shape, array.strides, array.itemsize):
         raise InvalidError("the array's elements share memory")
-    size = array.itemsize
-    return _Strided(entry, array.view(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"))
+    return StridedPiece(form, array, array.ctypes.data, array.strides)
 
 
 def plain_dtype(dtype: Any) -> Any:

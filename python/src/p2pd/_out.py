@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from ctypes import memmove
 from typing import Any
 
 from . import _payload, _publish, _shards
@@ -44,44 +43,19 @@ class Out:
 
     def spans(self, entries: dict[str, Entry], starts: Mapping[str, int]) -> list[Span]:
         """Return what to read of a version that fits, and where it goes."""
-        payload = self.payload
-        payload.reorder(list(entries))
+        pieces = dict(zip(self.payload.names, self.payload.pieces, strict=True))
         if not self.boxes:
-            return [Span(0, payload.size, payload.write)]
-        pieces = zip(payload.names, payload.pieces, strict=True)
-        return [_span(starts[name], entries[name], self.boxes.get(name), p) for name, p in pieces if p.entry[3]]
+            return [Span(0, [pieces[name] for name in entries])]
+        return [_span(starts[name], whole, self.boxes.get(name), pieces[name]) for name, whole in entries.items()]
 
 
 def _span(start: int, whole: Entry, box: tuple[int, ...] | None, target: Piece) -> Span:
-    """Of a shard's tensor, read only the rows that the shard is in."""
+    """`box` is where a shard starts in its tensor."""
     if not box:
-        return Span(start, target.entry[3], target.write)
-    shape, extent = whole[2], target.entry[2]
-    row = whole[3] // shape[0]
-    copy = target.write if extent[1:] == shape[1:] else _Cutter(shape, box, target).write
-    return Span(start + box[0] * row, extent[0] * row, copy)
-
-
-class _Cutter:
-    """Gathers whole rows, and then cuts a shard out of them."""
-
-    def __init__(self, shape: tuple[int, ...], box: tuple[int, ...], target: Piece) -> None:
-        self._box, self._target = box, target
-        extent, size = target.entry[2:]
-        self._bytes_shape = (extent[0], *shape[1:], size // math.prod(extent))
-        self._rows: Any = None
-
-    def write(self, offset: int, length: int, source: int) -> None:
-        if offset == 0:
-            self._rows = _payload.library("torch").allocate("uint8", self._bytes_shape, None)
-        memmove(self._rows.data_ptr() + offset, source, length)
-        if offset + length < self._rows.nbytes:
-            return
-        shard, self._rows = self._rows, None
-        for dim in range(1, len(self._box)):
-            shard = shard.narrow(dim, self._box[dim], self._target.entry[2][dim])
-        shard = shard.contiguous()
-        self._target.write(0, shard.nbytes, shard.data_ptr())
+        return Span(start, [target])
+    shape = whole[2]
+    strides = tuple(target.form.itemsize * math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return Span(start + sum(index * stride for index, stride in zip(box, strides, strict=True)), [target], strides)
 
 
 def _local(value: Any) -> Any:

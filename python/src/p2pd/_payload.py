@@ -1,20 +1,20 @@
-"""A message's arrays: how they are described to the other end, and their bytes end to end."""
+"""A message's arrays, as libp2pd takes them and as it describes a sender's."""
 
-import bisect
 import ctypes
 import functools
 import importlib.util
-import itertools
-import json
+import struct
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import _buffer, _wire
-from ._errors import InvalidError, LimitError, MismatchError
-from ._piece import Entry, Piece
+from . import _buffer, _native
+from ._errors import InvalidError, MismatchError
+from ._piece import Entry, Piece, form_of
 
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_MESSAGE = struct.Struct("PN?0P")
+# Python's strings may hold what UTF-8 cannot, and a dict's keys must arrive as they are.
+_KEY_ERRORS = "surrogatepass"
 
 
 def library(name: str) -> Any:
@@ -42,90 +42,40 @@ def piece_of(value: Any, writable: bool) -> Piece:
     return _piece_maker(type(value))(value, writable)
 
 
-@functools.lru_cache(maxsize=1024)
-def _describe_one(entry: Entry) -> bytes:
-    return _encode({"batch": False, "tensors": [("", *entry)]}).encode()
+@functools.lru_cache(maxsize=256)
+def _is_mapping(kind: type) -> bool:
+    return issubclass(kind, Mapping)
 
 
 class Payload:
     """One array, or a dict of them."""
 
-    __slots__ = ("_ends", "batch", "names", "pieces", "size", "value")
+    __slots__ = ("_keys", "batch", "names", "pieces", "value")
 
     def __init__(self, value: Any, writable: bool) -> None:
         self.value = value
-        self.batch = isinstance(value, Mapping)
+        self.batch = _is_mapping(type(value))
         if self.batch:
             self.names = list(value)
             self.pieces = [_named_piece(name, item, writable) for name, item in value.items()]
-            self._measure()
+            self._keys = "\0".join(self.names).encode(errors=_KEY_ERRORS)
         else:
-            piece = piece_of(value, writable)
-            self.names, self.pieces, self.size = [""], [piece], piece.entry[3]
-            self._ends = [self.size]
+            self.names, self.pieces = [""], [piece_of(value, writable)]
 
-    def _measure(self) -> None:
-        self._ends = list(itertools.accumulate([piece.entry[3] for piece in self.pieces]))
-        self.size = self._ends[-1] if self._ends else 0
-
-    def describe(self) -> bytes:
+    def message(self) -> _native.Message:
+        """Return a p2pd_message, which is valid while this is held."""
         if not self.batch:
-            return _describe_one(self.pieces[0].entry)
-        tensors = [(name, *piece.entry) for name, piece in zip(self.names, self.pieces, strict=True)]
-        meta = _encode({"batch": True, "tensors": tensors}).encode()
-        if len(meta) > _wire.MAX_META:
-            raise LimitError(f"the names and shapes of {len(tensors)} tensors take more than 4 MiB: send smaller dicts")
-        return meta
+            return _native.Message(self.pieces[0].pack(), 1)
 
-    def address(self) -> int:
-        """Return where all the bytes lie in order, or 0 if they do not."""
-        return self.pieces[0].address if len(self.pieces) == 1 else 0
-
-    def _spans(self, offset: int, length: int) -> Iterator[tuple[Piece, int, int, int]]:
-        index, done = bisect.bisect_right(self._ends, offset), 0
-        while done < length:
-            piece, left = self.pieces[index], self._ends[index] - offset - done
-            if count := min(left, length - done):
-                yield piece, piece.entry[3] - left, count, done
-            index, done = index + 1, done + count
-
-    def read(self, offset: int, length: int, target: int) -> None:
-        for piece, start, count, done in self._spans(offset, length):
-            piece.read(start, count, target + done)
-
-    def write(self, offset: int, length: int, source: int) -> None:
-        for piece, start, count, done in self._spans(offset, length):
-            piece.write(start, count, source + done)
-
-    def to_bytes(self) -> bytes:
-        if address := self.address():
-            return ctypes.string_at(address, self.size)
-        gathered = ctypes.create_string_buffer(self.size)
-        self.read(0, self.size, ctypes.addressof(gathered))
-        return gathered.raw
-
-    def fill(self, data: bytes) -> None:
-        if address := self.address():
-            ctypes.memmove(address, data, self.size)
-        else:
-            self.write(0, self.size, _buffer.address_of(data))
-
-    def fit(self, meta: bytes) -> None:
-        """Order the arrays as the sender's are, or raise how they differ."""
-        batch, sent = _parse(meta)
-        if batch != self.batch:
-            form = {True: "a dict", False: "one tensor"}
-            raise MismatchError(f"the send has {form[batch]}, but the receive expects {form[self.batch]}")
-        compare(sent, self.entries(), "the send", "the receive", shapes=batch)
-        self.reorder(list(sent))
+        tensors, address = [], _native.address_of(self._keys)
+        for name, piece in zip(self.names, self.pieces, strict=True):
+            size = len(name.encode(errors=_KEY_ERRORS))
+            tensors.append(piece.pack(address, size))
+            address += size + 1
+        return _native.Message(b"".join(tensors), len(tensors), True)
 
     def entries(self) -> dict[str, Entry]:
         return {name: piece.entry for name, piece in zip(self.names, self.pieces, strict=True)}
-
-    def reorder(self, names: list[str]) -> None:
-        pieces = dict(zip(self.names, self.pieces, strict=True))
-        self.names, self.pieces = names, [pieces[name] for name in names]
-        self._measure()
 
 
 def ties(payload: Payload) -> dict[str, str]:
@@ -137,15 +87,14 @@ def ties(payload: Payload) -> dict[str, str]:
     }
 
 
-def compare(given: dict[str, Entry], expected: dict[str, Entry], giver: str, taker: str, shapes: bool = True) -> None:
+def compare(given: dict[str, Entry], expected: dict[str, Entry], giver: str, taker: str) -> None:
     """Raise how two sets of arrays differ."""
     for name, entry in given.items():
         own = expected.get(name)
         if own is None:
             raise MismatchError(f"{giver} has {name!r}, but {taker} does not")
-        if (entry[1], entry[3]) != (own[1], own[3]) or (shapes and entry[2] != own[2]):
-            named = f" for {name!r}" if shapes else ""
-            raise MismatchError(f"{giver} has {_show(entry)}{named}, but {taker} expects {_show(own)}")
+        if entry[1:] != own[1:]:
+            raise MismatchError(f"{giver} has {_show(entry)} for {name!r}, but {taker} expects {_show(own)}")
     for name in expected:
         if name not in given:
             raise MismatchError(f"{taker} expects {name!r}, but {giver} does not have it")
@@ -154,10 +103,6 @@ def compare(given: dict[str, Entry], expected: dict[str, Entry], giver: str, tak
 class Concatenation(list[Any]):
     """Arrays of one dtype, which a collective takes as one, end to end."""
 
-    @property
-    def itemsize(self) -> int:
-        return int(self[0].itemsize)
-
 
 class _Joined(Piece):
     __slots__ = ()
@@ -165,20 +110,19 @@ class _Joined(Piece):
     dense = False
 
     def __init__(self, arrays: Concatenation, writable: bool) -> None:
-        payload = Payload({str(index): array for index, array in enumerate(arrays)}, writable)
-        dtypes = sorted({piece.entry[1] for piece in payload.pieces})
+        pieces = [_named_piece(str(index), array, writable) for index, array in enumerate(arrays)]
+        dtypes = sorted({piece.entry[1] for piece in pieces})
         if len(dtypes) != 1:
             raise InvalidError(f"a list's tensors must have one dtype, but this has {' and '.join(dtypes) or 'none'}")
-        super().__init__(("", dtypes[0], (), payload.size), payload, 0)
+        itemsize = pieces[0].form.itemsize
+        count = sum(piece.entry[3] for piece in pieces) // itemsize
+        super().__init__(form_of("", dtypes[0], (count,), itemsize), pieces, 0)
 
     def parts(self) -> list[Piece]:
-        return list(self.owner.pieces)
+        return list(self.owner)
 
-    def read(self, offset: int, length: int, target: int) -> None:
-        self.owner.read(offset, length, target)
-
-    def write(self, offset: int, length: int, source: int) -> None:
-        self.owner.write(offset, length, source)
+    def pack(self, name: int = 0, name_size: int = 0) -> bytes:
+        return b"".join([piece.pack(name, name_size) for piece in self.owner])
 
 
 def _named_piece(name: Any, value: Any, writable: bool) -> Piece:
@@ -194,17 +138,22 @@ def _show(entry: Entry) -> str:
     return f"{entry[1]} {list(entry[2])} ({entry[3]} bytes)"
 
 
-def _parse(meta: bytes) -> tuple[bool, dict[str, Entry]]:
-    described = json.loads(meta)
-    entries = {name: (kind, dtype, tuple(shape), size) for name, kind, dtype, shape, size in described["tensors"]}
-    return bool(described["batch"]), entries
+def allocate(described: ctypes.Array[ctypes.c_char], device: Any) -> Payload:
+    """Make arrays of the kinds, dtypes and shapes that p2pd_incoming has described."""
+    memory, base = described.raw, ctypes.addressof(described)
+    tensors, count, batch = _MESSAGE.unpack_from(memory)
 
+    def text(address: int) -> str:
+        return memory[address - base : memory.index(0, address - base)].decode(errors="replace")
 
-def allocate(meta: bytes, device: Any) -> Payload:
-    """Make arrays of the kinds, dtypes and shapes that the sender described."""
-    batch, entries = _parse(meta)
-    arrays = {name: allocate_one(entry, device) for name, entry in entries.items()}
-    return Payload(arrays if batch else arrays[""], True)
+    arrays = {}
+    packed = memory[tensors - base :][: count * _native.TENSOR.size]
+    for _, dtype, _, rank, shape, _, kind, name, name_size, _, _ in _native.TENSOR.iter_unpack(packed):
+        key = memory[name - base : name - base + name_size].decode(errors=_KEY_ERRORS)
+        arrays[key] = allocate_one(
+            text(kind), text(dtype), struct.unpack_from(f"{rank}q", memory, shape - base), device
+        )
+    return Payload(arrays if batch else arrays.popitem()[1], True)
 
 
 @functools.lru_cache(maxsize=256)
@@ -212,8 +161,7 @@ def _numpy_has(dtype: str) -> bool:
     return importlib.util.find_spec("numpy") is not None and library("numpy").dtype_named(dtype) is not None
 
 
-def allocate_one(entry: Entry, device: Any) -> Any:
-    kind, dtype, shape, _ = entry
+def allocate_one(kind: str, dtype: str, shape: tuple[int, ...], device: Any) -> Any:
     if kind == "buffer" and device is None and (made := _buffer.allocate(dtype, shape)) is not None:
         return made
     # A Go client's tensors are of no kind: they become NumPy's where it has the dtype.

@@ -1,24 +1,47 @@
-"""One array as a run of bytes in row-major order, whatever its library and its strides."""
+"""One array, described so that libp2pd can read and write it."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
-from ctypes import memmove
+from collections.abc import Sequence
 from typing import Any
+
+from . import _native
 
 Entry = tuple[str, str, tuple[int, ...], int]
 """An array's kind, dtype, shape and size in bytes."""
 
 
+class Form:
+    """What arrays of one kind, dtype and shape share. It holds the memory that its addresses point to."""
+
+    __slots__ = ("_memory", "dtype", "entry", "itemsize", "kind", "rank", "shape")
+
+    def __init__(self, kind: str, dtype: str, shape: tuple[int, ...], itemsize: int) -> None:
+        self.entry: Entry = (kind, dtype, tuple(shape), math.prod(shape) * itemsize)
+        self.itemsize, self.rank = itemsize, len(shape)
+
+        lengths = _native.integers(shape)
+        self._memory = lengths + f"{kind}\0{dtype}".encode()
+        self.shape = _native.address_of(self._memory)
+        self.kind = self.shape + len(lengths)
+        self.dtype = self.kind + len(kind) + 1
+
+
+form_of = functools.lru_cache(maxsize=4096)(Form)
+
+
 class Piece:
-    """An array whose bytes lie in order at one address."""
+    """An array whose bytes lie in order. Its owner keeps them there."""
 
-    __slots__ = ("address", "entry", "owner")
+    __slots__ = ("address", "entry", "form", "owner")
 
-    dense = True  # its bytes lie in order between its bounds
+    dense = True
     ready: Any = None  # a CUDA event, before which the data is not there
+    fault: Exception | None = None  # why its copier has failed
 
-    def __init__(self, entry: Entry, owner: Any, address: int) -> None:
-        self.entry = entry
+    def __init__(self, form: Form, owner: Any, address: int) -> None:
+        self.form = form
+        self.entry = form.entry
         self.owner = owner
         self.address = address
 
@@ -30,95 +53,44 @@ class Piece:
         """Return the arrays that it is made of."""
         return (self,)
 
-    def read(self, offset: int, length: int, target: int) -> None:
-        memmove(target, self.address + offset, length)
+    def labelled(self, dtype: str) -> "Piece":
+        """Return the same bytes of a dense array under another dtype's name, on which ranks must then agree."""
+        return Piece(form_of("", dtype, self.entry[2], self.form.itemsize), self.owner, self.address)
 
-    def write(self, offset: int, length: int, source: int) -> None:
-        memmove(self.address + offset, source, length)
+    def pack(self, name: int = 0, name_size: int = 0) -> bytes:
+        """Return a p2pd_tensor for each part, which is valid while this is held. The name is an address."""
+        form = self.form
+        return _native.TENSOR.pack(
+            self.address, form.dtype, form.itemsize, form.rank, form.shape, 0, form.kind, name, name_size, 0, 0
+        )
 
 
 class StridedPiece(Piece):
-    """An array that only its library can walk. Ranges pass through scratch memory of their own size.
+    """An array with gaps, or in another order. Its strides are in bytes."""
 
-    The owner has at least one dimension, and an integer dtype, so that copying changes no bit.
-    """
+    __slots__ = ("_packed_strides", "strides")
 
-    __slots__ = ()
+    def __init__(self, form: Form, owner: Any, address: int, strides: tuple[int, ...]) -> None:
+        super().__init__(form, owner, address)
+        self.strides = strides
+        self._packed_strides = _native.integers(strides)
 
     dense = False
 
-    def __init__(self, entry: Entry, owner: Any) -> None:
-        super().__init__(entry, owner, 0)
-
-    def scratch(self, count: int) -> tuple[Any, int]:
-        """Return a flat array in host memory with the owner's dtype, and its address."""
-        raise NotImplementedError
-
-    def layout(self) -> tuple[int, tuple[int, ...]]:
-        """Return the address of the owner's first element, and its strides in bytes."""
-        raise NotImplementedError
-
     def bounds(self) -> tuple[int, int]:
-        first, strides = self.layout()
-        reaches = [stride * (length - 1) for stride, length in zip(strides, self.owner.shape, strict=True)]
-        return first + sum(min(r, 0) for r in reaches), first + sum(max(r, 0) for r in reaches) + self.owner.itemsize
+        reaches = [stride * (length - 1) for stride, length in zip(self.strides, self.entry[2], strict=True)]
+        lowest = self.address + sum(min(reach, 0) for reach in reaches)
+        highest = self.address + sum(max(reach, 0) for reach in reaches)
+        return lowest, highest + self.form.itemsize
 
-    def read(self, offset: int, length: int, target: int) -> None:
-        first, count, skew = self._cover(offset, length)
-        flat, address = self.scratch(count)
-        for block, part in self._blocks(first, flat):
-            part[...] = block
-        memmove(target, address + skew, length)
+    def copier(self) -> tuple[int, int]:
+        """Return the addresses of its p2pd_copier and of that one's context, if the processor cannot reach it."""
+        return 0, 0
 
-    def write(self, offset: int, length: int, source: int) -> None:
-        first, count, skew = self._cover(offset, length)
-        flat, address = self.scratch(count)
-        if count * self.owner.itemsize != length:  # the range splits an element, whose other bytes must stay
-            for edge in (0, count - 1):
-                for block, part in self._blocks(first + edge, flat[edge : edge + 1]):
-                    part[...] = block
-        memmove(address + skew, source, length)
-        for block, part in self._blocks(first, flat):
-            block[...] = part
-
-    def _cover(self, offset: int, length: int) -> tuple[int, int, int]:
-        first, skew = divmod(offset, self.owner.itemsize)
-        return first, -(-(skew + length) // self.owner.itemsize), skew
-
-    def _blocks(self, first: int, flat: Any) -> Iterator[tuple[Any, Any]]:
-        """Pair slices of the owner with the parts of flat that hold the same elements."""
-        at = 0
-        for block in _slices(self.owner, first, first + len(flat)):
-            count = math.prod(block.shape)
-            yield block, flat[at : at + count].reshape(block.shape)
-            at += count
-
-
-def _slices(array: Any, start: int, stop: int) -> Iterator[Any]:
-    """Cover a range of elements with at most two slices per dimension."""
-    row = math.prod(array.shape[1:])
-    (first, head), (last, tail) = divmod(start, row), divmod(stop, row)
-    if first == last:
-        yield from _slices(array[first], head, tail)
-        return
-    if head:
-        yield from _slices(array[first], head, row)
-        first += 1
-    if first < last:
-        yield array[first:last]
-    if tail:
-        yield from _slices(array[last], 0, tail)
-
-
-def overlap(a: Piece, b: Piece) -> bool:
-    """Tell whether any array of one reaches into the bounds of any array of the other."""
-    spans = sorted((*p.bounds(), side) for side, piece in enumerate((a, b)) for p in piece.parts() if p.entry[3])
-    reach = [0, 0]
-    for start, end, side in spans:
-        if start < reach[1 - side]:
-            return True
-        reach[side] = max(reach[side], end)
-    return False
+    def pack(self, name: int = 0, name_size: int = 0) -> bytes:
+        form, strides = self.form, _native.address_of(self._packed_strides)
+        layout = (form.itemsize, form.rank, form.shape, strides)
+        return _native.TENSOR.pack(self.address, form.dtype, *layout, form.kind, name, name_size, *self.copier())
 
 
 def overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...], element: int) -> bool:

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import _wire
+from . import _native
 from ._arguments import DEFAULT_TIMEOUT, integer, seconds
 from ._channel import Channel
 from ._errors import DaemonError, Error, InvalidError
@@ -188,9 +188,9 @@ def _check_format(format: str) -> None:
 
 
 def _question(request: dict[str, Any]) -> Question:
-    if len(encoded := json.dumps(request)) > _wire.MAX_META:
+    if len(encoded := json.dumps(request)) > _native.MAX_REQUEST:
         raise InvalidError("the names are far too long")
-    return Question("profile", lambda op: _wire.profile(op, encoded))
+    return Question("profile", _native.Topic.PROFILE, encoded)
 
 
 def _write(folder: Path, pages: Iterator[tuple[str, bytes]]) -> list[Path]:

@@ -6,17 +6,17 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import _metadata, _pairing, _payload, _publishers, _shards, _wire
+from . import _metadata, _pairing, _payload, _publishers, _shards
 from ._arguments import seconds
 from ._channel import Channel
 from ._errors import Error, InvalidError
 from ._group import Group
 from ._payload import Payload
 from ._publishers import Publishers, as_part_of
-from ._window import Copy, Errand, Span, again
+from ._window import Errand, Span, Write, again
 
 # What a rank tells the others: a number, or else the name of an error's class and its text.
-_OUTCOME = struct.Struct(f"<Q32s{_wire.MAX_REASON // 4}s")
+_OUTCOME = struct.Struct("<Q32s512s")
 
 
 def state_of(weights: Any) -> Mapping[str, Any]:
@@ -97,13 +97,13 @@ class Publication:
 
     def _draft(self, errand: Errand) -> dict[str, Any]:
         handle, draft = errand.ask("draft", entries=self._entries)
-        Copy(errand, handle, [Span(0, self._payload.size, self._payload.read)], into_store=True).run()
+        errand.run(Write(errand, handle, [Span(0, self._payload.pieces)]))
         return dict(draft)
 
     def _commit(self, errand: Errand, drafts: list[dict[str, Any]]) -> int:
         fields: dict[str, Any] = {"drafts": drafts, "newer_than": self._last_version}
         if self._metadata:
-            return int(errand.ask("commit-with-metadata", metadata=json.loads(self._metadata), **fields)[1])
+            fields["metadata"] = json.loads(self._metadata)
         return int(errand.ask("commit", **fields)[1])
 
     def _together(self, errand: Errand, group: Group) -> int:
@@ -155,7 +155,7 @@ def _pack(step: Callable[[], int], where: str) -> bytes:
     try:
         return _OUTCOME.pack(step(), b"", b"")
     except Error as error:
-        return _OUTCOME.pack(0, type(error).__name__.encode(), _wire.as_sent(f"{error}{where}").encode())
+        return _OUTCOME.pack(0, type(error).__name__.encode(), f"{error}{where}".encode(errors="backslashreplace"))
 
 
 def _unpack(outcome: tuple[Any, ...]) -> int:

@@ -20,7 +20,7 @@ from ._errors import AbortedError, Error, InvalidError, PeerLostError, TimeoutEr
 from ._group import Group
 from ._operation import Join
 from ._pairing import Call, Earlier, Series, Verdict
-from ._record import EVERYONE, Record
+from ._record import Record
 from ._window import Errand
 
 # A call that waits for others which may never come gives them this long, and twice the time since its rank's last call.
@@ -81,7 +81,7 @@ class Publishers:
         """Return how many the caller's group has started, unless another thread starts them, at its own pace."""
         if self._record is None:
             return 0
-        started = self._record.sent.get(EVERYONE, 0)
+        started: int = self._record.inspect().collectives
         return started if self._record.starter in (None, threading.get_ident()) else None
 
     def _meet_until_agreed(self, errand: Errand, call: Call, agree: Callable[[Group, list[Call]], int]) -> int:
@@ -113,14 +113,13 @@ class Publishers:
             self._check_group()
             errand.channel.start(op, min(patience, errand.left()))
             self._await_ranks(errand, op)
-        assert op.record
-        return Group(errand.channel, self, op.record, self.rank, op.result["nodes"])
+        return Group(errand.channel, self, op.result, self.rank)
 
     def _leave(self, errand: Errand) -> None:
         """Free the rank for the next call, wherever this one was cut short. It may be repeated."""
         if errand in self._joins:
             errand.channel.withdraw(self._joins[errand])
-            errand.channel.leave(self._joins[errand].number)
+            errand.channel.abandon(self._joins[errand].number)
 
     def _await_ranks(self, errand: Errand, op: Join) -> None:
         while not op.done:
@@ -139,9 +138,9 @@ class Publishers:
             return
         if self._record.left:
             raise InvalidError("the group is closed")
-        for gone in list(self._record.gone.values()):
-            if not gone["cut"]:
-                raise PeerLostError(f"rank {gone['rank']} of group {self._record.name!r} {gone['cause']}")
+        gone = self._record.first_gone()
+        if gone:
+            raise PeerLostError(gone)
 
 
 _by_group: "weakref.WeakKeyDictionary[Group, Publishers]" = weakref.WeakKeyDictionary()
@@ -155,9 +154,9 @@ def of_group(group: Group) -> Publishers:
     if not isinstance(group, Group):
         raise InvalidError(f"group must be what Daemon.group returns, not this {type(group).__name__}")
     if group not in _by_group:
-        formed = group._record._fixed
-        label = f"publish/{group.name[:_MAX_LABEL]}/{formed['epoch']:x}"
-        _by_group[group] = Publishers(label, group.rank, group.size, formed["token"], group._record)
+        record = group._record
+        label = f"publish/{group.name[:_MAX_LABEL]}/{record.epoch:x}"
+        _by_group[group] = Publishers(label, group.rank, group.size, record.token, record)
     return _by_group[group]
 
 

@@ -7,32 +7,11 @@ import torch
 from . import _cuda
 from ._errors import InvalidError
 from ._modes import unobserved
-from ._piece import Entry, Piece, StridedPiece, overlaps_itself
+from ._piece import Piece, StridedPiece, form_of, overlaps_itself
 
 _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _DTYPES = {name: d for name, d in _DTYPES.items() if not name.startswith("q")}  # quantized ones need a scale
 _NAMES = {d: name for name, d in _DTYPES.items()}
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-class _Strided(StridedPiece):
-    __slots__ = ()
-
-    def scratch(self, count: int) -> tuple[Any, int]:
-        flat = torch.empty(count, dtype=self.owner.dtype, device="cpu")
-        return flat, flat.data_ptr()
-
-    def layout(self) -> tuple[int, tuple[int, ...]]:
-        return self.owner.data_ptr(), tuple(stride * self.owner.itemsize for stride in self.owner.stride())
-
-    @unobserved
-    def read(self, offset: int, length: int, target: int) -> None:
-        super().read(offset, length, target)
-
-    @unobserved
-    def write(self, offset: int, length: int, source: int) -> None:
-        with torch.inference_mode():  # any thread may get here, and the tensor may have been made in that mode
-            super().write(offset, length, source)
 
 
 @unobserved
@@ -44,28 +23,22 @@ def piece(tensor: torch.Tensor, writable: bool) -> Piece:
         if writable:
             raise InvalidError("a conjugated or negated view cannot be received into")
         tensor = tensor.resolve_conj().resolve_neg()
-    entry = ("torch", name, tuple(tensor.shape), tensor.nbytes)
-    if not entry[3]:
-        return Piece(entry, tensor, 0)
+    form = form_of("torch", name, tensor.shape, tensor.itemsize)
+    if not form.entry[3]:
+        return Piece(form, tensor, 0)
     address = tensor.data_ptr() if _holds_its_data(tensor) else 0
     if not address:
         raise InvalidError(f"this {type(tensor).__name__} has no memory of its own: send its local tensor")
     if writable and not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)  # so that autograd refuses a value that it had saved
     if tensor.is_cpu and tensor.is_contiguous():
-        return Piece(entry, tensor, address)
-    if writable and overlaps_itself(entry[2], tensor.stride(), 1):
+        return Piece(form, tensor, address)
+
+    if writable and overlaps_itself(form.entry[2], tensor.stride(), 1):
         raise InvalidError("the tensor's elements share memory")
-    if tensor.is_cuda:
-        return _cuda.Streamed(_cuda.Dense(entry, tensor) if tensor.is_contiguous() else _strided(entry, tensor))
-    return _strided(entry, tensor)
-
-
-def _strided(entry: Entry, tensor: torch.Tensor) -> Piece:
-    tensor = torch.atleast_1d(tensor.detach())  # type: ignore[no-untyped-call,unused-ignore]
-    if tensor.itemsize not in _INTEGERS:
-        tensor = torch.view_as_real(tensor)
-    return _Strided(entry, tensor.view(_INTEGERS[tensor.itemsize]))
+    if tensor.is_cpu:
+        return StridedPiece(form, tensor, address, tuple(stride * form.itemsize for stride in tensor.stride()))
+    return _cuda.Streamed(form, tensor) if tensor.is_cuda else _cuda.Copied(form, tensor)
 
 
 def _holds_its_data(tensor: torch.Tensor) -> bool:

@@ -5,16 +5,17 @@ import json
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from . import _jobs, _payload
-from ._errors import AbortedError, DaemonError, Error, InvalidError, LostError, MismatchError, PeerLostError
+from ._errors import AbortedError, Error, InvalidError, LostError, MismatchError, PeerLostError
+from ._native import Code
+from ._operation import Operation
 from ._out import Out
-from ._payload import Payload
+from ._payload import Payload, piece_of
 from ._piece import Entry
-from ._uninterrupted import uninterrupted
-from ._window import Copy, Errand, Span, again
+from ._window import Errand, Read, Span, WholeRead, again
 
 # The least time that a copy from the daemon gets, so that a short timeout does not tear a model.
 _COPY_PATIENCE = 300.0
@@ -46,13 +47,12 @@ class Opened:
 
     def __init__(self, errand: Errand, keys: list[str] | None, newer_than: int, version: int) -> None:
         self.errand, self._keys, self._handle = errand, keys, 0
-        self._lock = threading.Lock()
         opened = again(lambda: self._read_description(self._open(newer_than, version)))
         self.version: int = opened["version"]
         self.entries: dict[str, Entry] = {}
         self.starts: dict[str, int] = {}
         self._equals = {e["name"]: e.get("same_as", e["name"]) for e in opened["entries"]}
-        self._knows_metadata, self._metadata = "metadata" in opened, opened.get("metadata")
+        self.metadata = {} if opened.get("metadata") is None else opened["metadata"]
         end = 0
         for e in opened["entries"]:
             self.entries[e["name"]] = (e.get("kind", ""), e["dtype"], tuple(e["shape"] or ()), e["size"])
@@ -61,7 +61,7 @@ class Opened:
     def _open(self, newer_than: int, version: int) -> Any:
         errand = self.errand
         explain = None if newer_than or version else lambda: _explain_wait(errand)
-        wish = {"keys": self._keys, "newer_than": newer_than, "version": version, "long": True}
+        wish = {"keys": self._keys, "newer_than": newer_than, "version": version}
         self._handle, opened = errand.ask("open", when_slow=explain, **wish)
         if cause := opened.get("lost"):
             error = LostError(f"{errand.description}: {cause}")
@@ -73,37 +73,32 @@ class Opened:
         """Complete an answer that no frame could hold."""
         if "long" not in opened:
             return opened
-        text = Payload(bytearray(opened["long"]["size"]), True)
+        text = bytearray(opened["long"]["size"])
         self.errand.restart(max(self.errand.timeout, _COPY_PATIENCE))
-        Copy(self.errand, self._handle, [Span(opened["long"]["offset"], text.size, text.write)], into_store=False).run()
-        return json.loads(text.value)
+        self.errand.run(Read(self.errand, self._handle, [Span(opened["long"]["offset"], [piece_of(text, True)])]))
+        return json.loads(text)
 
-    def metadata(self) -> Any:
-        if not self._knows_metadata:
-            raise DaemonError("this node's daemon is too old to pass metadata on: upgrade it")
-        return {} if self._metadata is None else self._metadata
+    def read(self, start: int, value: Any) -> None:
+        spans = [Span(start, Payload(value, True).pieces)]
+        self._copy(lambda handle: Read(self.errand, handle, spans))
 
-    def read(self, start: int, payload: Payload) -> None:
-        self._read([Span(start, payload.size, payload.write)], Copy.run)
-
-    def _read(self, spans: Sequence[Span], run: Callable[[Copy], None]) -> None:
+    def _copy(self, make: Callable[[int], Operation]) -> None:
         """If the daemon restarts meanwhile, its node fetches the same version again."""
-        opened = True
+        tried = 0
 
         def attempt() -> None:
-            nonlocal opened
-            if not opened:
+            nonlocal tried
+            if tried == self._handle:  # or else another thread has opened it again
                 self._open(0, self.version)
-            opened = False
-            run(Copy(self.errand, self._handle, spans, into_store=False))
+            tried = self._handle
+            self.errand.run(make(tried))
 
-        with self._lock:
-            self.errand.restart(max(self.errand.timeout, _COPY_PATIENCE))
-            again(attempt)
+        self.errand.restart(max(self.errand.timeout, _COPY_PATIENCE))
+        again(attempt)
 
     def allocate(self, device: Any) -> dict[str, Any]:
-        tensors = {name: _payload.allocate_one(entry, device) for name, entry in self.entries.items()}
-        self.read(0, Payload(tensors, True))
+        tensors = {name: _payload.allocate_one(*entry[:3], device) for name, entry in self.entries.items()}
+        self.read(0, tensors)
         return tensors
 
     def fill(self, out: Out) -> dict[str, Any]:
@@ -112,16 +107,17 @@ class Opened:
             out.check(self.entries, self._equals, self.version)
         except MismatchError as error:
             raise MismatchError(f"{self.errand.description}: {error}") from None
-        copies: list[Copy] = []
+        spans = out.spans(self.entries, self.starts)
+        copies: list[WholeRead] = []
 
-        def run(copy: Copy) -> None:
-            copies.append(copy)
-            copy.run(uninterrupted)
+        def make(handle: int) -> WholeRead:
+            copies.append(WholeRead(self.errand, handle, spans))
+            return copies[-1]
 
         try:
-            self._read(out.spans(self.entries, self.starts), run)
+            self._copy(make)
         except BaseException as error:
-            torn = any(copy.begun for copy in copies) and not copies[-1].done
+            torn = any(copy.info().copied for copy in copies) and copies[-1].info().code != Code.OK
             if torn and isinstance(error, Error):
                 # A worker that waits out timeouts and lost versions must not serve on after this.
                 raise AbortedError(f"{error}; {_TORN}") from error
@@ -160,15 +156,15 @@ class Weights(Mapping[str, Any]):
     @property
     def metadata(self) -> Any:
         """What the publisher gave as `metadata`, or an empty dict."""
-        return self._opened.metadata()
+        return self._opened.metadata
 
     def __getitem__(self, key: str) -> Any:
         if self._tensors is not None:
             return self._tensors[key]
         if self._closed:
             raise InvalidError(f"version {self.version} of {self.name!r} was fetched lazily, and has been closed")
-        tensor = _payload.allocate_one(self._opened.entries[key], self._device)
-        self._opened.read(self._opened.starts[key], Payload(tensor, True))
+        tensor = _payload.allocate_one(*self._opened.entries[key][:3], self._device)
+        self._opened.read(self._opened.starts[key], tensor)
         return tensor
 
     def __iter__(self) -> Iterator[str]:

@@ -17,6 +17,7 @@ from .._counting import Attempt, current, reason_of
 from .._errors import InvalidError
 from .._group import Group
 from .._operation import Operation
+from .._payload import piece_of
 from . import _interrupt
 from ._helpers import helpers
 from ._meeting import Meeting
@@ -147,10 +148,8 @@ class Member:
 
         The parts count only once it has succeeded. So a rank that refuses the call need not know how many there are.
         """
-        filler = bytearray(count)
-        header = self._group._call(BROADCAST, filler, filler).whole()
-        header.dtype = "coalesced calls"
-        return header
+        filler = piece_of(bytearray(count), True).labelled("coalesced calls")
+        return self._group._call(BROADCAST, filler, filler).whole()
 
     def _part(self, call: Call) -> Part:
         call.out = None  # so that an operation which has ended holds no tensor
