@@ -2,9 +2,12 @@ package daemon_test
 
 import (
 	"bytes"
+	"flag"
 	"io"
 	"math"
+	"math/rand/v2"
 	"os"
+	"reflect"
 	"slices"
 	"testing"
 
@@ -20,7 +23,7 @@ import (
 // The fuzzed client's regions have the numbers of their uses.
 var fuzzedRegions = map[proto.Use]int64{
 	proto.UseTensors: 1 << 20, proto.UseSendStaging: proto.StagingSize, proto.UseRecvStaging: proto.StagingSize,
-	proto.UseWork: proto.WorkSize, proto.UseBounce: proto.BounceSize, proto.UseBank: 2 * proto.SmallWorkSize,
+	proto.UseBounce: proto.BounceSize, proto.UseBank: 2 * proto.SmallWorkSize,
 }
 
 // fuzzedKinds leaves out the frames that make a daemon turn to other nodes or to its host.
@@ -29,14 +32,17 @@ var fuzzedKinds = []proto.Kind{
 	proto.KindDelivered, proto.KindCancel, proto.KindCollective, proto.KindPush, proto.KindAbstain, proto.KindResume, proto.KindMove,
 }
 
-func encodeAll(frames ...interface{ Append([]byte) []byte }) (stream []byte) {
-	for _, f := range frames {
+// script is what one client says once it has joined.
+type script []interface{ Append([]byte) []byte }
+
+func (s script) encode() (stream []byte) {
+	for _, f := range s {
 		stream = f.Append(stream)
 	}
 	return stream
 }
 
-func addSessions(f *testing.F) {
+func sampleScripts() (scripts []script) {
 	const size = 300_000
 	staged := proto.Place{Where: proto.Staged}
 	tensor := proto.Place{Where: proto.Shared, Region: uint64(proto.UseTensors)}
@@ -48,62 +54,118 @@ func addSessions(f *testing.F) {
 		send := proto.Send{Op: 2, Group: 1, Seq: 1, Size: size, Place: place, Meta: []byte("meta")}
 		named := proto.Recv{Op: 3, Group: 1, Size: size, Place: place, Meta: []byte("meta")}
 		fill, drain := proto.Copied{Op: 2, Ticket: math.MaxInt64}, proto.Copied{Op: 3, Ticket: 1}
-		f.Add(encodeAll(named, send, fill, drain, proto.Delivered{Op: 3}))
-		f.Add(encodeAll(send, proto.Recv{Op: 3, Group: 1}, proto.Accept{Op: 3, Place: place}, fill, proto.Cancel{Op: 3, Code: proto.Mismatch}))
-		f.Add(encodeAll(named, proto.Cancel{Op: 3, Code: proto.Cancelled}, proto.Unmap{}, send))
-		f.Add(encodeAll(proto.Collective{Op: 2, Group: 1, Seq: 1, Call: sum, In: place, Out: staged, Work: bank}, fill, fill))
+		scripts = append(scripts, script{&named, &send, &fill, &drain, &proto.Delivered{Op: 3}})
+		scripts = append(scripts, script{&send, &proto.Recv{Op: 3, Group: 1}, &proto.Accept{Op: 3, Place: place}, &fill, &proto.Cancel{Op: 3, Code: proto.Mismatch}})
+		scripts = append(scripts, script{&named, &proto.Cancel{Op: 3, Code: proto.Cancelled}, &proto.Unmap{}, &send})
+		scripts = append(scripts, script{&proto.Collective{Op: 2, Group: 1, Seq: 1, Call: sum, In: place, Out: staged, Work: bank}, &fill, &fill})
 	}
-	f.Add(encodeAll(proto.Move{Op: 2, Handle: 1, Region: bank.Region, Length: 10, Slot: bank.Offset}))
+	scripts = append(scripts, script{&proto.Move{Op: 2, Handle: 1, Region: bank.Region, Length: 10, Slot: bank.Offset}})
 
 	record := proto.GroupRecord{
 		Name: "old", Nonce: []byte("nonce"), Roster: proto.Roster{Epoch: 7, Attempt: 1, Nodes: []string{"n0", "n0", "gone"}}, Ended: 3, Written: 4,
 		Peers: []proto.PeerRecord{{Rank: 1, Matched: 2, Doubtful: 3}},
 		Gone:  []proto.Departure{{Rank: 1, Cause: "why", Cut: true}, {Rank: 2, Cause: "why"}},
 	}
-	f.Add(encodeAll(proto.Resume{Group: 9, GroupRecord: record}, proto.Send{Op: 2, Group: 9, Seq: 1}, proto.Leave{Group: 9}))
+	scripts = append(scripts, script{&proto.Resume{Group: 9, GroupRecord: record}, &proto.Send{Op: 2, Group: 9, Seq: 1}, &proto.Leave{Group: 9}})
+	return scripts
 }
 
-// FuzzSession has a client with every kind of region say anything about messages, collectives and groups.
-// The daemon may drop it, but must go on, and keep nothing of it.
-func FuzzSession(f *testing.F) {
-	addSessions(f)
-	cluster := Start(f, 1, daemon.Config{})
-	observer := cluster.Connect(0)
-	files := map[proto.Use]*os.File{}
+// arena is a daemon, and the memory that each of its fuzzed clients maps.
+type arena struct {
+	daemon   *daemon.Daemon
+	observer *client.Daemon
+	files    map[proto.Use]*os.File
+}
+
+func newArena(t testing.TB) arena {
+	cluster := Start(t, 1, daemon.Config{})
+	s := arena{cluster.Daemons[0], cluster.Connect(0), map[proto.Use]*os.File{}}
 	for use, size := range fuzzedRegions {
-		file, err := shm.Create(size)
-		Must(f, err)
-		f.Cleanup(func() { file.Close() })
-		files[use] = file
+		memory, err := shm.NewGrowing(size)
+		Must(t, err)
+		t.Cleanup(memory.Close)
+		if use != proto.UseBank {
+			size = 1 << 20
+		}
+		Must(t, memory.Grow(size))
+		s.files[use] = memory.File
+	}
+	return s
+}
+
+// play has a client say the frames of a stream. The daemon may drop it, but must go on, and keep no group of it.
+func (s arena) play(t *testing.T, stream []byte) {
+	c := dialRaw(t, s.daemon).hello()
+	defer c.socket.Close()
+	c.write(proto.Join{Op: 1, Size: 1, Nonce: Noise(16, 1), Name: "job"}).await(proto.KindJoined)
+	for use, file := range s.files {
+		c.write(proto.Map{Region: uint64(use), Size: fuzzedRegions[use], Use: use}, file)
+	}
+	c.write(proto.Status{Op: 2}).await(proto.KindDone) // so the regions were taken
+
+	frames := proto.Scanner{Read: bytes.NewReader(stream).Read}
+	for {
+		kind, body, err := frames.Next()
+		if err != nil {
+			break
+		}
+		if slices.Contains(fuzzedKinds, kind) {
+			c.write(rawFrame{kind, body})
+		}
+	}
+	Must(t, c.socket.CloseWrite())
+	_, err := io.Copy(io.Discard, c.socket)
+	if os.IsTimeout(err) {
+		t.Fatalf("the session does not end after %x", stream)
 	}
 
-	f.Fuzz(func(t *testing.T, stream []byte) {
-		c := dialRaw(t, cluster.Daemons[0]).hello()
-		c.write(proto.Join{Op: 1, Size: 1, Nonce: Noise(16, 1), Name: "job"}).await(proto.KindJoined)
-		for use, file := range files {
-			c.write(proto.Map{Region: uint64(use), Size: fuzzedRegions[use], Use: use}, file)
-		}
+	status, err := s.observer.Status(Context(t), "")
+	if err != nil || len(status.Groups) > 0 {
+		t.Fatalf("after %x the daemon has the groups %+v, and says %v", stream, status.Groups, err)
+	}
+}
 
-		frames := proto.Scanner{Read: bytes.NewReader(stream).Read}
-		for {
-			kind, body, err := frames.Next()
-			if err != nil {
-				break
-			}
-			if slices.Contains(fuzzedKinds, kind) {
-				c.write(rawFrame{kind, body})
-			}
-		}
-		Must(t, c.socket.CloseWrite())
-		_, err := io.Copy(io.Discard, c.socket)
-		if os.IsTimeout(err) {
-			t.Fatal("the session does not end")
-		}
+func FuzzSession(f *testing.F) {
+	for _, sample := range sampleScripts() {
+		f.Add(sample.encode())
+	}
+	f.Fuzz(newArena(f).play)
+}
 
-		var status client.Status
-		status, err = observer.Status(Context(t), "")
-		if err != nil || len(status.Groups) > 0 {
-			t.Fatalf("the daemon has the groups %+v, and says %v", status.Groups, err)
+// numbersIn returns all the integer fields beneath a value.
+func numbersIn(v reflect.Value) (numbers []reflect.Value) {
+	switch kind := v.Kind(); {
+	case v.CanInt() || v.CanUint():
+		return []reflect.Value{v}
+	case kind == reflect.Pointer || kind == reflect.Interface:
+		return numbersIn(v.Elem())
+	case kind == reflect.Struct:
+		for i := range v.NumField() {
+			numbers = append(numbers, numbersIn(v.Field(i))...)
 		}
-	})
+	case kind == reflect.Slice && v.Type() != reflect.TypeFor[[]byte]():
+		for i := range v.Len() {
+			numbers = append(numbers, numbersIn(v.Index(i))...)
+		}
+	}
+	return numbers
+}
+
+var scriptSeeds = flag.Uint64("scripts", 200, "how many scripts get extreme numbers")
+
+// A fuzzer that changes bytes seldom hits on these values, or keeps the rest of a frame whole.
+func TestNoExtremeNumberInAFrameHarmsTheDaemon(t *testing.T) {
+	t.Parallel()
+	extremes := []int64{math.MinInt64, -4096, -1, 0, 1, 2, 3, 4, 5, 1 << 20, math.MaxInt32, 1 << 40, math.MaxInt64}
+	s := newArena(t)
+	for seed := range *scriptSeeds {
+		random, samples := rand.New(rand.NewPCG(seed, 0)), sampleScripts()
+		sample := samples[random.IntN(len(samples))]
+		numbers := numbersIn(reflect.ValueOf(sample))
+		for range 1 + random.IntN(3) {
+			field, value := numbers[random.IntN(len(numbers))], extremes[random.IntN(len(extremes))]
+			field.Set(reflect.ValueOf(value).Convert(field.Type()))
+		}
+		s.play(t, sample.encode())
+	}
 }
