@@ -110,23 +110,21 @@ func (c *frameCounter) take() (byKind map[proto.Kind]int64, total int64) {
 	return byKind, total
 }
 
-func countedPair(t *testing.T) (*Cluster, *frameCounter, [2]*client.Group) {
-	cluster, counter := Start(t, 2, daemon.Config{}), &frameCounter{t: t}
-	var groups [2]*client.Group
+func formPair(t *testing.T, clients ...*client.Daemon) (groups [2]*client.Group) {
 	var joining errgroup.Group
-	for rank := range groups {
-		d := counter.connect(cluster.Daemons[rank])
+	for rank, d := range clients {
 		joining.Go(func() (err error) {
 			groups[rank], err = d.Group(Context(t), "job", rank, 2)
 			return err
 		})
 	}
 	Must(t, joining.Wait())
-	return cluster, counter, groups
+	return groups
 }
 
 func TestASendOfOneMiBTakesAtMostEightLocalFrames(t *testing.T) {
-	cluster, counter, g := countedPair(t)
+	cluster, counter := Start(t, 2, daemon.Config{}), &frameCounter{t: t}
+	g := formPair(t, counter.connect(cluster.Daemons[0]), counter.connect(cluster.Daemons[1]))
 	ctx, sent := Context(t), client.Tensor{Data: Noise(1<<20, 1)}
 	posted := func(node int) {
 		cluster.AwaitStatus(node, "the operation", func(s client.Status) bool { return len(s.Groups[0].Waiting) > 0 })
@@ -161,5 +159,25 @@ func TestASendOfOneMiBTakesAtMostEightLocalFrames(t *testing.T) {
 		if total > 8 || byKind[proto.KindDelivered] != 1 || !bytes.Equal(got, sent.Data) {
 			t.Error(report)
 		}
+	}
+}
+
+func TestALargeMessageIsHandedOverInFewerFramesThanItHasChunks(t *testing.T) {
+	cluster, ctx := Start(t, 2, daemon.Config{Links: 1}), Context(t)
+	atSender, atReceiver := &frameCounter{t: t}, &frameCounter{t: t}
+	g := formPair(t, atSender.connect(cluster.Daemons[0]), atReceiver.connect(cluster.Daemons[1]))
+	const size = 128 << 20
+	sent, got := Noise(size, 1), make([]byte, size)
+	receiving := g[1].Irecv(ctx, 0, 0, client.Tensor{Data: got})
+	Must(t, g[0].Send(ctx, 1, 0, client.Tensor{Data: sent}))
+	wait(t, receiving)
+
+	// How many slots a sender fills at a time depends on how receipts bunch, so only the receiver's count is bounded.
+	_, senders := atSender.take()
+	byKind, receivers := atReceiver.take()
+	chunks := size / daemon.DefaultChunks.Max
+	t.Logf("%d chunks took %d frames at the sender, and %d at the receiver", chunks, senders, receivers)
+	if receivers >= chunks || byKind[proto.KindStage] == 0 || !bytes.Equal(got, sent) {
+		t.Errorf("the receiver's frames were %v, or the bytes differ", byKind)
 	}
 }

@@ -77,7 +77,7 @@ func (d *Daemon) gather(op *operation, f proto.Stage) (due proto.Stage, err erro
 		if len(g.putOff.Copies) > 0 || int64(gathered) < request.Length {
 			g.putOff.Copies = append(g.putOff.Copies, request)
 		} else {
-			d.noteCopied(op, f.Ticket+int64(i), request.Length)
+			d.noteCopied(op, f.Ticket+int64(i), request)
 		}
 	}
 	if g.missing > 0 {

@@ -7,8 +7,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"p2pd/client"
 	"p2pd/internal/daemon"
 	. "p2pd/internal/testbed"
@@ -88,15 +86,7 @@ func TestAClientThatReturnsToASmallerAllowanceGoesOn(t *testing.T) {
 	late, err := client.Connect(ctx, client.WithSocket(door))
 	Must(t, err)
 	defer late.Close()
-	var g [2]*client.Group
-	var joining errgroup.Group
-	for rank, d := range []*client.Daemon{late, cluster.Connect(1)} {
-		joining.Go(func() (err error) {
-			g[rank], err = d.Group(ctx, "job", rank, 2)
-			return err
-		})
-	}
-	Must(t, joining.Wait())
+	g := formPair(t, late, cluster.Connect(1))
 
 	// Each kind of operation has more arrays than the 8 that a late client may map. Some are too large to bounce.
 	const count = 10

@@ -7,8 +7,9 @@ import (
 	"p2pd/internal/shm"
 )
 
-// answerEvery is how much is copied before the daemon is told, so that it works while the client copies more.
-const answerEvery = 1 << 20
+// The daemon is told of copies as they go, so that it works while the client copies more. That is soon at the start of
+// a payload, when the links have nothing else, and seldom further on.
+const minAnswer, maxAnswer = 1 << 20, 4 << 20
 
 // stagingArea is the slots of one direction's messages. The daemon divides it.
 type stagingArea struct {
@@ -65,7 +66,7 @@ func (d *Daemon) copyAll(op *operation, f proto.Stage) error {
 		if err != nil {
 			return err
 		}
-		d.noteCopied(op, f.Ticket+int64(i), request.Length)
+		d.noteCopied(op, f.Ticket+int64(i), request)
 	}
 	return nil
 }
@@ -105,13 +106,18 @@ type pendingAnswer struct {
 	bytes int64
 }
 
-func (d *Daemon) noteCopied(op *operation, ticket, length int64) {
+func (d *Daemon) noteCopied(op *operation, ticket int64, request proto.Copy) {
 	if d.answer.Op != op.id {
 		d.sendAnswer()
 	}
 	d.answer.Copied = proto.Copied{Op: op.id, Ticket: ticket}
-	d.answer.bytes += length
-	if d.answer.bytes >= answerEvery {
+	d.answer.bytes += request.Length
+
+	due := int64(minAnswer)
+	if op.collective == nil { // each of a collective's slots holds a step up
+		due = min(max(request.Offset/4, minAnswer), maxAnswer)
+	}
+	if d.answer.bytes >= due {
 		d.sendAnswer()
 	}
 }

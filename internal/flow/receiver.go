@@ -186,11 +186,11 @@ func (r *Receiver) forgetUncredited() {
 }
 
 func (r *Receiver) landed(index int64) {
-	offset, length := r.payload.Chunk(index)
+	_, length := r.payload.Chunk(index)
 	if r.payload.Staged {
 		r.undrained += length
 		r.pipe.undrainedBytes += length
-		r.copies.Ask(r.pipe.staging.owner, Drain, r.slots[index], offset, index)
+		r.drainSoon(index, length)
 	}
 	r.arrived += length
 	if r.arrived == r.payload.Size {

@@ -104,6 +104,7 @@ type Staging struct {
 	Pool *region.Pool
 
 	starved []*share // in the order in which they found no slot
+	drains  drains
 }
 
 // NewStaging returns staging with no pool yet.
@@ -150,6 +151,7 @@ func (s *share) take(length int64) (Slot, bool) {
 		s.starved = true
 		s.staging.starved = append(s.staging.starved, s)
 	}
+	s.staging.askForDrains()
 	return Slot{}, false
 }
 

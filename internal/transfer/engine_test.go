@@ -26,20 +26,25 @@ type recorder struct {
 	outcomes []flow.Outcome
 	matched  []proto.Matched
 	done     []proto.Done
+	copies   []proto.Copy
 	lent     map[stripe.Key]int
 	backlog  int
 	flushes  int
 	behind   bool
 }
 
-func (r *recorder) Send(_ string, msg []byte)                   { r.toFar = append(r.toFar, bytes.Clone(msg)) }
-func (r *recorder) Flush()                                      { r.flushes++ }
-func (r *recorder) Stage(uint64, int64, proto.Copy) flow.Writer { return r }
-func (r *recorder) Matched(f proto.Matched)                     { r.matched = append(r.matched, f) }
-func (r *recorder) Done(f proto.Done)                           { r.done = append(r.done, f) }
-func (r *recorder) Behind() bool                                { return r.behind }
-func (*recorder) Arrived(proto.Arrived)                         {}
-func (*recorder) cut(int, string)                               {}
+func (r *recorder) Send(_ string, msg []byte) { r.toFar = append(r.toFar, bytes.Clone(msg)) }
+func (r *recorder) Flush()                    { r.flushes++ }
+func (r *recorder) Matched(f proto.Matched)   { r.matched = append(r.matched, f) }
+func (r *recorder) Done(f proto.Done)         { r.done = append(r.done, f) }
+func (r *recorder) Behind() bool              { return r.behind }
+func (*recorder) Arrived(proto.Arrived)       {}
+func (*recorder) cut(int, string)             {}
+
+func (r *recorder) Stage(_ uint64, _ int64, request proto.Copy) flow.Writer {
+	r.copies = append(r.copies, request)
+	return r
+}
 
 func (r *recorder) Finished(o flow.Outcome) { r.outcomes = append(r.outcomes, o) }
 func (*recorder) Sent(int64)                {}
@@ -163,6 +168,29 @@ func TestAMatchInNamedMemoryWakesTheClientOnlyIfTheMessageIsLargeOrStaged(t *tes
 		if len(r.matched) != 1 || r.matched[0].How != c.how || r.flushes != c.flushes {
 			t.Errorf("%+v gave %+v and %d flushes", c, r.matched, r.flushes)
 		}
+	}
+}
+
+// A client that gathers a long description answers nothing until it has the first chunk, and its sender soon has no credit.
+func TestDrainsComeInBatchesButAnOvertakenChunkIsNotKeptForOne(t *testing.T) {
+	rank, r := rankZero(t)
+	must(t, rank.Recv(proto.Recv{Op: 1, Src: 1}))
+	r.offer(offerOf(1, 1, 0, 1<<30))
+	must(t, rank.session.Accept(proto.Accept{Op: 1, Place: proto.Place{Where: proto.Staged}}))
+	land := func(index int64) {
+		r.here.Arriving("there", stripe.Key{Flow: firstFlow, Index: index}, 1<<20)
+		r.here.Landed("there", stripe.Key{Flow: firstFlow, Index: index})
+	}
+
+	for index := 1; index <= 13; index++ {
+		land(int64(index))
+		if len(r.copies) != index/4*4 {
+			t.Fatalf("after %d chunks the client was asked for %d", index, len(r.copies))
+		}
+	}
+	land(0)
+	if len(r.copies) != 14 {
+		t.Fatalf("the client was asked for %+v", r.copies)
 	}
 }
 
