@@ -1,7 +1,6 @@
 package session
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -257,8 +256,7 @@ func (s *session) move(f proto.Move) error {
 		return err
 	}
 	var done proto.Done
-	hole := shm.Try(func() { done, err = s.weights.Move(f, work[f.Slot:][:f.Length]) })
-	err = cmp.Or(hole, err)
+	err = shm.Try(func() { done = s.weights.Move(f, work[f.Slot:][:f.Length]) })
 	if err == nil {
 		s.deliver(done)
 	}

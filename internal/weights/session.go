@@ -39,15 +39,21 @@ func (s *Store) NewSession() *Session {
 	return &Session{store: s, handles: map[uint64]handle{}}
 }
 
-// Move copies between a handle and the slot that the frame names. An error means that the client broke the protocol.
-func (s *Session) Move(f proto.Move, slot []byte) (proto.Done, error) {
+// Move copies between a handle and the slot that the frame names.
+func (s *Session) Move(f proto.Move, slot []byte) proto.Done {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	h := s.handles[f.Handle]
 	if h == nil {
-		return proto.Done{Op: f.Op, Code: proto.Aborted, Text: restarted}, nil
+		return proto.Done{Op: f.Op, Code: proto.Aborted, Text: restarted}
 	}
-	return proto.Done{Op: f.Op}, h.Move(slot, f.Offset)
+
+	// The offset is the caller's own argument, so a wrong one does not cost the client its connection.
+	err := h.Move(slot, f.Offset)
+	if err != nil {
+		return proto.Done{Op: f.Op, Code: proto.Invalid, Text: err.Error()}
+	}
+	return proto.Done{Op: f.Op}
 }
 
 // Release gives a handle up, if the session has it.
