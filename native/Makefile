@@ -9,7 +9,7 @@ inputs := $(wildcard src src/* include/*.h *_flags.txt) Makefile
 .PHONY: library
 .DELETE_ON_ERROR:
 
-library: $(if $(sources),build/libp2pd.so ../python/src/p2pd/libp2pd.so)
+library: build/libp2pd.so ../python/src/p2pd/libp2pd.so
 
 # Both are renamed into place, since a running program may have the old file mapped.
 build/libp2pd.so.0: $(inputs)
@@ -21,3 +21,73 @@ build/libp2pd.so.0: $(inputs)
 
 build/libp2pd.so: | build/libp2pd.so.0
 	ln -sf libp2pd.so.0 $@
+
+# ---- Tests. They run the daemon that P2PD_BINARY names. ONLY picks those whose names contain a word. ----
+
+export P2PD_BINARY ?= $(abspath ../bin/p2pd)
+export P2PD_VECTORS := $(abspath ../testdata/socket-v2.json)
+sanitize_address := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+sanitize_thread := -fsanitize=thread
+# tests/allocation_test.c makes these fail.
+wrapped := malloc calloc realloc strdup strndup vasprintf mmap fallocate
+
+.PHONY: test test-address test-thread
+test: test-address test-thread
+
+test-address test-thread: test-%: build/tests-%
+	TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0 UBSAN_OPTIONS=print_stacktrace=1 $< $(ONLY)
+
+define sanitized_build
+build/tests-$1: $(patsubst %.c,build/$1/%.o,$(sources) $(wildcard tests/*.c)) src tests
+	$(compile) $(sanitize_$1) $(wrapped:%=-Wl,--wrap=%) $$(filter %.o,$$^) -o $$@
+
+build/$1/%.o: %.c compile_flags.txt Makefile
+	@mkdir -p $$(@D)
+	$(compile) -O1 $(sanitize_$1) -MMD -MP -c $$< -o $$@
+endef
+$(foreach kind,address thread,$(eval $(call sanitized_build,$(kind))))
+-include $(wildcard build/*/*/*.d)
+
+# ---- Lint, of all the C in the repository. That which uses Open MPI is analysed only if that is installed. ----
+
+CLANG_FORMAT ?= ../.venv/bin/clang-format
+CLANG_TIDY ?= ../.venv/bin/clang-tidy
+with_mpi := ../bench/mpi_rank.c ../python/tests/reduce_scatter.c
+without_mpi := $(sources) $(wildcard tests/*.c fuzz/*.c ../examples/*.c)
+formatted := $(without_mpi) $(with_mpi) $(wildcard */*.h)
+mpi_includes = $(addprefix -isystem ,$(shell mpicc --showme:incdirs 2>/dev/null))
+
+.PHONY: lint format
+lint:
+	$(CLANG_FORMAT) --dry-run --Werror $(formatted)
+	$(CLANG_TIDY) --quiet $(without_mpi) $(if $(mpi_includes),$(with_mpi)) -- $(shell cat compile_flags.txt) -Iinclude $(mpi_includes)
+
+format:
+	$(CLANG_FORMAT) -i $(formatted)
+
+# ---- Fuzzers. They need clang, for libFuzzer. What one finds is written to build/. ----
+
+CLANG ?= clang
+PYTHON ?= python3
+FUZZTIME ?= 20s
+fuzzers := $(patsubst fuzz/%.c,%,$(wildcard fuzz/*.c))
+parsers := $(patsubst %,src/%.c,wire frames description payload layout failure)
+
+.PHONY: fuzz fuzz-briefly
+fuzz: $(fuzzers:%=build/fuzz-%)
+	$(call run_fuzzers,build/corpus,-max_total_time=$(FUZZTIME:s=))
+
+# It starts from the vectors alone, so that it tries the same inputs each time.
+fuzz-briefly: $(fuzzers:%=build/fuzz-%)
+	rm -rf build/seeds
+	$(call run_fuzzers,build/seeds,-seed=1 -runs=200000)
+
+define run_fuzzers
+$(PYTHON) fuzz/seed.py $1
+for name in $(fuzzers); do build/fuzz-$$name $1/$$name $2 -verbosity=0 -artifact_prefix=build/ || exit; done
+endef
+
+build/fuzz-%: CC = $(CLANG)
+build/fuzz-%: fuzz/%.c fuzz/fuzz.h $(inputs)
+	@mkdir -p build
+	$(compile) -O1 $(sanitize_address) -fsanitize=fuzzer $< $(parsers) -o $@

@@ -1,35 +1,71 @@
 /* reduce_scatter FOLDER sum|prod|min|max|bxor block|counts IN_PLACE COUNT...
  * Reads each rank's int64 input from FOLDER/in.RANK, and writes its result to FOLDER/out.RANK. */
+#include <limits.h>
 #include <mpi.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-static FILE *open_own(const char *folder, const char *name, int rank, const char *mode) {
-  char path[4096];
-  snprintf(path, sizeof path, "%s/%s.%d", folder, name, rank);
-  return fopen(path, mode);
+enum argument { FOLDER = 1, REDUCTION, FORM, IN_PLACE, FIRST_COUNT };
+enum { MAX_RANKS = 64, DECIMAL = 10 };
+
+static FILE *open_own(const char *folder, const char *name, int rank, const char *mode)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s.%d", folder, name, rank);
+    FILE *file = fopen(path, mode);
+    if (!file) {
+        abort();
+    }
+    return file;
 }
 
-int main(int argc, char **argv) {
-  int rank, total = 0, counts[64];
-  MPI_Init(&argc, &argv);
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  for (int i = 5; i < argc; i++) total += counts[i - 5] = atoi(argv[i]);
-  const char *names[] = {"sum", "prod", "min", "max", "bxor"};
-  MPI_Op ops[] = {MPI_SUM, MPI_PROD, MPI_MIN, MPI_MAX, MPI_BXOR}, op = MPI_OP_NULL;
-  for (int i = 0; i < 5; i++)
-    if (!strcmp(argv[2], names[i])) op = ops[i];
+static MPI_Op reduction_named(const char *name)
+{
+    const char *names[] = {"sum", "prod", "min", "max", "bxor"};
+    MPI_Op ops[] = {MPI_SUM, MPI_PROD, MPI_MIN, MPI_MAX, MPI_BXOR};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        if (strcmp(name, names[i]) == 0) {
+            return ops[i];
+        }
+    }
+    return MPI_OP_NULL;
+}
 
-  int64_t *in = calloc(total, sizeof *in), *out = atoi(argv[4]) ? in : calloc(total, sizeof *in);
-  if (fread(in, sizeof *in, total, open_own(argv[1], "in", rank, "rb")) != (size_t)total) MPI_Abort(MPI_COMM_WORLD, 1);
-  const void *source = out == in ? MPI_IN_PLACE : in;
-  if (!strcmp(argv[3], "block"))
-    MPI_Reduce_scatter_block(source, out, counts[0], MPI_INT64_T, op, MPI_COMM_WORLD);
-  else
-    MPI_Reduce_scatter(source, out, counts, MPI_INT64_T, op, MPI_COMM_WORLD);
-  FILE *result = open_own(argv[1], "out", rank, "wb");
-  fwrite(out, sizeof *out, counts[rank], result);
-  return fclose(result) | MPI_Finalize();
+int main(int argc, char **argv)
+{
+    int rank = 0;
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+
+    size_t total = 0;
+    int counts[MAX_RANKS] = {0};
+    for (int i = 0; i < argc - FIRST_COUNT; i++) {
+        counts[i] = (int)strtol(argv[FIRST_COUNT + i], NULL, DECIMAL);
+        total += counts[i];
+    }
+
+    int64_t *in = calloc(2 * total + 1, sizeof *in);
+    FILE *input = open_own(argv[FOLDER], "in", rank, "rb");
+    if (!in || fread(in, sizeof *in, total, input) != total || fclose(input) != 0) {
+        abort();
+    }
+
+    const int in_place = strcmp(argv[IN_PLACE], "0") != 0;
+    const void *source = in_place ? MPI_IN_PLACE : in;
+    int64_t *out = in_place ? in : in + total;
+    MPI_Op op = reduction_named(argv[REDUCTION]);
+    if (strcmp(argv[FORM], "block") == 0) {
+        MPI_Reduce_scatter_block(source, out, counts[0], MPI_INT64_T, op, MPI_COMM_WORLD);
+    } else {
+        MPI_Reduce_scatter(source, out, counts, MPI_INT64_T, op, MPI_COMM_WORLD);
+    }
+
+    FILE *result = open_own(argv[FOLDER], "out", rank, "wb");
+    if (fwrite(out, sizeof *out, counts[rank], result) != (size_t)counts[rank]) {
+        abort();
+    }
+    free(in);
+    return fclose(result) | MPI_Finalize();
 }

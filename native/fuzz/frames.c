@@ -1,0 +1,82 @@
+/* Parses a frame from the daemon, without its length. One that is accepted must be whole, and safe to act on. */
+#include "../src/frames.h"
+
+#include "fuzz.h"
+#include "p2pd.h"
+
+static void require_within(struct bytes frame, const void *data, size_t size)
+{
+    size_t offset = (uintptr_t)data - (uintptr_t)frame.data;
+    require(size == 0 || (offset <= frame.size && size <= frame.size - offset));
+}
+
+static void check_bytes(struct bytes frame, struct bytes field)
+{
+    require_within(frame, field.data, field.size);
+}
+
+static void check_sizes(struct bytes frame, struct sizes field)
+{
+    require(field.count <= frame.size);
+    require_within(frame, field.data, field.count * sizeof(int64_t));
+}
+
+static void check_fields(struct bytes frame, struct reply *reply)
+{
+    switch (reply->kind) {
+    case WELCOME:
+        check_bytes(frame, reply->welcome.node);
+        require(reply->welcome.regions >= 0);
+        break;
+    case FATAL:
+        check_bytes(frame, reply->fatal);
+        break;
+    case DONE:
+        check_bytes(frame, reply->done.text);
+        require(reply->done.code <= P2PD_FAILED);
+        break;
+    case MATCHED:
+        check_bytes(frame, reply->matched.description);
+        check_bytes(frame, reply->matched.data);
+        require(reply->matched.source >= 0 && reply->matched.size >= 0);
+        require(reply->matched.how != MATCH_INLINE || reply->matched.data.size == (size_t)reply->matched.size);
+        break;
+    case JOINED:
+        for (size_t i = 0; i < reply->joined.count; i++) {
+            check_bytes(frame, get_bytes(&reply->joined.nodes));
+        }
+        require(reader_finished(&reply->joined.nodes));
+        break;
+    case STAGE:
+        for (size_t i = 0; i < reply->stage.count; i++) {
+            get_range(&reply->stage.ranges);
+        }
+        require(reader_finished(&reply->stage.ranges));
+        require(reply->stage.ticket >= 0 && reply->stage.ticket <= INT64_MAX - (int64_t)reply->stage.count);
+        break;
+    case RESULT:
+        check_bytes(frame, reply->result);
+        break;
+    case GONE:
+        check_bytes(frame, reply->gone.cause);
+        require(reply->gone.rank >= OWN_RANK);
+        break;
+    case PARTING:
+        check_sizes(frame, reply->parting.unfinished);
+        check_sizes(frame, reply->parting.doubtful);
+        break;
+    case ARRIVED:
+    case PULL:
+        break;
+    }
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct bytes frame = {(const char *)data, size};
+    struct reply reply;
+    if (frame_parse(frame, &reply)) {
+        check_fields(frame, &reply);
+    }
+    return 0;
+}
