@@ -1,4 +1,4 @@
-# Everything that these need beyond Go, Python and make goes into .venv and .tools.
+# Everything that these need beyond Go, Python, make and a C compiler goes into .venv and .tools.
 PYTHON ?= python3
 GOLANGCI_LINT_VERSION := 2.12.2
 DIST ?= dist
@@ -15,7 +15,7 @@ export CGO_ENABLED := 0
 # A cached finding names a file of the checkout that made it. In another checkout, its nolint comment would not be found.
 export GOLANGCI_LINT_CACHE := $(abspath .tools/lint-cache)
 
-.PHONY: build native binaries dist test test-go test-arm64 test-python test-python-waiting test-python-rest test-slow lint simulate fuzz bench soak
+.PHONY: build native binaries dist test test-native test-go test-arm64 test-python test-python-waiting test-python-rest test-slow lint format simulate fuzz fuzz-briefly bench soak
 
 build:
 	go build -o bin/p2pd ./cmd/p2pd
@@ -28,17 +28,27 @@ binaries:
 		GOOS=linux GOARCH=$$a go build -trimpath -ldflags='-s -w' -o $(DIST)/p2pd-linux-$$a ./cmd/p2pd || exit; \
 	done
 
+machines := $(subst amd64,x86_64,$(subst arm64,aarch64,$(ARCHITECTURES)))
+platforms := $(machines:%=manylinux_2_17_%) $(machines:%=musllinux_1_1_%)
+
 # Needs dpkg-deb.
 dist: binaries $(UV)
 	rm -f $(DIST)/p2pd_*.deb $(DIST)/p2pd_tensor-*.whl
 	for shell in bash zsh fish; do go run -trimpath ./cmd/p2pd completion $$shell >$(DIST)/p2pd.$$shell || exit; done
-	for a in $(ARCHITECTURES); do \
-		deploy/debian/build $(DIST) $(release) $$a && \
-		GOARCH=$$a GOFLAGS=-trimpath $(UV) build --quiet --wheel python --out-dir $(DIST) || exit; \
+	for platform in $(platforms); do \
+		P2PD_PLATFORM=$$platform GOFLAGS=-trimpath $(UV) build --quiet --wheel python --out-dir $(DIST) || exit; \
 	done
+	for a in $(ARCHITECTURES); do deploy/debian/build $(DIST) $(release) $$a || exit; done
 	cd $(DIST) && sha256sum p2pd* >SHA256SUMS
 
-test: test-python test-go
+# The C tests run beside those of Python, which leave the processor idle much of the time.
+test: native $(venv)
+	$(MAKE) --no-print-directory --jobs=3 test-python-waiting test-python-rest test-native
+	$(MAKE) --no-print-directory test-go
+
+# Their output comes in one piece.
+test-native: build
+	out=$$(nice $(MAKE) --silent --keep-going -C native test 2>&1); status=$$?; echo "$$out"; exit $$status
 
 # RACE=1 adds the race detector, which needs a C compiler. The tests of scale and of allocation run only without it.
 without_race = $(sort $(dir $(shell grep -rlx --include='*_test.go' --exclude-dir='.?*' '//go:build !race' .)))
@@ -71,14 +81,24 @@ lint: $(venv) $(golangci_lint)
 	go build -o .tools/gen ./internal/reduce/gen && cd .tools && ./gen && for f in loops_amd64.*; do cmp $$f ../internal/reduce/$$f || exit; done
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
-	.venv/bin/mypy --config-file python/pyproject.toml python/src python/hatch_build.py bench examples
+	.venv/bin/mypy --config-file python/pyproject.toml python/src python/*.py bench examples
+	$(MAKE) --silent -C native lint
+
+format: $(venv)
+	.venv/bin/ruff format
+	$(MAKE) --silent -C native format
 
 simulate:
 	go test ./internal/simulation -timeout 1h -seeds 100000
 	go test ./rendezvous -timeout 1h -run 'Promises|Large' -seeds 100000 -nodes 1024
 
+# Both need clang, for the C parsers.
+fuzz-briefly:
+	$(MAKE) --silent -C native fuzz-briefly
+
 FUZZTIME ?= 20s
 fuzz:
+	$(MAKE) --silent -C native fuzz FUZZTIME=$(FUZZTIME)
 	grep -rHo --include='*_test.go' '^func Fuzz[A-Za-z]*' . | while IFS=': ' read -r file _ name; do \
 		go test "$$(dirname "$$file")" -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) || exit; \
 	done
@@ -91,7 +111,7 @@ soak: build native $(venv)
 	cd bench && ../.venv/bin/python -m soak $(SOAK)
 
 # uv is here for its speed: PyTorch is large.
-$(venv): python/pyproject.toml
+$(venv): python/pyproject.toml python/hatch_build.py python/editable.py
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet uv
 	.venv/bin/uv pip install --quiet --python .venv/bin/python --editable 'python[test,lint]'

@@ -1,21 +1,29 @@
 """What `make dist` builds, installed in a container with a real systemd. It needs Debian's packages and PyPI."""
 
+import contextlib
 import json
+import os
 import platform
+import re
 import shutil
 import subprocess
+import sys
+import zipfile
 from importlib.metadata import version
 
 import pytest
 from container import boot, bootstrap
-from harness import PATIENCE, ROOT, needs, output, until
+from harness import PATIENCE, ROOT, Node, Site, needs, output, until
+from test_c_users import assert_the_example_runs
+from test_package import UV
 
 from netlab import Cluster, Lab, address
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 MACHINE = platform.machine()
-ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[MACHINE]
+ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+ARCHITECTURE = ARCHITECTURES[MACHINE]
 INSTALL = f"dpkg --install /dist/p2pd_*_{ARCHITECTURE}.deb"
 TRAINER = "setpriv --reuid=trainer --regid=trainer --init-groups"
 PAYLOAD = 32 << 20
@@ -49,7 +57,7 @@ def machine(dist, lab, tmp_path_factory):
     needs("mmdebstrap", "systemd-nspawn")
     bootstrap(root := tmp_path_factory.mktemp("container") / "root")
     with boot(root, lab, 1, f"--bind-ro={dist}:/dist") as container:
-        container.run(f"python3 -m venv /opt/venv; /opt/venv/bin/pip install --no-index /dist/*_{MACHINE}.whl")
+        container.run("python3 -m venv /opt/venv; /opt/venv/bin/pip install --no-index --find-links /dist p2pd-tensor")
         yield container
     shutil.rmtree(root)
 
@@ -75,16 +83,83 @@ def status(machine):
 
 def test_the_checksums_cover_static_binaries_packages_and_wheels(dist):
     checked = output("sha256sum", "--check", "SHA256SUMS", cwd=dist)
-    assert (checked.count(".deb: OK"), checked.count(".whl: OK")) == (2, 2)
+    assert (checked.count(".deb: OK"), checked.count(".whl: OK")) == (2, 4)
     for architecture in ("amd64", "arm64"):
         build = output("go", "version", "-m", dist / f"p2pd-linux-{architecture}").split()
         assert {f"GOARCH={architecture}", "CGO_ENABLED=0"} <= set(build)
         assert (dist / f"p2pd_{version('p2pd-tensor')}_{architecture}.deb").exists()
 
 
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def emulated(request, tmp_path_factory):
+    """A machine's name, a folder with its Python and its two C libraries, and the command that runs its programs."""
+    name = request.param
+    needs("mmdebstrap", f"qemu-{name}")
+    root = tmp_path_factory.mktemp(name) / "root"
+    packages = "--include=python3-pip,musl"
+    output("mmdebstrap", "--variant=extract", f"--arch={ARCHITECTURES[name]}", packages, "bookworm", root)
+    libraries = f"LD_LIBRARY_PATH={root}/lib/{name}-linux-gnu:{root}/usr/lib/{name}-linux-gnu"
+    loader = next((root / "lib" / f"{name}-linux-gnu").glob("ld-linux-*"))
+    yield name, root, [f"qemu-{name}", "-E", libraries, loader]
+    shutil.rmtree(root)
+
+
+def build_example(target, *flags, to):
+    zig = [UV, "run", "--quiet", "--no-project", "--with=ziglang~=0.17.1", "python", "-m", "ziglang", "cc"]
+    output(*zig, f"--target={target}", ROOT / "examples" / "send.c", *flags, "-o", to)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_manylinux_wheel_needs_no_more_than_its_tag_says(dist, name):
+    (wheel,) = dist.glob(f"*-py3-none-manylinux_2_17_{name}.whl")
+    verdict = " ".join(output(sys.executable, "-m", "auditwheel", "show", wheel).split())
+    (minor,) = re.findall(rf'consistent with the following platform tag: "manylinux_2_(\d+)_{name}"', verdict)
+    assert int(minor) <= 17
+
+
+def test_the_manylinux_wheel_installs_and_runs_on_its_machine(dist, emulated, tmp_path):
+    _, root, emulate = emulated
+    python = [*emulate, root / "usr/bin/python3"]
+    variables = {"PATH": os.environ["PATH"], "PYTHONHOME": str(root / "usr"), "PYTHONPATH": str(tmp_path / "target")}
+    pip = [root / "usr/lib/python3/dist-packages/pip", "install", "--no-compile", "--no-index", f"--find-links={dist}"]
+    output(*python, *pip, f"--target={tmp_path}/target", "p2pd-tensor", env=variables)
+
+    daemon = tmp_path / "daemon"
+    daemon.write_text(f'#!/bin/sh\nexec {emulate[0]} {tmp_path}/target/p2pd/p2pd "$@"\n')
+    daemon.chmod(0o755)
+    script = "import p2pd; group = p2pd.connect().group('self', 0, 1); data = bytes(range(256)) * 30_000; "
+    script += "sent = group.isend(data, 0); assert bytes(group.recv(0)) == data; sent.result()"
+    with contextlib.closing(Site(daemon, root)) as site:
+        output(*python, "-c", script, env=variables | {"P2PD_SOCKET": str(Node(site, "a").socket)})
+
+
+def test_the_library_of_the_musllinux_wheel_runs_on_musl(dist, emulated, nodes, tmp_path):
+    name, root, emulate = emulated
+    (wheel,) = dist.glob(f"*-py3-none-musllinux_1_1_{name}.whl")
+    library = tmp_path / "libp2pd.so.0"
+    library.write_bytes(zipfile.ZipFile(wheel).read("p2pd/libp2pd.so"))
+    build_example(f"{name}-linux-musl", "-dynamic", f"-I{ROOT}/native/include", library, to=tmp_path / "send")
+    loader = root / "lib" / f"{name}-linux-musl" / "libc.so"
+    assert_the_example_runs([emulate[0], loader, "--library-path", tmp_path, tmp_path / "send"], nodes)
+
+
+def test_the_package_has_all_that_the_c_example_needs(dist, emulated, nodes, tmp_path):
+    name, _, emulate = emulated
+    needs("pkg-config")
+    output("dpkg-deb", "--extract", *dist.glob(f"*_{ARCHITECTURES[name]}.deb"), tmp_path)
+    assert (tmp_path / "usr/share/doc/p2pd/examples/send.c").read_text() == (ROOT / "examples" / "send.c").read_text()
+
+    libraries = tmp_path / "usr/lib" / f"{name}-linux-gnu"
+    variables = {"PKG_CONFIG_SYSROOT_DIR": str(tmp_path), "PKG_CONFIG_LIBDIR": str(libraries / "pkgconfig")}
+    flags = output("pkg-config", "--cflags", "--libs", "p2pd", env=os.environ | variables).split()
+    build_example(f"{name}-linux-gnu", *flags, f"-Wl,-rpath,{libraries}", to=tmp_path / "send")
+    assert_the_example_runs([*emulate, tmp_path / "send"], nodes)
+
+
 def test_the_package_and_the_wheel_run_the_demo(service):
     for program in ("/usr/bin/p2pd", "/opt/venv/bin/p2pd"):
         assert "every byte is identical" in service.run(f"{TRAINER} {program} demo")
+    assert "libp2pd.so.0" in service.run("ldconfig --print-cache")
     assert "__start_p2pd" in service.run("bash -c '. /usr/share/bash-completion/completions/p2pd; complete -p p2pd'")
 
 

@@ -1,14 +1,13 @@
 """Finding and running the p2pd command."""
 
 import contextlib
-import functools
-import importlib.metadata
 import json
 import os
 import select
 import shutil
 import socket
 import subprocess
+from pathlib import Path
 from typing import IO, Any, cast
 
 from .._errors import DaemonError
@@ -17,21 +16,13 @@ from .._patience import Patience
 # The command needs milliseconds, or seconds for the largest group, but may first have to come from a slow disk.
 TIMEOUT = 30.0
 _POLL_MILLISECONDS = 100
+_PACKAGED = str(Path(__file__).parents[1] / "p2pd")
 REMEDY = "install the package with pip, or set P2PD_BINARY"
 
 
 def binary() -> str:
     """Prefer this package's own to PATH's, which may be another release, or lack it if no environment is active."""
-    return os.environ.get("P2PD_BINARY") or _packaged_binary() or shutil.which("p2pd") or "p2pd"
-
-
-@functools.cache
-def _packaged_binary() -> str | None:
-    for package in importlib.metadata.distributions(name="p2pd-tensor"):
-        for file in package.files or ():
-            if file.name == "p2pd" and os.access(file.locate(), os.X_OK):
-                return str(file.locate())
-    return None
+    return os.environ.get("P2PD_BINARY") or shutil.which(_PACKAGED) or shutil.which("p2pd") or "p2pd"
 
 
 def await_output(source: socket.socket | IO[bytes]) -> bool:
