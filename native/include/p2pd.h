@@ -104,8 +104,8 @@ typedef struct p2pd_info {
 /* Returns an operation's code without waiting, and fills `info` unless that is NULL. */
 p2pd_code p2pd_inspect(p2pd_client *client, p2pd_op op, p2pd_info *info);
 
-/* Copies the cause of a failure, or the answer to a question, in the manner of snprintf. Returns its whole length, or -1
- * for an unknown operation. */
+/* Copies the cause of a failure, or the answer to a question, in the manner of snprintf. Returns its whole length, or
+ * -1 for an unknown operation. */
 int64_t p2pd_text(p2pd_client *client, p2pd_op op, char *buffer, size_t capacity);
 
 /* Asks for an operation to end, and does not wait. `reason` may be NULL.
@@ -253,8 +253,8 @@ typedef struct p2pd_call {
  * this rank still takes its place in that order, and fails on the others. */
 void p2pd_collective(p2pd_client *client, p2pd_op op, p2pd_group group, const p2pd_call *call, double timeout);
 
-/* Uses up the group's next collective, which fails on the other ranks with the reason. `op` may be 0. If it is not, this
- * does nothing when that operation has a number already, and otherwise gives it this one, and ends it. */
+/* Uses up the group's next collective, which fails on the other ranks with the reason. `op` may be 0. If it is not,
+ * this does nothing when that operation has a number already, and otherwise gives it this one, and ends it. */
 void p2pd_abstain(p2pd_client *client, p2pd_op op, p2pd_group group, const char *reason);
 
 /* ---- Questions ---- */

@@ -229,7 +229,8 @@ void call_describe(const struct call *call, int32_t ranks, struct collective_fra
     }
 }
 
-/* The daemon reads a range before it writes its own result there. So the smaller may be this rank's block of the larger. */
+/* The daemon reads a range before it writes its own result there. So the smaller may be this rank's block of the
+ * larger. */
 bool call_overlap_is_free(const struct call *call)
 {
     if (call->kind == P2PD_ALL_TO_ALL) {

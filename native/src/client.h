@@ -30,9 +30,9 @@ struct p2pd_client {
 
     uint64_t last_number;
     struct table operations; /* All that have not been forgotten. */
-    struct link running;     /* In the order in which they started, but for those that only wait for a close or a leave. */
-    size_t foreign_count;    /* Of those that have a copier. */
-    int64_t inline_bytes;    /* Of those that ride inside frames. */
+    struct link running;  /* In the order in which they started, but for those that only wait for a close or a leave. */
+    size_t foreign_count; /* Of those that have a copier. */
+    int64_t inline_bytes; /* Of those that ride inside frames. */
 
     struct table groups;
     struct link group_list;

@@ -88,8 +88,8 @@ static bool place_large(p2pd_client *client, struct op *op)
         overlaps = false;
     }
 
-    /* A link may still be reading an input when its result arrives, so one that overlaps the output is not left in place.
-     * But an all-reduce's result proves that the input at that place has landed. */
+    /* A link may still be reading an input when its result arrives, so one that overlaps the output is not left in
+     * place. But an all-reduce's result proves that the input at that place has landed. */
     claim_side(memory, collective->input, call->input.size, !overlaps || call->kind == P2PD_ALL_REDUCE, &op->input);
     claim_side(memory, collective->output, call->output_size, true, &op->output);
     if (op->input.bounced) {
@@ -152,7 +152,8 @@ static void complete(p2pd_client *client, struct op *op, const char *whole)
         op->group->written = op->collective;
     }
     if (whole && op->failure.code == P2PD_OK) {
-        op_copy(client, op, &call->output, WRITE, (struct range){.length = call->output_size}, (char *)(uintptr_t)whole);
+        op_copy(client, op, &call->output, WRITE, (struct range){.length = call->output_size},
+                (char *)(uintptr_t)whole);
     }
     op_end(client, op, P2PD_OK, NULL);
 }

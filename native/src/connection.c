@@ -138,8 +138,8 @@ static void enter_closing_step(p2pd_client *client, enum closing step)
     progress_tick_by(client, clock_now() + AWAKE_TICK);
 }
 
-/* Just hanging up would give the two ends of a message different outcomes. And other ranks would wait for this one until
- * a daemon has heard that it leaves, so one that is away gets a while to come back. */
+/* Just hanging up would give the two ends of a message different outcomes. And other ranks would wait for this one
+ * until a daemon has heard that it leaves, so one that is away gets a while to come back. */
 static void advance_closing(p2pd_client *client)
 {
     struct connection *connection = &client->connection;

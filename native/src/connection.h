@@ -4,8 +4,8 @@
  *                                               ▲                         └───a dial works──▶ │
  *                                               └──────────────────welcome────────────────────┘
  *
- * Any state leads to ENDED: by closing, by a refusal, or when patience runs out. Operations can be started from GREETING
- * on. They are posted to a daemon only while ATTACHED, and posted again to the next. */
+ * Any state leads to ENDED: by closing, by a refusal, or when patience runs out. Operations can be started from
+ * GREETING on. They are posted to a daemon only while ATTACHED, and posted again to the next. */
 #ifndef P2PD_CONNECTION_H
 #define P2PD_CONNECTION_H
 
@@ -15,15 +15,16 @@
 
 enum connection_state { UNUSED, GREETING, ATTACHED, AWAY, RETURNING, ENDED };
 
-/* Closing cancels the operations, waits for the daemon to confirm that the groups are left, and then for it to hang up. */
+/* Closing cancels the operations, waits for the daemon to confirm that the groups are left, and then for it to hang up.
+ */
 enum closing { OPEN, CANCELLING, LEAVING, HANGING_UP };
 
 /* Times to wait until are by progress_awake. */
 struct connection {
     enum connection_state state;
     char *path, *node;
-    double grace;       /* For how long to wait for a daemon that has died. */
-    double welcome_by;  /* While GREETING or RETURNING. */
+    double grace;          /* For how long to wait for a daemon that has died. */
+    double welcome_by;     /* While GREETING or RETURNING. */
     struct writer parting; /* The last frame of a daemon that will restart. */
 
     char *outage; /* What happened to the last daemon, while there is no next. */

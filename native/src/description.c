@@ -104,8 +104,8 @@ static char *show(const struct item *item)
     char shape[MAX_SHOWN] = "";
     size_t used = 0;
     for (size_t i = 0; i < item->shape.count && used < sizeof shape; i++) {
-        used += (size_t)snprintf(shape + used, sizeof shape - used, "%s%" PRId64, i ? ", " : "",
-                                 sizes_at(item->shape, i));
+        used +=
+            (size_t)snprintf(shape + used, sizeof shape - used, "%s%" PRId64, i ? ", " : "", sizes_at(item->shape, i));
     }
     return text_format("%.*s [%s] (%" PRId64 " bytes)", shown(item->dtype), item->dtype.data, shape, item->size);
 }

@@ -3,9 +3,9 @@
  * The one whose turn it is, is the leader. It alone reads, acts on frames, copies to and from tensors without the lock,
  * and closes the socket. So no copy outlives its operation.
  *
- * A caller that waits leads if nobody does, so that a small message switches no thread. Other callers follow: they sleep
- * until something has ended, or the lead is free. The progress thread leads whenever a frame comes and no caller does.
- * It also keeps the time, and writes what the socket would not take at once. */
+ * A caller that waits leads if nobody does, so that a small message switches no thread. Other callers follow: they
+ * sleep until something has ended, or the lead is free. The progress thread leads whenever a frame comes and no caller
+ * does. It also keeps the time, and writes what the socket would not take at once. */
 #ifndef P2PD_PROGRESS_H
 #define P2PD_PROGRESS_H
 
@@ -20,8 +20,8 @@ struct progress {
     pthread_t thread;
     bool has_thread; /* A forked child has none. */
 
-    /* The progress thread sleeps in `poller`, on the socket and on `timer`. A caller that leads sleeps on the socket and
-     * on `bell`. */
+    /* The progress thread sleeps in `poller`, on the socket and on `timer`. A caller that leads sleeps on the socket
+     * and on `bell`. */
     int poller, timer, bell;
     uint32_t interest; /* What the poller watches the socket for, or 0 if it does not have it. */
     double alarm;      /* When the timer goes off. */

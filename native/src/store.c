@@ -110,7 +110,8 @@ static void pump(p2pd_client *client, struct op *op)
     }
 }
 
-/* Moves the runs of a box that lie in a slice to the front of its slot, and returns the range of the box that they are. */
+/* Moves the runs of a box that lie in a slice to the front of its slot, and returns the range of the box that they are.
+ */
 static struct range cut_box(struct span *span, struct range slice, char *slot)
 {
     const struct layout *box = &span->box;
@@ -226,7 +227,8 @@ static bool take_span(struct span *span, const p2pd_span *given, enum direction 
     return possible || fail(failure, P2PD_INVALID, "a span's offset is impossible");
 }
 
-static void prepare(struct start *start, uint64_t handle, enum direction direction, const p2pd_span *spans, size_t count)
+static void prepare(struct start *start, uint64_t handle, enum direction direction, const p2pd_span *spans,
+                    size_t count)
 {
     if (count > 0 && !spans) {
         fail(&start->failure, P2PD_INVALID, "the spans are NULL");
@@ -235,7 +237,8 @@ static void prepare(struct start *start, uint64_t handle, enum direction directi
     struct copy *copy = calloc(1, sizeof *copy);
     start->state = copy;
     if (copy) {
-        *copy = (struct copy){.handle = handle, .direction = direction, .spans = calloc(count + 1, sizeof(struct span))};
+        *copy =
+            (struct copy){.handle = handle, .direction = direction, .spans = calloc(count + 1, sizeof(struct span))};
     }
     if (!copy || !copy->spans) {
         fail_for_memory(&start->failure);
