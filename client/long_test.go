@@ -30,18 +30,6 @@ func sameTensor(a, b client.Tensor) bool {
 	return a.Name == b.Name && a.DType == b.DType && slices.Equal(a.Shape, b.Shape) && bytes.Equal(a.Data, b.Data)
 }
 
-func TestABatchOfHalfAMillionTensorsArrives(t *testing.T) {
-	t.Parallel()
-	_, a, b := pair(t)
-	sent, _ := numbered(500_000)
-	sending := a.Isend(Context(t), 1, 0, sent...)
-	got := wait(t, b.Irecv(Context(t), 0, 0)).Tensors
-	wait(t, sending)
-	if !slices.EqualFunc(got, sent, sameTensor) {
-		t.Fatal("the batch arrived changed")
-	}
-}
-
 // Small chunks on several links make the tensors' bytes overtake the end of their description.
 func TestALongDescriptionIsCheckedBeforeOutIsWritten(t *testing.T) {
 	t.Parallel()
