@@ -20,6 +20,12 @@ type collective struct {
 	number uint64 // in its group
 	final  []byte // if set, where out.Data is copied at the end
 	work   *workArea
+
+	// record.go keeps these.
+	history     proto.History
+	inPlace     bool
+	finalRanges proto.Ranges
+	marks       bounced
 }
 
 func (g *Group) start(ctx context.Context, c collective) *Future {
@@ -81,11 +87,15 @@ func (d *Daemon) placeCollective(op *operation, f proto.Collective) proto.Collec
 	// A link may still be reading an input when its result arrives, so one that overlaps the output is staged.
 	// But an all-reduce's result proves that the input at that place has landed.
 	overlaps := c.untangle(&f, op.group.rank)
-	f.Work, f.In = c.work.area(), staged
+	f.Work, f.In, f.History = c.work.area(), staged, c.history
 	if !overlaps || c.kind == schedule.AllReduce {
 		f.In = d.placeInput(op, join([]Tensor{c.in}), maxBouncedCollective)
 	}
-	f.Out = d.placeOutput(op, join([]Tensor{c.out}), maxBouncedCollective)
+	if overlaps && c.kind.Reduces() {
+		d.placeInPlace(op, &f)
+	} else {
+		f.Out = d.placeOutput(op, join([]Tensor{c.out}), maxBouncedCollective)
+	}
 	return f
 }
 
@@ -117,9 +127,8 @@ func (c *collective) untangle(f *proto.Collective, rank int) bool {
 
 // collectiveSucceeded brings the output to where the caller wants it.
 func (d *Daemon) collectiveSucceeded(op *operation) {
-	c, record := op.collective, &op.group.record
+	c := op.collective
 	op.out.drain()
 	copy(c.final, c.out.Data)
-	record.Written = max(record.Written, c.number)
 	d.finish(op, nil)
 }

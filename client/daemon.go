@@ -96,13 +96,16 @@ func (d *Daemon) Close() error {
 	defer frozen.Stop()
 	d.mu.Lock()
 	d.cause = cmp.Or[error](d.cause, &failure{ErrDaemon, "the connection was closed"})
-	var leaves []frame
-	for _, g := range d.groups {
-		leaves = append(leaves, proto.Leave{Group: g.id})
-	}
 	d.mu.Unlock()
 	d.settle("the connection was closed", func(*operation) bool { return true })
-	d.write(leaves...)
+
+	groups := d.openGroups()
+	for _, g := range groups {
+		d.write(proto.Leave{Group: g.id})
+	}
+	for _, g := range groups {
+		g.awaitConfirmation(context.Background())
+	}
 	_ = d.socket.Load().CloseWrite() // it fails only if the connection has ended
 	<-d.ended
 	return nil

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync/atomic"
+	"time"
 
 	"p2pd/internal/awake"
 	"p2pd/internal/proto"
@@ -14,7 +16,11 @@ import (
 // AnySource, as the source of a receive, matches every rank.
 const AnySource = proto.AnySource
 
-const nonceSize = 16
+const (
+	nonceSize = 16
+	// leaveTimeout is a little more than a daemon lets a rank linger.
+	leaveTimeout = 4 * time.Second
+)
 
 // Group is one rank's place in a group.
 type Group struct {
@@ -31,6 +37,11 @@ type Group struct {
 	record            proto.GroupRecord
 	matched, doubtful map[int]uint64
 	gone              map[int]proto.Departure
+	kept              []proto.Collective // in order
+	abandoned         uint64             // a collective that a crash had interrupted, and that has then failed
+
+	keeps     atomic.Bool   // kept is not empty
+	confirmed chan struct{} // closed when a daemon has confirmed its leaving
 }
 
 // GroupOption changes how [Daemon.Group] works.
@@ -72,7 +83,7 @@ func (d *Daemon) joined(op *operation, roster proto.Roster) {
 	op.joined = &Group{
 		daemon: d, id: f.Op, name: f.Name, rank: f.Rank, nodes: roster.Nodes,
 		record: proto.GroupRecord{Name: f.Name, Token: f.Token, Rank: f.Rank, Nonce: f.Nonce, Roster: roster},
-		sent:   map[int]uint64{}, matched: map[int]uint64{}, gone: map[int]proto.Departure{},
+		sent:   map[int]uint64{}, matched: map[int]uint64{}, gone: map[int]proto.Departure{}, confirmed: make(chan struct{}),
 	}
 	d.mu.Lock()
 	d.groups[f.Op] = op.joined
@@ -93,6 +104,7 @@ func (g *Group) Size() int { return len(g.nodes) }
 func (g *Group) Nodes() []string { return slices.Clone(g.nodes) }
 
 // Close gives the rank up, and waits for its operations to be cancelled. It may be repeated.
+// It also waits, for up to 4 seconds, until every rank has the result of this one's last small collective.
 func (g *Group) Close() error {
 	d := g.daemon
 	frozen := awake.AfterFunc(confirmTimeout, d.giveUp)
@@ -104,7 +116,22 @@ func (g *Group) Close() error {
 	d.writeLocked(nil, proto.Leave{Group: g.id})
 	d.writing.Unlock()
 	d.settle("the group was closed", own) // those that were started meanwhile
+	frozen.Stop()
+
+	if g.keeps.Load() {
+		ctx, cancel := awake.WithTimeout(context.Background(), leaveTimeout)
+		defer cancel()
+		g.awaitConfirmation(ctx)
+	}
 	return nil
+}
+
+func (g *Group) awaitConfirmation(ctx context.Context) {
+	select {
+	case <-g.confirmed:
+	case <-g.daemon.ended:
+	case <-ctx.Done():
+	}
 }
 
 func (g *Group) describe(verb string, peer int, tag int64) func() string {

@@ -150,6 +150,7 @@ func (d *Daemon) done(op *operation, f proto.Done) {
 	case f.Code != proto.OK:
 		d.finish(op, errorFor(f.Code, f.Text))
 	case op.collective != nil:
+		op.group.noteWritten(op.collective.number)
 		d.collectiveSucceeded(op)
 	default:
 		op.result = f.Text
@@ -167,6 +168,10 @@ func (d *Daemon) finish(op *operation, err error) {
 	}
 	unpin(op.shared)
 	d.unplace(op)
+	if op.collective != nil {
+		d.freeMarks(op.collective)
+		op.group.noteEnd(op.collective, err)
+	}
 
 	d.mu.Lock()
 	defer d.mu.Unlock()

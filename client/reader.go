@@ -119,6 +119,9 @@ func (d *Daemon) dispatchTo(op *operation, kind proto.Kind, r wire.Reader) error
 	case proto.KindStage:
 		d.stage.Parse(&r)
 		d.copyStaged(op, d.stage)
+		if op.collective != nil {
+			op.collective.noteDrained(d.stage.Copies)
+		}
 	case proto.KindArrived:
 		d.arrived(op)
 	case proto.KindPull:
@@ -126,8 +129,7 @@ func (d *Daemon) dispatchTo(op *operation, kind proto.Kind, r wire.Reader) error
 	case proto.KindResult:
 		var f proto.Result
 		f.Parse(&r)
-		copy(op.collective.out.Data, f.Data)
-		d.collectiveSucceeded(op)
+		d.gotResult(op, f)
 	default:
 		return fmt.Errorf("unknown frame %d", kind)
 	}

@@ -1,7 +1,7 @@
 package client
 
 // When the daemon restarts, or dies, the reader connects again, presents each group's record, and posts
-// again what has not ended. Meanwhile operations can be started, and end at once if they are cancelled.
+// again what has not ended or is kept. Meanwhile operations can be started, and end at once if they are cancelled.
 
 import (
 	"cmp"
@@ -86,18 +86,16 @@ func (d *Daemon) takeStock(lost string) {
 	defer d.writing.Unlock()
 	d.socket.Load().Close()
 	for _, g := range d.openGroups() {
-		g.record.Ended = g.collectives
+		g.record.Ended = g.lastForgotten()
 		if !d.leftAtRest(g) || slices.Contains(d.parting.Doubtful, int64(g.id)) {
 			g.doubtful = maps.Clone(g.sent)
 		}
 	}
 
 	for _, op := range d.pending() {
-		begun := d.mayHaveBegun(op)
 		if op.collective != nil {
-			op.group.noteInterrupted(op.collective.number, begun)
-		}
-		if begun {
+			d.takeStockOfCollective(op)
+		} else if mayHaveBegun(op) {
 			d.finish(op, &failure{ErrDaemon, lost + " while this was under way"})
 		}
 		op.posted = false
@@ -110,25 +108,23 @@ func (d *Daemon) leftAtRest(g *Group) bool {
 }
 
 // mayHaveBegun reports whether the last daemon may have done some of an operation, which the next cannot do again.
-func (d *Daemon) mayHaveBegun(op *operation) bool {
+func mayHaveBegun(op *operation) bool {
 	switch op.request.(type) {
 	case proto.Send, proto.Join, proto.Store, proto.Move:
 		return false
 	case proto.Recv:
 		// A match that this client has not heard of does no harm. The message is offered again, or its sender is cut off.
 		return op.receive.matched
-	case proto.Collective:
-		return op.posted && op.collective.work != nil && !d.leftAtRest(op.group)
 	default:
 		return true
 	}
 }
 
-// noteInterrupted records a collective that the last daemon did not end.
-func (g *Group) noteInterrupted(number uint64, begun bool) {
-	g.record.Ended = min(g.record.Ended, number-1)
-	if begun {
-		g.record.Written = max(g.record.Written, number)
+func (d *Daemon) takeStockOfCollective(op *operation) {
+	g, c := op.group, op.collective
+	g.record.Ended = min(g.record.Ended, c.number-1)
+	if op.posted && c.work != nil && !d.leftAtRest(g) {
+		c.noteInterrupted()
 	}
 }
 
@@ -165,17 +161,18 @@ func (d *Daemon) takeUp(c *connection) error {
 	d.endGivenUp("the daemon has restarted")
 	d.remap()
 
-	closing := d.ending() != nil
+	if d.hasNothingToTell() {
+		return errors.New("the connection was closed")
+	}
 	told := map[*Group]uint64{} // for each group that goes on, the last collective of which the daemon knows
 	for _, g := range d.openGroups() {
-		g.left = g.left || closing // which spares the other ranks the wait for it
 		d.writeLocked(nil, proto.Resume{Group: g.id, GroupRecord: g.currentRecord()})
-		if !g.left {
+		if g.left || d.ending() != nil {
+			g.postEnded(g.record.Ended, g.collectives+1)
+			d.writeLocked(nil, proto.Leave{Group: g.id})
+		} else {
 			told[g] = g.record.Ended
 		}
-	}
-	if closing {
-		return errors.New("the connection was closed")
 	}
 	d.postAgain(told)
 	return nil
@@ -191,34 +188,27 @@ func (d *Daemon) remap() {
 	d.forgetShared()
 }
 
-// postAgain posts what is pending, in its first order, and abstains from each collective that has ended in between.
+// postAgain posts what is pending, in its first order, with the collectives that have ended in between.
 // Each payload is placed anew, since this daemon may allow fewer regions than the last.
 func (d *Daemon) postAgain(told map[*Group]uint64) {
 	for _, op := range d.pending() {
 		last, goesOn := told[op.group]
 		if goesOn && op.collective != nil {
-			op.group.abstainBetween(last, op.collective.number)
+			op.group.postEnded(last, op.collective.number)
 			told[op.group] = op.collective.number
 		}
 		d.unplace(op)
 		d.post(op)
 	}
 	for g, last := range told {
-		g.abstainBetween(last, g.collectives+1)
-	}
-}
-
-// abstainBetween needs Daemon.writing.
-func (g *Group) abstainBetween(after, before uint64) {
-	for number := after + 1; number < before; number++ {
-		g.daemon.writeLocked(nil, proto.Abstain{Group: g.id, Seq: number, Reason: "it was given up while its daemon restarted"})
+		g.postEnded(last, g.collectives+1)
 	}
 }
 
 // currentRecord needs Daemon.writing.
 func (g *Group) currentRecord() proto.GroupRecord {
 	record := g.record
-	record.Left = g.left
+	record.Written = max(record.Written, g.abandoned)
 	record.Gone = slices.Collect(maps.Values(g.gone))
 	for rank := range g.nodes {
 		peer := proto.PeerRecord{Rank: rank, Matched: g.matched[rank], Doubtful: g.doubtful[rank]}
@@ -233,9 +223,12 @@ func (d *Daemon) noteGone(f proto.Gone) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	g := d.groups[f.Group]
-	if f.Rank == proto.OwnRank {
+	switch {
+	case g == nil:
+	case f.Rank == proto.OwnRank:
 		delete(d.groups, f.Group)
-	} else if g != nil {
+		close(g.confirmed)
+	default:
 		g.gone[f.Rank] = f.Departure
 	}
 }

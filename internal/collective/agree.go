@@ -27,6 +27,14 @@ const (
 func (r *run) join(c *call, made proto.Call) {
 	g := r.group
 	r.arrived++
+	r.begun = r.begun || c.history != proto.Fresh
+	// Other nodes may lack the pieces that are final here, and their input is gone.
+	cannotRepeat := len(c.final) > 0 && len(g.Names) > 1
+	if cannotRepeat || r.begun && r.failure != nil {
+		g.fail(g.interrupted(g.node))
+		c.finish(*g.fault)
+		return
+	}
 	if r.failure != nil {
 		c.finish(r.failure.forLateRank())
 		r.tidy()
@@ -81,7 +89,7 @@ func (g *group) advance() {
 		case r.failure != nil:
 			g.announced++
 			r.tidy()
-		case g.frozen || r.arrived < len(g.local()) || g.live >= maxLive || r.lacksInput():
+		case g.frozen || r.arrived < len(g.local()) || g.live >= maxLive || r.lacksInput() || g.keepsTooMuch():
 			return
 		case r.wouldCrowd():
 			g.tickSoon()
@@ -106,6 +114,7 @@ func (r *run) vote() {
 	g := r.group
 	r.live = true
 	g.live++
+	g.updateStable()
 	if r.kind().Reduces() {
 		// The calls here are the same as the first, and have been checked.
 		r.kernel, _ = reduce.For(r.first.DType, reduce.Op(r.first.Reduction))
@@ -116,7 +125,7 @@ func (r *run) vote() {
 }
 
 func (g *group) heardVote(edge int, m message, from flow.Message) error {
-	g.noteSettled(edge, m.settled)
+	g.heardComplete(edge, m.complete)
 	r := g.run(m.seq)
 	switch {
 	case r == nil:
@@ -178,7 +187,8 @@ func (r *run) voteUp() {
 func (r *run) tellVote(edge int) {
 	g := r.group
 	node := g.neighbors[edge]
-	m := message{kind: kindVote, seq: r.seq, vote: r.said[edge], settled: g.settled}
+	m := message{kind: kindVote, seq: r.seq, vote: r.said[edge]}
+	m.complete, _ = g.toward(edge)
 	switch {
 	case g.lost[node]:
 	case m.carried || g.tree:
@@ -242,7 +252,7 @@ func (r *run) verdict() vote {
 func (g *group) heardFail(edge int, m message) {
 	r := g.run(m.seq)
 	switch {
-	case r == nil && g.fault == nil && m.seq <= g.agreed: // it has succeeded here
+	case r == nil && g.fault == nil && g.mayHaveSucceeded(m.seq):
 		g.fail(m.failure)
 	case r != nil && !r.failed.has(edge):
 		r.failed.add(edge)
@@ -252,7 +262,7 @@ func (g *group) heardFail(edge int, m message) {
 
 func (r *run) fail(f failure) {
 	g := r.group
-	if r.agreed {
+	if r.agreed || r.begun {
 		g.fail(f)
 		return
 	}

@@ -42,16 +42,20 @@ func (t *task) allocate() bool {
 }
 
 // resultHome says where the result is best made: where the first rank that needs it can have it. That is directly in its
-// output, or else in its work area. A result never overwrites an input directly, since the daemon's end could tear the write.
+// output, or else in its work area. A marked output comes first, and never gets it directly: see final.go.
 func (t *task) resultHome() (home *call, direct []byte) {
 	e := t.execution
+	marked := slices.IndexFunc(t.step.Out, func(out schedule.End) bool { return out.Local && e.calls[out.Index].isMarked() })
+	if marked >= 0 {
+		return e.calls[t.step.Out[marked].Index], nil
+	}
 	first := slices.IndexFunc(t.step.Out, func(out schedule.End) bool { return out.Local })
 	if first < 0 {
 		return e.scratch, nil
 	}
 	out := t.step.Out[first]
 	c := e.calls[out.Index]
-	if c.out.Staged || c.mayOverwriteInput() {
+	if c.out.Staged {
 		return c, nil
 	}
 	return e.scratch, c.out.Memory[out.Offset:][:t.step.Size]

@@ -37,6 +37,10 @@ type call struct {
 	inSize, outSize int64
 	work            *region.Pool
 
+	history proto.History
+	final   proto.Ranges
+	marks   region.Buffer
+
 	copies flow.Copies[*task]
 }
 
@@ -51,6 +55,7 @@ func (r *Rank) Submit(f proto.Collective) error {
 
 	c.in.Hold()
 	c.out.Hold()
+	c.marks.Hold()
 	c.copies.Client, c.copies.Op = r.session.client, c.id
 	r.calls[c.id] = c
 	r.session.add(c)
@@ -59,12 +64,18 @@ func (r *Rank) Submit(f proto.Collective) error {
 
 	r.skip(f.Seq-1, "was interrupted")
 	g.called[r.number]++
-	run := g.run(f.Seq)
-	if run == nil {
-		c.finish(*g.fault)
-		return nil
+	if f.History == proto.Completed {
+		r.kept = f.Seq
 	}
-	run.join(c, f.Call)
+	run := g.run(f.Seq)
+	switch {
+	case run != nil:
+		run.join(c, f.Call)
+	case g.fault != nil:
+		c.finish(*g.fault)
+	default: // It has been found stable since this rank resumed.
+		c.finish(g.missed(g.node))
+	}
 	return nil
 }
 
@@ -103,7 +114,7 @@ func (r *Rank) check(f proto.Collective) (*call, error) {
 	if err := validate(f, ranks); err != nil {
 		return nil, err
 	}
-	c := &call{id: f.Op, rank: r, kind: kind, sends: f.Sends, receives: f.Receives}
+	c := &call{id: f.Op, rank: r, kind: kind, sends: f.Sends, receives: f.Receives, history: f.History}
 	c.inSize, c.outSize = specFor(f.Call, c).Buffers(r.number, ranks)
 	c.inline = max(c.inSize, c.outSize) <= proto.MaxInline
 	if c.inline {
@@ -121,7 +132,7 @@ func (r *Rank) check(f proto.Collective) (*call, error) {
 	var inErr, outErr error
 	c.in, inErr = s.regions.Locate(f.In, c.inSize, c.work)
 	c.out, outErr = s.regions.Locate(f.Out, c.outSize, c.work)
-	return c, cmp.Or(inErr, outErr)
+	return c, cmp.Or(inErr, outErr, c.checkRecords(f))
 }
 
 func validate(f proto.Collective, ranks int) error {
@@ -134,6 +145,8 @@ func validate(f proto.Collective, ranks int) error {
 	switch {
 	case !kind.Valid() || f.Element <= 0 || len(f.DType) > maxDType:
 		return errors.New("its kind or its dtype is impossible")
+	case f.History > proto.Completed:
+		return fmt.Errorf("%d is not a history", f.History)
 	case f.Root < 0 || f.Root >= ranks:
 		return fmt.Errorf("the group has no rank %d", f.Root)
 	case f.Blocks != nil && (!kind.Blocked() || len(f.Blocks) != ranks), len(f.Sends) != pairs, len(f.Receives) != pairs:
@@ -167,15 +180,6 @@ func (c *call) inlineBytes() int {
 	return 0
 }
 
-// mayOverwriteInput reports whether the output, which the daemon can reach, may be where the input of a reduction is.
-// Where a staged input is, only the client knows.
-func (c *call) mayOverwriteInput() bool {
-	if c.inline || !c.kind.Reduces() || c.inSize == 0 || c.outSize == 0 {
-		return false
-	}
-	return c.in.Staged || &c.in.Memory[0] == &c.out.Memory[0]
-}
-
 // tell returns the client, and sees to it that what is queued for it is written.
 func (c *call) tell() Client {
 	client := c.rank.session.client
@@ -196,16 +200,19 @@ func (c *call) finish(f failure) {
 	if c.run != nil && c.traced.Flags&trace.Met == 0 {
 		c.traced.Blame(c.run.laggard())
 	}
+	carried := c.run != nil && c.run.carried
 	c.run = nil
 	c.in.Release()
 	c.out.Release()
+	c.marks.Release()
 	delete(c.rank.calls, c.id)
 	c.rank.session.remove(c)
 
 	c.traced.End(f.code)
 	if f.code == proto.OK && c.inline {
-		c.tell().Result(proto.Result{Op: c.id, Data: c.out.Memory})
+		c.tell().Result(proto.Result{Op: c.id, Data: c.out.Memory, Keep: carried, Stable: c.rank.group.stable})
 	} else {
 		c.tell().Done(proto.Done{Op: c.id, Code: f.code, Text: f.reason})
 	}
+	c.rank.answered = c.rank.session.client.Queued()
 }

@@ -28,7 +28,9 @@ func (r *run) unpack(verdict vote) {
 		r.fail(failure{proto.Aborted, err.Error()})
 		return
 	}
+	r.carried = true
 	r.keepVotes()
+	r.group.updateStable()
 	r.succeed()
 }
 

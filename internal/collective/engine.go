@@ -10,6 +10,7 @@
 //	task.go      each waits for its inputs, is reduced, and is sent and drained
 //	complete.go  it ends when every node's results are in its clients' memory
 //
+// What must outlive a daemon is in stable.go and keep.go for small collectives, and in final.go for large ones.
 // Votes travel along the edges of topology.go, and chunks in the flows of exchange.go.
 //
 // All state belongs to a group, and is guarded by that group's lock, which every exported method takes.
@@ -88,7 +89,7 @@ func (e *Engine) handle(from flow.Message) error {
 
 	g.owner.Lock()
 	defer g.owner.Unlock()
-	if g.lost[node] || g.open == 0 {
+	if g.lost[node] || len(g.ranks) == 0 {
 		return nil // a node that was lost says again what matters once it has rejoined
 	}
 	return g.heard(node, m, from)
@@ -122,6 +123,8 @@ func (g *group) heard(node int, m message, from flow.Message) error {
 		g.stop(m.seq, m.failure)
 	case kindRollCall:
 		g.heardRollCall(node, m.counts)
+	case kindProgress:
+		g.heardProgress(edge, m)
 	case kindAbsent:
 		return g.heardAbsent(edge, m)
 	}

@@ -27,8 +27,9 @@ type world struct {
 	busy    []any
 	nodes   map[string]*node
 	clients []*client
-	inPlace bool // an all-reduce's output is its input, so its result acknowledges a chunk as a receipt does
-	quick   bool // all is over before any timer is due
+	inPlace bool     // an all-reduce's output is its input, so its result acknowledges a chunk as a receipt does
+	quick   bool     // all is over before any timer is due
+	timers  []func() // those that are not due for that reason
 
 	cut map[[2]string]bool // from which node to which no message gets
 }
@@ -142,17 +143,20 @@ func (n *node) InFlight(string) int64    { return n.world.random.Int64N(2) << 20
 func (w *world) Go(work func()) { w.later(nil, work) }
 
 func (w *world) After(_ time.Duration, f func()) {
-	if !w.quick {
+	if w.quick {
+		w.timers = append(w.timers, f)
+	} else {
 		w.later(nil, f)
 	}
 }
 
 type client struct {
-	world   *world
-	rank    *Rank
-	regions *region.Table
-	work    []byte
-	ops     []*op
+	world     *world
+	rank      *Rank
+	regions   *region.Table
+	work      []byte
+	ops       []*op
+	unwritten uint64 // 1 while its socket is full
 }
 
 type op struct {
@@ -197,7 +201,9 @@ func newRegions(w *world, work []byte) *region.Table {
 // ask and the replies travel in lanes of their own, as on a socket.
 func (c *client) ask(request func()) { c.world.later(c.rank, request) }
 
-func (*client) Flush() {}
+func (*client) Flush()            {}
+func (c *client) Queued() uint64  { return 1 }
+func (c *client) Written() uint64 { return 1 - c.unwritten }
 
 func (c *client) Stage(id uint64, ticket int64, f proto.Copy) flow.Writer {
 	c.world.later(c, func() {

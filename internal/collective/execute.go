@@ -31,6 +31,7 @@ type execution struct {
 	begun   int             // how many of them
 	scratch *call           // whose work area holds what belongs to no rank; nil if none has one
 	cramped bool            // some rank here has a small work area
+	resumes bool            // some has pieces that are final already
 	moved   int64
 
 	tasks      map[*task]bool
@@ -45,7 +46,9 @@ func (r *run) execute() {
 	g := r.group
 	e := &execution{run: r, plan: schedule.Bulk(r.spec(), g.Placement, g.node), tasks: map[*task]bool{}}
 	for _, rank := range slices.Backward(g.local()) {
-		if c := r.calls[rank]; c.work != nil {
+		c := r.calls[rank]
+		e.resumes = e.resumes || len(c.final) > 0
+		if c.work != nil {
 			e.scratch = c
 			e.cramped = e.cramped || len(c.work.Memory) < proto.WorkSize
 		}
@@ -103,6 +106,9 @@ func (e *execution) begin() {
 		case e.begun == len(e.steps):
 			e.steps, e.begun = e.plan.Level(e.steps[:0], e.level), 0
 			e.level++
+			if e.resumes {
+				e.steps = e.omitFinal(e.steps)
+			}
 		case e.start(e.steps[e.begun]):
 			e.begun++
 		default:

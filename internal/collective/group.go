@@ -5,7 +5,6 @@ import (
 	"maps"
 	"slices"
 
-	"p2pd/internal/fifo"
 	"p2pd/internal/flow"
 	"p2pd/internal/proto"
 	"p2pd/internal/schedule"
@@ -23,7 +22,7 @@ type group struct {
 
 	// owner guards what follows, and the group's ranks, runs and calls.
 	owner  *flow.Owner
-	open   int            // local ranks
+	ranks  []*Rank        // those here
 	called map[int]uint64 // by rank: exact for those here, and from roll calls for the rest
 
 	runs      map[uint64]*run
@@ -46,10 +45,11 @@ type group struct {
 	frozen       bool
 	lost         map[int]bool   // nodes
 	resumed      map[int]uint64 // until the ranks here are all back: how many collectives each had ended
-	kept         fifo.Queue[keptVotes]
-	keptBytes    int
-	settledAt    []uint64 // by edge: what the neighbour last said that it had settled
-	unrepeatable uint64   // the last run that was agreed, and whose votes are not kept
+	unrepeatable uint64         // the last run that was agreed, and was not carried
+
+	stability
+	kept      []keptVotes // in order
+	keptBytes int
 
 	fault     *failure // why no more collectives can start
 	stoppedAt uint64   // if not 0, none can be agreed from this one on
@@ -63,6 +63,11 @@ type Rank struct {
 	number  int
 	stream  *trace.Stream
 	calls   map[uint64]*call // by operation
+
+	// These are positions in what has been queued for the client: the end of the last outcome, and see stability.
+	answered, checkpoint uint64
+	kept                 uint64 // the last collective whose input the client keeps
+	released             func() // set while it lingers
 }
 
 // Open gives a session the rank that the stream names. nodes holds each rank's node.
@@ -87,20 +92,21 @@ func (e *Engine) groupFor(stream *trace.Stream, nodes []string) *group {
 	}
 	g.node = g.NodeOf[stream.Rank]
 	g.topology = newTopology(g.node, len(g.Names))
-	g.settledAt = make([]uint64, len(g.neighbors))
+	g.sides = make([]side, len(g.neighbors))
 	e.groups.Store(g.epoch, g)
 	return g
 }
 
 // open needs the group's lock.
 func (s *Session) open(g *group, stream *trace.Stream) *Rank {
-	g.open++
 	stream.SetLaggard(func(seq uint64) int {
 		g.owner.Lock()
 		defer g.owner.Unlock()
 		return g.runs[seq].laggard()
 	})
-	return &Rank{session: s, group: g, number: stream.Rank, stream: stream, calls: map[uint64]*call{}}
+	r := &Rank{session: s, group: g, number: stream.Rank, stream: stream, calls: map[uint64]*call{}}
+	g.ranks = append(g.ranks, r)
+	return r
 }
 
 // Owner returns the lock of the rank's group, so that a burst of requests can cork it.
@@ -128,8 +134,9 @@ func (r *Rank) Close(reason, farewell string) {
 		g.stop(g.announced+1, others)
 	}
 
-	g.open--
-	if g.open == 0 {
+	r.release()
+	g.ranks = slices.DeleteFunc(g.ranks, func(other *Rank) bool { return other == r })
+	if len(g.ranks) == 0 {
 		g.collapse(own)
 		g.engine.groups.Delete(g.epoch)
 	}
@@ -176,6 +183,7 @@ func (g *group) stop(from uint64, f failure) {
 	from = min(from, g.announced+1)
 	if g.fault == nil {
 		g.fault = &f
+		g.releaseRanks()
 	}
 	isNews := !g.broken && (g.stoppedAt == 0 || from < g.stoppedAt)
 	if isNews {
@@ -231,6 +239,7 @@ func (g *group) collapse(f failure) {
 	default:
 		g.fault = &failure{proto.Aborted, "an earlier collective failed midway, so the group must be joined again: " + f.reason}
 	}
+	g.releaseRanks()
 	for _, r := range g.sortedRuns() {
 		r.end(f)
 		r.forget()

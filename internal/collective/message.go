@@ -20,6 +20,7 @@ const (
 	kindStop                     // no collective from this one on can be agreed
 	kindCounts                   // in a tree: the sizes of an all-to-all that does not balance
 	kindAbsent                   // in a tree: these ranks on my side of this edge have not called it
+	kindProgress                 // all up to this one are stable; it asks or answers how far they are complete
 )
 
 type failure struct {
@@ -43,8 +44,8 @@ type message struct {
 	epoch, seq uint64
 
 	vote
-	// settled is the number up to which the speaker has ended all collectives.
-	settled uint64
+	// complete and wanted are for the speaker's side of the edge. See stable.go.
+	complete, wanted uint64
 
 	absent absence
 	failure
@@ -55,7 +56,9 @@ func (m message) Append(w wire.Writer) wire.Writer {
 	switch m.kind {
 	case kindVote:
 		w = m.call.Write(w).U64(m.balance).Sizes(m.counts)
-		return w.Bool(m.carried).Bytes(m.payload).Int(m.latest).U64(m.settled)
+		return w.Bool(m.carried).Bytes(m.payload).Int(m.latest).U64(m.complete)
+	case kindProgress:
+		return w.U64(m.complete).U64(m.wanted)
 	case kindRollCall, kindCounts:
 		return w.Sizes(m.counts)
 	case kindAbsent:
@@ -73,7 +76,9 @@ func parseMessage(encoded []byte) (message, error) {
 	switch m.kind {
 	case kindVote:
 		m.call, m.balance, m.counts = proto.ReadCall(&r), r.U64(), r.Sizes()
-		m.carried, m.payload, m.latest, m.settled = r.Bool(), r.Bytes(), r.Int(), r.U64()
+		m.carried, m.payload, m.latest, m.complete = r.Bool(), r.Bytes(), r.Int(), r.U64()
+	case kindProgress:
+		m.complete, m.wanted = r.U64(), r.U64()
 	case kindRollCall, kindCounts:
 		m.counts = r.Sizes()
 	case kindAbsent:

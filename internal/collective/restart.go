@@ -4,25 +4,19 @@ package collective
 // and nothing later can be agreed. When it is back, it and each neighbour forget what the other said of unfinished
 // collectives, and repeat what they said themselves. Nobody thaws before all have done so.
 //
-// A node keeps its votes for a small collective until its neighbours have settled that. So one whose daemon died
-// just before the end can still finish.
+// Clients post again the small collectives that are not stable, so those are run again as if they had not ended.
 
 import (
 	"fmt"
 	"math"
-	"slices"
 
 	"p2pd/internal/proto"
 	"p2pd/internal/trace"
 	"p2pd/rendezvous"
 )
 
-const (
-	// maxSpread bounds how many more collectives one rank may have ended than another of its node. Only failures let it.
-	maxSpread = 1 << 16
-	// maxKeptBytes bounds the votes that a group keeps.
-	maxKeptBytes = 1 << 20
-)
+// maxSpread bounds how many more collectives one rank may have ended than another of its node. Only failures let it.
+const maxSpread = 1 << 16
 
 // Position is that of the rank's node, as is the effect of all the methods that follow.
 func (r *Rank) Position() rendezvous.Position {
@@ -46,9 +40,10 @@ func (r *Rank) Freeze(frozen bool) {
 	g.advance()
 }
 
-// Resume is Open for a rank that goes on after the collectives that it has ended. written is the last that may have
-// given it output. Every node is lost until Rejoin, and nothing is announced until Complete.
-func (s *Session) Resume(stream *trace.Stream, nodes []string, ended, written uint64) *Rank {
+// Resume is Open for a rank that goes on from where its client was.
+// Every node is lost until Rejoin, and nothing is announced until Complete.
+func (s *Session) Resume(stream *trace.Stream, nodes []string, progress proto.Progress) *Rank {
+	ended := progress.Ended
 	g := s.engine.groupFor(stream, nodes)
 	g.owner.Lock()
 	defer g.owner.Unlock()
@@ -61,7 +56,8 @@ func (s *Session) Resume(stream *trace.Stream, nodes []string, ended, written ui
 	g.resumed[stream.Rank], g.called[stream.Rank] = ended, ended
 	g.announced = min(g.announced, ended)
 	g.settled = g.announced
-	g.agreed = max(g.agreed, written)
+	g.agreed = max(g.agreed, progress.Written)
+	g.stable = max(g.stable, progress.Stable)
 	g.unrepeatable = g.agreed
 	return s.open(g, stream)
 }
@@ -70,6 +66,7 @@ func (s *Session) Resume(stream *trace.Stream, nodes []string, ended, written ui
 func (r *Rank) Complete() {
 	g := r.lock()
 	defer r.unlock()
+	g.skipTo(g.stable)
 	for _, rank := range g.local() {
 		ended := g.resumed[rank]
 		if g.agreed > g.announced || ended > g.announced+maxSpread {
@@ -80,6 +77,7 @@ func (r *Rank) Complete() {
 		}
 	}
 	g.resumed = nil
+	g.releaseRanks()
 	g.advance()
 }
 
@@ -120,6 +118,8 @@ func (r *Rank) Rejoin(name string, settled uint64) {
 	node := g.nodeNumbers[name]
 	g.lost[node], g.reported = false, 0
 	edge, isNeighbor := g.edgeTo[node]
+	g.updateStable()
+	settled = max(settled, g.stable)
 	switch {
 	case !isNeighbor:
 	case g.broken:
@@ -127,33 +127,30 @@ func (r *Rank) Rejoin(name string, settled uint64) {
 	case g.unrepeatable > settled || g.announced > settled+maxSpread:
 		g.fail(g.interrupted(node, g.node))
 	default:
-		g.confirmFailure(node, settled)
+		g.confirmFailures(node, settled)
 		g.repeatEnded(edge, settled)
 		g.repeatOpen(edge)
+		g.tellProgress(edge)
 		g.tickSoon()
 	}
 }
 
-// confirmFailure repeats the failure that followed the last success here, although the node has settled that collective.
-// A crash may have lost the news, while the vote before it let the collective succeed there. The node then breaks the group.
-func (g *group) confirmFailure(node int, settled uint64) {
-	failed := g.agreed + 1
-	if failed <= min(settled, g.settled) {
-		g.tell(node, message{kind: kindFail, seq: failed, failure: g.interrupted(g.node, node)})
+// confirmFailures repeats the failures that followed the last success here, although the node has settled them.
+// A crash may have lost the news, while the vote before it let a collective succeed there. The node then breaks the group.
+func (g *group) confirmFailures(node int, settled uint64) {
+	first := max(g.agreed, g.stable) + 1
+	for seq := first; seq <= min(settled, g.settled, first+maxSpread); seq++ {
+		g.tell(node, message{kind: kindFail, seq: seq, failure: g.interrupted(g.node, node)})
 	}
 }
 
 func (g *group) repeatEnded(edge int, settled uint64) {
 	node := g.neighbors[edge]
-	kept := map[uint64]vote{}
-	for i := range g.kept.Len() {
-		kept[g.kept.At(i).seq] = g.kept.At(i).said[edge]
-	}
 	for seq := settled + 1; seq <= g.announced; seq++ {
-		said, succeeded := kept[seq]
+		at, succeeded := g.findKept(seq)
 		switch {
 		case succeeded:
-			g.tell(node, message{kind: kindVote, seq: seq, vote: said})
+			g.tell(node, message{kind: kindVote, seq: seq, vote: g.kept[at].said[edge]})
 		case g.runs[seq] == nil:
 			g.tell(node, message{kind: kindFail, seq: seq, failure: g.missed(node)})
 		}
@@ -175,41 +172,6 @@ func (g *group) repeatOpen(edge int) {
 	}
 	if g.stoppedAt != 0 {
 		g.tell(node, g.stopMessage())
-	}
-}
-
-// keptVotes is what this node said, by edge, of a small collective that has succeeded here.
-type keptVotes struct {
-	seq   uint64
-	said  []vote
-	bytes int
-}
-
-func (r *run) keepVotes() {
-	g := r.group
-	clear(r.heard)
-	kept := keptVotes{seq: r.seq, said: r.said, bytes: runCost}
-	for _, said := range r.said {
-		kept.bytes += neighborCost + len(said.payload) + 8*len(said.counts)
-	}
-	g.kept.Push(kept)
-	g.keptBytes += kept.bytes
-	g.dropKeptVotes()
-}
-
-func (g *group) noteSettled(edge int, settled uint64) {
-	g.settledAt[edge] = max(g.settledAt[edge], settled)
-}
-
-func (g *group) dropKeptVotes() {
-	settledByAll := uint64(math.MaxUint64)
-	if len(g.settledAt) > 0 {
-		settledByAll = slices.Min(g.settledAt)
-	}
-	for g.kept.Len() > 0 && (g.kept.At(0).seq <= settledByAll || g.keptBytes > maxKeptBytes) {
-		oldest := g.kept.Pop()
-		g.keptBytes -= oldest.bytes
-		g.unrepeatable = max(g.unrepeatable, oldest.seq)
 	}
 }
 

@@ -8,7 +8,6 @@ import (
 
 	"p2pd/internal/flow"
 	"p2pd/internal/proto"
-	"p2pd/internal/reduce"
 	"p2pd/internal/schedule"
 	"p2pd/internal/trace"
 )
@@ -32,7 +31,7 @@ func (w *world) restart(rank int, ended uint64) {
 	c.regions = newRegions(w, c.work)
 	n.flows = flow.New(n, flow.DefaultLimits, 100)
 	n.Engine = New(n.flows, trace.Counting(), w)
-	c.rank = n.Attach(c, c.regions).Resume(n.tracker.Open(trace.Track{Epoch: 9, Rank: rank}), names, ended, 0)
+	c.rank = n.Attach(c, c.regions).Resume(n.tracker.Open(trace.Track{Epoch: 9, Rank: rank}), names, proto.Progress{Ended: ended})
 	c.rank.Complete()
 
 	for other, survivor := range w.clients {
@@ -47,9 +46,8 @@ func (w *world) restart(rank int, ended uint64) {
 
 // addOne has some ranks call an all-reduce in which each gives that many ones.
 func (w *world) addOne(size int, clients ...*client) {
-	call := proto.Call{Kind: uint8(schedule.AllReduce), Reduction: uint8(reduce.Sum), DType: "uint8", Element: 1, Size: int64(size)}
 	for _, c := range clients {
-		c.post(call, bytes.Repeat([]byte{1}, size), size)
+		c.post(sumOf(size), bytes.Repeat([]byte{1}, size), size)
 	}
 	w.run()
 }
@@ -142,13 +140,13 @@ func TestTwoNodesThatLoseEachOtherDoNotLeaveAThirdWaiting(t *testing.T) {
 	}
 }
 
-func TestVotesAreKeptOnlyUntilTheOthersHaveSettled(t *testing.T) {
+func TestVotesAreKeptOnlyUntilTheyAreStable(t *testing.T) {
 	w := newWorld(t, 1, []string{"a", "b", "c"})
 	for range 5 {
 		w.postAverage(schedule.AllReduce, 3, -1)
 		w.run()
 	}
-	if kept := w.nodes["a"].group(9).kept.Len(); kept != 1 {
+	if kept := len(w.nodes["a"].group(9).kept); kept != 1 {
 		t.Fatalf("the votes of %d collectives are kept", kept)
 	}
 }

@@ -37,6 +37,8 @@ type run struct {
 	heard, said []vote // by edge
 	live        bool   // it counts in group.live
 	agreed      bool
+	carried     bool // and has succeeded
+	begun       bool // under an earlier daemon, which may have given output
 
 	absences []absences // by edge of a tree, once it has waited a while
 
@@ -118,6 +120,11 @@ func (r *run) forget() {
 	r.cost = 0
 
 	delete(g.runs, r.seq)
+	g.settle()
+	g.reportAfter(writeDelay)
+}
+
+func (g *group) settle() {
 	for g.settled < g.announced && g.runs[g.settled+1] == nil {
 		g.settled++
 	}

@@ -17,6 +17,9 @@ type Client interface {
 	Pull(proto.Pull)
 	Result(proto.Result)
 	Done(proto.Done)
+	// Queued is how many bytes of frames there have been. Written is how many of them the daemon's end cannot take back.
+	Queued() uint64
+	Written() uint64
 }
 
 // Session is one attached client. An error from its methods, or its ranks', means that the client broke the protocol.

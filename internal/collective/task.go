@@ -146,11 +146,7 @@ func (t *task) compute() {
 		}
 		t.execution.fold(reduce.Operand{Data: t.result.Memory, Partial: t.step.Partial}, operands)
 	}
-	for _, output := range t.outputs {
-		if t.needsCopy(output) {
-			copy(output.Memory, t.result.Memory)
-		}
-	}
+	t.copyOutputs()
 }
 
 // deliver passes the result on.

@@ -62,7 +62,7 @@ func sampleScripts() (scripts []script) {
 	scripts = append(scripts, script{&proto.Move{Op: 2, Handle: 1, Region: bank.Region, Length: 10, Slot: bank.Offset}})
 
 	record := proto.GroupRecord{
-		Name: "old", Nonce: []byte("nonce"), Roster: proto.Roster{Epoch: 7, Attempt: 1, Nodes: []string{"n0", "n0", "gone"}}, Ended: 3, Written: 4,
+		Name: "old", Nonce: []byte("nonce"), Roster: proto.Roster{Epoch: 7, Attempt: 1, Nodes: []string{"n0", "n0", "gone"}}, Progress: proto.Progress{Ended: 3, Written: 4},
 		Peers: []proto.PeerRecord{{Rank: 1, Matched: 2, Doubtful: 3}},
 		Gone:  []proto.Departure{{Rank: 1, Cause: "why", Cut: true}, {Rank: 2, Cause: "why"}},
 	}

@@ -26,6 +26,12 @@ type Collective struct {
 	Work            Area
 	Held            bool
 	Data            []byte
+
+	History History
+	// Final is what earlier daemons have written of a reduction whose output is its input.
+	Final Ranges
+	// Marks, unless it is inline, is where the daemon notes what it writes of such an output.
+	Marks Place
 }
 
 // Area locates a work area: a whole region, or one area of a bank.
@@ -53,6 +59,10 @@ type Abstain struct {
 type Result struct {
 	Op   uint64
 	Data []byte
+	// Keep says that the client must be able to post it again, until a Result says that it is stable.
+	Keep bool
+	// Stable is the number up to which the group's collectives are complete on every node.
+	Stable uint64
 }
 
 // Write appends the call's fields. Daemons use the same encoding among themselves.
@@ -67,18 +77,23 @@ func ReadCall(r *wire.Reader) Call {
 
 func (f Collective) Append(to []byte) []byte {
 	w := f.Write(begin(to, KindCollective).U64(f.Op).U64(f.Group).U64(f.Seq)).Sizes(f.Sends).Sizes(f.Receives)
-	return finish(to, f.Out.append(f.In.append(w)).U64(f.Work.Region).I64(f.Work.Offset).Bool(f.Held).Bytes(f.Data))
+	w = f.Out.append(f.In.append(w)).U64(f.Work.Region).I64(f.Work.Offset).Bool(f.Held).Bytes(f.Data)
+	return finish(to, f.Marks.append(w.U8(uint8(f.History)).Sizes(f.Final)))
 }
 
 func (f *Collective) Parse(r *wire.Reader) {
-	*f = Collective{r.U64(), r.U64(), r.U64(), ReadCall(r), r.Sizes(), r.Sizes(), parsePlace(r), parsePlace(r), Area{r.U64(), r.I64()}, r.Bool(), r.Bytes()}
+	*f = Collective{
+		r.U64(), r.U64(), r.U64(), ReadCall(r), r.Sizes(), r.Sizes(),
+		parsePlace(r), parsePlace(r), Area{r.U64(), r.I64()}, r.Bool(), r.Bytes(),
+		History(r.U8()), r.Sizes(), parsePlace(r),
+	}
 }
 
 func (f Result) Append(to []byte) []byte {
-	return finish(to, begin(to, KindResult).U64(f.Op).Bytes(f.Data))
+	return finish(to, begin(to, KindResult).U64(f.Op).Bytes(f.Data).Bool(f.Keep).U64(f.Stable))
 }
 
-func (f *Result) Parse(r *wire.Reader) { *f = Result{r.U64(), r.Bytes()} }
+func (f *Result) Parse(r *wire.Reader) { *f = Result{r.U64(), r.Bytes(), r.Bool(), r.U64()} }
 
 func (f Pull) Append(to []byte) []byte { return finish(to, begin(to, KindPull).U64(f.Op)) }
 

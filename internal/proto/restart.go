@@ -3,7 +3,7 @@ package proto
 import "p2pd/internal/wire"
 
 // Resume takes up, on a new connection, the group that had the given number on the last.
-// It has no answer. The client then posts again, in order, what has not ended.
+// It has no answer. The client then posts again, in order, what has not ended and what it has kept.
 type Resume struct {
 	Group uint64
 	GroupRecord
@@ -16,12 +16,19 @@ type GroupRecord struct {
 	Nonce       []byte
 	Roster
 
-	// Ended is the number up to which the daemon had ended all collectives. Written is the last that may have given output.
-	Ended, Written uint64
-	// Left says that the client has closed the group, which no daemon has confirmed.
-	Left  bool
+	Progress
 	Peers []PeerRecord
 	Gone  []Departure
+}
+
+// Progress is how far a rank has come in its group's collectives.
+type Progress struct {
+	// Ended is the number after which the client posts them again.
+	Ended uint64
+	// Written is the last that may have given output, and cannot be posted again.
+	Written uint64
+	// Stable is the highest that a Result has given.
+	Stable uint64
 }
 
 // PeerRecord is the number of the last message that was matched from a rank, and of the last that a daemon which
@@ -61,7 +68,7 @@ type Parting struct {
 
 func (f Resume) Append(to []byte) []byte {
 	w := begin(to, KindResume).U64(f.Group).Text(f.Name).Text(f.Token).Int(f.Rank).Bytes(f.Nonce)
-	w = f.write(w).U64(f.Ended).U64(f.Written).Bool(f.Left)
+	w = f.write(w).U64(f.Ended).U64(f.Written).U64(f.Stable)
 
 	w = w.Int(len(f.Peers))
 	for _, peer := range f.Peers {
@@ -78,7 +85,7 @@ func (f *Resume) Parse(r *wire.Reader) {
 	f.Group = r.U64()
 	f.GroupRecord = GroupRecord{
 		Name: r.Text(), Token: r.Text(), Rank: r.Int(), Nonce: r.Bytes(), Roster: parseRoster(r),
-		Ended: r.U64(), Written: r.U64(), Left: r.Bool(),
+		Progress: Progress{r.U64(), r.U64(), r.U64()},
 	}
 	for range r.Count(peerRecordSize) {
 		f.Peers = append(f.Peers, PeerRecord{r.Int(), r.U64(), r.U64()})

@@ -34,10 +34,11 @@ type member struct {
 	claimed *rendezvous.Rank
 	record  *proto.GroupRecord // while it is being resumed
 
-	dataPath               // once placed
-	stream   *trace.Stream // likewise
-	roster   proto.Roster
-	formed   bool
+	dataPath                // once placed
+	stream    *trace.Stream // likewise
+	roster    proto.Roster
+	formed    bool
+	lingering *awake.Timer // see leave.go
 }
 
 // dataPath is a rank's part in the two engines.
@@ -59,6 +60,7 @@ func (s *session) join(f proto.Join) error {
 	if s.members[f.Op] != nil {
 		return fmt.Errorf("operation %d is under way already", f.Op)
 	}
+	s.stopLingering(f.Name)
 	m := &member{session: s, op: f.Op}
 	if len(s.members) >= maxGroups {
 		m.fail(proto.Limit, fmt.Sprintf("this client is in %d groups, which is the limit", maxGroups))
@@ -105,26 +107,7 @@ func (s *session) resume(f proto.Resume) error {
 	} else {
 		s.unresumed[f.Group] = "the rank could not be taken up after its daemon's restart: " + err.Error()
 	}
-
-	if record.Left {
-		s.closeGroup(f.Group)
-	}
 	return nil
-}
-
-func (s *session) leave(f proto.Leave) error {
-	s.server.control.Lock()
-	defer s.server.control.Unlock()
-	s.closeGroup(f.Group)
-	return nil
-}
-
-func (s *session) closeGroup(group uint64) {
-	delete(s.unresumed, group)
-	if m := s.members[group]; m != nil {
-		m.leave(leftOrderly, true, "the group was closed")
-	}
-	tell(s, proto.Gone{Group: group, Departure: proto.Departure{Rank: proto.OwnRank}})
 }
 
 // cancelJoin reports whether the operation is a join.
@@ -158,7 +141,7 @@ func (m *member) Placed(epoch uint64, nodes []string) rendezvous.DataPath {
 func (m *member) reopen(nodes []string) {
 	s := m.session
 	m.messages = s.transfers.Resume(m.stream, nodes, m.cut, m.record.Peers)
-	m.collectives = s.collectives.Resume(m.stream, nodes, m.record.Ended, m.record.Written)
+	m.collectives = s.collectives.Resume(m.stream, nodes, m.record.Progress)
 	for _, gone := range m.record.Gone {
 		if gone.Cut {
 			m.messages.Cut(gone.Rank, gone.Cause)

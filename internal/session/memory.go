@@ -61,7 +61,7 @@ func (s *session) checkPlace(place proto.Place) error {
 }
 
 func (s *session) checkCollective(f proto.Collective) error {
-	return cmp.Or(s.checkPlace(f.In), s.checkPlace(f.Out), s.checkRegion(f.Work.Region))
+	return cmp.Or(s.checkPlace(f.In), s.checkPlace(f.Out), s.checkPlace(f.Marks), s.checkRegion(f.Work.Region))
 }
 
 // preparePlace comes before a message. It takes up the staging that the client has allocated for it.

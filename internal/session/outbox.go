@@ -2,6 +2,7 @@ package session
 
 import (
 	"errors"
+	"math"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -34,10 +35,13 @@ type outbox struct {
 
 	// owesSince is the time of the first frame that has asked for an answer since the client last said anything, or 0.
 	owesSince atomic.Int64
+	// written counts the bytes that the socket has taken.
+	written atomic.Uint64
 
 	// mu guards what follows. It is a leaf, and is not held across a write.
 	mu      sync.Mutex
 	queued  []byte
+	taken   uint64            // the bytes that were queued before those
 	stages  proto.StageMerger // of queued
 	spare   []byte            // the buffer that was written last
 	writing bool              // some goroutine is, and will also write what is queued meanwhile
@@ -115,11 +119,25 @@ func (o *outbox) Behind() bool {
 	return len(o.queued) > maxUnread/8
 }
 
+// Queued implements collective.Client.
+func (o *outbox) Queued() uint64 {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.sealed {
+		return math.MaxUint64 // The last frames may have been dropped.
+	}
+	return o.taken + uint64(len(o.queued))
+}
+
+// Written implements collective.Client. A client can read what its socket holds even after the daemon has been killed.
+func (o *outbox) Written() uint64 { return o.written.Load() }
+
 // Flush writes what the socket takes at once, and leaves the rest to a goroutine.
 func (o *outbox) Flush() {
 	batch := o.startWriting()
 	for batch != nil {
 		n, err := o.conn.TryWrite(batch)
+		o.written.Add(uint64(n))
 		if err == nil && n < len(batch) {
 			go o.catchUp(batch[n:])
 			return
@@ -130,7 +148,8 @@ func (o *outbox) Flush() {
 
 func (o *outbox) catchUp(batch []byte) {
 	for batch != nil {
-		_, err := o.conn.Write(batch)
+		n, err := o.conn.Write(batch)
+		o.written.Add(uint64(n))
 		batch = o.nextBatch(nil, err)
 	}
 }
@@ -168,6 +187,7 @@ func (o *outbox) nextBatch(written []byte, err error) []byte {
 
 func (o *outbox) takeQueued() []byte {
 	batch := o.queued
+	o.taken += uint64(len(batch))
 	o.queued, o.spare = o.spare[:0], nil
 	o.stages = proto.StageMerger{}
 	return batch

@@ -3,7 +3,7 @@
 //	server.go    attaches clients, and ends them
 //	session.go   is one client's life, from its hello to the release of its memory
 //	requests.go  passes each frame to the part that acts on it; outbox.go carries the answers back
-//	member.go    ties a client's rank to the group's state machine, which groups.go runs
+//	member.go    ties a client's rank to the group's state machine, which groups.go runs, and leave.go ends
 //
 // Attaching, forming groups and restarts happen under one control lock. Sends, receives and collectives never take it:
 // they go straight to the engines, which have a lock for each session and each group. The control lock comes before those.

@@ -309,7 +309,11 @@ func (s *session) detach(farewell string, cause error, hungUp bool) {
 	server.control.Lock()
 	defer server.control.Unlock()
 	for _, m := range s.members {
-		m.leave(farewell, false, cause.Error())
+		if m.lingering != nil {
+			m.leaveOrderly()
+		} else {
+			m.leave(farewell, false, cause.Error())
+		}
 	}
 
 	delete(server.sessions, s)

@@ -154,3 +154,8 @@ func (w *world) checkResult(o *op) {
 		}
 	}
 }
+
+// These clients never lose their daemon, so nothing that is queued for them can be lost.
+
+func (*client) Queued() uint64  { return 0 }
+func (*client) Written() uint64 { return 0 }

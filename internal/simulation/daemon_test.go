@@ -90,7 +90,7 @@ func (d *daemon) crash() {
 	d.job.seen["crash"]++
 	d.end(d.job.within(d.job.latency))
 	for _, s := range d.sessions {
-		s.lossy = true
+		s.crashed = true
 		s.hangUp(nil)
 	}
 }

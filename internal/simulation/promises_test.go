@@ -100,7 +100,7 @@ func (w *world) planMessage(largest int, calm bool) {
 	if size == 0 || size <= proto.MaxInline && !w.oneIn(3) {
 		send.where = proto.Inline
 	}
-	recv := &op{peer: from.rank, tag: tag, where: proto.Where(1 + w.IntN(2))}
+	recv := &op{peer: from.rank, tag: tag, data: send.data, where: proto.Where(1 + w.IntN(2))}
 	// In a calm run one tag is always received from any source, so that no receive takes another's only message.
 	if tag == 0 || !calm && w.oneIn(4) {
 		recv.peer = proto.AnySource

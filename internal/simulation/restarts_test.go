@@ -26,15 +26,21 @@ const maxJobRanks = 20
 type fate int
 
 const (
-	drains      fate = iota // at any step, so everything must succeed
-	idleCrashes             // between the forming and the first operation, so everything must succeed
-	crashes                 // at any step, among drains that may run out of time, so every operation must end
+	drains       fate = iota // at any step, so everything must succeed
+	idleCrashes              // between the forming and the first operation, so everything must succeed
+	crashes                  // at any step, among drains that may run out of time, so every operation must end
+	smallCrashes             // at any step of a job that has only small collectives, so everything must succeed
+	fates
 )
 
 // restartBugs can be planted.
 type restartBugs struct {
 	hastyDrains  bool // a draining daemon goes at once, and says that all was over
 	forgetDoubts bool // a client does not say which sends a crashed daemon may have offered
+	forgetInputs bool // a client does not keep its inputs of small collectives
+	forgetFinal  bool // a client does not say which pieces are final
+	hastyReports bool // a daemon reports a collective complete before it has written the results
+	hastyLeaves  bool // a rank leaves at once
 }
 
 // job is one seed's group, and all that happens to it.
@@ -56,7 +62,7 @@ func simulateRestarts(seed uint64, bugs restartBugs) *job {
 	w := &world{Rand: rand.New(rand.NewPCG(seed, 1)), now: time.Unix(1e9, 0), seen: map[string]int{}}
 	w.limits = chunk.Limits{Min: 4 << 10, Max: 16 << 10}
 	w.flowLimits = w.scaledFlowLimits()
-	j := &job{world: w, restartBugs: bugs, byName: map[string]*host{}, fate: fate(w.IntN(3)), closes: w.oneIn(2)}
+	j := &job{world: w, restartBugs: bugs, byName: map[string]*host{}, fate: fate(w.IntN(int(fates))), closes: w.oneIn(2)}
 	j.latency = 100 * time.Microsecond << w.IntN(7)
 	j.pace = j.latency << w.IntN(6)
 
@@ -105,11 +111,14 @@ func (j *job) addTrainers(count int) {
 
 // planStep adds a message or a collective to the ranks' scripts.
 func (j *job) planStep() {
-	size := 1 + j.IntN([]int{8, 8, proto.MaxInline, 100 << 10}[j.IntN(4)])
+	size := 1 + j.IntN([]int{8, 8, proto.MaxInline, 300 << 10}[j.IntN(4)])
+	if j.fate == smallCrashes {
+		size = min(size, 4<<10) // Larger ones may not be carried.
+	}
 	payload := func() []byte { return bytes.Clone(noise[j.IntN(1<<20):][:size]) }
 	where := func() proto.Where { return []proto.Where{proto.Staged, proto.Shared}[j.IntN(2)] }
 
-	if j.oneIn(2) {
+	if j.fate != smallCrashes && j.oneIn(2) {
 		from, to := j.IntN(len(j.trainers)), j.IntN(len(j.trainers))
 		data := payload()
 		receive := &request{kind: receiving, peer: from, out: make([]byte, size), want: data, where: where()}
@@ -132,9 +141,11 @@ func (j *job) planStep() {
 // planRestarts spreads some over the job's span. Later ones may find the last still under way.
 func (j *job) planRestarts(span time.Duration) {
 	var start time.Duration
-	if j.fate == idleCrashes {
-		start = 10 * time.Second
-		j.quiet = time.Minute
+	switch j.fate {
+	case idleCrashes:
+		start, j.quiet = 10*time.Second, time.Minute
+	case smallCrashes:
+		start, j.quiet = 10*time.Second+5*j.latency, 10*time.Second
 	}
 	for range 1 + j.IntN(4) {
 		h := j.hosts[j.IntN(len(j.hosts))]
@@ -175,6 +186,9 @@ func (j *job) checkEverythingEnded() {
 		if !t.formed && j.fate != crashes {
 			j.violate("%v never saw the group form", t)
 		}
+		if t.closed && !t.over {
+			j.violate("%v still lingers", t)
+		}
 		for _, r := range t.requests {
 			switch {
 			case !r.done:
@@ -214,7 +228,10 @@ func TestJobsOutliveTheirDaemons(t *testing.T) {
 		}
 	}
 	t.Log(seen)
-	for _, what := range []string{"drain", "crash", "resume", "posted again", "unplaced", "success", "cut off", "broken collective"} {
+	for _, what := range []string{
+		"drain", "crash", "resume", "posted again", "unplaced", "success", "cut off", "broken collective",
+		"kept input", "linger", "done again", "drained pieces", "marked pieces",
+	} {
 		if *seeds >= 400 && seen[what] == 0 {
 			t.Errorf("no seed came across %q", what)
 		}
@@ -231,7 +248,7 @@ func TestASeedAlwaysRestartsTheSameWay(t *testing.T) {
 }
 
 func TestPlantedRestartBugsAreFound(t *testing.T) {
-	for _, bugs := range []restartBugs{{hastyDrains: true}, {forgetDoubts: true}} {
+	for _, bugs := range []restartBugs{{hastyDrains: true}, {forgetDoubts: true}, {forgetInputs: true}, {forgetFinal: true}, {hastyReports: true}, {hastyLeaves: true}} {
 		var violation error
 		for seed := uint64(0); seed < 2000 && violation == nil; seed++ {
 			violation = simulateRestarts(seed, bugs).violation

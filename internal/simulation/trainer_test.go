@@ -4,6 +4,7 @@ package simulation
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"maps"
 	"math"
@@ -41,7 +42,9 @@ type trainer struct {
 	sent              map[int]uint64
 	matched, doubtful map[int]uint64
 	called            uint64 // collectives
-	ended, written    uint64
+	progress          proto.Progress
+	kept              []*request // small collectives that have succeeded, and are not known to be stable
+	abandoned         uint64     // see client/record.go
 }
 
 type trainerMemory struct {
@@ -69,6 +72,10 @@ type request struct {
 	want    []byte   // what out must hold after a success
 	receive *request // of a send
 	where   proto.Where
+
+	history proto.History
+	final   proto.Ranges
+	marks   proto.Marks
 
 	posted, matched bool
 	done            bool
@@ -105,38 +112,48 @@ func (t *trainer) connect() {
 	t.job.seen["resume"]++
 	remembered := t.remember()
 	s.ask(func() error { return s.resume(remembered) })
-	if t.closed {
-		s.ask(s.leave)
-		return
-	}
-	last := t.ended
-	abstainThrough := func(seq uint64) {
-		for ; last < seq; last++ {
-			f := proto.Abstain{Seq: last + 1, Reason: "it was given up while its daemon restarted"}
-			s.askRank(nil, func() error { return s.part.Abstain(f) })
+	last := t.progress.Ended
+	postEnded := func(through uint64) {
+		for ; last < through; last++ {
+			t.postEnded(last + 1)
 		}
 	}
 	for _, r := range t.pending() {
 		if r.kind == reducing {
-			abstainThrough(r.seq - 1)
+			postEnded(r.seq - 1)
 			last = r.seq
 		}
 		t.job.seen["posted again"]++
 		t.post(r)
 	}
-	abstainThrough(t.called)
+	postEnded(t.called)
+	if t.closed {
+		s.ask(s.leave)
+	}
+}
+
+func (t *trainer) postEnded(seq uint64) {
+	i := slices.IndexFunc(t.kept, func(r *request) bool { return r.seq == seq })
+	if i >= 0 {
+		t.job.seen["kept input"]++
+		t.post(t.kept[i])
+		return
+	}
+	s, f := t.session, proto.Abstain{Seq: seq, Reason: "it was given up while its daemon restarted"}
+	s.askRank(nil, func() error { return s.part.Abstain(f) })
 }
 
 // groupRecord is what a trainer tells its next daemon.
 type groupRecord struct {
 	rendezvous.Record
-	peers          []proto.PeerRecord
-	cut            map[int]string
-	ended, written uint64
+	peers    []proto.PeerRecord
+	cut      map[int]string
+	progress proto.Progress
 }
 
 func (t *trainer) remember() groupRecord {
-	record := groupRecord{Record: t.record, cut: maps.Clone(t.cut), ended: t.ended, written: t.written}
+	record := groupRecord{Record: t.record, cut: maps.Clone(t.cut), progress: t.progress}
+	record.progress.Written = max(t.progress.Written, t.abandoned)
 	for rank := range t.claim.Size {
 		record.peers = append(record.peers, proto.PeerRecord{Rank: rank, Matched: t.matched[rank], Doubtful: t.doubtful[rank]})
 		if departure, gone := t.gone[rank]; gone {
@@ -153,7 +170,13 @@ type parting struct{ atRest, doubtful bool }
 func (t *trainer) takeStock(last *parting) {
 	t.session = nil
 	orderly := last != nil && last.atRest
-	t.ended = t.called
+	t.progress.Ended = t.called
+	for _, r := range t.kept {
+		t.progress.Ended = min(t.progress.Ended, r.seq-1)
+	}
+	if t.abandoned > 0 {
+		t.progress.Ended = min(t.progress.Ended, t.abandoned-1)
+	}
 	if !orderly || last.doubtful {
 		t.doubtful = maps.Clone(t.sent)
 	}
@@ -162,15 +185,16 @@ func (t *trainer) takeStock(last *parting) {
 	}
 
 	for _, r := range t.pending() {
-		begun := r.matched
 		if r.kind == reducing {
-			t.ended = min(t.ended, r.seq-1)
-			begun = !orderly && r.posted && !r.isInline()
+			t.progress.Ended = min(t.progress.Ended, r.seq-1)
 		}
-		if begun && r.kind == reducing {
-			t.written = max(t.written, r.seq)
+		if r.kind == reducing && !orderly && r.posted && !r.isInline() {
+			r.history = proto.Interrupted
 		}
-		if begun {
+		if r.marks != nil {
+			r.final = r.marks.Recover(r.final, r.out, t.memory.work[:])
+		}
+		if r.matched {
 			t.finish(r, "the daemon ended while this was under way")
 		}
 		r.posted = false
@@ -221,7 +245,11 @@ func (t *trainer) post(r *request) {
 	r.posted = true
 	switch r.kind {
 	case receiving:
-		s.askRank(r, func() error { return s.place.Recv(proto.Recv{Op: r.id, Src: r.peer}) })
+		f := proto.Recv{Op: r.id, Src: r.peer}
+		if !r.isInline() && !t.job.oneIn(4) {
+			f.Size, f.Place = int64(len(r.out)), s.share(r, 2*r.id+1, r.out)
+		}
+		s.askRank(r, func() error { return s.place.Recv(f) })
 	case sending:
 		f := proto.Send{Op: r.id, Dst: r.peer, Seq: r.seq, Size: int64(len(r.in)), Data: r.in}
 		if !r.isInline() {
@@ -229,14 +257,30 @@ func (t *trainer) post(r *request) {
 		}
 		s.askRank(r, func() error { return s.place.Send(f) })
 	case reducing:
-		f := proto.Collective{Op: r.id, Seq: r.seq, Call: r.call, Work: proto.Area{Region: workRegion}}
+		f := proto.Collective{Op: r.id, Seq: r.seq, Call: r.call, Work: proto.Area{Region: workRegion}, History: r.history}
 		if r.isInline() {
 			f.Data = bytes.Clone(r.in)
 		} else {
 			f.In, f.Out = s.share(r, 2*r.id, r.in), s.share(r, 2*r.id+1, r.out)
+			t.addRecords(r, &f)
 		}
 		s.askRank(r, func() error { return s.part.Submit(f) })
 	}
+}
+
+// addRecords is for a large collective. All are in place.
+func (t *trainer) addRecords(r *request, f *proto.Collective) {
+	if !t.job.forgetFinal {
+		f.Final = slices.Clone(r.final)
+	}
+	if f.Out.Where == proto.Shared {
+		r.marks = make(proto.Marks, proto.MarksSize(int64(len(r.out))))
+		f.Marks = t.session.share(r, 1<<20+r.id, r.marks)
+	}
+}
+
+func (t *trainer) dropKept(through uint64) {
+	t.kept = slices.DeleteFunc(t.kept, func(r *request) bool { return r.seq <= through })
 }
 
 // finish holds the first promise: exact data or an error.
@@ -246,6 +290,9 @@ func (t *trainer) finish(r *request, failure string) {
 	j.after(0, t.closeIfDone)
 	if failure != "" {
 		j.seen["failure"]++
+		if r.history == proto.Interrupted {
+			t.abandoned = cmp.Or(t.abandoned, r.seq)
+		}
 		return
 	}
 
@@ -255,17 +302,28 @@ func (t *trainer) finish(r *request, failure string) {
 		j.violate("%v: its %v succeeded, and the receive has not", t, r)
 	case !bytes.Equal(r.out, r.want):
 		j.violate("%v: its %v has wrong data", t, r)
-	case r.kind == reducing:
-		t.written = max(t.written, r.seq)
+	case r.kind == reducing && !r.isInline():
+		t.progress.Written = max(t.progress.Written, r.seq)
+		t.dropKept(r.seq)
+	}
+	switch {
+	case len(r.final) > 0 && r.history == proto.Interrupted:
+		j.seen[map[proto.Where]string{proto.Staged: "drained pieces", proto.Shared: "marked pieces"}[r.where]]++
+	case r.history == proto.Interrupted:
+		j.seen["done again"]++
 	}
 }
 
 // session is the daemon's end of one connection.
 type session struct {
-	trainer     *trainer
-	daemon      *daemon
-	up, down    pipe
-	lossy, lost bool // whether frames to the client may be lost, and have been
+	trainer  *trainer
+	daemon   *daemon
+	up, down pipe
+	// Frames to the client pass through writes first. A crash loses those that are still there.
+	writes          pipe
+	queued, written uint64
+	crashed         bool
+	unflushed       []func(*trainer) // matches that wait for the next frame, and die with the daemon
 
 	regions   *region.Table
 	transfers *transfer.Session
@@ -283,6 +341,7 @@ func (d *daemon) attach(t *trainer) *session {
 	s := &session{trainer: t, daemon: d, regions: region.NewTable(math.MaxInt)}
 	jitter := 10 * time.Microsecond << j.IntN(9)
 	s.up, s.down = pipe{world: j.world, jitter: jitter}, pipe{world: j.world, jitter: jitter}
+	s.writes = pipe{world: j.world, jitter: 10 * time.Microsecond << j.IntN(11)}
 	s.transfers, s.calls = d.engine.Attach(s, s.regions), d.collectives.Attach(s, s.regions)
 	j.must(s.regions.Map(proto.Map{Region: workRegion, Use: proto.UseWork}, t.memory.work[:], nil))
 	for i, use := range []proto.Use{proto.UseSendStaging, proto.UseRecvStaging} {
@@ -316,12 +375,23 @@ func (s *session) askRank(r *request, act func() error) {
 
 // tell sends the client a frame.
 func (s *session) tell(act func(*trainer)) {
-	s.down.carry(0, func() {
-		s.lost = s.lost || s.lossy && s.daemon.job.oneIn(2)
-		if !s.lost {
-			act(s.trainer)
+	s.Flush()
+	s.queued++
+	s.writes.carry(0, func() {
+		if !s.crashed {
+			s.written++
+			s.down.carry(0, func() { act(s.trainer) })
 		}
 	})
+}
+
+func (s *session) Queued() uint64 { return s.queued }
+
+func (s *session) Written() uint64 {
+	if s.daemon.job.hastyReports {
+		return s.queued
+	}
+	return s.written
 }
 
 func (s *session) tellOf(id uint64, act func(*trainer, *request)) {
@@ -333,7 +403,11 @@ func (s *session) tellOf(id uint64, act func(*trainer, *request)) {
 }
 
 func (s *session) hangUp(last *parting) {
-	s.down.carry(0, func() { s.trainer.takeStock(last) })
+	if last != nil {
+		s.Flush()
+	}
+	s.daemon.job.seen["match lost"] += len(s.unflushed)
+	s.writes.carry(0, func() { s.down.carry(0, func() { s.trainer.takeStock(last) }) })
 }
 
 func (s *session) parting() *parting {
@@ -366,7 +440,18 @@ func (s *session) resume(record groupRecord) (err error) {
 	return nil
 }
 
+// leave lets the rank linger with no limit, so that a wait which never ends is found.
 func (s *session) leave() error {
+	lingers := s.formed && !s.daemon.job.hastyLeaves && s.part.Linger(s.leaveNow)
+	if lingers {
+		s.daemon.job.seen["linger"]++
+	} else {
+		s.leaveNow()
+	}
+	return nil
+}
+
+func (s *session) leaveNow() {
 	if s.formed {
 		s.formed = false
 		s.place.Close("the group was closed")
@@ -374,7 +459,6 @@ func (s *session) leave() error {
 		s.claimed.Leave(s.daemon.job.now, "has left the group", true)
 	}
 	s.tell(func(t *trainer) { t.over = true })
-	return nil
 }
 
 func (s *session) Placed(epoch uint64, nodes []string) rendezvous.DataPath {
@@ -388,7 +472,7 @@ func (s *session) Placed(epoch uint64, nodes []string) rendezvous.DataPath {
 		return rendezvous.DataPath{Messages: s.place, Collectives: s.part}
 	}
 	s.place = s.transfers.Resume(stream, nodes, onCut, record.peers)
-	s.part = s.calls.Resume(stream, nodes, record.ended, record.written)
+	s.part = s.calls.Resume(stream, nodes, record.progress)
 	for _, rank := range slices.Sorted(maps.Keys(record.cut)) {
 		s.place.Cut(rank, record.cut[rank])
 	}
@@ -414,14 +498,22 @@ func (s *session) Refused(string) { s.tell(func(t *trainer) { t.over = true }) }
 
 func (s *session) Gone(d rendezvous.Departure) { s.tell(func(t *trainer) { t.gone[d.Rank] = d }) }
 
-func (*session) Flush()       {}
+func (s *session) Flush() {
+	unflushed := s.unflushed
+	s.unflushed = nil
+	for _, act := range unflushed {
+		s.tell(act)
+	}
+}
+
 func (*session) Behind() bool { return false }
 
 func (s *session) Pull(proto.Pull) { s.daemon.job.violate("an input was pulled that was not held") }
 
 func (s *session) Matched(f proto.Matched) {
 	data := bytes.Clone(f.Data)
-	s.tellOf(f.Op, func(t *trainer, r *request) {
+	hear := func(t *trainer) {
+		r := t.requests[f.Op]
 		r.matched, r.seq = true, f.Seq
 		t.matched[f.Src] = max(t.matched[f.Src], f.Seq)
 		switch {
@@ -430,11 +522,12 @@ func (s *session) Matched(f proto.Matched) {
 		case f.How == proto.DataInline:
 			copy(r.out, data)
 			s.deliver(t, r)
-		default:
+		case f.How == proto.AwaitsAccept:
 			place := s.share(r, 2*r.id, r.out)
 			s.ask(func() error { return s.transfers.Accept(proto.Accept{Op: r.id, Place: place}) })
 		}
-	})
+	}
+	s.unflushed = append(s.unflushed, hear)
 }
 
 func (s *session) Arrived(f proto.Arrived) { s.tellOf(f.Op, s.deliver) }
@@ -452,6 +545,7 @@ func (s *session) Stage(id uint64, ticket int64, f proto.Copy) flow.Writer {
 		}
 		if slot := area[f.Slot:][:f.Length]; f.Drain {
 			copy(r.out[f.Offset:], slot)
+			r.final = r.final.Add(f.Offset, f.Length)
 		} else {
 			copy(slot, r.in[f.Offset:])
 		}
@@ -470,6 +564,13 @@ func (s *session) Stage(id uint64, ticket int64, f proto.Copy) flow.Writer {
 func (s *session) Result(f proto.Result) {
 	data := bytes.Clone(f.Data)
 	s.tellOf(f.Op, func(t *trainer, r *request) {
+		if f.Keep && !t.job.forgetInputs {
+			kept := *r
+			kept.in, kept.history = bytes.Clone(r.in), proto.Completed
+			t.kept = append(t.kept, &kept)
+		}
+		t.progress.Stable = max(t.progress.Stable, f.Stable)
+		t.dropKept(t.progress.Stable)
 		copy(r.out, data)
 		t.finish(r, "")
 	})

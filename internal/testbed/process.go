@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"slices"
 	"strings"
 	"unsafe"
 
@@ -60,7 +61,12 @@ func (c *Cluster) Spawn(node int, denied ...uint32) (kill func()) {
 		}
 		return len(problem) == 0
 	})
-	c.AwaitStatus(node, "every member", func(s client.Status) bool { return len(s.Members) == len(c.Daemons) })
+
+	// After a kill, other nodes may be down too.
+	if !slices.Contains(c.spawned, node) {
+		c.spawned = append(c.spawned, node)
+		c.AwaitStatus(node, "every member", func(s client.Status) bool { return len(s.Members) == len(c.Daemons) })
+	}
 	return kill
 }
 

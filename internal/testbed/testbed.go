@@ -39,6 +39,7 @@ type Cluster struct {
 	config  daemon.Config
 	Daemons []*daemon.Daemon
 	configs []daemon.Config // with the ports that each took
+	spawned []int           // the nodes that have had a process of their own
 }
 
 // Start runs daemons with the given settings, and waits until each knows the others.

@@ -55,7 +55,7 @@ static void check_fields(struct bytes frame, struct reply *reply)
         require(reply->stage.ticket >= 0 && reply->stage.ticket <= INT64_MAX - (int64_t)reply->stage.count);
         break;
     case RESULT:
-        check_bytes(frame, reply->result);
+        check_bytes(frame, reply->result.data);
         break;
     case GONE:
         check_bytes(frame, reply->gone.cause);

@@ -172,7 +172,8 @@ void p2pd_free(void *memory);
 void p2pd_join(p2pd_client *client, p2pd_op op, const char *name, int32_t rank, int32_t size, const char *token,
                double timeout);
 
-/* Gives a rank up, and ends once its operations have been cancelled. It may be repeated. `op` may be 0. */
+/* Gives a rank up, and ends once its operations have been cancelled. It may be repeated. `op` may be 0.
+ * It also waits, for up to 4 s, until every rank has the result of the last small collective. */
 void p2pd_leave(p2pd_client *client, p2pd_op op, p2pd_group group);
 
 typedef struct p2pd_group_info {

@@ -213,6 +213,11 @@ void call_free(struct call *call)
     free(call->blocks);
 }
 
+bool call_reduces(const struct call *call)
+{
+    return reduces(call->kind);
+}
+
 void call_describe(const struct call *call, int32_t ranks, struct collective_frame *frame)
 {
     frame->kind = (uint8_t)call->kind;

@@ -26,6 +26,8 @@ struct call {
 bool call_init(struct call *call, const p2pd_call *given, int32_t rank, int32_t ranks, struct failure *failure);
 void call_free(struct call *call);
 
+bool call_reduces(const struct call *call);
+
 /* Fills in what the ranks must agree on. */
 void call_describe(const struct call *call, int32_t ranks, struct collective_frame *frame);
 

@@ -5,11 +5,15 @@
  *                      in place, bounced or staged
  *     pull, stage      the daemon asks for an input that was held back, or for ranges of a side that is staged
  *     result, done     it has ended, and an output that is not in place yet is written
+ *
+ * What the next daemon may need of it is in kept.h if it is small, and in final.h if it is large.
  */
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "call.h"
+#include "final.h"
 #include "group.h"
 #include "operation.h"
 
@@ -19,6 +23,12 @@ struct collective {
     char *spare;
     struct payload stand_in;
     const struct payload *input, *output;
+
+    struct kept *kept; /* Set if its input had to be pushed. */
+    enum history history;
+    bool overwrites_input;
+    struct final final;
+    struct claim marks;
 };
 
 static bool is_small(const struct call *call)
@@ -70,6 +80,24 @@ static void claim_side(struct memory *memory, const struct payload *side, int64_
     }
 }
 
+/* Places the output of a reduction that overwrites its input, so that its final pieces are known at every moment. */
+static void claim_overwritten(struct memory *memory, struct collective *collective, struct claim *claim)
+{
+    const struct payload *output = collective->output;
+    int64_t size = collective->call.output_size;
+    bool is_shared = claim_in_place(memory, output, size, claim);
+    if (is_shared && claim_scratch(memory, marks_size(size), &collective->marks)) {
+        memset(collective->marks.bounced, 0, (size_t)collective->marks.size);
+        return;
+    }
+
+    /* A bounced output replaces the whole tensor at the end, so it cannot leave final pieces out. */
+    claim_release(memory, claim);
+    if (collective->final.count > 0 || !claim_bounce(memory, output, size, claim)) {
+        claim->place.where = STAGED;
+    }
+}
+
 static bool place_large(p2pd_client *client, struct op *op)
 {
     struct collective *collective = op->state;
@@ -91,32 +119,48 @@ static bool place_large(p2pd_client *client, struct op *op)
     /* A link may still be reading an input when its result arrives, so one that overlaps the output is not left in
      * place. But an all-reduce's result proves that the input at that place has landed. */
     claim_side(memory, collective->input, call->input.size, !overlaps || call->kind == P2PD_ALL_REDUCE, &op->input);
-    claim_side(memory, collective->output, call->output_size, true, &op->output);
+    collective->overwrites_input = overlaps && call_reduces(call);
+    claim_release(memory, &collective->marks);
+    if (collective->overwrites_input) {
+        claim_overwritten(memory, collective, &op->output);
+    } else {
+        claim_side(memory, collective->output, call->output_size, true, &op->output);
+    }
     if (op->input.bounced) {
         payload_copy(collective->input, READ, 0, call->input.size, op->input.bounced);
     }
     return true;
 }
 
-static bool post(p2pd_client *client, struct op *op)
+static struct collective_frame describe(const struct op *op)
 {
-    const struct call *call = &((const struct collective *)op->state)->call;
-    struct group *group = op->group;
-    group_catch_up(client, group, op->collective - 1);
-
+    const struct collective *collective = op->state;
     struct collective_frame frame = {
         .op = op->entry.number,
-        .group = group->entry.number,
+        .group = op->group->entry.number,
         .number = op->collective,
         .input.where = STAGED,
         .output.where = STAGED,
+        .history = collective->history,
+        .final = {collective->final.edges, collective->final.count},
     };
-    call_describe(call, group->size, &frame);
-    if (is_small(call)) {
+    call_describe(&collective->call, op->group->size, &frame);
+    return frame;
+}
+
+static bool post(p2pd_client *client, struct op *op)
+{
+    const struct collective *collective = op->state;
+    struct group *group = op->group;
+    group_catch_up(client, group, op->collective - 1);
+
+    struct collective_frame frame = describe(op);
+    if (is_small(&collective->call)) {
         place_inline(client, op, &frame);
     } else if (place_large(client, op)) {
         frame.input = op->input.place;
         frame.output = op->output.place;
+        frame.marks = collective->marks.place;
         frame.work_region = op->work_area->pool->region->number;
         frame.work_offset = op->work_area->offset;
     } else {
@@ -130,27 +174,60 @@ static bool post(p2pd_client *client, struct op *op)
 
 static bool copy_range(p2pd_client *client, struct op *op, struct range range, char *slot)
 {
-    const struct collective *collective = op->state;
-    return range.drain ? op_copy(client, op, collective->output, WRITE, range, slot)
-                       : op_copy(client, op, collective->input, READ, range, slot);
+    struct collective *collective = op->state;
+    if (!range.drain) {
+        return op_copy(client, op, collective->input, READ, range, slot);
+    }
+    bool drained = op_copy(client, op, collective->output, WRITE, range, slot);
+    if (drained && collective->overwrites_input) {
+        final_add(&collective->final, range.offset, range.length);
+    }
+    return drained;
+}
+
+static struct kept *keep(const struct op *op, struct bytes input)
+{
+    struct collective_frame frame = describe(op);
+    frame.history = COMPLETED;
+    frame.data = input;
+    return kept_new(&frame);
 }
 
 static void push(p2pd_client *client, struct op *op)
 {
-    const struct payload *input = &((const struct collective *)op->state)->call.input;
+    struct collective *collective = op->state;
+    const struct payload *input = &collective->call.input;
     char data[MAX_INLINE]; /* The client's scratch memory cannot serve, as a copier runs without the lock. */
-    if (op_copy(client, op, input, READ, (struct range){.length = input->size}, data)) {
-        frame_push(&client->stream.out, op->entry.number, (struct bytes){data, (size_t)input->size});
+    if (!op_copy(client, op, input, READ, (struct range){.length = input->size}, data)) {
+        return;
     }
+    struct bytes pushed = {data, (size_t)input->size};
+    frame_push(&client->stream.out, op->entry.number, pushed);
+    if (!collective->kept) {
+        collective->kept = keep(op, pushed);
+    }
+}
+
+/* It must come before the result overwrites the input. */
+static void note_result(p2pd_client *client, struct op *op, const struct reply *reply)
+{
+    struct collective *collective = op->state;
+    const struct payload *input = &collective->call.input;
+    struct kept *kept = NULL;
+    if (reply->result.keep && collective->kept) {
+        kept = collective->kept;
+        collective->kept = NULL;
+    } else if (reply->result.keep && !input->foreign) {
+        kept = keep(op, op_gather(client, input, input->size));
+    }
+    group_note_success(op->group, op->collective, kept);
+    group_note_stable(op->group, reply->result.stable);
 }
 
 /* Writes the output from where it is whole, unless that is NULL, and ends the collective. */
 static void complete(p2pd_client *client, struct op *op, const char *whole)
 {
     const struct call *call = &((const struct collective *)op->state)->call;
-    if (op->collective > op->group->written) {
-        op->group->written = op->collective;
-    }
     if (whole && op->failure.code == P2PD_OK) {
         op_copy(client, op, &call->output, WRITE, (struct range){.length = call->output_size},
                 (char *)(uintptr_t)whole);
@@ -168,8 +245,9 @@ static bool hear(p2pd_client *client, struct op *op, const struct reply *reply)
         push(client, op);
         return true;
     }
-    if (reply->kind == RESULT && is_small(call) && reply->result.size == (size_t)call->output_size) {
-        complete(client, op, reply->result.data);
+    if (reply->kind == RESULT && is_small(call) && reply->result.data.size == (size_t)call->output_size) {
+        note_result(client, op, reply);
+        complete(client, op, reply->result.data.data);
         return true;
     }
     return false;
@@ -185,23 +263,41 @@ static bool hear_done(p2pd_client *client, struct op *op, const struct reply *re
     if (is_small(&collective->call)) {
         return false;
     }
+    group_note_success(op->group, op->collective, NULL);
     const char *stood_in = collective->output == &collective->stand_in ? collective->spare : NULL;
     complete(client, op, op->output.bounced ? op->output.bounced : stood_in);
     return true;
 }
 
-/* After a crash, a large collective may have overwritten a part of its input. */
+/* Takes stock after a crash, and reports whether that has lost track of the pieces that are final. */
 static bool has_begun(struct op *op)
 {
+    struct collective *collective = op->state;
     struct group *group = op->group;
-    bool begun = op->posted && !group->at_rest && !is_small(&((const struct collective *)op->state)->call);
     if (group->ended >= op->collective) {
         group->ended = op->collective - 1;
     }
-    if (begun && group->written < op->collective) {
-        group->written = op->collective;
+    if (!op->posted || group->at_rest || is_small(&collective->call)) {
+        return false;
     }
-    return begun;
+
+    collective->history = INTERRUPTED;
+    if (!collective->marks.bounced) {
+        return collective->final.failed;
+    }
+    struct slots output = {payload_address(collective->output), collective->call.output_size};
+    bool well_formed =
+        final_add_marked(&collective->final, collective->marks.bounced, output, work_area_slots(op->work_area));
+    return !well_formed || collective->final.failed;
+}
+
+static void release(p2pd_client *client, struct op *op)
+{
+    struct collective *collective = op->state;
+    claim_release(&client->memory, &collective->marks);
+    if (collective->history == INTERRUPTED && op->failure.code != P2PD_OK && !op->group->abandoned) {
+        op->group->abandoned = op->collective;
+    }
 }
 
 static void dispose(void *state)
@@ -209,6 +305,8 @@ static void dispose(void *state)
     struct collective *collective = state;
     call_free(&collective->call);
     payload_free(&collective->stand_in);
+    final_free(&collective->final);
+    kept_free(collective->kept);
     free(collective->spare);
     free(collective);
 }
@@ -218,6 +316,7 @@ static const struct op_kind collective_kind = {
     .hear = hear,
     .hear_done = hear_done,
     .has_begun = has_begun,
+    .release = release,
     .dispose = dispose,
     .needs_group = true,
 };

@@ -398,6 +398,7 @@ void connection_tick(p2pd_client *client)
         return;
     }
     double awake = progress_awake(client);
+    group_tick(client);
     advance_closing(client);
     if (connection->closing >= LEAVING && awake >= connection->close_by) {
         connection_doom(client, "%s", CLOSED);

@@ -160,7 +160,7 @@ void frame_resume(struct writer *out, const struct resume_frame *resume)
     }
     put_u64(out, resume->ended);
     put_u64(out, resume->written);
-    put_u8(out, resume->left);
+    put_u64(out, resume->stable);
     put_numbers(out, resume->peers, join->size);
     put_departures(out, resume->peers, join->size);
     finish(out, start);
@@ -246,6 +246,10 @@ void frame_collective(struct writer *out, const struct collective_frame *collect
     put_i64(out, collective->work_offset);
     put_u8(out, collective->held);
     put_bytes(out, collective->data);
+
+    put_u8(out, (uint8_t)collective->history);
+    put_sizes(out, collective->final);
+    put_place(out, collective->marks);
     finish(out, start);
 }
 
@@ -388,7 +392,9 @@ static bool parse_fields(struct reader *in, struct reply *reply)
     case STAGE:
         return parse_stage(in, reply);
     case RESULT:
-        reply->result = get_bytes(in);
+        reply->result.data = get_bytes(in);
+        reply->result.keep = get_u8(in) != 0;
+        reply->result.stable = get_u64(in);
         return true;
     case GONE:
         return parse_gone(in, reply);

@@ -61,6 +61,9 @@ struct recv_frame {
     struct bytes description;
 };
 
+/* What earlier daemons did with a collective: nothing, maybe a part of a large one, or all of a small one. */
+enum history { FRESH, INTERRUPTED, COMPLETED };
+
 struct collective_frame {
     uint64_t op, group, number;
     uint8_t kind, reduction;
@@ -73,6 +76,9 @@ struct collective_frame {
     int64_t work_offset;
     bool held;
     struct bytes data;
+    enum history history;
+    struct sizes final;
+    struct place marks;
 };
 
 struct move_frame {
@@ -93,8 +99,7 @@ struct peer {
 struct resume_frame {
     struct join_frame join;
     uint64_t epoch, attempt;
-    uint64_t ended, written;
-    bool left;
+    uint64_t ended, written, stable;
     const struct peer *peers; /* One for each rank. */
 };
 
@@ -181,7 +186,11 @@ struct reply {
             size_t count;
             struct reader ranges; /* For get_range. */
         } stage;
-        struct bytes result;
+        struct {
+            struct bytes data;
+            bool keep;
+            uint64_t stable;
+        } result;
         struct {
             int32_t rank;
             bool orderly;

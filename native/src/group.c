@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "clock.h"
 #include "operation.h"
 
 enum {
@@ -13,6 +14,9 @@ enum {
     /* The daemon's own limits are lower. This keeps a frame within bounds. */
     MAX_TEXT = 64 << 10,
 };
+
+/* This is a little more than a daemon lets a rank linger. */
+static const double LEAVE_TIMEOUT = 4.0;
 
 static struct group *group_at(struct link *link)
 {
@@ -48,6 +52,7 @@ static void free_group(struct group *group)
         free(group->peers[rank].node);
         free(group->peers[rank].departure);
     }
+    kept_drop_through(&group->kept, UINT64_MAX);
     free(group->peers);
     free(group->name);
     free(group->token);
@@ -148,6 +153,7 @@ static struct group *new_group(const char *name, int32_t rank, int32_t size, con
     group->first_gone = -1;
     list_init(&group->link);
     list_init(&group->leavers);
+    list_init(&group->kept);
 
     if (!group->name || !group->token || !group->peers) {
         fail_for_memory(failure);
@@ -195,7 +201,25 @@ static void leave_if_idle(p2pd_client *client, struct group *group)
     if (is_attached(client)) {
         frame_leave(&client->stream.out, group->entry.number);
     }
-    op_end_all(client, &group->leavers);
+    if (list_empty(&group->kept)) {
+        op_end_all(client, &group->leavers);
+    } else {
+        group->confirm_by = progress_awake(client) + LEAVE_TIMEOUT;
+        progress_tick_by(client, clock_now() + AWAKE_TICK);
+    }
+}
+
+void group_tick(p2pd_client *client)
+{
+    double awake = progress_awake(client);
+    LIST_EACH (link, &client->group_list) {
+        struct group *group = group_at(link);
+        if (awake < group->confirm_by) {
+            progress_tick_by(client, clock_now() + AWAKE_TICK);
+        } else if (group->left) {
+            op_end_all(client, &group->leavers);
+        }
+    }
 }
 
 void group_op_ended(p2pd_client *client, struct group *group)
@@ -212,7 +236,8 @@ void p2pd_leave(p2pd_client *client, p2pd_op op, p2pd_group group)
 {
     client_lock(client);
     struct group *found = find(client, group);
-    op_park(client, op, found && !found->left ? &found->leavers : NULL);
+    bool waits = found && (!found->left || progress_awake(client) < found->confirm_by);
+    op_park(client, op, waits ? &found->leavers : NULL);
     if (found && !found->leaving) {
         found->leaving = true;
         LIST_EACH (link, &client->running) {
@@ -262,7 +287,28 @@ void group_hear_gone(p2pd_client *client, const struct reply *reply)
     }
 }
 
-/* ---- Collectives that are not posted ---- */
+/* ---- Collectives that have ended ---- */
+
+void group_note_success(struct group *group, uint64_t number, struct kept *kept)
+{
+    if (kept) {
+        kept_add(&group->kept, kept);
+        return;
+    }
+    /* Those before it cannot be run again either. */
+    kept_drop_through(&group->kept, number);
+    if (number > group->written) {
+        group->written = number;
+    }
+}
+
+void group_note_stable(struct group *group, uint64_t number)
+{
+    kept_drop_through(&group->kept, number);
+    if (number > group->stable) {
+        group->stable = number;
+    }
+}
 
 void group_abstain_through(p2pd_client *client, struct group *group, uint64_t number, const char *reason)
 {
@@ -274,7 +320,15 @@ void group_abstain_through(p2pd_client *client, struct group *group, uint64_t nu
 
 void group_catch_up(p2pd_client *client, struct group *group, uint64_t number)
 {
-    group_abstain_through(client, group, number, "it was given up while its daemon restarted");
+    const char *reason = "it was given up while its daemon restarted";
+    while (group->untold && group->untold->number <= number) {
+        const struct kept *kept = group->untold;
+        group_abstain_through(client, group, kept->number - 1, reason);
+        put_raw(&client->stream.out, kept->frame.data, kept->frame.size);
+        group->told = kept->number;
+        group->untold = kept_after(&group->kept, &kept->link);
+    }
+    group_abstain_through(client, group, number, reason);
 }
 
 void p2pd_abstain(p2pd_client *client, p2pd_op op, p2pd_group group, const char *reason)
@@ -315,11 +369,18 @@ static void note_listed(p2pd_client *client, struct sizes numbers, bool unfinish
     }
 }
 
+static uint64_t last_forgotten(const struct group *group)
+{
+    const struct kept *first = kept_after(&group->kept, &group->kept);
+    uint64_t last = first ? first->number - 1 : group->started;
+    return group->abandoned && group->abandoned <= last ? group->abandoned - 1 : last;
+}
+
 void group_note_outage(p2pd_client *client, const struct reply *parting)
 {
     LIST_EACH (link, &client->group_list) {
         struct group *group = group_at(link);
-        group->ended = group->started; /* Each collective that is running lowers it. */
+        group->ended = last_forgotten(group); /* Each collective that is running lowers it. */
         group->at_rest = parting != NULL;
         if (!parting) {
             doubt_sends(group);
@@ -343,12 +404,17 @@ void group_resume_all(p2pd_client *client)
             .epoch = group->epoch,
             .attempt = group->attempt,
             .ended = group->ended,
-            .written = group->written,
-            .left = group->left,
+            .written = group->abandoned > group->written ? group->abandoned : group->written,
+            .stable = group->stable,
             .peers = group->peers,
         };
         frame_resume(&client->stream.out, &record);
         group->told = group->ended;
+        group->untold = kept_after(&group->kept, &group->kept);
+        if (group->left) {
+            group_catch_up(client, group, group->started);
+            frame_leave(&client->stream.out, group->entry.number);
+        }
     }
 }
 

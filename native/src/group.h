@@ -7,6 +7,7 @@
 #define P2PD_GROUP_H
 
 #include "client.h"
+#include "kept.h"
 
 struct group {
     struct entry entry;
@@ -22,15 +23,22 @@ struct group {
     int32_t first_gone;
 
     /* These count collectives. */
-    uint64_t started; /* This rank has started so many, or abstained. */
-    uint64_t told;    /* The present daemon has heard of so many. */
-    uint64_t ended;   /* The last daemon had ended all up to this one. */
-    uint64_t written; /* The last that may have given output. */
-    bool at_rest;     /* The last daemon had finished all that had begun. */
+    uint64_t started;   /* This rank has started so many, or abstained. */
+    uint64_t told;      /* The present daemon has heard of so many. */
+    uint64_t ended;     /* The next daemon need hear of none up to this one. */
+    uint64_t written;   /* The last that may have given output, and cannot be posted again. */
+    uint64_t stable;    /* All up to this one are complete on every node. */
+    uint64_t abandoned; /* One that a crash had interrupted, and that has then failed. No daemon may go on past it. */
+    bool at_rest;       /* The last daemon had finished all that had begun. */
+
+    struct link kept;
+    struct kept *untold; /* The first of those that the present daemon has not heard of. */
 
     size_t running; /* Operations. */
     bool leaving, left;
-    struct link leavers; /* The operations that end when it has left. */
+    /* The operations that end when it has left. If it keeps collectives, they wait for the daemon to confirm that. */
+    struct link leavers;
+    double confirm_by; /* By progress_awake. */
 };
 
 /* Returns a group in which operations can be started, or NULL. */
@@ -42,8 +50,15 @@ bool group_check_rank(const struct group *group, int32_t rank, struct failure *f
 /* Tells the daemon that the collectives up to a number, of which it has not heard, will not be posted. */
 void group_abstain_through(p2pd_client *client, struct group *group, uint64_t number, const char *reason);
 
-/* Accounts for the collectives up to a number that ended here while there was no daemon. */
+/* Tells a new daemon of the collectives up to a number, which have ended: it posts those that are kept. */
 void group_catch_up(p2pd_client *client, struct group *group, uint64_t number);
+
+/* Notes a success. With `kept`, which it takes over, the collective can be posted again. */
+void group_note_success(struct group *group, uint64_t number, struct kept *kept);
+void group_note_stable(struct group *group, uint64_t number);
+
+/* Ends the waits for a leave that has not been confirmed in time. */
+void group_tick(p2pd_client *client);
 
 void group_op_ended(p2pd_client *client, struct group *group);
 void group_hear_gone(p2pd_client *client, const struct reply *reply);

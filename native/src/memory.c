@@ -152,7 +152,12 @@ bool claim_bounce(struct memory *memory, const struct payload *payload, int64_t 
 {
     /* A foreign payload cannot be copied on the caller's thread. */
     bool suits = size > 0 && size <= MAX_BOUNCED && !payload->foreign;
-    int64_t offset = suits ? find_gap(memory, size) : -1;
+    return suits && claim_scratch(memory, size, claim);
+}
+
+bool claim_scratch(struct memory *memory, int64_t size, struct claim *claim)
+{
+    int64_t offset = find_gap(memory, size);
     if (offset < 0 || !provide(memory, &memory->bounce, USE_BOUNCE, BOUNCE_SIZE, offset + size)) {
         return false;
     }

@@ -87,6 +87,9 @@ bool claim_bounce(struct memory *memory, const struct payload *payload, int64_t 
 bool claim_staging(struct memory *memory, struct staging *staging, int64_t size, struct claim *claim,
                    struct failure *failure);
 
+/* Takes a part of the bounce buffer for another purpose, if there is room. */
+bool claim_scratch(struct memory *memory, int64_t size, struct claim *claim);
+
 /* Finds the best way for a message. */
 bool claim_best(struct memory *memory, struct staging *staging, const struct payload *payload, struct claim *claim,
                 struct failure *failure);

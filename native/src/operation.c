@@ -135,7 +135,7 @@ void op_hear(p2pd_client *client, const struct reply *reply)
         expected = op->kind->hear_done(client, op, reply);
     } else if (reply->kind == DONE) {
         op_conclude(client, op, reply);
-    } else if (op->failure.code == P2PD_OK || reply->kind == JOINED) {
+    } else if (op->failure.code == P2PD_OK || reply->kind == JOINED || reply->kind == RESULT) {
         expected = op->kind->hear && op->kind->hear(client, op, reply);
     }
     if (!expected) {

@@ -65,7 +65,7 @@ TEST(vectors_of_connections_and_groups_are_written)
     };
     join.rank = 1;
     join.size = 2;
-    frame_resume(&out, &(struct resume_frame){join, 1ULL << 40U, 2, 3, 4, true, peers});
+    frame_resume(&out, &(struct resume_frame){join, 1ULL << 40U, 2, 3, 4, 2, peers});
     check_written(&out, "resume");
 }
 
@@ -94,6 +94,7 @@ TEST(vectors_of_collectives_and_questions_are_written)
 {
     struct writer out = {0};
     const int64_t sizes[] = {1, 2, 3, 4};
+    const int64_t final[] = {0, 8192};
     const struct collective_frame collective = {
         .op = 7,
         .group = 1,
@@ -112,6 +113,9 @@ TEST(vectors_of_collectives_and_questions_are_written)
         .work_offset = 1LL << 33,
         .held = true,
         .data = bytes_of("data"),
+        .history = INTERRUPTED,
+        .final = {final, 2},
+        .marks = {IN_REGION, 4, 8192},
     };
     frame_collective(&out, &collective);
     check_written(&out, "collective");
@@ -199,7 +203,8 @@ TEST(vectors_of_operations_are_parsed)
 
     parsed("arrived", ARRIVED, 6);
     parsed("pull", PULL, 7);
-    CHECK(is(parsed("result", RESULT, 7).result, "data"));
+    struct reply result = parsed("result", RESULT, 7);
+    CHECK(is(result.result.data, "data") && result.result.keep && result.result.stable == 1ULL << 33U);
 }
 
 /* What is parsed and exported must be written as it was. */

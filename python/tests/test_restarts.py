@@ -146,34 +146,6 @@ def test_a_message_whose_receipt_was_lost_is_not_delivered_twice(site):
             future.wait(PATIENCE)
 
 
-def finish_on_one_node(a, b):
-    """Return both ranks, and the future of an all-reduce that has ended on b while a's daemon was frozen."""
-    early, late = form("job", a, b)
-    pending = early.iall_reduce(np.ones(1))
-    until(lambda: b.connect().status("job")["diagnoses"][0]["ranks"][0]["pending"], "its call")
-    freeze(a.process)
-    assert late.all_reduce(np.ones(1)) == 2
-    return early, late, pending
-
-
-def test_a_small_collective_that_another_node_has_finished_is_finished_after_a_crash(site):
-    a, b = site.pair()
-    early, late, pending = finish_on_one_node(a, b)
-    a.restart(signal.SIGKILL)
-    assert pending.wait(PATIENCE) == 2
-    exchange([early, late], 1)
-
-
-def test_it_fails_the_group_if_that_node_has_crashed_too(site):
-    a, b = site.pair()
-    _, late, pending = finish_on_one_node(a, b)
-    b.restart(signal.SIGKILL)
-    a.restart(signal.SIGKILL)
-    for future in (pending, late.ibarrier()):
-        with pytest.raises(p2pd.PeerLostError, match=r'"a".* ended in the middle of a collective'):
-            future.wait(PATIENCE)
-
-
 def test_timeouts_and_close_work_while_the_daemon_is_away(site):
     a, b = site.pair()
     daemon = a.connect()
