@@ -2,7 +2,8 @@
 #include "../src/description.h"
 #include "fuzz.h"
 
-/* A caller allocates from what p2pd_incoming says, so its tensors must be possible, and have the message's size. */
+/* A caller allocates from what p2pd_incoming says, so no tensor may be larger than its bytes. One may be smaller, since
+ * the elements of a packed dtype are less than a byte. */
 static void check_export(const struct description *description)
 {
     size_t needed = (size_t)description_export(description, NULL, 0);
@@ -11,7 +12,10 @@ static void check_export(const struct description *description)
     description_export(description, message, needed);
     require(message->count == description->count);
     for (size_t i = 0; i < message->count; i++) {
-        require(tensor_size(&message->tensors[i]) == description->items[i].size);
+        const p2pd_tensor *tensor = &message->tensors[i];
+        const struct item *item = &description->items[i];
+        require(tensor_size(tensor) <= item->size);
+        require(bytes_equal((struct bytes){tensor->name, tensor->name_size}, item->name));
     }
     free(message);
 }

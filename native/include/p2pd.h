@@ -162,7 +162,7 @@ typedef struct p2pd_message {
  * errno set. It holds a file descriptor, serves every client of the process, and is shared with a forked child. */
 void *p2pd_alloc(size_t size);
 
-/* Frees what p2pd_alloc returned, once the operations that use it have ended. Any other address is ignored. */
+/* Frees what p2pd_alloc returned. The operations that use it must have ended. Any other address is ignored. */
 void p2pd_free(void *memory);
 
 /* ---- Groups ---- */

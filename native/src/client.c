@@ -7,7 +7,7 @@
 #include "operation.h"
 
 static pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct link clients = {&clients, &clients};
+static struct link clients = {&clients, &clients}; // NOLINT(misc-static-initialization-cycle): the empty list
 
 static p2pd_client *client_at(struct link *link)
 {

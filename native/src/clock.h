@@ -6,12 +6,13 @@
 #include <time.h>
 
 #define NEVER ((double)INFINITY)
+#define NANOSECONDS_PER_SECOND 1e9
 
 static inline double clock_now(void)
 {
     struct timespec now = {0};
     clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+    return (double)now.tv_sec + (double)now.tv_nsec / NANOSECONDS_PER_SECOND;
 }
 
 static inline double earlier(double a, double b)
@@ -25,7 +26,7 @@ static inline struct timespec timespec_of(double seconds)
     const double century = 3.2e9;
     double clamped = seconds > 0 ? earlier(seconds, century) : 0;
     time_t whole = (time_t)clamped;
-    return (struct timespec){.tv_sec = whole, .tv_nsec = (long)((clamped - (double)whole) * 1e9)};
+    return (struct timespec){.tv_sec = whole, .tv_nsec = (long)((clamped - (double)whole) * NANOSECONDS_PER_SECOND)};
 }
 
 #endif

@@ -229,8 +229,7 @@ static void complete(p2pd_client *client, struct op *op, const char *whole)
 {
     const struct call *call = &((const struct collective *)op->state)->call;
     if (whole && op->failure.code == P2PD_OK) {
-        op_copy(client, op, &call->output, WRITE, (struct range){.length = call->output_size},
-                (char *)(uintptr_t)whole);
+        op_copy(client, op, &call->output, WRITE, (struct range){.length = call->output_size}, (char *)whole);
     }
     op_end(client, op, P2PD_OK, NULL);
 }

@@ -170,6 +170,7 @@ static bool pair_by_name(const struct description *sent, const struct descriptio
             return false;
         }
         found->taken = true;
+        // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): each turn takes another of the receiver's keys
         order[i] = found->index;
     }
 

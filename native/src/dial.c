@@ -74,7 +74,9 @@ static int connect_to(const char *path)
     int descriptor = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     socklen_t size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + length);
     if (descriptor >= 0 && connect(descriptor, (struct sockaddr *)&address, size) != 0) {
+        int cause = errno;
         close(descriptor);
+        errno = cause;
         return -1;
     }
     return descriptor;

@@ -32,7 +32,7 @@ static inline bool list_empty(const struct link *head)
 static inline void list_remove(struct link *link)
 {
     link->previous->next = link->next;
-    link->next->previous = link->previous;
+    link->next->previous = link->previous; // NOLINT(clang-analyzer-core.NullDereference): a ring has no NULL
     list_init(link);
 }
 

@@ -74,7 +74,7 @@ static void deliver(p2pd_client *client, struct op *op, const char *whole)
 {
     const struct receive *receive = op->state;
     struct range all = {.length = receive->size};
-    if (whole && !op_copy(client, op, &receive->out.payload, WRITE, all, (char *)(uintptr_t)whole)) {
+    if (whole && !op_copy(client, op, &receive->out.payload, WRITE, all, (char *)whole)) {
         return;
     }
     frame_delivered(&client->stream.out, op->entry.number);

@@ -104,7 +104,7 @@ static int by_address(const void *a, const void *b)
 
 static struct region *holding(const void *address)
 {
-    struct region key = {.memory = (char *)(uintptr_t)address, .size = 1};
+    struct region key = {.memory = (char *)address, .size = 1};
     struct region **node = tfind(&key, &registry, by_address);
     return node ? *node : NULL;
 }

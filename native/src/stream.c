@@ -97,6 +97,7 @@ static ssize_t send_with_file(int socket, struct iovec bytes, int file)
 
 static struct file *file_after(const struct stream *stream, const struct link *link)
 {
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot see that drop_file has unlinked what it freed
     return link->next == &stream->files ? NULL : CONTAINER_OF(link->next, struct file, link);
 }
 

@@ -7,7 +7,8 @@ enum { FIRST_CAPACITY = 64 };
 static struct entry **bucket_of(const struct table *table, uint64_t number)
 {
     /* Fibonacci hashing spreads numbers that are a power of two apart. */
-    uint64_t mixed = (number * UINT64_C(0x9e3779b97f4a7c15)) >> 32U;
+    const unsigned low_half = 32;
+    uint64_t mixed = (number * UINT64_C(0x9e3779b97f4a7c15)) >> low_half;
     return &table->buckets[mixed & (table->capacity - 1)];
 }
 

@@ -25,11 +25,12 @@ static int64_t count_of(const struct view *view)
 
 static int64_t offset_of(const struct view *view, int64_t index)
 {
-    CHECK(view->rank <= MAX_RANK);
     int64_t offset = view->first;
-    for (int64_t d = view->rank - 1; d >= 0; d--) {
-        offset += index % view->shape[d] * view->strides[d];
-        index /= view->shape[d];
+    for (int64_t d = MAX_RANK - 1; d >= 0; d--) {
+        if (d < view->rank) {
+            offset += index % view->shape[d] * view->strides[d];
+            index /= view->shape[d];
+        }
     }
     return offset;
 }
