@@ -164,16 +164,37 @@ def test_sends_and_receives(three):
     run(three, sends_and_receives)
 
 
-def profiled(rank):
-    with torch.profiler.profile() as profile:
-        if rank < 2:
-            (dist.send, dist.recv)[rank](torch.ones(1), 1 - rank)
-    return [event.name for event in profile.events() if event.name.startswith("c10d::")]
+def sparse_before_its_peers(rank):
+    sparse, dense = of(rank, 5, 4).to_sparse(1), torch.ones(1)
+    if rank:
+        dist.recv(torch.zeros(1), 0)
+    works = [dist.all_reduce(tensor, async_op=True) for tensor in (sparse, dense, sparse)]
+    future = works[-1].get_future()
+    if rank == 0:
+        assert not any(work.is_completed() for work in works)
+        for peer in (1, 2):
+            dist.send(torch.zeros(1), peer)
+    same(future.wait()[0].to_dense(), 3 * sum(of(r, 5, 4) for r in RANKS))
+    assert all(work.wait() for work in works)
+    return dense.item()
+
+
+def test_a_sparse_all_reduce_returns_before_the_others_have_called_it(three):
+    assert run(three, sparse_before_its_peers) == [3] * 3
+
+
+def hooked(rank):
+    seen = []
+    dist.group.WORLD.register_pre_hook(0, lambda call: seen.append(call.name.name))
+    if rank < 2:
+        (dist.send, dist.recv)[rank](torch.ones(1), 1 - rank)
+    dist.group.WORLD.unregister_pre_hook(0)
+    return seen
 
 
 @pytest.mark.skipif(RELEASE < (2, 16), reason="a ProcessGroup in Python bypasses the dispatcher")
-def test_the_profiler_sees_blocking_sends_and_receives(three):
-    assert run(three, profiled) == [["c10d::send"], ["c10d::recv_"], []]
+def test_a_groups_hooks_see_sends_and_receives(three):
+    assert run(three, hooked) == [["SEND"], ["RECV"], []]
 
 
 def sends_a_nan(rank):

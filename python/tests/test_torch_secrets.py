@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import PATIENCE, output, until
-from torch_ranks import Job, daemon_pid, on, run
+from torch_ranks import Job, daemon_pid, on, run, socket_of
 
 import p2pd
 from netlab import NOBODY
@@ -280,7 +280,7 @@ def test_a_name_copied_from_another_jobs_store_does_not_lead_to_its_daemon(bare,
 
 def asking_for_the_key(rank):
     dist.new_group(backend="p2pd")
-    job = p2pd.torch.daemon()._channel._stream.socket.getpeername().removeprefix(b"\0p2pd-")
+    job = socket_of(p2pd.torch.daemon()).removeprefix("\0p2pd-").encode()
     answers = []
     for user in (0, NOBODY):
         os.seteuid(user)

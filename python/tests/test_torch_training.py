@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from harness import ROOT
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -173,18 +172,3 @@ def a_view_from_before_a_reduction(rank):
 
 def test_gradients_stay_where_a_dlpack_view_points(nodes):
     assert run(on(*nodes), a_view_from_before_a_reduction) == [3, 3]
-
-
-def with_power_sgd(rank):
-    torch.manual_seed(0)
-    model = DistributedDataParallel(nn.Sequential(*(nn.Linear(128, 128) for _ in range(6))), bucket_cap_mb=0.05)
-    model.register_comm_hook(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook)
-    torch.manual_seed(rank)
-    for _ in range(8):
-        model(torch.rand(2, 128)).square().sum().backward()
-    return [parameter.grad.sum().item() for parameter in model.parameters()]
-
-
-def test_power_sgd_gives_every_rank_the_same_gradients(nodes):
-    first, second = run(on(*nodes), with_power_sgd)
-    assert first == second

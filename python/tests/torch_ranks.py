@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from harness import PATIENCE, until
 
-import p2pd.torch  # noqa: F401
+from p2pd.torch._placement import _connections
 
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 _context = multiprocessing.get_context("forkserver")
@@ -25,9 +25,19 @@ def on(*nodes):
     return [{"P2PD_SOCKET": str(node.socket), "P2PD_BINARY": str(node.site.binary)} for node in nodes]
 
 
+def socket_of(daemon):
+    """Return the address of a connection's daemon. The backend knows a job's own by the job's name."""
+    name = next(name for name, known in _connections.items() if known is daemon)
+    if name not in ("", os.environ.get("P2PD_SOCKET")):
+        return f"\0p2pd-{name}"
+    return name or os.path.join(os.environ["XDG_RUNTIME_DIR"], "p2pd", "p2pd.sock")
+
+
 def daemon_pid(group=None):
-    connection = (group or dist.group.WORLD)._get_backend(torch.device("cpu"))._group._channel._stream.socket
-    return struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+    daemon = (group or dist.group.WORLD)._get_backend(torch.device("cpu"))._group._owner
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(socket_of(daemon))
+        return struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
 
 
 def await_end(*pids):

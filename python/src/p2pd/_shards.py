@@ -1,11 +1,16 @@
 """DTensors. Nothing here imports PyTorch: a value can only be one if its maker has."""
 
+import importlib
 import math
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ._errors import InvalidError
+
+
+def _internals() -> Any:
+    return importlib.import_module("._torch_internals", __package__)
 
 
 def is_sharded(value: Any) -> bool:
@@ -41,10 +46,10 @@ class Boxes:
 
 
 def _start_of(tensor: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
-    chunks = tensor.__create_chunk_list__()
+    chunks = _internals().chunks_of(tensor)
     starts, sizes, cause = list(chunks[0].offsets), list(chunks[0].sizes), "is not one box"
     # For a strided shard the chunk list gives one box even if there are several, and misplaces an uneven one.
-    strided = {placement.dim for placement in tensor.placements if hasattr(placement, "split_factor")}
+    strided = {placement.dim for placement in tensor.placements if _internals().split_factor_of(placement)}
     if strided and not all(shape):
         return (0,) * len(shape)
     for dim in strided:
@@ -68,11 +73,10 @@ def _layouts(tensor: Any, dim: int) -> Iterator[tuple[int, ...]]:
     cuts = [step for step in steps if getattr(step[0], "dim", None) == dim]
     held = torch.arange(tensor.shape[dim], device="cpu").view([1] * dim + [-1])
     for placement, count, place in cuts:  # as distribute_tensor does
-        held = placement._split_tensor(held, count, with_padding=False)[0][place]
+        held = _internals().split_by(placement, held, count)[place]
     yield tuple(held.flatten().tolist())
-    if getattr(cuts[0][0], "split_factor", None) == math.prod(count for _, count, _ in cuts[1:]) and not any(
-        hasattr(placement, "split_factor") for placement, _, _ in cuts[1:]
-    ):
+    first_factor, *other_factors = (_internals().split_factor_of(placement) for placement, _, _ in cuts)
+    if first_factor == math.prod(count for _, count, _ in cuts[1:]) and not any(other_factors):
         rows = range(tensor.shape[dim])
         for _, count, place in (*cuts[1:], cuts[0]):  # as fully_shard does, after tensor parallelism
             each = -(-len(rows) // count)
@@ -106,4 +110,4 @@ def held_by_all(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def edits(tensor: Any) -> int:
     """Return how often autograd has seen it change in place."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+    return 0 if tensor.is_inference() else int(_internals().version_of(tensor))

@@ -4,15 +4,15 @@ import p2pd.torch
 torch.distributed.init_process_group("p2pd")
 """
 
-import sys
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch._C._dynamo import eval_frame
 
+from .. import _torch_internals
 from .._daemon import Daemon
 from .._errors import InvalidError
+from . import _caller
 from ._backend import Backend, Named
 from ._member import DEVICES, NAME, widest_group
 from ._process_group import ProcessGroup
@@ -38,8 +38,7 @@ def _create(opts: Any, _options: object) -> Any:
     if _RELEASE < _OLDEST:
         raise InvalidError(f"the p2pd backend needs PyTorch 2.11 or later, not {torch.__version__}")
     # A ProcessGroup replaces the group's other backends, of which only the caller's own variable tells.
-    config = sys._getframe(1).f_locals.get("backend_config")
-    alone = config is not None and set(config.get_device_backend_map().values()) == {NAME}
+    alone = _caller.backends_of_new_group() == {NAME}
     if not alone and _RELEASE < _FIRST_WITH_BACKENDS:
         raise InvalidError("one group of p2pd and another backend needs PyTorch 2.14: use new_group(backend='p2pd')")
     ranks = opts.global_ranks_in_group
@@ -53,15 +52,16 @@ def _create(opts: Any, _options: object) -> Any:
 def _register() -> None:
     """Also the package's entry point, through which PyTorch 2.14 and later find the backend with no import."""
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=DEVICES)
+    if _RELEASE < _FIRST_WITH_WHOLE_WORK:
+        _torch_internals.keep_flight_recorder_from(NAME)
 
 
 def _hide_from_compiler(*classes: type) -> None:
     """After a graph break, torch.compile would go on to compile these methods and all that they call."""
-    skip: Any = eval_frame._FrameAction.SKIP
     for owner in {base for each in classes for base in each.__mro__ if base.__module__.startswith(__name__)}:
         for member in vars(owner).values():
             if code := getattr(getattr(member, "fget", member), "__code__", None):
-                eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+                _torch_internals.never_compile(code)
 
 
 _hide_from_compiler(Backend, Named, ProcessGroup, Work)

@@ -7,33 +7,30 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C import _distributed_c10d as c10d
-from torch._C._distributed_c10d import Store
+from torch.distributed import Store
 
+from .. import _torch_internals
 from .._counting import Attempt, counted
-from ._caller import waits_at_once
+from .._torch_internals import count_dispatch_modes, is_thread_profiled, timeout_in
 from ._forms import FORMS, EveryForm
 from ._member import DEVICES, NAME
 from ._transfers import Transfers
 
 
-class Backend(EveryForm, Transfers, c10d.Backend):  # type: ignore[misc,unused-ignore]
+class Backend(EveryForm, Transfers, _torch_internals.Backend):  # type: ignore[misc,unused-ignore]
     supports_splitting = True
 
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
-        c10d.Backend.__init__(self, rank, size)
+        _torch_internals.Backend.__init__(self, rank, size)
         self._take_part(store, rank, size, timeout, name)
 
     def split(self, store: Store, ranks: list[int], opts: Any) -> "Backend | None":
         if self._group.rank not in ranks:
             return None
-        return Backend(store, ranks.index(self._group.rank), len(ranks), opts._timeout, "torch-split")
-
-    def perform_nocolor_split(self, _device: object) -> None:
-        """A rank that is left out of a new group has nothing to do."""
+        return Backend(store, ranks.index(self._group.rank), len(ranks), timeout_in(opts), "torch-split")
 
     def merge(self, store: Store, opts: Any, rank: int, size: int) -> "Backend":
-        return Backend(store, rank, size, opts._timeout, "torch-merged")
+        return Backend(store, rank, size, timeout_in(opts), "torch-merged")
 
 
 class Named(dist.ProcessGroup):
@@ -45,30 +42,36 @@ class Named(dist.ProcessGroup):
 
     def __init__(self, backend: Backend, made: dist.ProcessGroup) -> None:
         super().__init__(made.get_group_store(), backend.rank(), backend.size())
-        self._backend, self._channel, self._record = backend, backend._channel, backend._record
-        self._unchecked = os.environ.get("TORCH_DIST_NAN_CHECK") != "1"  # that check is a hook in the dispatcher
+        self._ours, self._channel, self._record = backend, backend._channel, backend._record
+        self._unhooked = os.environ.get("TORCH_DIST_NAN_CHECK") != "1"  # that check is a hook in the dispatcher
         self.bound_device_id = made.bound_device_id
-        self._set_default_backend(self.BackendType.CUSTOM)
-        for device in DEVICES:
-            self._register_backend(torch.device(device), self.BackendType.CUSTOM, backend)
+        _torch_internals.register_backend(self, backend, DEVICES)
 
     def getBackendName(self) -> str:
         return NAME
 
     def _give_up(self, attempt: Attempt, error: BaseException) -> None:
         if attempt.passed_to is not self._record:
-            self._backend._give_up(attempt, error)
+            self._ours._give_up(attempt, error)
 
-    # The way through PyTorch's dispatcher costs a blocking small message a third of its time.
+    def register_pre_hook(self, *args: Any, **named: Any) -> Any:
+        self._unhooked = False
+        return super().register_pre_hook(*args, **named)
+
+    def register_post_hook(self, *args: Any, **named: Any) -> Any:
+        self._unhooked = False
+        return super().register_post_hook(*args, **named)
+
+    # The way through PyTorch's dispatcher would cost a small message a third of its time.
 
     def send(self, tensors: Any, *args: Any, **named: Any) -> Any:
-        if self._unchecked and waits_at_once() and _unobserved(tensors[0]):
-            return self._backend.send(tensors, args[0], args[1], waits=True)
+        if self._unhooked and _is_unobserved(tensors):
+            return self._ours.send(tensors, *args, **named)
         return super().send(tensors, *args, **named)
 
     def recv(self, tensors: Any, *args: Any, **named: Any) -> Any:
-        if waits_at_once() and _unobserved(tensors[0]):
-            return self._backend.recv(tensors, args[0], args[1], waits=True)
+        if self._unhooked and _is_unobserved(tensors):
+            return self._ours.recv(tensors, *args, **named)
         return super().recv(tensors, *args, **named)
 
 
@@ -89,8 +92,7 @@ for _name in FORMS:
         setattr(Named, _name, counted(_inherited(_name)))
 
 
-def _unobserved(tensor: torch.Tensor) -> bool:
+def _is_unobserved(tensors: Any) -> bool:
     """Tell that no subclass, mode or profiler would see the call in the dispatcher."""
-    return type(tensor) is torch.Tensor and not (
-        torch._C._len_torch_dispatch_stack() or torch._C._autograd._profiler_enabled()
-    )
+    is_plain = len(tensors) == 1 and type(tensors[0]) is torch.Tensor
+    return is_plain and not (count_dispatch_modes() or is_thread_profiled())

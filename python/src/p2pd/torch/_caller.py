@@ -1,30 +1,46 @@
-"""Who is calling, which PyTorch does not tell a backend. If its functions change, the answer no is slow but right."""
+"""Who is calling, where PyTorch tells a backend in no other way. Only this file reads its callers' frames."""
 
 import inspect
-import sys
+from collections.abc import Iterator
+from types import FrameType
 
 import torch.distributed as dist
 
-_BLOCKING = {id(inspect.unwrap(function).__code__) for function in (dist.send, dist.recv)}
+from .._torch_internals import BACKWARD_FUNCTION, TIMEOUT_FUNCTION
 
 
-def waits_at_once() -> bool:
-    """Tell, in a group's send or recv, that isend or irecv was called by its blocking form."""
-    try:
-        return id(sys._getframe(3).f_code) in _BLOCKING
-    except ValueError:  # the stack is not that deep
-        return False
-
-
-def is_named(function: str) -> bool:
-    """Tell, in a group's method, that a function of this name called it."""
-    return sys._getframe(2).f_code.co_name == function
+def bucket_of_hook() -> dist.GradBucket | None:
+    """Return the bucket whose communication hook this thread is in. DDP demands that a hook calls it `bucket`."""
+    for frame in _callers():
+        code = frame.f_code
+        if "bucket" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            bucket = frame.f_locals.get("bucket")
+            if isinstance(bucket, dist.GradBucket):
+                return bucket
+    return None
 
 
 def is_reducer() -> bool:
-    """Tell DDP's reducer, which autograd calls in C++, from a hook in Python."""
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
+    """Tell DDP's reducer, which autograd calls in C++, from Python that may attach callbacks to a future."""
+    caller = next(_callers(), None)
     # On a GPU, autograd has threads of its own, with no Python below this package.
-    return frame is None or frame.f_code.co_name == "_engine_run_backward"
+    return caller is None or caller.f_code.co_name == BACKWARD_FUNCTION
+
+
+def is_setting_timeout() -> bool:
+    return any(frame.f_code.co_name == TIMEOUT_FUNCTION for frame in _callers())
+
+
+def backends_of_new_group() -> set[str]:
+    """Return the backends of the group that PyTorch is making, or none if that cannot be told."""
+    config = next(_callers()).f_locals.get("backend_config")
+    return set(config.get_device_backend_map().values()) if config else set()
+
+
+def _callers() -> Iterator[FrameType]:
+    """Yield the frames outside this package, from the innermost."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_globals.get("__package__") != __package__:
+            yield frame
+        frame = frame.f_back

@@ -19,13 +19,14 @@ class _Claim(NamedTuple):
     start: int
     end: int
     op: Operation
+    owner: object
 
 
 _START, _END = operator.itemgetter(0), operator.itemgetter(1)
 
 
 class Claims:
-    """Any thread may use it, and be interrupted at any point."""
+    """A group and its lanes share it, each as an owner. Any thread may use it, and be interrupted at any point."""
 
     def __init__(self) -> None:
         # Sorted and disjoint: an operation takes over the claims that it overlaps, since it ends after them.
@@ -33,15 +34,15 @@ class Claims:
         self._prune_at = _FEW_CLAIMS
         self._lock = threading.RLock()
 
-    def take(self, spans: Iterable[Span], op: Operation) -> list[Operation]:
+    def take(self, spans: Iterable[Span], op: Operation, owner: object) -> list[Operation]:
         """Give the ranges to an operation, and return the unfinished ones that had some of them."""
-        return self._locked(lambda: [other for span in spans for other in self._take(*span, op)])
+        return self._locked(lambda: [other for span in spans for other in self._take(*span, op, owner)])
 
     def all_ended(self) -> bool:
         return not self._claims or self._locked(self._drop_ended)
 
-    def holders(self) -> list[Operation]:
-        return [claim.op for claim in self._claims.copy()]
+    def holders(self, owner: object) -> list[Operation]:
+        return [claim.op for claim in self._claims.copy() if claim.owner is owner]
 
     def _locked(self, work: Callable[[], T]) -> T:
         """Do not use `with`: on Python 3.14, an interrupt just after it has taken a lock leaves that held.
@@ -62,7 +63,7 @@ class Claims:
             del self._claims[-1:]
         return not self._claims
 
-    def _take(self, start: int, end: int, op: Operation) -> list[Operation]:
+    def _take(self, start: int, end: int, op: Operation, owner: object) -> list[Operation]:
         if len(self._claims) > self._prune_at:
             self._claims = [claim for claim in self._claims if not claim.op.done]
             self._prune_at = 2 * len(self._claims) + _FEW_CLAIMS
@@ -73,5 +74,5 @@ class Claims:
         live = [claim for claim in claims[first:last] if not claim.op.done]
         if live:
             start, end = min(start, live[0].start), max(end, live[-1].end)
-        claims[first:last] = [_Claim(start, end, op)]
+        claims[first:last] = [_Claim(start, end, op, owner)]
         return [claim.op for claim in live if claim.op is not op]

@@ -16,6 +16,7 @@ from .._call import (
     BARRIER,
     BROADCAST,
     GATHER,
+    NAMES,
     REDUCE,
     REDUCE_SCATTER,
     SCATTER,
@@ -77,11 +78,11 @@ class Collectives(Member):
         if opts.reduceOp != dist.ReduceOp.SUM:
             raise InvalidError("sparse tensors can only be summed")
         total = _sparse.Sum(self._group, tensors)
-        counting = total.gather_counts()
-        spans = total.spans()
-        first = Part(self._part(counting).op, spans, total.events(), total.read)
-        rest = Part(Sequel(self._record, counting, total.gather_entries, total.write), spans)
-        return self._launch_parts([first, rest], tensors, opts)
+        order = self._await_turn(self._timeout_of(opts))
+        counting, spans = total.gather_counts(), total.spans()
+        first = Part(self._part(order, counting).op, spans, total.events(), total.read)
+        rest = Part(Sequel(order.record, counting, total.gather_entries, total.write), spans)
+        return self._submit(order, "sparse_all_reduce", [first, rest], tensors, opts)
 
     allreduce_sparse = _allreduce_sparse
 
@@ -176,11 +177,12 @@ class Collectives(Member):
 
     def _launch_replicated(self, call: Call, replicas: list[Any], outputs: list[Tensor], opts: Any) -> Work:
         """Start a collective that leaves its result in the first list of `replicas`, and then copy that to the rest."""
-        first = self._part(call)
+        order = self._await_turn(self._timeout_of(opts))
+        first = self._part(order, call)
         everything = part_of(first.op, [piece_of(tensor, True) for each in replicas for tensor in each])
         first = Part(first.op, [*first.spans, *everything.spans], [*first.events, *everything.events])
-        sequel = Sequel(self._record, call, None, lambda: _lists.replicate(replicas))
-        return self._launch_parts([first, Part(sequel, first.spans)], outputs, opts)
+        sequel = Sequel(order.record, call, None, lambda: _lists.replicate(replicas))
+        return self._submit(order, NAMES[call.kind], [first, Part(sequel, first.spans)], outputs, opts)
 
     def _reduction(self, kind: int, out: Any, tensor: Any, opts: Any, root: int = 0) -> Call:
         op = opts.reduceOp

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch._C import _distributed_c10d as c10d
+import torch.distributed as dist
 
 from .._counting import counted
 from .._errors import InvalidError
 from .._modes import unobserved
+from .._torch_internals import AllgatherOptions, with_private_names
 from ._collectives import Collectives
 from ._member import awaited
 
@@ -27,25 +28,25 @@ class _Form(NamedTuple):
 
 
 FORMS = {
-    "allreduce": _Form(c10d.AllreduceOptions, (1,)),
-    "allreduce_sparse": _Form(c10d.AllreduceOptions, (1,)),
-    "allreduce_coalesced": _Form(c10d.AllreduceCoalescedOptions, (1,)),
-    "reduce": _Form(c10d.ReduceOptions, (1,)),
-    "reduce_scatter": _Form(c10d.ReduceScatterOptions, (1, 2)),
-    "reduce_scatter_single": _Form(c10d.ReduceScatterOptions, (0, 0), "_reduce_scatter_base"),
-    "reduce_scatter_single_coalesced": _Form(c10d.ReduceScatterOptions, (1, 1), "reduce_scatter_tensor_coalesced"),
-    "broadcast": _Form(c10d.BroadcastOptions, (1,)),
-    "allgather": _Form(c10d.AllgatherOptions, (2, 1)),
-    "allgather_coalesced": _Form(c10d.AllgatherOptions, (2, 1)),
-    "all_gather_single": _Form(c10d.AllgatherOptions, (0, 0), "_allgather_base"),
-    "all_gather_single_coalesced": _Form(c10d.AllgatherOptions, (1, 1), "allgather_into_tensor_coalesced"),
-    "gather": _Form(c10d.GatherOptions, (2, 1)),
-    "gather_single": _Form(c10d.GatherOptions, (0, 0), "gather_into_tensor"),
-    "scatter": _Form(c10d.ScatterOptions, (1, 2)),
-    "alltoall": _Form(c10d.AllToAllOptions, (1, 1)),
-    "all_to_all_single": _Form(c10d.AllToAllOptions, (0, 0, _SPLIT_SIZES, _SPLIT_SIZES), "alltoall_base"),
-    "barrier": _Form(c10d.BarrierOptions, ()),
-    "monitored_barrier": _Form(c10d.BarrierOptions, ()),
+    "allreduce": _Form(dist.AllreduceOptions, (1,)),
+    "allreduce_sparse": _Form(dist.AllreduceOptions, (1,)),
+    "allreduce_coalesced": _Form(dist.AllreduceCoalescedOptions, (1,)),
+    "reduce": _Form(dist.ReduceOptions, (1,)),
+    "reduce_scatter": _Form(dist.ReduceScatterOptions, (1, 2)),
+    "reduce_scatter_single": _Form(dist.ReduceScatterOptions, (0, 0)),
+    "reduce_scatter_single_coalesced": _Form(dist.ReduceScatterOptions, (1, 1), "reduce_scatter_tensor_coalesced"),
+    "broadcast": _Form(dist.BroadcastOptions, (1,)),
+    "allgather": _Form(AllgatherOptions, (2, 1)),
+    "allgather_coalesced": _Form(AllgatherOptions, (2, 1)),
+    "all_gather_single": _Form(AllgatherOptions, (0, 0)),
+    "all_gather_single_coalesced": _Form(AllgatherOptions, (1, 1), "allgather_into_tensor_coalesced"),
+    "gather": _Form(dist.GatherOptions, (2, 1)),
+    "gather_single": _Form(dist.GatherOptions, (0, 0), "gather_into_tensor"),
+    "scatter": _Form(dist.ScatterOptions, (1, 2)),
+    "alltoall": _Form(dist.AllToAllOptions, (1, 1)),
+    "all_to_all_single": _Form(dist.AllToAllOptions, (0, 0, _SPLIT_SIZES, _SPLIT_SIZES), "alltoall_base"),
+    "barrier": _Form(dist.BarrierOptions, ()),
+    "monitored_barrier": _Form(dist.BarrierOptions, ()),
 }
 
 # Every keyword of the bindings, in the order in which the arguments come.
@@ -109,3 +110,4 @@ def _in_every_form(method: Callable[..., Any], form: _Form) -> Callable[..., Any
 for _name, _form in FORMS.items():
     for _alias in filter(None, (_name, _form.earlier_name)):
         setattr(EveryForm, _alias, _in_every_form(getattr(Collectives, _name), _form))
+with_private_names(EveryForm)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch.distributed import Store
 
 from .._errors import DaemonError, Error, TimeoutError
 from .._patience import Patience
@@ -42,11 +42,6 @@ def retries(patience: Patience, deadline: float = math.inf) -> Iterator[None]:
 def name_ranks(ranks: list[int]) -> str:
     more = f" and {len(ranks) - _MAX_NAMED} more" if len(ranks) > _MAX_NAMED else ""
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MAX_NAMED]))}{more}"
-
-
-def root_of(store: Store) -> Any:
-    """Return the store that all of a job's groups share, under no group's prefix."""
-    return getattr(store, "_underlying_non_prefix_store", store)
 
 
 class Meeting:

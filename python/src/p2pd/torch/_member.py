@@ -4,25 +4,28 @@ import logging
 import os
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
-from torch._C._distributed_c10d import Store
+from torch.distributed import Store
 
-from .._call import BARRIER, BROADCAST, Call
+from .._call import BARRIER, BROADCAST, NAMES, Call
 from .._collective import Collective
 from .._counting import Attempt, current, reason_of
-from .._errors import InvalidError
+from .._errors import AbortedError, InvalidError
 from .._group import Group
 from .._operation import Operation
 from .._payload import piece_of
-from . import _interrupt
+from .._torch_internals import Backend, is_thread_profiled, with_private_names
+from . import _interrupt, _lanes
+from ._claims import Claims
 from ._helpers import helpers
 from ._meeting import Meeting
 from ._order import Order, Part, part_of
 from ._placement import form
+from ._spans import ProfilerSpan
 from ._turns import Turns
 from ._work import Work, seconds_in
 
@@ -58,6 +61,7 @@ def bare(tensor: Tensor) -> Tensor:
     return tensor.data
 
 
+@with_private_names
 class Member:
     _warned_of_shared_hosts = False
 
@@ -65,10 +69,12 @@ class Member:
         self._timeout = timeout.total_seconds()
         self._group, self._shares_hosts = form(Meeting(store, rank, size, self._timeout), name)
         self._channel, self._record = self._group._channel, self._group._record
+        claims = Claims()
+        self._order = Order(self._channel, self._record, claims)
         # Sends and receives never wait for a collective, which may itself need the peer to have had them.
-        self._order, self._transfer_order = Order(self._channel, self._record), Order(self._channel, None)
+        self._transfer_order = Order(self._channel, self._record, None)
         self._turns = Turns()
-        self._ended = Work(self._order, [], [], self._timeout)
+        self._lanes = _lanes.Lanes(self._group, claims)
         self._launched = 0
         self._batch: list[Operation] | None = None
         _members.add(self)
@@ -87,31 +93,37 @@ class Member:
 
     @property
     def options(self) -> Any:
-        return c10d.Backend.Options(NAME, timedelta(seconds=self._timeout))
+        return Backend.Options(NAME, timedelta(seconds=self._timeout))
 
     def set_timeout(self, timeout: timedelta | float) -> None:
         self._timeout = seconds_in(timeout)
 
-    _set_default_timeout = set_timeout
+    def eager_connect_single_device(self, _device: object) -> None:
+        """The group has formed already."""
+
+    def perform_nocolor_split(self, _device: object) -> None:
+        """A rank that is left out of a new group has nothing to do."""
 
     def shutdown(self) -> None:
         """Let the collectives that were called end, and leave."""
         try:
             self._drain()
+            self._lanes.drain(self._timeout)
         finally:
             self.abort()
 
     def abort(self) -> None:
         for op in self._order.unfinished() + self._transfer_order.unfinished():
             self._order.cancel(op, reason="the group was closed")
+        self._lanes.close()
         self._group.close()
         self._group._owner = None  # the connection goes with its last group, though torch may keep this object
         _members.discard(self)
 
-    def _get_sequence_number_for_group(self) -> int:
+    def sequence_number(self) -> int:
         return self._launched
 
-    def _set_sequence_number_for_group(self) -> None:
+    def agree_on_sequence_number(self) -> None:
         """Every rank counts from 0 already."""
 
     def _timeout_of(self, opts: Any) -> float:
@@ -121,27 +133,48 @@ class Member:
 
     def _launch(self, calls: Sequence[Call], outputs: list[Tensor], opts: Any, last: bool = False) -> Work:
         """Start a call's collectives, and wait if the caller asked to. `last` makes them follow all before them."""
+        order, name = self._await_turn(self._timeout_of(opts)), NAMES[calls[0].kind] if calls else "coalesced"
         if len(calls) != 1:
             calls = [self._header(len(calls)), *calls]
-        return self._launch_parts([self._part(call) for call in calls], outputs, opts, last)
+        return self._submit(order, name, [self._part(order, call) for call in calls], outputs, opts, last)
 
-    def _launch_parts(self, parts: Sequence[Part], outputs: list[Tensor], opts: Any, last: bool = False) -> Work:
-        order, timeout = self._order, self._timeout_of(opts)
-        waits = not getattr(opts, "asyncOp", True)
-        self._turns.await_earlier(timeout)
+    def _await_turn(self, timeout: float) -> Order:
+        """Wait for the callbacks that come before a collective of this thread, and return the order that it goes in."""
+        lane = _lanes.current()
+        if lane is None:
+            self._turns.await_earlier(timeout)
+            return self._order
+        if self._record.fault:  # the call that stopped the group may have been in this lane
+            raise AbortedError(self._record.fault)
+        lane.turns.await_earlier(timeout)
+        return self._lanes.order_of(lane, self._timeout)
+
+    def _submit(
+        self, order: Order, name: str, parts: Sequence[Part], outputs: list[Tensor], opts: Any, last: bool = False
+    ) -> Work:
+        timeout, waits = self._timeout_of(opts), not getattr(opts, "asyncOp", True)
         self._launched += 1
+        span = ProfilerSpan(name) if is_thread_profiled() else None
 
         ops = current.attempt.ops = tuple(part.op for part in parts)
         if any(part.events for part in parts):
             self._warn_of_shared_hosts()
-        elif waits and len(ops) == 1 and order.is_clear():
+        elif waits and len(ops) == 1 and not span and order.is_clear():
             self._channel.run(ops[0], timeout)
             return Work(order, (), outputs, timeout)
 
         order.submit(parts, timeout, order.unfinished() if last else ())
+        work = self._hand_over(Work(order, ops, outputs, timeout, self._turn_for_future), span)
         if waits:
-            Work(order, ops, outputs, timeout).wait()
-        return self._hand_over(ops, outputs, timeout, self._turns)
+            work.wait()
+        return work
+
+    def _turn_for_future(self) -> AbstractContextManager[None]:
+        """Reserve the place in the order for what the callbacks of a future start."""
+        lane = self._lanes.for_future()
+        if lane:
+            return _lanes.running_callbacks(lane, lane.turns.reserve())
+        return self._turns.taking(self._turns.reserve())
 
     def _header(self, count: int) -> Call:
         """Return a collective on which ranks agree only if their calls have as many parts.
@@ -151,35 +184,40 @@ class Member:
         filler = piece_of(bytearray(count), True).labelled("coalesced calls")
         return self._group._call(BROADCAST, filler, filler).whole()
 
-    def _part(self, call: Call) -> Part:
+    def _part(self, order: Order, call: Call) -> Part:
         call.out = None  # so that an operation which has ended holds no tensor
         pieces = call.source.parts()
         if call.target is not call.source:
             pieces = (*pieces, *call.target.parts())
-        return part_of(Collective(self._record, call), pieces)
+        return part_of(Collective(order.record, call), pieces)
 
     def _give_up(self, attempt: Attempt, error: BaseException) -> None:
         """End a collective call that is raising, and see that it has counted."""
+        order = self._order_here()
         for op in attempt.ops:
-            self._order.cancel(op)
+            order.cancel(op)
         for op in attempt.ops:
             self._channel.serve(op)
 
-        taken = bool(attempt.ops) and self._order.has_taken(attempt.ops[0])
-        if not taken:
-            self._turns.await_earlier(self._timeout if isinstance(error, InvalidError) else _TURN_PATIENCE)
-            stand_in = Collective(self._record, self._group._call(BARRIER, None, None))
-            self._order.abstain(stand_in, reason_of(error))
+        if attempt.ops and order.has_taken(attempt.ops[0]):
+            return
+        self._await_turn(self._timeout if isinstance(error, InvalidError) else _TURN_PATIENCE)
+        order.abstain(Collective(order.record, self._group._call(BARRIER, None, None)), reason_of(error))
 
-    def _hand_over(self, ops: Sequence[Operation], outputs: list[Tensor], timeout: float, turns: Turns | None) -> Work:
+    def _order_here(self) -> Order:
+        lane = _lanes.current()
+        return self._lanes.order_of(lane, self._timeout) if lane else self._order
+
+    def _hand_over(self, work: Work, span: ProfilerSpan | None) -> Work:
         if self._batch is not None:
-            self._batch += ops
-        return Work(self._order, ops, outputs, timeout, turns)
+            self._batch += work.ops
+        if span:
+            work.show_in(span)
+        return work
 
     def _drain(self) -> None:
-        self._turns.await_earlier(self._timeout)
-        for op in self._order.unfinished():
-            self._order.channel.serve(op)
+        for op in self._await_turn(self._timeout).unfinished():
+            self._channel.serve(op)
 
     def _warn_of_shared_hosts(self) -> None:
         if self._shares_hosts and self._group.rank == 0 and not Member._warned_of_shared_hosts:

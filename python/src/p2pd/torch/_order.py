@@ -47,16 +47,16 @@ class _Deferred(NamedTuple):
 
 
 class Order:
-    """The order of one group's collectives, or with no record, of its sends and receives.
+    """The order of one group's collectives, or with no claims, of its sends and receives.
 
     Callers only append to the deferred operations. One helper at a time starts them, and removes each afterwards.
     So callers need no lock, which an interrupt could leave held.
     """
 
-    def __init__(self, channel: Channel, record: Record | None) -> None:
-        self.channel = channel
-        self._record = record
-        self._claims = Claims()
+    def __init__(self, channel: Channel, record: Record, claims: Claims | None) -> None:
+        self.channel, self.record = channel, record
+        self._is_of_collectives = claims is not None
+        self._claims = claims or Claims()
         self._deferred: deque[_Deferred] = deque()
         self._starting = threading.Lock()  # only helpers take it, and no signal interrupts those
 
@@ -109,11 +109,23 @@ class Order:
 
     def unfinished(self) -> list[Operation]:
         """Return the operations that have not started, and the collectives that have not ended."""
-        ops = [entry.part.op for entry in self._deferred.copy()] + self._claims.holders()
+        ops = [entry.part.op for entry in self._deferred.copy()] + self._claims.holders(self)
         return [op for op in ops if not op.done]
 
+    def when_all_done(self, ops: Sequence[Operation], callback: Callable[[], None]) -> None:
+        """Call back once: on the client's thread, or at once if they have ended."""
+        self._await_next(list(ops), callback)
+
+    def _await_next(self, pending: list[Operation], callback: Callable[[], None]) -> None:
+        while pending and pending[-1].done:
+            pending.pop()
+        if pending:
+            self.channel.when_done(pending.pop(), lambda: self._await_next(pending, callback))
+        else:
+            callback()
+
     def _claim(self, part: Part) -> list[Operation]:
-        return self._claims.take(part.spans, part.op) if self._record else []
+        return self._claims.take(part.spans, part.op, self) if self._is_of_collectives else []
 
     def _is_deferred(self, op: Operation) -> bool:
         return any(entry.part.op is op for entry in self._deferred.copy())
@@ -167,5 +179,5 @@ class Order:
 
     def _count(self, op: Operation) -> None:
         """Give a number to a collective that never started, or the next would be matched with the others' of this."""
-        if self._record and not op.collective:
-            self.channel.abstain(self._record, str(op.error), op)
+        if self._is_of_collectives and not op.collective:
+            self.channel.abstain(self.record, str(op.error), op)

@@ -16,8 +16,9 @@ from .._daemon import Daemon, connect
 from .._errors import DaemonError, Error
 from .._group import Group
 from .._patience import Patience
+from .._torch_internals import root_of
 from . import _private, _secrets
-from ._meeting import Meeting, retries, root_of
+from ._meeting import Meeting, retries
 from ._secrets import Secrets
 
 # Deployed daemons that started with the job may not have heard of each other yet.

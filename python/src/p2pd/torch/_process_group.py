@@ -9,17 +9,19 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed import PrefixStore, Store
 
+from .._torch_internals import with_private_names
 from . import _caller
 from ._forms import EveryForm
 from ._member import DEVICES, Member
 from ._transfers import Transfers
-from ._work import Work
 
 
+@with_private_names
 class ProcessGroup(EveryForm, Transfers, dist.ProcessGroup):  # type: ignore[misc]
     supports_coalescing = supports_shrinking = supports_time_estimate = False
+    supports_splitting = True
 
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
         dist.ProcessGroup.__init__(self, rank, size)
@@ -29,24 +31,16 @@ class ProcessGroup(EveryForm, Transfers, dist.ProcessGroup):  # type: ignore[mis
     # The base class keeps or does all of these in its backends, and this has none.
 
     @property
-    def _device_types(self) -> list[torch.device]:
-        # PyTorch 2.15 takes any device to mean a backend for its flight recorder.
-        return [] if _caller.is_named("_maybe_attach_flight_recorder") else list(map(torch.device, DEVICES))
+    def device_types(self) -> list[torch.device]:
+        return list(map(torch.device, DEVICES))
 
-    @property
-    def supports_splitting(self) -> bool:
-        # Given a device_id, PyTorch otherwise treats a backend that splits as NCCL, and splits NCCL's groups off it.
-        return _caller.is_named("split_group")
-
-    def _get_backend(self, device: torch.device) -> Any:
-        if _caller.is_named("_set_pg_timeout"):
-            return _TakesTimeouts(self)
-        return self
+    def backend_for(self, device: torch.device) -> Any:
+        return _TakesTimeouts(self) if _caller.is_setting_timeout() else self
 
     def supports_tensor_alloc(self, device: torch.device) -> bool:
         return False
 
-    def _has_hooks(self) -> bool:
+    def has_hooks(self) -> bool:
         return False
 
     def split_group(
@@ -96,17 +90,15 @@ class ProcessGroup(EveryForm, Transfers, dist.ProcessGroup):  # type: ignore[mis
     def setGroupDesc(self, description: str) -> None:
         self._group_desc = description
 
-    def _start_coalescing(self, device: torch.device) -> None:
-        self.start_coalescing()
 
-    def _end_coalescing(self, device: torch.device) -> Work:
-        return self.end_coalescing()
-
-
+@with_private_names
 class _TakesTimeouts:
-    """Passes for Gloo with `_set_pg_timeout`, which before PyTorch 2.14 ignores every backend but Gloo and NCCL."""
+    """Passes for Gloo while a timeout is set: PyTorch before 2.14 then ignores every backend but Gloo and NCCL."""
 
     __class__ = getattr(dist, "ProcessGroupGloo", object)  # type: ignore[arg-type,assignment]
 
     def __init__(self, member: Member) -> None:
-        self._set_default_timeout = member.set_timeout
+        self._member = member
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._member.set_timeout(timeout)

@@ -20,11 +20,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch.distributed import Store
 
 from .._errors import DaemonError, Error
+from .._torch_internals import default_store, root_of
 from ._command import JobCommand
-from ._meeting import Meeting, name_ranks, root_of
+from ._meeting import Meeting, name_ranks
 
 _SIZE = 32
 _NAME_LENGTH = 16
@@ -145,7 +146,7 @@ def _is_within_default_group(meeting: Meeting) -> bool:
     """A group with a store of its own, such as one of trainers and inference workers, reaches beyond the job."""
     if not dist.is_initialized() or ":p2pd" not in dist.get_backend_config():
         return False
-    return _location(meeting.store) == _location(dist.distributed_c10d._get_default_store())
+    return _location(meeting.store) == _location(default_store())
 
 
 def _location(store: Store) -> list[Any]:

@@ -18,7 +18,9 @@ class Sequel(Collective):
     `finish` then writes the caller's tensors.
     """
 
-    def __init__(self, record: Record, like: Call, second: Callable[[], Call] | None, finish: Callable[[], None]):
+    def __init__(
+        self, record: Record, like: Call, second: Callable[[], Call] | None, finish: Callable[[], None]
+    ) -> None:
         super().__init__(record, like)
         self._group_record = record
         self._steps = [(second, finish)]  # taken when they begin, so that they hold no tensor afterwards

@@ -1,8 +1,7 @@
 """What torch.distributed calls the handle of an operation."""
 
 import contextlib
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from time import monotonic
 
@@ -12,10 +11,14 @@ import torch.distributed as dist
 from .._errors import Error, TimeoutError
 from .._native import Code
 from .._operation import Operation
+from .._torch_internals import with_private_names
 from . import _caller, _interrupt
 from ._helpers import helpers
 from ._order import Order
-from ._turns import Turns
+from ._spans import ProfilerSpan
+
+Turn = contextlib.AbstractContextManager[None]
+"""What a future's callbacks run inside."""
 
 _NO_TIMEOUT = timedelta(0)
 
@@ -25,15 +28,14 @@ def seconds_in(timeout: timedelta | float) -> float:
     return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
 
 
-def _unfinished(ops: Sequence[Operation]) -> list[Operation]:
-    return [op for op in ops if not op.done]
-
-
+@with_private_names
 class Work(dist.Work):
     """Some operations, and the tensors that they write.
 
     As on Gloo, the group's timeout for a send or a receive runs from the wait, so one may be posted long ahead.
     """
+
+    _span: ProfilerSpan | None = None
 
     def __init__(
         self,
@@ -41,54 +43,63 @@ class Work(dist.Work):
         ops: Sequence[Operation],
         outputs: list[torch.Tensor],
         timeout: float,
-        turns: Turns | None = None,
+        reserve_turn: Callable[[], Turn] = contextlib.nullcontext,
     ) -> None:
         super().__init__()
-        self._turns = turns
-        self._order, self._ops, self._outputs, self._timeout = order, ops, outputs, timeout
+        self._reserve_turn = reserve_turn
+        self._order, self.ops, self._outputs, self._timeout = order, ops, outputs, timeout
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
 
     def wait(self, timeout: timedelta | float | None = _NO_TIMEOUT) -> bool:
         """A timeout given here ends the wait alone. Ctrl-C cancels the operations."""
-        if not self._ops:
-            return True
-        limit = seconds_in(timeout) if timeout and seconds_in(timeout) > 0 else math.inf
-        until, due = monotonic() + limit, monotonic() + self._timeout
-        order = self._order
+        channel = self._order.channel
         try:
-            for op in _unfinished(self._ops):
-                self._await(op, until, due, limit)
+            if timeout and seconds_in(timeout) > 0:
+                self._await_for(seconds_in(timeout))
+            due = monotonic() + self._timeout
+            for op in self.ops:
+                channel.serve(op, due)
+                if not op.outcome:
+                    self._time_out(op)
         except Error:
             raise
         except BaseException:
             self.abort()
-            for op in self._ops:
-                order.channel.serve(op)
+            for op in self.ops:
+                channel.serve(op)
             raise
-        self.result()
+
+        if self._span:
+            self._span.await_end()
+        for op in self.ops:
+            if op.outcome and op.outcome.error:
+                raise op.outcome.error
         return True
 
-    def _await(self, op: Operation, until: float, due: float, limit: float) -> None:
-        channel = self._order.channel
-        if until == math.inf:
-            channel.serve(op, due)
+    def _await_for(self, limit: float) -> None:
+        until = monotonic() + limit
+        for op in self.ops:
+            self._order.channel.serve(op, until)
             if not op.done:
-                op.timeout = self._timeout
-                self._order.cancel(op, Code.TIMED_OUT)
-        channel.serve(op, until)
-        if channel.ended and not op.done:  # it had yet to start
-            self._order.cancel(op)
-        if not op.done:
-            raise op.failure(TimeoutError, f"still in flight after waiting {limit:g} s")
+                raise op.failure(TimeoutError, f"still in flight after waiting {limit:g} s")
+
+    def _time_out(self, op: Operation) -> None:
+        op.timeout = self._timeout
+        self._order.cancel(op, Code.TIMED_OUT)
+        self._order.channel.serve(op)
+
+    def show_in(self, span: ProfilerSpan) -> None:
+        self._span = span
+        span.end_with(self._order, self.ops)
 
     def is_completed(self) -> bool:
-        return all(op.done for op in self._ops)
+        return all(op.done for op in self.ops)
 
     def is_success(self) -> bool:
         return not self.exception()
 
     def exception(self) -> Error | None:
-        return next((op.error for op in self._ops if op.error), None)
+        return next((op.error for op in self.ops if op.error), None)
 
     def result(self) -> list[torch.Tensor]:
         if not self.is_completed():
@@ -102,26 +113,27 @@ class Work(dist.Work):
 
     def source_rank(self) -> int:
         self.wait()
-        source = self._ops[0].source if self._ops else None
+        source = self.ops[0].source if self.ops else None
         return -1 if source is None else source
 
-    _source_rank = source_rank
-
     def abort(self) -> None:
-        for op in self._ops:
+        for op in self.ops:
             self._order.cancel(op)
 
     def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
         if self._future is None:
-            # The reducer attaches no callback, and keeps several buckets in flight.
-            turns = None if _caller.is_reducer() else self._turns
-            turn = turns.taking(turns.reserve()) if turns else contextlib.nullcontext()
-            self._future = _Promise(self._order, self._ops, self._outputs, self._timeout, turn).future
+            if self._span and self.is_completed():
+                self._span.await_end()
+            turn = None if _caller.is_reducer() else self._reserve_turn()
+            self._future = _Promise(self._order, self.ops, self._outputs, self._timeout, turn).future
         return self._future
 
 
 class _Promise:
-    """Completes a torch future on a helper thread, because its callbacks run there and may block."""
+    """Completes a torch future on a helper thread, because its callbacks run there and may block.
+
+    DDP's reducer takes no turn. Its callbacks never block, so they run on the client's thread, which saves a switch.
+    """
 
     def __init__(
         self,
@@ -129,7 +141,7 @@ class _Promise:
         ops: Sequence[Operation],
         outputs: list[torch.Tensor],
         timeout: float,
-        turn: contextlib.AbstractContextManager[None],
+        turn: Turn | None,
     ) -> None:
         self._order, self._ops, self._turn = order, ops, turn
         devices: list[int | str | torch.device] = list({tensor.device for tensor in outputs if tensor.is_cuda})
@@ -143,28 +155,16 @@ class _Promise:
 
         # To C++, a future with set_exception has succeeded, with the exception as its value. One from then has failed.
         self.future = self._ended.then(outcome)
-        pending = _unfinished(ops)
-        if not pending:
-            self._complete()
-            return
         _interrupt.cancellers.add(self._cancel)
-        for op in pending:
+        for op in ops:
             order.channel.limit(op, timeout)
-        self._await_next(pending)
+        order.when_all_done(ops, self._complete if turn is None else lambda: helpers.run(self._complete))
 
     def _cancel(self) -> None:
         for op in self._ops:
             self._order.cancel(op, reason="interrupted")
 
-    def _await_next(self, pending: list[Operation]) -> None:
-        while pending and pending[-1].done:
-            pending.pop()
-        if pending:
-            self._order.channel.when_done(pending.pop(), lambda: self._await_next(pending))
-        else:
-            helpers.run(self._complete)
-
     def _complete(self) -> None:
         _interrupt.cancellers.discard(self._cancel)
-        with self._turn:
+        with self._turn or contextlib.nullcontext():
             self._ended.set_result(None)

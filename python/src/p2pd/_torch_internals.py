@@ -1,0 +1,131 @@
+"""Every private name of PyTorch's that the package uses. Importing this imports PyTorch.
+
+A new release may change any of them without notice, so this is the file to check against it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d
+from torch._C._dynamo import eval_frame
+
+Class = TypeVar("Class", bound=type)
+
+# ---- Modes, autograd and the compiler ----
+
+count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+
+BACKWARD_FUNCTION = "_engine_run_backward"
+"""The name of the Python function that calls autograd's engine."""
+
+
+@contextlib.contextmanager
+def no_modes() -> Iterator[None]:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return int(tensor._version)
+
+
+def never_compile(code: CodeType) -> None:
+    """Keep torch.compile from a function, and from all that it calls."""
+    skip: Any = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+
+
+# ---- The profiler ----
+
+is_thread_profiled: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+def is_any_thread_profiled() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def record_until(name: str, end: "torch.futures.Future[None]") -> None:
+    """Begin a span that ends with the future, on whichever thread completes that."""
+    with torch.profiler.record_function(name) as span:
+        span._call_end_callbacks_on_future(end)
+
+
+# ---- DTensors ----
+
+
+def chunks_of(tensor: Any) -> Any:
+    """Return the offsets and sizes of this rank's shards."""
+    return tensor.__create_chunk_list__()
+
+
+def split_by(placement: Any, tensor: torch.Tensor, count: int) -> Any:
+    return placement._split_tensor(tensor, count, with_padding=False)[0]
+
+
+def split_factor_of(placement: Any) -> int | None:
+    """Only a placement of the private class _StridedShard has one."""
+    return getattr(placement, "split_factor", None)
+
+
+# ---- Process groups ----
+
+Backend = _distributed_c10d.Backend
+AllgatherOptions = _distributed_c10d.AllgatherOptions
+
+# What PyTorch calls on a group, a backend or a handle, and the name that this package gives each.
+_CALLED = {
+    "_allgather_base": "all_gather_single",
+    "_device_types": "device_types",
+    "_end_coalescing": "end_coalescing",
+    "_get_backend": "backend_for",
+    "_get_sequence_number_for_group": "sequence_number",
+    "_has_hooks": "has_hooks",
+    "_reduce_scatter_base": "reduce_scatter_single",
+    "_set_default_timeout": "set_timeout",
+    "_set_sequence_number_for_group": "agree_on_sequence_number",
+    "_source_rank": "source_rank",
+    "_start_coalescing": "start_coalescing",
+}
+
+TIMEOUT_FUNCTION = "_set_pg_timeout"
+"""The name of the function that changes a group's timeout before PyTorch 2.14."""
+
+
+def with_private_names(owner: Class) -> Class:
+    """Give a class's own methods the private names too by which PyTorch calls them."""
+    for private, public in _CALLED.items():
+        if public in vars(owner):
+            setattr(owner, private, vars(owner)[public])
+    return owner
+
+
+def register_backend(group: dist.ProcessGroup, backend: Any, devices: list[str]) -> None:
+    kind = group.BackendType.CUSTOM
+    group._set_default_backend(kind)
+    for device in devices:
+        group._register_backend(torch.device(device), kind, backend)
+
+
+def keep_flight_recorder_from(backend: str) -> None:
+    """PyTorch 2.15 attaches its recorder to a group's C++ backends, unless it takes them to record themselves."""
+    getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(backend)
+
+
+def timeout_in(backend_options: Any) -> timedelta:
+    timeout: timedelta = backend_options._timeout
+    return timeout
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def root_of(store: dist.Store) -> Any:
+    """Return the store that all of a job's groups share, under no group's prefix."""
+    return getattr(store, "_underlying_non_prefix_store", store)

@@ -1,0 +1,75 @@
+"""What a new release of PyTorch can break stands in two files: its private names, and the reading of frames."""
+
+import ast
+import collections
+import ctypes
+import re
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+import p2pd
+
+PACKAGE = Path(p2pd.__file__).parent
+SOURCES = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.rglob("*.py")}
+INTERNALS = "_torch_internals.py"
+PYTHONS_OWN = {"_getframe", *dir(collections.namedtuple("Any", "")), *dir(type(ctypes.c_int)), "_fields_", "_type_"}  # noqa: PYI024
+CALLED_BY_PYTORCH = {name for owner in (dist.ProcessGroup, dist.ProcessGroupGloo, dist.Work) for name in dir(owner)}
+
+
+def is_private(name):
+    return bool(re.fullmatch(r"_[A-Za-z]\w*", name))
+
+
+def defined_in(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield node.id if isinstance(node, ast.Name) else node.attr
+
+
+def used_in(source):
+    """Yield its imports from PyTorch, the attributes that it reads, and its strings, which `getattr` may get."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            paths = [f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".") for alias in node.names]
+            yield from (part for path in paths if path[0] == "torch" for part in path)
+        elif isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+
+
+def foreign_private_names(sources):
+    """Return those that no file defines, and those that the backend defines in order to override PyTorch's."""
+    ours = {name for source in sources.values() for name in defined_in(source)} | {Path(file).stem for file in sources}
+    found = {(file, name) for file, source in sources.items() for name in used_in(source) if name not in ours}
+    for file, source in sources.items():
+        if file.startswith("torch/"):
+            found |= {(file, name) for name in CALLED_BY_PYTORCH.intersection(defined_in(source))}
+    return sorted((file, name) for file, name in found if is_private(name) and name not in PYTHONS_OWN)
+
+
+def test_one_file_has_all_of_pytorchs_private_names():
+    assert foreign_private_names({file: source for file, source in SOURCES.items() if file != INTERNALS}) == []
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("from torch._C import Future", "_C"),
+        ("import torch._dynamo", "_dynamo"),
+        ("tensor._version", "_version"),
+        ("getattr(store, '_inner')", "_inner"),
+        ("def _has_hooks(self): ...", "_has_hooks"),
+    ],
+)
+def test_each_way_of_using_one_is_noticed(source, name):
+    assert foreign_private_names({"torch/new.py": source}) == [("torch/new.py", name)]
+
+
+def test_one_file_of_the_backend_reads_frames():
+    reading = re.compile(r"_getframe|currentframe|inspect\.stack|f_back")
+    assert [file for file, source in SOURCES.items() if reading.search(source)] == ["torch/_caller.py"]
