@@ -1,6 +1,8 @@
 # Everything that these need beyond Go, Python, make and a C compiler goes into .venv and .tools.
 PYTHON ?= python3
 GOLANGCI_LINT_VERSION := 2.12.2
+# The oldest and the newest that docs/pytorch.md promises.
+TORCH_RELEASES := 2.11 2.16
 DIST ?= dist
 ARCHITECTURES ?= amd64 arm64
 
@@ -71,9 +73,15 @@ test-python-waiting:
 test-python-rest:
 	.venv/bin/pytest python $(addprefix --ignore=,$(waiting))
 
-test-slow: build native $(venv)
+test-slow: build native $(venv) $(addprefix test-torch-,$(TORCH_RELEASES))
 	.venv/bin/pytest python -m slow
 	P2PD_BINARY=$(abspath bin/p2pd) P2PD_BIND=127.0.0.1 .venv/bin/python python/tests/pytorch_suite.py
+
+# The backend's tests on one release of PyTorch, such as test-torch-2.13.
+test-torch-%: $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .tools/torch-$*
+	$(UV) pip install --quiet --python .tools/torch-$*/bin/python --editable 'python[test]' 'torch==$*.*'
+	.tools/torch-$*/bin/pytest python/tests/test_torch_*.py
 
 lint: $(venv) $(golangci_lint)
 	$(golangci_lint) run
