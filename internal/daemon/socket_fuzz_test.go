@@ -62,12 +62,21 @@ func sampleScripts() (scripts []script) {
 	scripts = append(scripts, script{&proto.Move{Op: 2, Handle: 1, Region: bank.Region, Length: 10, Slot: bank.Offset}})
 
 	record := proto.GroupRecord{
-		Name: "old", Nonce: []byte("nonce"), Roster: proto.Roster{Epoch: 7, Attempt: 1, Nodes: []string{"n0", "n0", "gone"}}, Progress: proto.Progress{Ended: 3, Written: 4},
-		Peers: []proto.PeerRecord{{Rank: 1, Matched: 2, Doubtful: 3}},
-		Gone:  []proto.Departure{{Rank: 1, Cause: "why", Cut: true}, {Rank: 2, Cause: "why"}},
+		Name: "old", Nonce: []byte("nonce"), Roster: proto.Roster{Epoch: 7, Attempt: 1, Nodes: []string{"n0", "n0", "gone"}},
+		Progress: proto.Progress{Ended: 3, Written: 4, Stable: 2},
+		Peers:    []proto.PeerRecord{{Rank: 1, Matched: 2, Doubtful: 3}},
+		Gone:     []proto.Departure{{Rank: 1, Cause: "why", Cut: true}, {Rank: 2, Cause: "why"}},
 	}
 	scripts = append(scripts, script{&proto.Resume{Group: 9, GroupRecord: record}, &proto.Send{Op: 2, Group: 9, Seq: 1}, &proto.Leave{Group: 9}})
-	return scripts
+
+	again := proto.Collective{Op: 2, Group: 1, Seq: 1, Call: sum, In: tensor, Out: tensor, Work: bank}
+	again.History, again.Final, again.Marks = proto.Interrupted, proto.Ranges{0, 73728}, bounce
+	scripts = append(scripts, script{&again})
+
+	alone := proto.GroupRecord{Name: "old", Nonce: []byte("nonce"), Roster: proto.Roster{Epoch: 7, Attempt: 1, Nodes: []string{"n0"}}}
+	alone.Progress = proto.Progress{Ended: 1, Stable: 1}
+	kept := proto.Collective{Op: 2, Group: 9, Seq: 2, Call: proto.Call{Kind: uint8(schedule.Barrier), Element: 1}, History: proto.Completed}
+	return append(scripts, script{&proto.Resume{Group: 9, GroupRecord: alone}, &kept, &proto.Leave{Group: 9}})
 }
 
 // arena is a daemon, and the memory that each of its fuzzed clients maps.

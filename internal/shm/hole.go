@@ -75,16 +75,14 @@ func (m *Mapping) unwatch() { watched.Delete(m) }
 
 func address(memory []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(memory))) }
 
-// report calls the onHole of the mapping that has the address, and reports whether there is one.
-func report(at uintptr) bool {
+// report calls the onHole of the mapping that has the address.
+func report(at uintptr) {
 	for key := range watched.Range {
 		m, _ := key.(*Mapping)
 		if at-address(m.Memory) < uintptr(len(m.Memory)) {
 			m.onHole()
-			return true
 		}
 	}
-	return false
 }
 
 // ReportHole is for a system call that has failed on the memory with EFAULT.
