@@ -66,6 +66,7 @@ func New(socket syscall.Conn) (*Conn, error) {
 	c := &Conn{raw: raw}
 	c.in.trap, c.in.attempt = unix.SYS_RECVMSG, c.in.try
 	c.in.attemptPooled = c.in.tryPooled
+	c.in.attemptOnce = func(fd uintptr) { c.in.try(fd) }
 	c.out.trap, c.out.attempt = unix.SYS_SENDMSG, c.out.try
 	c.out.attemptOnce = func(fd uintptr) { c.out.try(fd) }
 	return c, nil
@@ -132,24 +133,42 @@ var ErrFilesLost = errors.New("descriptors that it passed were lost: they were t
 
 // ReadFiles is Read that also appends passed descriptors to files. control is scratch space for them.
 func (c *Conn) ReadFiles(p, control []byte, files *[]*os.File) (int, error) {
-	c.in.prepare(nil, p, unix.MSG_CMSG_CLOEXEC)
-	c.in.message.Control = &control[0]
-	c.in.message.SetControllen(len(control))
+	c.in.prepareFiles(p, control)
 	n, err := c.read(c.in.attempt)
 	if err != nil {
 		return n, err
 	}
-	messages, err := unix.ParseSocketControlMessage(control[:c.in.message.Controllen])
+	return n, c.in.takeFiles(control, files)
+}
+
+// TryReadFiles is ReadFiles without waiting. It returns 0 if nothing has come, and also at the stream's end.
+func (c *Conn) TryReadFiles(p, control []byte, files *[]*os.File) (int, error) {
+	c.in.prepareFiles(p, control)
+	n, err := c.in.result(c.raw.Control(c.in.attemptOnce))
+	if n == 0 || err != nil {
+		return 0, err
+	}
+	return n, c.in.takeFiles(control, files)
+}
+
+func (c *call) prepareFiles(p, control []byte) {
+	c.prepare(nil, p, unix.MSG_CMSG_CLOEXEC)
+	c.message.Control = &control[0]
+	c.message.SetControllen(len(control))
+}
+
+func (c *call) takeFiles(control []byte, files *[]*os.File) error {
+	messages, err := unix.ParseSocketControlMessage(control[:c.message.Controllen])
 	for _, message := range messages {
 		fds, _ := unix.ParseUnixRights(&message) // other kinds of control message carry nothing to close
 		for _, fd := range fds {
 			*files = append(*files, os.NewFile(uintptr(fd), "passed descriptor"))
 		}
 	}
-	if c.in.message.Flags&unix.MSG_CTRUNC != 0 {
-		return n, ErrFilesLost
+	if c.message.Flags&unix.MSG_CTRUNC != 0 {
+		return ErrFilesLost
 	}
-	return n, err
+	return err
 }
 
 // Write writes all of p.
@@ -159,6 +178,14 @@ func (c *Conn) Write(p []byte) (int, error) { return c.write(nil, p, nil, 0, 0) 
 func (c *Conn) TryWrite(p []byte) (int, error) {
 	c.out.prepare(nil, p, unix.MSG_NOSIGNAL)
 	return c.out.result(c.raw.Control(c.out.attemptOnce))
+}
+
+// Poke writes a zero byte if the socket will take it at once. Unlike other writes, it is safe for concurrent use.
+func (c *Conn) Poke() {
+	_ = c.raw.Control(func(fd uintptr) {
+		var zero byte
+		_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, fd, uintptr(unsafe.Pointer(&zero)), 1, unix.MSG_NOSIGNAL, 0, 0)
+	})
 }
 
 // WritePart writes all of p, from lent memory unless guard is nil, and lets TCP hold a last partial packet for the next write.

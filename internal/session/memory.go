@@ -11,7 +11,11 @@ import (
 )
 
 func (s *session) mapRegion(f proto.Map) error {
-	file := s.takeFile()
+	err := s.collectFile()
+	if err != nil {
+		return err
+	}
+	file := s.popFile()
 	if file == nil {
 		return errors.New("a region came without its descriptor")
 	}

@@ -11,6 +11,7 @@ import (
 	"p2pd/internal/fdio"
 	"p2pd/internal/flow"
 	"p2pd/internal/proto"
+	"p2pd/internal/ring"
 )
 
 const (
@@ -26,10 +27,25 @@ var errNeverReads = errors.New("the client has left 32 MiB of replies unread")
 
 type frame interface{ Append([]byte) []byte }
 
+// writer is the way to a client: its socket, or its ring.
+type writer interface {
+	TryWrite(p []byte) (int, error)
+	Write(p []byte) (int, error)
+	SetWriteDeadline(t time.Time)
+}
+
+type socketWriter struct {
+	*fdio.Conn
+	socket net.Conn
+}
+
+// SetWriteDeadline fails only if the socket is closed, which ends a write too.
+func (w socketWriter) SetWriteDeadline(t time.Time) { _ = w.socket.SetWriteDeadline(t) }
+
 // outbox queues frames for one client. Whoever queued them writes them, unless the client
 // has fallen behind; then a goroutine does, so that nobody else ever waits for a client.
 type outbox struct {
-	conn   *fdio.Conn
+	conn   writer
 	broken func(error)
 	now    func() time.Duration
 
@@ -129,10 +145,10 @@ func (o *outbox) Queued() uint64 {
 	return o.taken + uint64(len(o.queued))
 }
 
-// Written implements collective.Client. A client can read what its socket holds even after the daemon has been killed.
+// Written implements collective.Client. A client can read what its socket or ring holds even after the daemon has been killed.
 func (o *outbox) Written() uint64 { return o.written.Load() }
 
-// Flush writes what the socket takes at once, and leaves the rest to a goroutine.
+// Flush writes what the client has room for, and leaves the rest to a goroutine.
 func (o *outbox) Flush() {
 	batch := o.startWriting()
 	for batch != nil {
@@ -173,6 +189,9 @@ func (o *outbox) nextBatch(written []byte, err error) []byte {
 	if cap(written) <= keptCapacity {
 		o.spare = written
 	}
+	if errors.Is(err, ring.ErrCorrupt) {
+		o.broken(err)
+	}
 	// A client that has closed is no cause to stop reading: its last frames still count.
 	if err != nil {
 		o.abandon()
@@ -196,12 +215,12 @@ func (o *outbox) takeQueued() []byte {
 func (o *outbox) abandon() { o.sealed, o.queued = true, nil }
 
 // closeOutbox gives the client a moment to take what is queued. Nothing is written afterwards.
-func (o *outbox) closeOutbox(socket net.Conn) {
+func (o *outbox) closeOutbox() {
 	o.mu.Lock()
 	o.sealed = true
 	o.mu.Unlock()
 
-	_ = socket.SetWriteDeadline(time.Now().Add(partingTimeout)) // it fails only if the socket is closed, which ends a write too
+	o.conn.SetWriteDeadline(time.Now().Add(partingTimeout))
 	o.Flush()
 	o.writers.Wait()
 }

@@ -52,6 +52,7 @@ type session struct {
 	ctx       context.Context // ends with the session
 	hangUp    context.CancelFunc
 	cause     atomic.Pointer[error] // why it was interrupted
+	rings     atomic.Pointer[rings] // nil if frames go over the socket
 	meeting   atomic.Bool           // an introduction is under way
 
 	// These lock themselves.
@@ -65,6 +66,7 @@ type session struct {
 	// The session's goroutine owns these.
 	frames    proto.Scanner
 	ancillary []byte
+	bells     [bellsAtOnce]byte
 	files     []*os.File              // passed, and not yet used
 	mappings  map[uint64]*shm.Mapping // by region
 	growing   [proto.UseBounce + 1]*shm.Mapping
@@ -92,7 +94,7 @@ func newSession(server *Server, number uint64, socket *net.UnixConn, conn *fdio.
 	s.ctx, s.hangUp = context.WithCancel(context.Background())
 	s.frames.Read = s.read
 	s.regions.BounceAllocated = s.followBounce
-	s.outbox = &outbox{conn: conn, broken: s.interrupt, now: observer.Tracker.Now}
+	s.outbox = &outbox{conn: socketWriter{conn, socket}, broken: s.interrupt, now: observer.Tracker.Now}
 	s.transfers = server.transfers.Attach(s, s.regions)
 	s.collectives = server.collectives.Attach(s, s.regions)
 	s.weights = server.config.Store.NewSession()
@@ -118,9 +120,13 @@ func (s *session) deliver(f proto.Done) {
 
 // interrupt makes the session end once it has acted on what the client has already sent. It takes no lock.
 func (s *session) interrupt(cause error) {
-	if s.cause.CompareAndSwap(nil, &cause) {
-		_ = s.socket.CloseRead() // it fails only if the session has ended
+	if !s.cause.CompareAndSwap(nil, &cause) {
+		return
 	}
+	if r := s.rings.Load(); r != nil {
+		r.Stop()
+	}
+	_ = s.socket.CloseRead() // it fails only if the session has ended
 }
 
 func (s *session) run(greeted func() bool) {
@@ -164,7 +170,18 @@ func (s *session) uncork() {
 
 func (s *session) read(p []byte) (int, error) {
 	s.uncork()
-	n, err := s.conn.ReadFiles(p, s.ancillary, &s.files)
+	if r := s.rings.Load(); r != nil {
+		return r.Read(p)
+	}
+	return s.readSocket(p)
+}
+
+func (s *session) readSocket(p []byte) (int, error) {
+	return s.checkFiles(s.conn.ReadFiles(p, s.ancillary, &s.files))
+}
+
+// checkFiles takes the result of each read of the socket.
+func (s *session) checkFiles(n int, err error) (int, error) {
 	switch {
 	case len(s.files) > maxPassedFiles:
 		return 0, errors.New("it passed descriptors that no frame uses")
@@ -176,7 +193,7 @@ func (s *session) read(p []byte) (int, error) {
 	return n, err
 }
 
-func (s *session) takeFile() *os.File {
+func (s *session) popFile() *os.File {
 	if len(s.files) == 0 {
 		return nil
 	}
@@ -213,7 +230,11 @@ func (s *session) greet(greeted func() bool) error {
 	if err != nil {
 		return err
 	}
-	return s.welcome(min(hello.MaxVersion, proto.MaxVersion))
+	adopted, err := s.adoptRings()
+	if err != nil {
+		return err
+	}
+	return s.welcome(min(hello.MaxVersion, proto.MaxVersion), adopted)
 }
 
 func checkVersion(hello proto.Hello) error {
@@ -232,7 +253,7 @@ func checkVersion(hello proto.Hello) error {
 
 // watchProcess ends the session when the client's process does, even if children that it forked keep the socket open.
 func (s *session) watchProcess() error {
-	passed := s.takeFile()
+	passed := s.popFile()
 	if passed == nil {
 		return nil
 	}
@@ -248,15 +269,17 @@ func (s *session) watchProcess() error {
 	return nil
 }
 
-func (s *session) welcome(version int) error {
+func (s *session) welcome(version int, adopted *rings) error {
 	server := s.server
 	server.control.Lock()
 	defer server.control.Unlock()
 	if server.clients >= maxClients {
+		adopted.close()
 		return fmt.Errorf("the daemon has %d clients, which is its limit", maxClients)
 	}
 	server.clients++
 	s.welcomed = true
+	s.useRings(adopted)
 
 	welcome := proto.Welcome{Version: version, Node: server.config.Node, Regions: s.allowance}
 	if !server.config.Private { // nothing starts a job's own daemon again
@@ -293,7 +316,8 @@ func (s *session) end(cause error) {
 	if !hungUp {
 		queue(s.outbox, proto.Fatal{Reason: cause.Error()})
 	}
-	s.closeOutbox(s.socket)
+	s.closeOutbox()
+	s.rings.Load().close()
 	for _, mapping := range s.mappings {
 		mapping.Close()
 	}

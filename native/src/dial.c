@@ -165,7 +165,7 @@ static char *greet(struct stream *stream, int descriptor, const char *path, stru
 {
     stream_close(stream);
     stream_open(stream, descriptor);
-    char *found = attach_lifeline(stream) ? absolute(path) : NULL;
+    char *found = attach_lifeline(stream) && stream_offer_rings(stream) ? absolute(path) : NULL;
     if (!found) {
         fail(failure, P2PD_NO_DAEMON, "cannot connect to %s: %s", path, strerror(errno));
         stream_close(stream);

@@ -76,7 +76,7 @@ static void watch_socket(p2pd_client *client)
 {
     struct progress *progress = &client->progress;
     uint32_t interest = progress->leader == CALLER ? 0 : EPOLLIN;
-    if (stream_has_backlog(&client->stream)) {
+    if (client->stream.socket_full) {
         interest |= EPOLLOUT;
     }
     if (interest == 0) {
@@ -158,6 +158,9 @@ static void read_socket(p2pd_client *client, double until)
     }
     bool waits = progress->leader == CALLER;
     double spin_until = progress->last_active + SPIN;
+    if (stream_has_backlog(&client->stream)) {
+        spin_until = 0; /* Only a sleeper hears that there is room. */
+    }
 
     client_unlock(client);
     enum arrival arrival =
@@ -187,7 +190,8 @@ static void step_down(p2pd_client *client)
 {
     client->progress.leader = NOBODY;
     progress_announce(client);
-    if (has_work(client) || client->connection.state == ENDED) {
+    bool has_news = !stream_rest(&client->stream);
+    if (has_news || has_work(client) || client->connection.state == ENDED) {
         progress_prompt(client);
     }
 }

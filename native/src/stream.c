@@ -12,12 +12,16 @@
 
 #include "clock.h"
 #include "frames.h"
+#include "region.h"
+#include "ring.h"
 
 enum {
     /* One read can take any inline frame. */
     READ_SIZE = 64 << 10,
     /* How much of a buffer survives a burst. */
     KEPT_CAPACITY = 256 << 10,
+    /* The hello has a lifeline and the rings. */
+    MAX_FILES = 2,
 };
 
 /* A descriptor, and the position in `out` of the frame that it goes with. */
@@ -31,6 +35,18 @@ void stream_open(struct stream *stream, int socket)
 {
     *stream = (struct stream){.socket = socket, .broken = socket < 0};
     list_init(&stream->files);
+}
+
+static struct rings *rings_of(const struct stream *stream)
+{
+    return stream->shared ? (struct rings *)(void *)stream->shared->memory : NULL;
+}
+
+/* Returns the rings if the daemon has taken them up, which it shows by writing its welcome there. */
+static struct rings *used_rings(const struct stream *stream)
+{
+    struct rings *rings = rings_of(stream);
+    return rings && rings_in_use(rings) ? rings : NULL;
 }
 
 static void drop_file(struct file *file)
@@ -54,6 +70,7 @@ void stream_close(struct stream *stream)
     drop_backlog(stream);
     writer_free(&stream->out);
     writer_free(&stream->in);
+    region_destroy(stream->shared);
     if (stream->socket >= 0) {
         close(stream->socket);
     }
@@ -77,43 +94,100 @@ bool stream_attach(struct stream *stream, int file)
     return true;
 }
 
-static ssize_t send_with_file(int socket, struct iovec bytes, int file)
+bool stream_offer_rings(struct stream *stream)
+{
+    struct region *shared = region_create(USE_TENSORS, RINGS_SIZE, RINGS_SIZE);
+    stream->shared = shared;
+    if (!shared || !stream_attach(stream, shared->file)) {
+        return false;
+    }
+    close(shared->file); /* The next daemon gets new rings. */
+    shared->file = -1;
+    rings_want_bell(rings_of(stream), true);
+    return true;
+}
+
+static struct file *first_file(const struct stream *stream)
+{
+    return list_empty(&stream->files) ? NULL : CONTAINER_OF(stream->files.next, struct file, link);
+}
+
+/* What one write may take: up to the next frame that has descriptors, and those that go with its own first frame. */
+struct batch {
+    struct iovec bytes;
+    int files[MAX_FILES];
+    size_t file_count;
+};
+
+static struct batch next_batch(const struct stream *stream)
+{
+    struct batch batch = {.bytes = {stream->out.data + stream->sent, stream->out.size - stream->sent}};
+    LIST_EACH (link, &stream->files) {
+        const struct file *file = CONTAINER_OF(link, struct file, link);
+        if (file->at > stream->sent || batch.file_count == MAX_FILES) {
+            batch.bytes.iov_len = file->at - stream->sent;
+            break;
+        }
+        batch.files[batch.file_count++] = file->descriptor;
+    }
+    return batch;
+}
+
+/* Returns how many bytes the socket has taken. The descriptors go with the first. */
+static size_t send_batch(struct stream *stream, struct batch batch)
 {
     union {
         struct cmsghdr alignment;
-        char space[CMSG_SPACE(sizeof file)];
+        char space[CMSG_SPACE(sizeof batch.files)];
     } control;
     memset(&control, 0, sizeof control);
-    struct msghdr message = {
-        .msg_iov = &bytes, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control.space};
-
-    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
-    header->cmsg_level = SOL_SOCKET;
-    header->cmsg_type = SCM_RIGHTS;
-    header->cmsg_len = CMSG_LEN(sizeof file);
-    memcpy(CMSG_DATA(header), &file, sizeof file);
-    return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
-}
-
-static struct file *file_after(const struct stream *stream, const struct link *link)
-{
-    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot see that drop_file has unlinked what it freed
-    return link->next == &stream->files ? NULL : CONTAINER_OF(link->next, struct file, link);
-}
-
-/* Writes up to the next frame that has a descriptor. */
-static ssize_t write_some(struct stream *stream)
-{
-    struct file *first = file_after(stream, &stream->files);
-    bool passes = first && first->at == stream->sent;
-    struct file *next = passes ? file_after(stream, &first->link) : first;
-    struct iovec bytes = {stream->out.data + stream->sent, (next ? next->at : stream->out.size) - stream->sent};
-    if (!passes) {
-        return send(stream->socket, bytes.iov_base, bytes.iov_len, MSG_DONTWAIT | MSG_NOSIGNAL);
+    struct msghdr message = {.msg_iov = &batch.bytes, .msg_iovlen = 1};
+    if (batch.file_count > 0) {
+        size_t size = batch.file_count * sizeof *batch.files;
+        message.msg_control = &control;
+        message.msg_controllen = CMSG_SPACE(size);
+        struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+        header->cmsg_level = SOL_SOCKET;
+        header->cmsg_type = SCM_RIGHTS;
+        header->cmsg_len = CMSG_LEN(size);
+        memcpy(CMSG_DATA(header), batch.files, size);
     }
-    ssize_t written = send_with_file(stream->socket, bytes, first->descriptor);
+
+    ssize_t written = sendmsg(stream->socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (written > 0) {
-        drop_file(first);
+        for (size_t i = 0; i < batch.file_count; i++) {
+            drop_file(first_file(stream));
+        }
+        return (size_t)written;
+    }
+    stream->socket_full = errno == EAGAIN || errno == EINTR;
+    if (!stream->socket_full) {
+        stream_hang_up(stream); /* Whatever the cause, the daemon must see an end, or it would wait for the rest. */
+    }
+    return 0;
+}
+
+/* Returns false if the daemon has gone. A socket that is full has bells enough. */
+static bool ring_daemon(const struct stream *stream)
+{
+    return send(stream->socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) > 0 || errno == EAGAIN;
+}
+
+/* Returns how many bytes the ring has taken. Descriptors go ahead of them, with a bell. */
+static size_t write_batch(struct stream *stream, struct rings *rings, struct batch batch)
+{
+    struct iovec bytes = batch.bytes;
+    char bell = 0;
+    batch.bytes = (struct iovec){&bell, 1};
+    if (batch.file_count > 0 && send_batch(stream, batch) == 0) {
+        return 0;
+    }
+
+    size_t written = rings_write(rings, bytes.iov_base, bytes.iov_len);
+    bool gone = rings_claim_reader(rings) && !ring_daemon(stream);
+    /* A write counts as having failed only if the daemon has seen none of it. Otherwise reading finds the end. */
+    if (gone && rings_unsent(rings) >= written) {
+        stream_hang_up(stream);
     }
     return written;
 }
@@ -138,19 +212,18 @@ static void compact(struct stream *stream)
 
 void stream_flush(struct stream *stream)
 {
+    stream->socket_full = false;
     if (!stream_has_backlog(stream)) {
         return;
     }
+    struct rings *rings = used_rings(stream);
     while (!stream->broken && stream->sent < stream->out.size) {
-        ssize_t written = write_some(stream);
-        if (written >= 0) {
-            stream->sent += (size_t)written;
-        } else if (errno == EAGAIN) {
+        struct batch batch = next_batch(stream);
+        size_t written = rings ? write_batch(stream, rings, batch) : send_batch(stream, batch);
+        if (written == 0) {
             break;
-        } else if (errno != EINTR) {
-            /* Whatever the cause, the daemon must see an end, or it would wait for the rest. */
-            stream_hang_up(stream);
         }
+        stream->sent += written;
     }
     if (stream->broken) {
         drop_backlog(stream);
@@ -190,34 +263,71 @@ bool stream_prepare(struct stream *stream)
     return writer_reserve(in, READ_SIZE);
 }
 
+static bool read_ring(struct stream *stream, struct rings *rings)
+{
+    struct writer *in = &stream->in;
+    size_t count = rings_read(rings, in->data + in->size, READ_SIZE);
+    in->size += count;
+    if (count > 0 && rings_claim_writer(rings)) {
+        ring_daemon(stream);
+    }
+    return count > 0;
+}
+
+/* The socket comes first. Once it has had a bell or its end, all that the daemon wrote before is in the ring. */
 enum arrival stream_read(struct stream *stream)
 {
     struct writer *in = &stream->in;
     ssize_t count = recv(stream->socket, in->data + in->size, READ_SIZE, MSG_DONTWAIT);
-    if (count > 0) {
+    bool ended = count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR);
+
+    struct rings *rings = used_rings(stream);
+    if (rings && read_ring(stream, rings)) {
+        return SOMETHING;
+    }
+    if (!rings && count > 0) {
         in->size += (size_t)count;
         return SOMETHING;
     }
-    return count < 0 && (errno == EAGAIN || errno == EINTR) ? NOTHING : END;
+    return ended ? END : NOTHING;
+}
+
+bool stream_rest(struct stream *stream)
+{
+    struct rings *rings = rings_of(stream);
+    if (!rings) {
+        return true;
+    }
+    rings_want_bell(rings, true);
+    return !rings_readable(rings);
+}
+
+/* Reports whether something has been read. */
+static bool spin(struct stream *stream, struct rings *rings, double until)
+{
+    rings_want_bell(rings, false);
+    while (!rings_readable(rings) && clock_now() < until) {
+        sched_yield();
+    }
+    return read_ring(stream, rings);
 }
 
 enum arrival stream_await(struct stream *stream, int bell, double spin_until, double until)
 {
-    enum arrival arrival = stream_read(stream);
-    while (arrival == NOTHING && clock_now() < earlier(spin_until, until)) {
-        sched_yield();
-        arrival = stream_read(stream);
+    struct rings *rings = used_rings(stream);
+    if (rings && spin(stream, rings, earlier(spin_until, until))) {
+        return SOMETHING;
     }
-    if (arrival != NOTHING) {
-        return arrival;
+    if (!stream_rest(stream)) {
+        return stream_read(stream);
     }
 
     struct pollfd watched[] = {{.fd = stream->socket, .events = POLLIN}, {.fd = bell, .events = POLLIN}};
     struct timespec timeout = timespec_of(until - clock_now());
     ppoll(watched, 2, &timeout, NULL);
     if (watched[1].revents) {
-        eventfd_t rings = 0;
-        eventfd_read(bell, &rings);
+        eventfd_t count = 0;
+        eventfd_read(bell, &count);
     }
     return watched[0].revents ? stream_read(stream) : NOTHING;
 }
@@ -225,7 +335,8 @@ enum arrival stream_await(struct stream *stream, int bell, double spin_until, do
 bool stream_has_news(const struct stream *stream)
 {
     struct pollfd watched = {.fd = stream->socket, .events = POLLIN};
-    return poll(&watched, 1, 0) > 0;
+    struct rings *rings = rings_of(stream);
+    return (rings && rings_readable(rings)) || poll(&watched, 1, 0) > 0;
 }
 
 static size_t next_length(const struct stream *stream)

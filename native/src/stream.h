@@ -1,4 +1,7 @@
-/* The socket to the daemon, as frames. Nothing here waits, but stream_await.
+/* The way to the daemon, as frames. Nothing here waits, but stream_await.
+ *
+ * The hello goes over the socket, and so does a refusal. All other frames go through rings in shared memory, and the
+ * socket then carries only descriptors, and bells that wake an end which sleeps.
  *
  * The client's lock guards writing. Only the leader reads, and it needs the lock only where that is said. */
 #ifndef P2PD_STREAM_H
@@ -8,11 +11,13 @@
 #include "wire.h"
 
 struct stream {
-    int socket; /* Or -1. */
+    int socket;            /* Or -1. */
+    struct region *shared; /* The memory of the rings, or NULL. */
 
     struct writer out; /* Frames are appended here, and stream_flush writes them. */
     size_t sent;       /* How much of that has gone. */
     struct link files; /* The descriptors that go with frames that have not. */
+    bool socket_full;  /* The backlog waits for room in the socket. A ring's room is announced by a bell. */
     bool broken;       /* A write has found that the daemon has gone. Reading finds out why. */
 
     struct writer in;
@@ -28,7 +33,10 @@ void stream_close(struct stream *stream);
 /* Passes a duplicate of a descriptor with the next frame. Returns false, with errno set, if it cannot. */
 bool stream_attach(struct stream *stream, int file);
 
-/* Writes what the socket will take. */
+/* Makes the rings, and passes them with the next frame. Returns false, with errno set, if it cannot. */
+bool stream_offer_rings(struct stream *stream);
+
+/* Writes what there is room for. */
 void stream_flush(struct stream *stream);
 bool stream_has_backlog(const struct stream *stream);
 
@@ -47,6 +55,10 @@ enum arrival stream_read(struct stream *stream);
 /* Reads as soon as something comes. It yields the processor until the first time, and then sleeps until the second, or
  * until the bell, an eventfd, is rung. */
 enum arrival stream_await(struct stream *stream, int bell, double spin_until, double until);
+
+/* The leader calls this as it stops reading. From then on, whatever comes makes the socket readable. Returns false if
+ * something has come already that may not. */
+bool stream_rest(struct stream *stream);
 
 /* Reports whether reading would find something. Any thread may ask, under the lock. */
 bool stream_has_news(const struct stream *stream);

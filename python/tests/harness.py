@@ -16,6 +16,7 @@ import pytest
 
 import p2pd
 
+RINGS = 260 << 10  # the bytes that each client shares for its frames
 ROOT = Path(__file__).parents[2]
 PATIENCE = 60
 
@@ -114,7 +115,10 @@ class Node:
         return self.site.clients[-1]
 
     def shared_regions(self):
-        return Path(f"/proc/{self.process.pid}/maps").read_text().count("memfd:p2pd")
+        """Count the daemon's mappings of its clients' memory, but for their rings."""
+        maps = Path(f"/proc/{self.process.pid}/maps").read_text()
+        spans = re.findall(r"^(\w+)-(\w+) .*memfd:p2pd", maps, re.MULTILINE)
+        return sum(int(end, 16) - int(start, 16) != RINGS for start, end in spans)
 
     def descriptors(self):
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))

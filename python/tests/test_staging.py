@@ -3,7 +3,7 @@
 import random
 
 import numpy as np
-from harness import form, memory_of
+from harness import RINGS, form, memory_of
 
 MIB = 1 << 20
 
@@ -15,7 +15,7 @@ def test_messages_that_follow_each_other_share_their_pages(site):
         sending = a.isend(sent := np.full(MIB, number, np.uint8), 1)
         assert np.array_equal(b.recv(0), sent)
         sending.result()
-    assert [memory_of(node.process, "RssShmem") for node in nodes] == [MIB, MIB]
+    assert [memory_of(node.process, "RssShmem") for node in nodes] == [MIB + RINGS] * 2
 
 
 def test_it_keeps_up_with_messages_that_overlap_and_end_in_any_order(site):
