@@ -84,7 +84,10 @@ fuzz-briefly: $(fuzzers:%=build/fuzz-%)
 
 define run_fuzzers
 $(PYTHON) fuzz/seed.py $1
-for name in $(fuzzers); do build/fuzz-$$name $1/$$name $2 -verbosity=0 -artifact_prefix=build/ || exit; done
+for name in $(fuzzers); do \
+	out=$$(build/fuzz-$$name $1/$$name $2 -artifact_prefix=build/ 2>&1) || { echo "$$out"; exit 1; }; \
+	echo "$$out" | sed -n "s/^Done/fuzz-$$name: done/p"; \
+done
 endef
 
 build/fuzz-%: CC = $(CLANG)

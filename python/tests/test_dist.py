@@ -106,7 +106,8 @@ def emulated(request, tmp_path_factory):
 
 def build_example(target, *flags, to):
     zig = [UV, "run", "--quiet", "--no-project", "--with=ziglang~=0.17.1", "python", "-m", "ziglang", "cc"]
-    output(*zig, f"--target={target}", ROOT / "examples" / "send.c", *flags, "-o", to)
+    # Without -O2, Zig links in a runtime for debugging, which needs a newer musl than Debian's.
+    output(*zig, "-O2", f"--target={target}", ROOT / "examples" / "send.c", *flags, "-o", to)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
