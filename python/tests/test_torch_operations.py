@@ -1,6 +1,7 @@
 """The surface of torch.distributed, on three ranks and two daemons."""
 
 import gc
+import json
 import random
 import time
 import weakref
@@ -195,6 +196,19 @@ def hooked(rank):
 @pytest.mark.skipif(RELEASE < (2, 16), reason="a ProcessGroup in Python bypasses the dispatcher")
 def test_a_groups_hooks_see_sends_and_receives(three):
     assert run(three, hooked) == [["SEND"], ["RECV"], []]
+
+
+def recorded(rank):
+    dist.all_reduce(torch.ones(1))
+    (dist.send, dist.recv)[rank](torch.ones(1), 1 - rank)
+    entries = json.loads(torch._C._distributed_c10d._dump_fr_trace_json(backend="p2pd"))["entries"]
+    return [entry["profiling_name"].split(":")[1].split()[0] for entry in entries]
+
+
+@pytest.mark.skipif(RELEASE < (2, 16), reason="a ProcessGroup in Python bypasses the dispatcher")
+def test_the_flight_recorder_has_every_call_if_it_is_asked_for(three):
+    variables = [rank | {"TORCH_FR_BUFFER_SIZE": "10"} for rank in three[:2]]
+    assert run(variables, recorded) == [["all_reduce", "send"], ["all_reduce", "recv"]]
 
 
 def sends_a_nan(rank):

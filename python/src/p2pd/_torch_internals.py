@@ -78,6 +78,9 @@ def split_factor_of(placement: Any) -> int | None:
 Backend = _distributed_c10d.Backend
 AllgatherOptions = _distributed_c10d.AllgatherOptions
 
+# Whether a compiled graph may wait for a collective that was called outside it. The group in C++ then registers those.
+graphs_await_collectives: Callable[[], bool] = _distributed_c10d._allow_inflight_collective_as_graph_input
+
 # What PyTorch calls on a group, a backend or a handle, and the name that this package gives each.
 _CALLED = {
     "_allgather_base": "all_gather_single",

@@ -11,10 +11,15 @@ from torch.distributed import Store
 
 from .. import _torch_internals
 from .._counting import Attempt, counted
-from .._torch_internals import count_dispatch_modes, is_thread_profiled, timeout_in
+from .._torch_internals import count_dispatch_modes, graphs_await_collectives, is_thread_profiled, timeout_in
 from ._forms import FORMS, EveryForm
 from ._member import DEVICES, NAME
 from ._transfers import Transfers
+
+# The way through PyTorch's dispatcher costs more than a small message does. So sends, receives and these collectives,
+# which training calls at every step, go around it unless something would see them there.
+_FREQUENT = ("allreduce", "all_gather_single", "reduce_scatter_single")
+_RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
 class Backend(EveryForm, Transfers, _torch_internals.Backend):  # type: ignore[misc,unused-ignore]
@@ -43,7 +48,7 @@ class Named(dist.ProcessGroup):
     def __init__(self, backend: Backend, made: dist.ProcessGroup) -> None:
         super().__init__(made.get_group_store(), backend.rank(), backend.size())
         self._ours, self._channel, self._record = backend, backend._channel, backend._record
-        self._unhooked = os.environ.get("TORCH_DIST_NAN_CHECK") != "1"  # that check is a hook in the dispatcher
+        self._unhooked = not _has_hooks_by_request()
         self.bound_device_id = made.bound_device_id
         _torch_internals.register_backend(self, backend, DEVICES)
 
@@ -62,23 +67,24 @@ class Named(dist.ProcessGroup):
         self._unhooked = False
         return super().register_post_hook(*args, **named)
 
-    # The way through PyTorch's dispatcher would cost a small message a third of its time.
-
     def send(self, tensors: Any, *args: Any, **named: Any) -> Any:
-        if self._unhooked and _is_unobserved(tensors):
+        if self._unhooked and _is_plain(tensors) and _is_unobserved():
             return self._ours.send(tensors, *args, **named)
         return super().send(tensors, *args, **named)
 
     def recv(self, tensors: Any, *args: Any, **named: Any) -> Any:
-        if self._unhooked and _is_unobserved(tensors):
+        if self._unhooked and _is_plain(tensors) and _is_unobserved():
             return self._ours.recv(tensors, *args, **named)
         return super().recv(tensors, *args, **named)
 
 
 def _inherited(name: str) -> Callable[..., Any]:
-    method = getattr(dist.ProcessGroup, name)
+    method, direct, is_frequent = getattr(dist.ProcessGroup, name), getattr(Backend, name), name in _FREQUENT
 
     def call(self: Named, *args: Any, **named: Any) -> Any:
+        may_bypass = is_frequent and self._unhooked and len(args) > 1 and all(map(_is_plain, args[:-1]))
+        if may_bypass and _is_unobserved() and not graphs_await_collectives():
+            return direct(self._ours, *args, **named)
         return method(self, *args, **named)
 
     # C++ would call the override again, unless pybind11 sees that a function of the method's name is the caller.
@@ -92,7 +98,17 @@ for _name in FORMS:
         setattr(Named, _name, counted(_inherited(_name)))
 
 
-def _is_unobserved(tensors: Any) -> bool:
-    """Tell that no subclass, mode or profiler would see the call in the dispatcher."""
-    is_plain = len(tensors) == 1 and type(tensors[0]) is torch.Tensor
-    return is_plain and not (count_dispatch_modes() or is_thread_profiled())
+def _has_hooks_by_request() -> bool:
+    """The check for NaNs and the flight recorder are hooks in the dispatcher."""
+    wants_recorder = any(os.environ.get(name, "") not in ("", "0") for name in _RECORDER_SIZES)
+    return wants_recorder or os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
+
+
+def _is_plain(argument: Any) -> bool:
+    """Tell a tensor, alone or in a list, with which the dispatcher would do nothing but call the backend."""
+    tensor = argument[0] if type(argument) is list and len(argument) == 1 else argument
+    return type(tensor) is torch.Tensor and not tensor.is_meta
+
+
+def _is_unobserved() -> bool:
+    return not (count_dispatch_modes() or is_thread_profiled())

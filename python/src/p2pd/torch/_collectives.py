@@ -186,7 +186,7 @@ class Collectives(Member):
 
     def _reduction(self, kind: int, out: Any, tensor: Any, opts: Any, root: int = 0) -> Call:
         op = opts.reduceOp
-        number = int(op.op)
+        number = op.op.value
         if number == _PREMUL_SUM:
             self._drain()  # an earlier collective may still be writing the input
             factor = op.__getstate__()[1]

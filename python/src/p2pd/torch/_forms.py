@@ -74,6 +74,8 @@ def _nested(value: Any, depth: int) -> Any:
         return list(value)
     if depth == 0:
         return awaited(value)
+    if depth == 1 and type(value) is list:
+        return list(map(awaited, value))
     if isinstance(value, torch.Tensor) or (depth == 2 and value and isinstance(value[0], torch.Tensor)):
         value = [value]
     return [_nested(item, depth - 1) for item in value]

@@ -61,6 +61,12 @@ def bare(tensor: Tensor) -> Tensor:
     return tensor.data
 
 
+def _is_on_host(call: Call) -> bool:
+    if call.source.dense and call.target.dense:
+        return not (call.source.ready or call.target.ready)
+    return not any(piece.ready for side in (call.source, call.target) for piece in side.parts())
+
+
 @with_private_names
 class Member:
     _warned_of_shared_hosts = False
@@ -133,10 +139,24 @@ class Member:
 
     def _launch(self, calls: Sequence[Call], outputs: list[Tensor], opts: Any, last: bool = False) -> Work:
         """Start a call's collectives, and wait if the caller asked to. `last` makes them follow all before them."""
-        order, name = self._await_turn(self._timeout_of(opts)), NAMES[calls[0].kind] if calls else "coalesced"
+        timeout = self._timeout_of(opts)
+        order = self._await_turn(timeout)
+        is_simple = len(calls) == 1 and not getattr(opts, "asyncOp", True) and _is_on_host(calls[0])
+        if is_simple and order.is_clear() and not is_thread_profiled():
+            return self._run(order, calls[0], outputs, timeout)
+
+        name = NAMES[calls[0].kind] if calls else "coalesced"
         if len(calls) != 1:
             calls = [self._header(len(calls)), *calls]
         return self._submit(order, name, [self._part(order, call) for call in calls], outputs, opts, last)
+
+    def _run(self, order: Order, call: Call, outputs: list[Tensor], timeout: float) -> Work:
+        """Do a collective that has nothing to wait for, and that nothing can come after before it has ended."""
+        self._launched += 1
+        op = Collective(order.record, call)
+        current.attempt.ops = (op,)
+        self._channel.run(op, timeout)
+        return Work(order, (), outputs, timeout)
 
     def _await_turn(self, timeout: float) -> Order:
         """Wait for the callbacks that come before a collective of this thread, and return the order that it goes in."""
@@ -156,12 +176,9 @@ class Member:
         self._launched += 1
         span = ProfilerSpan(name) if is_thread_profiled() else None
 
-        ops = current.attempt.ops = tuple(part.op for part in parts)
-        if any(part.events for part in parts):
+        ops = current.attempt.ops = tuple([part.op for part in parts])
+        if self._shares_hosts and any(part.events for part in parts):
             self._warn_of_shared_hosts()
-        elif waits and len(ops) == 1 and not span and order.is_clear():
-            self._channel.run(ops[0], timeout)
-            return Work(order, (), outputs, timeout)
 
         order.submit(parts, timeout, order.unfinished() if last else ())
         work = self._hand_over(Work(order, ops, outputs, timeout, self._turn_for_future), span)
@@ -220,7 +237,7 @@ class Member:
             self._channel.serve(op)
 
     def _warn_of_shared_hosts(self) -> None:
-        if self._shares_hosts and self._group.rank == 0 and not Member._warned_of_shared_hosts:
+        if self._group.rank == 0 and not Member._warned_of_shared_hosts:
             Member._warned_of_shared_hosts = True
             logging.getLogger("p2pd").warning(
                 "p2pd: group %r has CUDA tensors and several ranks on one machine, whose data goes through host "

@@ -73,8 +73,8 @@ class Order:
             self.channel.enter(part.op)
         first, *rest = parts
         earlier = [*after, *self._claim(first)]
-        is_ready = not (rest or earlier or first.prepare) and all(event.query() for event in first.events)
-        if is_ready and not self._deferred:
+        is_ready = not first.events or all(event.query() for event in first.events)
+        if is_ready and not (rest or earlier or first.prepare or self._deferred):
             self.channel.start(first.op, timeout)
             return
 
