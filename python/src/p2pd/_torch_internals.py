@@ -77,6 +77,10 @@ def split_factor_of(placement: Any) -> int | None:
 
 Backend = _distributed_c10d.Backend
 AllgatherOptions = _distributed_c10d.AllgatherOptions
+# torch.distributed has these too, but not in a way that type checkers accept.
+GradBucket = _distributed_c10d.GradBucket
+PrefixStore = _distributed_c10d.PrefixStore
+Store = _distributed_c10d.Store
 
 # Whether a compiled graph may wait for a collective that was called outside it. The group in C++ then registers those.
 graphs_await_collectives: Callable[[], bool] = _distributed_c10d._allow_inflight_collective_as_graph_input
@@ -117,7 +121,8 @@ def register_backend(group: dist.ProcessGroup, backend: Any, devices: list[str])
 
 def keep_flight_recorder_from(backend: str) -> None:
     """PyTorch 2.15 attaches its recorder to a group's C++ backends, unless it takes them to record themselves."""
-    getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(backend)
+    recording: set[str] = getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set())
+    recording.add(backend)
 
 
 def timeout_in(backend_options: Any) -> timedelta:
@@ -125,10 +130,10 @@ def timeout_in(backend_options: Any) -> timedelta:
     return timeout
 
 
-def default_store() -> dist.Store:
+def default_store() -> Store:
     return dist.distributed_c10d._get_default_store()
 
 
-def root_of(store: dist.Store) -> Any:
+def root_of(store: Store) -> Any:
     """Return the store that all of a job's groups share, under no group's prefix."""
     return getattr(store, "_underlying_non_prefix_store", store)

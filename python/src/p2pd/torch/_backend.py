@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import Store
 
 from .. import _torch_internals
 from .._counting import Attempt, counted
-from .._torch_internals import count_dispatch_modes, graphs_await_collectives, is_thread_profiled, timeout_in
+from .._torch_internals import Store, count_dispatch_modes, graphs_await_collectives, is_thread_profiled, timeout_in
 from ._forms import FORMS, EveryForm
 from ._member import DEVICES, NAME
 from ._transfers import Transfers

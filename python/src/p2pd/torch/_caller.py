@@ -4,18 +4,16 @@ import inspect
 from collections.abc import Iterator
 from types import FrameType
 
-import torch.distributed as dist
-
-from .._torch_internals import BACKWARD_FUNCTION, TIMEOUT_FUNCTION
+from .._torch_internals import BACKWARD_FUNCTION, TIMEOUT_FUNCTION, GradBucket
 
 
-def bucket_of_hook() -> dist.GradBucket | None:
+def bucket_of_hook() -> GradBucket | None:
     """Return the bucket whose communication hook this thread is in. DDP demands that a hook calls it `bucket`."""
     for frame in _callers():
         code = frame.f_code
         if "bucket" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
             bucket = frame.f_locals.get("bucket")
-            if isinstance(bucket, dist.GradBucket):
+            if isinstance(bucket, GradBucket):
                 return bucket
     return None
 

@@ -16,12 +16,11 @@ from collections.abc import Iterator
 from time import monotonic
 from typing import NamedTuple
 
-import torch.distributed as dist
-
 from .._errors import AbortedError, PeerLostError
 from .._group import Group
 from .._operation import Join
 from .._record import Record
+from .._torch_internals import GradBucket
 from . import _caller, _interrupt
 from ._claims import Claims
 from ._order import Order
@@ -42,7 +41,7 @@ class Lane(NamedTuple):
 class _ThisThread(threading.local):
     lane: Lane | None = None
     # If the thread got its lane in a hook, it has it only for as long as it is in the hook of this bucket.
-    bucket: "weakref.ref[dist.GradBucket] | None" = None
+    bucket: "weakref.ref[GradBucket] | None" = None
 
 
 this_thread = _ThisThread()

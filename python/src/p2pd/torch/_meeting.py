@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import Store
 
 from .._errors import DaemonError, Error, TimeoutError
 from .._patience import Patience
+from .._torch_internals import Store
 
 # The store's own waits cannot be interrupted, and do not say who is missing. So it is polled.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.05

@@ -9,7 +9,6 @@ from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
-from torch.distributed import Store
 
 from .._call import BARRIER, BROADCAST, NAMES, Call
 from .._collective import Collective
@@ -18,7 +17,7 @@ from .._errors import AbortedError, InvalidError
 from .._group import Group
 from .._operation import Operation
 from .._payload import piece_of
-from .._torch_internals import Backend, is_thread_profiled, with_private_names
+from .._torch_internals import Backend, Store, is_thread_profiled, with_private_names
 from . import _interrupt, _lanes
 from ._claims import Claims
 from ._helpers import helpers

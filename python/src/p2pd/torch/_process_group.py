@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import PrefixStore, Store
 
-from .._torch_internals import with_private_names
+from .._torch_internals import PrefixStore, Store, with_private_names
 from . import _caller
 from ._forms import EveryForm
 from ._member import DEVICES, Member

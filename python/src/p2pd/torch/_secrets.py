@@ -20,10 +20,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import Store
 
 from .._errors import DaemonError, Error
-from .._torch_internals import default_store, root_of
+from .._torch_internals import Store, default_store, root_of
 from ._command import JobCommand
 from ._meeting import Meeting, name_ranks
 
