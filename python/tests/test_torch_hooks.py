@@ -139,7 +139,10 @@ def at_random_moments(rank):
 
             return callback
 
-        future = dist.all_reduce(torch.tensor(-1.0), async_op=True).get_future()
+        work = dist.all_reduce(torch.tensor(-1.0), async_op=True)
+        if delays.random() < 0.1:
+            work.wait()
+        future = work.get_future()
         for value, group in enumerate([None, other, None]):
             if delays.random() < 0.1:
                 future.wait()

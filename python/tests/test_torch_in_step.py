@@ -151,3 +151,14 @@ def interrupted_at_each_point(rank, form):
 def test_an_interrupt_at_each_point_of_a_call_keeps_the_ranks_in_step(nodes, form):
     first, second = run(on(*nodes), interrupted_at_each_point, form, timeout=20)
     assert first == second > 50
+
+
+def refused_by_pytorch(rank):
+    if rank:
+        with pytest.raises(TypeError):
+            dist.all_reduce("no tensor")
+    return sum_of(10 if rank else 1)
+
+
+def test_a_call_that_pytorch_refuses_before_it_reaches_the_group_counts_no_more_than_on_gloo(nodes):
+    assert run(on(*nodes), refused_by_pytorch) == run(on(*nodes), refused_by_pytorch, backend="gloo") == [11, 11]

@@ -240,6 +240,8 @@ def handles(rank):
     assert work.is_completed()
     assert work.wait()
     assert work.result()[0].data_ptr() == x.data_ptr()
+    (work := dist.all_reduce(x, async_op=True)).wait()
+    assert work.get_future().done()
 
 
 def test_handles_and_futures(three):

@@ -58,13 +58,14 @@ def current() -> Lane | None:
 
 @contextlib.contextmanager
 def running_callbacks(lane: Lane, turn: Turn) -> Iterator[None]:
-    """A helper thread runs a future's callbacks inside this."""
+    """Complete a future inside this. One that has ended already is completed in the hook that takes it."""
+    outer = this_thread.bucket, this_thread.lane
     this_thread.bucket, this_thread.lane = None, lane
     try:
         with lane.turns.taking(turn):
             yield
     finally:
-        this_thread.lane = None
+        this_thread.bucket, this_thread.lane = outer
 
 
 class Lanes:

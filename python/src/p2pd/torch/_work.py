@@ -155,6 +155,9 @@ class _Promise:
 
         # To C++, a future with set_exception has succeeded, with the exception as its value. One from then has failed.
         self.future = self._ended.then(outcome)
+        if all(op.done for op in ops):
+            self._complete()
+            return
         _interrupt.cancellers.add(self._cancel)
         for op in ops:
             order.channel.limit(op, timeout)
