@@ -48,6 +48,13 @@ struct receive {
 static bool post(p2pd_client *client, struct op *op)
 {
     const struct receive *receive = op->state;
+    if (receive->phase != UNMATCHED) { /* The last daemon handed all of it over. */
+        if (receive->has_out) {
+            op_prompt(client, op);
+        }
+        return true;
+    }
+
     const struct message *out = &receive->out;
     struct recv_frame frame = {
         .op = op->entry.number, .group = op->group->entry.number, .source = receive->source, .tag = receive->tag};
@@ -77,7 +84,9 @@ static void deliver(p2pd_client *client, struct op *op, const char *whole)
     if (whole && !op_copy(client, op, &receive->out.payload, WRITE, all, (char *)whole)) {
         return;
     }
-    frame_delivered(&client->stream.out, op->entry.number);
+    if (is_attached(client)) {
+        frame_delivered(&client->stream.out, op->entry.number);
+    }
     op_end(client, op, P2PD_OK, NULL);
 }
 
@@ -315,10 +324,12 @@ static bool hear_done(p2pd_client *client, struct op *op, const struct reply *re
     return true;
 }
 
+/* One that holds an inline payload, and waits only for memory, needs no daemon any more. */
 static bool has_begun(struct op *op)
 {
     const struct receive *receive = op->state;
-    return receive->phase != UNMATCHED;
+    bool holds_payload = receive->is_inline && op->failure.code == P2PD_OK;
+    return receive->phase != UNMATCHED && !holds_payload;
 }
 
 static void dispose(void *state)

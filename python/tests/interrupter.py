@@ -24,7 +24,7 @@ class Interrupter:
         self.points, self.point = set(), None
 
     def run(self, daemon, call, before=lambda: None):
-        """Return whether the call ended. The background thread is kept busy, so that this one does all the work."""
+        """Return whether the call ended. The channel's thread is kept busy, so that this one collects every outcome."""
         busy, free = threading.Event(), threading.Event()
         daemon._channel.later(lambda: (busy.set(), free.wait()))
         assert busy.wait(PATIENCE)

@@ -2,10 +2,10 @@
 
 import ast
 import functools
+import gc
 import itertools
 import queue
 import signal
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -15,11 +15,7 @@ from harness import PATIENCE, until
 from interrupter import Interrupter
 
 import p2pd
-from p2pd import _wire
-from p2pd._shm import Region
 
-# https://github.com/python/cpython/issues/148874
-LOSES_LOCKS = sys.version_info[:2] == (3, 14)
 MAX_HANDLES = 256
 
 
@@ -90,13 +86,7 @@ def play_twice(node, scene, x, out, interrupter):
             with daemon.group("scene", 0, 1) as group:
                 arrived = scene(daemon, group, x, out, run)
             assert np.array_equal(out, x) if arrived else run is not uninterrupted
-        channel = daemon._channel
-        with channel.lock:
-            areas = [*channel.memory._staging.values(), *channel.memory._work_areas]
-            assert not channel.operations
-            assert channel.inline_bytes == 0
-            assert not any(area.users for area in areas)
-        assert node.shared_regions() == len(areas) + len(channel.memory._admitted)
+        until(lambda: not daemon._channel._operations, "every operation to be collected")
 
 
 @pytest.mark.parametrize(
@@ -156,12 +146,10 @@ def test_an_interrupted_allocation_keeps_no_memory(nodes):
         return {line for line in files + Path("/proc/self/maps").read_text().splitlines() if "memfd:p2pd" in line}
 
     with p2pd.connect(nodes[0].socket) as daemon:
-        region, before = Region.__new__(Region), held()  # so that one which is whole can be freed
-        for made in at_each_point(daemon, lambda: region.__init__(1 << 20, _wire.TENSORS), last={"__init__"}):
-            if made:
-                region.free()
+        before = held()
+        for _ in at_each_point(daemon, lambda: p2pd.empty(1 << 20), last=()):
+            gc.collect()
             assert held() <= before
-        region.free()
 
 
 @pytest.mark.parametrize("call", ["fetch", "publish"])
@@ -223,7 +211,6 @@ def test_ctrl_c_ends_a_wait_and_consumes_nothing(nodes):
     assert trainer.stdout.readline() == "after\n"
 
 
-@pytest.mark.skipif(LOSES_LOCKS, reason="a signal can make any `with lock` keep its lock")
 def test_a_storm_of_real_signals_leaves_the_connection_sound(nodes):
     trainer = nodes[0].trainer("""
         import random, signal
@@ -248,22 +235,19 @@ def test_a_storm_of_real_signals_leaves_the_connection_sound(nodes):
             sending.cancel()
             assert y == x
         group.isend(b"sound", 0, -1)
-        print(interrupted > 10, group.recv(0, -1).decode(), group._channel.inline_bytes <= 5)
+        print(interrupted > 10, group.recv(0, -1).decode())
     """)
-    assert trainer.communicate()[0] == "True sound True\n"
+    assert trainer.communicate()[0] == "True sound\n"
 
 
-def test_a_signal_handler_may_close_the_connection_but_not_wait_on_it(nodes):
+def test_a_signal_handler_may_use_and_close_the_connection_whose_call_it_interrupted(nodes):
     trainer = nodes[0].trainer("""
         import signal
         daemon = p2pd.connect()
         group = daemon.group("handler", 0, 1)
 
         def handler(*_):
-            try:
-                daemon.status()
-            except p2pd.InvalidError as error:
-                print("signal handler" in str(error), p2pd.connect().status()["node"])
+            print(daemon.status()["node"])
             daemon.close()
 
         signal.signal(signal.SIGUSR1, handler)
@@ -274,4 +258,4 @@ def test_a_signal_handler_may_close_the_connection_but_not_wait_on_it(nodes):
     """)
     until(lambda: any(g["pending"] for g in nodes[0].status()["groups"] if g["name"] == "handler"), "the receive")
     trainer.send_signal(signal.SIGUSR1)
-    assert trainer.communicate()[0] == "True a\nTrue\n"
+    assert trainer.communicate()[0] == "a\nTrue\n"

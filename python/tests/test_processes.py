@@ -1,9 +1,11 @@
 """Trainers and daemons that are killed, frozen or forked."""
 
 import os
+import re
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,7 +98,9 @@ def test_a_frozen_daemon_never_touches_memory_after_the_timeout(site):
     os.waitpid(sender.pid, os.WUNTRACED)
     future = group.irecv(0, out=out, timeout=2)
     until(b.shared_regions, "the daemon to map the tensor")
-    with open(f"/proc/self/fd/{p2pd._shm.region_holding(out.ctypes.data, 1).fd}", "r+b", buffering=0) as daemons_view:
+    inode = re.search(rf"^{out.ctypes.data:x}-(?:\S+ ){{4}}(\d+)", Path("/proc/self/maps").read_text(), re.MULTILINE)[1]
+    (memfd,) = (fd for fd in Path("/proc/self/fd").iterdir() if fd.exists() and fd.stat().st_ino == int(inode))
+    with memfd.open("r+b", buffering=0) as daemons_view:
         out[:] = 7
         freeze(b.process)
         with pytest.raises(p2pd.DaemonError, match="frozen"):

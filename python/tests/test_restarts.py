@@ -212,7 +212,7 @@ def test_a_group_can_be_joined_again_before_its_daemon_is_back(site):
         rank.close()
     with ThreadPoolExecutor(1) as pool:
         new = pool.submit(form_over, "job", daemons)
-        until(lambda: daemons[0]._channel.operations, "the join")
+        until(lambda: daemons[0]._channel._operations, "the join")
         a.start()
         exchange(new.result(), 1)
 

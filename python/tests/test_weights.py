@@ -4,7 +4,6 @@ import filecmp
 import gc
 import json
 import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 from harness import PATIENCE, Node, form_over, freeze, until
+from hooks import Hooked
 
 import p2pd
 
@@ -122,12 +122,12 @@ def test_a_module_whose_state_is_a_copy_is_refused_as_out(ends):
         ends[1].fetch("m", out=live)
 
 
-def test_a_timeout_that_passes_during_the_copy_does_not_tear_out(ends, monkeypatch):
+def test_a_timeout_that_passes_during_the_copy_does_not_tear_out(ends):
     trainer, worker = ends
     worker.fetch("m", version=(version := trainer.publish("m", {"w": bytes([1]) * (2 << 20)})))
-    write, out = p2pd._piece.Piece.write, {"w": bytearray(2 << 20)}
-    monkeypatch.setattr(p2pd._piece.Piece, "write", lambda *args: (time.sleep(1.1), write(*args)))
-    assert (worker.fetch("m", out=out, timeout=2).version, set(out["w"])) == (version, {1})
+    memory = bytearray(2 << 20)
+    out = {"w": Hooked(memory, lambda: time.sleep(1.1))}
+    assert (worker.fetch("m", out=out, timeout=2).version, set(memory)) == (version, {1})
 
 
 def test_the_token_comes_from_the_commands_variable_and_weights_can_be_saved(ends, monkeypatch, tmp_path):
@@ -338,16 +338,8 @@ def test_a_chain_closes_over_a_node_that_dies_and_a_lost_version_is_never_an_old
     assert last.fetch("m", version=version)["w"][-1] == (1 << 22) - 1
 
 
-def test_closing_the_connection_under_a_copy_is_an_error_and_no_crash(ends, nodes, monkeypatch):
+def test_closing_the_connection_under_a_copy_is_an_error_and_no_crash(ends, nodes):
     ends[0].publish("m", {"w": bytes(8 << 20)})
-    worker, write = nodes[1].connect(), p2pd._piece.Piece.write
-
-    def close_first(*args):
-        closing = threading.Thread(target=worker.close)
-        closing.start()
-        closing.join()
-        write(*args)
-
-    monkeypatch.setattr(p2pd._piece.Piece, "write", close_first)
+    worker = nodes[1].connect()
     with pytest.raises(p2pd.AbortedError, match=r"closed.*out may hold parts"):
-        worker.fetch("m", out={"w": bytearray(8 << 20)})
+        worker.fetch("m", out={"w": Hooked(bytearray(8 << 20), worker._channel.abort)})

@@ -1,6 +1,7 @@
 """Signals that come while a fetch fills `out`, or while ranks publish."""
 
 import signal
+from pathlib import Path
 
 import pytest
 from harness import PATIENCE, freeze
@@ -8,30 +9,28 @@ from test_interrupts import at_each_point
 
 import p2pd
 
-# The first slice that is written sends the signals, and each says how much of `out` is new when its handler runs.
-WORKER = """
-    import os, signal, sys
-    from p2pd import _piece
+# The copy stops after its first slice, for the signals. Each says how much of `out` is new when its handler runs.
+WORKER = f"""
+    import signal, sys
+    sys.path.insert(0, {str(Path(__file__).parent)!r})
+    from hooks import Hooked
 
-    daemon, out = p2pd.connect(), {"w": bytearray(16 << 20)}
-    version = daemon.publish("m", {"w": bytes([1]) * len(out["w"])})
-    write = _piece.Piece.write
+    daemon, memory, stops = p2pd.connect(), bytearray(16 << 20), iter([True])
+    version = daemon.publish("m", dict(w=bytes([1]) * len(memory)))
 
-    def write_first(*args):
-        _piece.Piece.write = write
-        write(*args)
-        print("begun")
-        sys.stdin.readline()
+    def stop_once():
+        if next(stops, False):
+            print("begun")
+            sys.stdin.readline()
 
     def handler(number, _):
-        print(out["w"].count(1) / len(out["w"]))
+        print(memory.count(1) / len(memory))
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit
 
     signal.signal(signal.SIGINT, handler)
     signal.signal(signal.SIGTERM, handler)
-    _piece.Piece.write = write_first
     try:
-        daemon.fetch("m", out=out)
+        daemon.fetch("m", out=dict(w=Hooked(memory, stop_once)))
     except BaseException as error:
         print(type(error).__name__, error.__cause__)
     if not error_expected:
@@ -51,6 +50,20 @@ def test_a_handler_runs_once_out_is_whole(nodes, how, raised):
     for _ in range(3):
         worker.send_signal(how)
     assert worker.communicate("\n")[0] == f"1.0\n{raised} None\nTrue\n"
+
+
+def test_a_storm_of_signals_never_finds_out_half_new(nodes):
+    worker = nodes[0].trainer("""
+        import signal
+        daemon, out, seen = p2pd.connect(), bytearray(64 << 20), set()
+        daemon.publish("storm", {"w": bytes([1]) * len(out)})
+        signal.signal(signal.SIGALRM, lambda *_: seen.add(bytes(out[:: len(out) - 1])))
+        signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-3)
+        daemon.fetch("storm", out={"w": out})
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(sorted(map(list, seen)))
+    """)
+    assert worker.communicate()[0] == "[[0, 0], [1, 1]]\n"
 
 
 @pytest.mark.slow

@@ -137,8 +137,6 @@ class Call:
 
 
 def _piece(value: Any, writable: bool) -> Piece:
-    if isinstance(value, Piece):
-        return value
     try:
         return piece_of(value, writable)
     except InvalidError:

@@ -22,12 +22,18 @@ def library(name: str) -> Any:
     return importlib.import_module(f"{__package__}._{name}")
 
 
+def _as_it_is(piece: Piece, _writable: bool) -> Piece:
+    return piece
+
+
 def _find_piece_maker(kind: type) -> Callable[[Any, bool], Piece]:
     # A value can only be of a library that its maker has imported.
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     maker: Callable[[Any, bool], Piece] = _buffer.piece
     if kind is Concatenation:
         maker = _Joined
+    elif issubclass(kind, Piece):
+        maker = _as_it_is
     elif torch and issubclass(kind, torch.Tensor):
         maker = library("torch").piece
     elif numpy and issubclass(kind, (numpy.ndarray, numpy.generic)):
