@@ -8,87 +8,119 @@
 static int rank, ranks, count;
 static float *tensor, *block;
 
-static float whole_number(int index, int rank) { return (float)((index * 2654435761u + rank * 40503u) >> 12); }
+static float whole_number(int index, int rank)
+{
+    return (float)((index * 2654435761u + rank * 40503u) >> 12);
+}
 
-static void fill(void) {
-  for (int i = 0; i < count; i++) tensor[i] = whole_number(i, rank);
+static void fill(void)
+{
+    for (int i = 0; i < count; i++) {
+        tensor[i] = whole_number(i, rank);
+    }
 }
 
 /* Aborts unless out holds, from element first on, the sum over the lowest so many ranks. */
-static void check(const float *out, int first, int length, int summed) {
-  for (int i = 0; i < length; i++) {
-    float sum = 0;
-    for (int other = 0; other < summed; other++) sum += whole_number(first + i, other);
-    if (out[i] != sum) MPI_Abort(MPI_COMM_WORLD, 1);
-  }
+static void check(const float *out, int first, int length, int summed)
+{
+    for (int i = 0; i < length; i++) {
+        float sum = 0;
+        for (int other = 0; other < summed; other++) {
+            sum += whole_number(first + i, other);
+        }
+        if (out[i] != sum) {
+            MPI_Abort(MPI_COMM_WORLD, 1);
+        }
+    }
 }
 
-static void pass(float *data, int length, int from) {
-  if (rank == from)
-    MPI_Send(data, length, MPI_FLOAT, 1 - rank, 0, MPI_COMM_WORLD);
-  else
-    MPI_Recv(data, length, MPI_FLOAT, from, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+static void pass(float *data, int length, int from)
+{
+    if (rank == from) {
+        MPI_Send(data, length, MPI_FLOAT, 1 - rank, 0, MPI_COMM_WORLD);
+    } else {
+        MPI_Recv(data, length, MPI_FLOAT, from, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    }
 }
 
-static double time_send(void) {
-  float note = 0;
-  if (rank == 1) memset(tensor, 0, count * sizeof(float));
-  pass(&note, 1, 1);
-  double seconds = -MPI_Wtime();
-  pass(tensor, count, 0);
-  pass(&note, 1, 1);
-  seconds += MPI_Wtime();
-  if (rank == 1) check(tensor, 0, count, 1);
-  return seconds;
+static double time_send(void)
+{
+    float note = 0;
+    if (rank == 1) {
+        memset(tensor, 0, count * sizeof(float));
+    }
+    pass(&note, 1, 1);
+    double seconds = -MPI_Wtime();
+    pass(tensor, count, 0);
+    pass(&note, 1, 1);
+    seconds += MPI_Wtime();
+    if (rank == 1) {
+        check(tensor, 0, count, 1);
+    }
+    return seconds;
 }
 
-static double time_reduction(int scatter) {
-  const int kept = count / ranks;
-  if (scatter) memset(block, 0, kept * sizeof(float));
-  fill();
-  MPI_Barrier(MPI_COMM_WORLD);
-  double seconds = -MPI_Wtime();
-  if (scatter)
-    MPI_Reduce_scatter_block(tensor, block, kept, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-  else
-    MPI_Allreduce(MPI_IN_PLACE, tensor, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-  seconds += MPI_Wtime();
-  MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-  scatter ? check(block, rank * kept, kept, ranks) : check(tensor, 0, count, ranks);
-  return seconds;
+static double time_reduction(int scatter)
+{
+    const int kept = count / ranks;
+    if (scatter) {
+        memset(block, 0, kept * sizeof(float));
+    }
+    fill();
+    MPI_Barrier(MPI_COMM_WORLD);
+    double seconds = -MPI_Wtime();
+    if (scatter) {
+        MPI_Reduce_scatter_block(tensor, block, kept, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    } else {
+        MPI_Allreduce(MPI_IN_PLACE, tensor, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    }
+    seconds += MPI_Wtime();
+    MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    scatter ? check(block, rank * kept, kept, ranks) : check(tensor, 0, count, ranks);
+    return seconds;
 }
 
 /* With btl_tcp_links, two ranks that dial each other at once hang. So one message opens them all from one side. */
-static void open_links(void) {
-  const int length = 2 << 20;
-  float *data = calloc(length, sizeof(float));
-  if (rank < 2) pass(data, length, 0);
-  free(data);
+static void open_links(void)
+{
+    const int length = 2 << 20;
+    float *data = calloc(length, sizeof(float));
+    if (rank < 2) {
+        pass(data, length, 0);
+    }
+    free(data);
 }
 
-int main(int argc, char **argv) {
-  MPI_Init(&argc, &argv);
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-  const int send = !strcmp(argv[1], "send"), scatter = !strcmp(argv[1], "reduce_scatter");
-  open_links();
-  FILE *orders = fopen(argv[2 + rank], "r");
-  int rounds;
-  long bytes;
-  /* Between turns every rank waits here and not in MPI, where it would spin. */
-  while (fscanf(orders, "%d %ld", &rounds, &bytes) == 2) {
-    count = bytes / sizeof(float);
-    tensor = realloc(tensor, bytes);
-    block = realloc(block, bytes / ranks + 1);
-    fill();
-    if (rank == 0) printf("[");
-    for (int round = 0; round < rounds; round++) {
-      const double seconds = send ? time_send() : time_reduction(scatter);
-      if (rank == 0) printf("%s%.9f", round ? "," : "", seconds);
+int main(int argc, char **argv)
+{
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    const int send = !strcmp(argv[1], "send"), scatter = !strcmp(argv[1], "reduce_scatter");
+    open_links();
+    FILE *orders = fopen(argv[2 + rank], "r");
+    int rounds;
+    long bytes;
+    /* Between turns every rank waits here and not in MPI, where it would spin. */
+    while (fscanf(orders, "%d %ld", &rounds, &bytes) == 2) {
+        count = bytes / sizeof(float);
+        tensor = realloc(tensor, bytes);
+        block = realloc(block, bytes / ranks + 1);
+        fill();
+        if (rank == 0) {
+            printf("[");
+        }
+        for (int round = 0; round < rounds; round++) {
+            const double seconds = send ? time_send() : time_reduction(scatter);
+            if (rank == 0) {
+                printf("%s%.9f", round ? "," : "", seconds);
+            }
+        }
+        MPI_Barrier(MPI_COMM_WORLD);
+        if (rank == 0) {
+            printf("]\n");
+        }
+        fflush(stdout);
     }
-    MPI_Barrier(MPI_COMM_WORLD);
-    if (rank == 0) printf("]\n");
-    fflush(stdout);
-  }
-  return MPI_Finalize();
+    return MPI_Finalize();
 }

@@ -104,6 +104,10 @@ typedef struct p2pd_info {
 /* Returns an operation's code without waiting, and fills `info` unless that is NULL. */
 p2pd_code p2pd_inspect(p2pd_client *client, p2pd_op op, p2pd_info *info);
 
+/* Does in one call what a binding needs for most operations. It waits, unless the timeout is 0. It fills `info`, unless
+ * the operation is unknown. And it forgets an operation that has succeeded with no text, unless that is watched. */
+p2pd_code p2pd_take(p2pd_client *client, p2pd_op op, double timeout, p2pd_info *info);
+
 /* Copies the cause of a failure, or the answer to a question, in the manner of snprintf. Returns its whole length, or
  * -1 for an unknown operation. */
 int64_t p2pd_text(p2pd_client *client, p2pd_op op, char *buffer, size_t capacity);

@@ -3,10 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "copy.h"
 #include "wire.h"
 
 /* A transposed matrix is copied in squares of this many runs a side, whose cache lines are then used whole. */
 enum { TILE = 32 };
+
+/* A tensor of this size would only push everything else out of the cache. */
+enum { UNCACHED_SIZE = 16 << 20 };
 
 /* It keeps sums of sizes, and of distances within a tensor, from overflowing. */
 static const int64_t MAX_EXTENT = INT64_C(1) << 56U;
@@ -175,7 +179,8 @@ static void copy_block(struct block block, char *strided, char *flat, bool to_fl
 void layout_copy(const struct layout *layout, char *first, int64_t offset, int64_t length, char *flat, bool to_flat)
 {
     if (layout->count == 0) {
-        memcpy(to_flat ? flat : first + offset, to_flat ? first + offset : flat, (size_t)length);
+        bool uncached = !to_flat && layout->size >= UNCACHED_SIZE;
+        copy_bytes(to_flat ? flat : first + offset, to_flat ? first + offset : flat, (size_t)length, uncached);
         return;
     }
     for (int64_t done = 0; done < length;) {

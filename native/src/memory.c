@@ -12,7 +12,7 @@ enum {
     SLOT_UNIT = 4 << 10,
     GROWTH_STEP = 256 << 10,
     /* Above this, copying while earlier chunks cross gains more than the daemon's asking costs. */
-    MAX_BOUNCED = 1 << 20,
+    MAX_BOUNCED = 4 << 20,
 };
 
 static int64_t round_up(int64_t size, int64_t unit)

@@ -220,7 +220,9 @@ static void tell_cancel(p2pd_client *client, struct op *op, p2pd_code code, cons
     }
     op->confirm_by = progress_awake(client) + CONFIRM_TIMEOUT;
     progress_tick_by(client, clock_now() + (op->posted ? AWAKE_TICK : 0));
-    if (op->posted && !op->kind->unknown_to_daemon) {
+    if (op->kind->unknown_to_daemon) {
+        fail(&op->failure, code, "%s", reason && *reason ? reason : "the copy was under way");
+    } else if (op->posted) {
         frame_cancel(&client->stream.out, op->entry.number, (uint8_t)code, reason);
     }
 }

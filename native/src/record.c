@@ -56,18 +56,25 @@ static const char *text_of_outcome(const struct op *op)
     return op->stage == OVER ? or_empty(op->failure.text) : "";
 }
 
+static p2pd_info info_of(const struct op *op)
+{
+    if (!op) {
+        return (p2pd_info){.code = P2PD_UNKNOWN, .source = -1, .text_size = -1};
+    }
+    return (p2pd_info){
+        .code = code_of(op),
+        .source = op->source,
+        .collective = op->collective,
+        .copied = op->copied,
+        .text_size = (int64_t)strlen(text_of_outcome(op)),
+        .given_up = op->given_up != P2PD_OK,
+    };
+}
+
 p2pd_code p2pd_inspect(p2pd_client *client, p2pd_op op, p2pd_info *info)
 {
     client_lock(client);
-    const struct op *found = op_find(client, op);
-    p2pd_info seen = {.code = code_of(found), .source = -1, .text_size = -1};
-    if (found) {
-        seen.source = found->source;
-        seen.collective = found->collective;
-        seen.copied = found->copied;
-        seen.text_size = (int64_t)strlen(text_of_outcome(found));
-        seen.given_up = found->given_up != P2PD_OK;
-    }
+    p2pd_info seen = info_of(op_find(client, op));
     client_unlock(client);
 
     if (info) {
@@ -107,6 +114,25 @@ bool p2pd_forget(p2pd_client *client, p2pd_op op)
     }
     client_unlock(client);
     return !in_use;
+}
+
+p2pd_code p2pd_take(p2pd_client *client, p2pd_op op, double timeout, p2pd_info *info)
+{
+    client_lock(client);
+    if (timeout > 0) {
+        progress_wait(client, op, clock_now() + timeout);
+    }
+    struct op *found = op_find(client, op);
+    p2pd_info seen = info_of(found);
+    if (found && info) {
+        *info = seen; /* Under the lock, so that threads may share it. */
+    }
+    if (found && seen.code == P2PD_OK && seen.text_size == 0 && !found->watched) {
+        table_remove(&client->operations, &found->entry);
+        free_op(&found->entry);
+    }
+    client_unlock(client);
+    return seen.code;
 }
 
 void op_forget_all(p2pd_client *client)

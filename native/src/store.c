@@ -90,7 +90,7 @@ static void post_slice(p2pd_client *client, struct op *op)
 
 static bool is_stopping(const p2pd_client *client, const struct op *op)
 {
-    return op->given_up != P2PD_OK || op->failure.code != P2PD_OK || client->connection.doomed;
+    return op->failure.code != P2PD_OK || client->connection.doomed;
 }
 
 /* It ends only when nothing is in flight, or the area's next user would find the daemon still at it. */
@@ -100,13 +100,8 @@ static void pump(p2pd_client *client, struct op *op)
     while (copy->next.span < copy->count && copy->in_flight < SLICES_IN_FLIGHT && !is_stopping(client, op)) {
         post_slice(client, op);
     }
-    if (copy->in_flight > 0 || client->connection.doomed) {
-        return;
-    }
-    if (copy->oldest.span == copy->count) {
-        op_end(client, op, P2PD_OK, NULL);
-    } else {
-        op_end(client, op, op->given_up, text_format("the copy was under way"));
+    if (copy->in_flight == 0 && !client->connection.doomed) {
+        op_end(client, op, P2PD_OK, NULL); /* A failure or a cancellation overrides that. */
     }
 }
 

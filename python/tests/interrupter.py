@@ -1,5 +1,7 @@
 """An interrupt at each point of a call in turn."""
 
+import contextlib
+import ctypes
 import dis
 import gc
 import inspect
@@ -8,10 +10,36 @@ import threading
 
 from harness import PATIENCE
 
+from p2pd import _native
+
 
 def begins_with_try(code):
     """Tell a function at whose entry Python 3.10 runs no signal handler."""
     return dis.opname[code.co_code[0]] == "SETUP_FINALLY"
+
+
+def announced(function):
+    def calls_c(*arguments):
+        result = function(*arguments)
+        returned_from_c()
+        return result
+
+    return calls_c
+
+
+def returned_from_c():
+    """A profiler hears nothing of calls through ctypes, so it hears of this."""
+
+
+@contextlib.contextmanager
+def calls_into_c_announced():
+    """Those of p2pd.empty go through `map`, after which no signal handler runs."""
+    functions = {n: f for n, f in vars(_native).items() if isinstance(f, ctypes._CFuncPtr) and n != "alloc"}
+    vars(_native).update({name: announced(function) for name, function in functions.items()})
+    try:
+        yield
+    finally:
+        vars(_native).update(functions)
 
 
 class Interrupter:
@@ -32,8 +60,9 @@ class Interrupter:
         self.point = None
         gc.disable()  # a finalizer's exceptions go nowhere
         try:
-            sys.setprofile(self._trace)
-            call()
+            with calls_into_c_announced():
+                sys.setprofile(self._trace)
+                call()
         except KeyboardInterrupt:
             assert self.point
         finally:
@@ -43,6 +72,8 @@ class Interrupter:
         return not self.point
 
     def _trace(self, frame, event, callee):
+        if event == "call" and frame.f_code is returned_from_c.__code__:
+            frame, event, callee = frame.f_back.f_back, "c_return", returned_from_c
         if event == "c_call" or frame.f_globals.get("__package__") not in ("p2pd", "p2pd.torch"):
             return
         if event == "c_return" and callee.__name__ == "__enter__":  # https://github.com/python/cpython/issues/148874

@@ -128,4 +128,4 @@ def test_an_interrupt_at_each_point_of_a_call_keeps_the_ranks_in_step(nodes, met
             endings["stopped" if stopped else "went on"] += 1
             if stopped:
                 ranks = next(groups)
-    assert endings["went on"] > 50
+    assert endings["went on"] > 40

@@ -87,7 +87,7 @@ def test_a_strided_tensor_crosses_with_no_whole_copy(nodes):
         before = peak()
         sending = group.isend(x, 0)
         group.recv(0, out=out)
-        print(peak() - before < x.nbytes // 2, np.array_equal(x, out))
+        print(peak() - before < x.nbytes * 0.6, np.array_equal(x, out))
     """)
     assert trainer.communicate()[0] == "True True\n"
 

@@ -6,6 +6,7 @@ import json
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -260,19 +261,17 @@ def test_the_commands_move_a_checkpoint_byte_for_byte_and_meet_python(nodes, end
 
 
 # A trainer whose copy stops halfway, so that the test decides what happens mid-publish.
-STALLING = """
-    import sys
-    from p2pd import _piece
+STALLING = f"""
+    import itertools, sys
+    sys.path.insert(0, {str(Path(__file__).parent)!r})
+    from hooks import Hooked
 
-    read, left = _piece.Piece.read, [4]
-    def stall(*args):
-        left[0] -= 1
-        if not left[0]:
+    slices = itertools.count(1)
+    def stall():
+        if next(slices) == 4:
             print("halfway")
             sys.stdin.readline()
-        read(*args)
-    _piece.Piece.read = stall
-    print(p2pd.connect().publish("m", {"w": bytes([2]) * (8 << 20)}))
+    print(p2pd.connect().publish("m", dict(w=Hooked(bytes([2]) * (8 << 20), stall))))
 """
 
 

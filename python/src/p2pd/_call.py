@@ -95,6 +95,10 @@ class Call:
         self._expect(sum(self.counts), sum(self.receive_counts))
         return self
 
+    @property
+    def pieces(self) -> tuple[Piece, ...]:
+        return (*self.source.parts(), *self.target.parts())
+
     def pack(self) -> _native.Call:
         """Return a p2pd_call, which is valid while this is held."""
         inputs = self.source.pack()

@@ -21,7 +21,7 @@ from time import monotonic
 from . import _native
 from ._errors import DaemonError, Error, LimitError
 from ._native import Code, Info, c_text
-from ._operation import Operation, Outcome, Parting, Request
+from ._operation import SUCCESS, Operation, Outcome, Parting, Request
 from ._record import Record
 
 Job = Callable[[], object]
@@ -46,9 +46,7 @@ class Channel:
         weakref.finalize(self, _native.destroy, self.client).atexit = False
 
         self._operations: dict[int, Operation] = {}  # those that have not been collected
-        self._unwatched: dict[int, None] = {}
         self._callbacks: dict[int, deque[Job]] = {}
-        self._awaited: dict[int, None] = {}  # the receives for which a waiting thread is making arrays
         self._jobs: deque[Job] = deque()
         self._sweep_at = math.inf
         self._closing = self._stopped = False
@@ -66,7 +64,8 @@ class Channel:
         number = _native.new(self.client)
         if not number:
             raise MemoryError
-        op.number, op.channel, self._operations[number], self._unwatched[number] = number, self, op, None
+        op.seen = Info(_PENDING, -1)
+        op.number, op.channel, self._operations[number] = number, self, op
 
     def start(self, op: Operation, timeout: float) -> None:
         """Start an operation for which nobody may wait."""
@@ -76,7 +75,7 @@ class Channel:
         op.timeout = timeout
         op.start(self.client, timeout)
         if op.needs_memory:
-            _native.watch(self.client, op.number)
+            self._watch(op)
         elif self._sweep_at == math.inf:
             _native.nudge(self.client)
         if self._stopped and op.error:
@@ -98,45 +97,55 @@ class Channel:
     def serve(self, op: Operation, until: float = math.inf) -> None:
         """Wait until the operation has ended, or the time has come."""
         while not op.outcome and op.number:
-            left = _TICK if until == math.inf else until - monotonic()
-            code = _native.wait(self.client, op.number, min(left, _TICK))
+            left = until - monotonic()
+            code = _native.take(self.client, op.number, _TICK if left > _TICK else left, op.seen)
             if code == _MATCHED:
                 self._give_memory(op)
             elif code != _PENDING:
-                self.poll(op)
-            elif left < _TICK:
+                self._collect(op)
+            elif left <= _TICK:
                 return
 
     def _give_memory(self, op: Operation) -> None:
         try:
-            self._awaited[op.number] = None
+            op.has_allocator = True
             op.give_memory(self.client)
         except BaseException:
             self.later(functools.partial(op.give_memory, self.client))
             raise
 
-    def poll(self, op: Operation) -> Info:
-        """Return how an operation stands, and collect it if it has ended."""
-        info = Info()
-        if _native.inspect(self.client, op.number, info) >= _OK:
-            if not op.outcome:
-                vars(op).setdefault("outcome", op.conclude(self.client, info))
-            self._let_go(op)
-        return info
+    def poll(self, op: Operation) -> int:
+        """Return an operation's code, and collect it if it has ended."""
+        code: int = _native.take_now(self.client, op.number, 0, op.seen)
+        if code not in (_PENDING, _MATCHED):
+            self._collect(op)
+        return code
 
-    def _let_go(self, op: Operation) -> None:
-        """libp2pd's record goes last, so that the channel's thread does this again if it is interrupted."""
+    def _collect(self, op: Operation) -> None:
+        """If this is interrupted, the channel's thread finds the operation in the table, and does it again."""
         number = op.number
-        op.release()
+        is_plain = op.seen.code == _OK and not op.has_answer
+        if is_plain:
+            op.outcome = SUCCESS
+        elif not op.outcome:
+            op.conclude(self.client)
+        op.payload = None
+
+        if op.watched:
+            self._queue_callbacks(number)
+        self._operations.pop(number, None)
+        if op.watched or not is_plain:  # or else libp2pd has forgotten it already
+            _native.forget(self.client, number)
+
+    def _queue_callbacks(self, number: int) -> None:
         if number in self._callbacks:
             self.later(functools.partial(self._call_back, number))
             if self._stopped:
                 self._call_back(number)
-        if op.needs_memory:
-            self._awaited.pop(number, None)
-        self._operations.pop(number, None)
-        _native.forget(self.client, number)
-        self._unwatched.pop(number, None)
+
+    def _watch(self, op: Operation) -> None:
+        op.watched = True
+        _native.watch(self.client, op.number)
 
     def when_done(self, op: Operation, callback: Job) -> None:
         """Call back once: on the channel's thread, or now if the operation has ended."""
@@ -146,8 +155,8 @@ class Channel:
         number = op.number
         callbacks = self._callbacks.setdefault(number, deque())
         callbacks.append(callback)
-        _native.watch(self.client, number)
-        if op.outcome:  # another thread has collected it meanwhile, and may not have seen this callback
+        self._watch(op)
+        if op.done:  # whoever has collected it meanwhile may not have seen this callback
             self._callbacks.pop(number, None)
             _run_all(callbacks)
 
@@ -167,7 +176,7 @@ class Channel:
     def fail(self, op: Operation, error: Error | None) -> None:
         """End an operation that has not started, with this very error, or with none."""
         if not op.done:
-            vars(op).setdefault("outcome", Outcome(None, error, op.info()))
+            vars(op).setdefault("outcome", Outcome(error) if error else SUCCESS)
         self.cancel(op)
         self.poll(op)
 
@@ -242,7 +251,7 @@ class Channel:
         op = self._operations.get(number)
         if not op:
             _native.forget(self.client, number)
-        elif self.poll(op).code == _MATCHED and number not in self._awaited:
+        elif self.poll(op) == _MATCHED and not op.has_allocator:
             op.give_memory(self.client)
 
     def _sweep(self, nudged: bool) -> None:
@@ -252,9 +261,10 @@ class Channel:
                 self._sweep_at = monotonic() + _SWEEP_DELAY
         elif self._sweep_at <= monotonic():
             self._sweep_at = math.inf
-            for number in self._unwatched.copy():
-                _native.watch(self.client, number)
-                self._unwatched.pop(number, None)
+            for op in self._operations.copy().values():
+                if not op.watched:
+                    self._watch(op)
+                    self.poll(op)  # a caller that was interrupted may have taken it from libp2pd
 
 
 def _run_all(jobs: deque[Job]) -> None:

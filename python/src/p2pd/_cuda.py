@@ -91,7 +91,6 @@ class Streamed(Copied):
             self._stream.synchronize()
 
 
-@_native.COPIER
 @unobserved
 def _copy(piece: Copied, offset: int, length: int, host: int, to_host: bool) -> bool:
     try:
@@ -103,4 +102,5 @@ def _copy(piece: Copied, offset: int, length: int, host: int, to_host: bool) -> 
     return True
 
 
-_COPIER_ADDRESS = ctypes.cast(_copy, ctypes.c_void_p).value or 0
+_COPIER = _native.COPIER(_copy)
+_COPIER_ADDRESS = ctypes.cast(_COPIER, ctypes.c_void_p).value or 0

@@ -1,14 +1,13 @@
 """Each kind of operation: how libp2pd is asked for it, and what its outcome is in Python."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from . import _errors, _native, _payload
 from ._errors import Error
 from ._native import Code, c_text
 from ._payload import Payload
-from ._piece import Piece
 from ._record import Record
 
 _ERRORS: dict[int, type[Error]] = {
@@ -25,27 +24,36 @@ _ERRORS: dict[int, type[Error]] = {
 
 
 class Outcome(NamedTuple):
-    result: Any
     error: Error | None
-    info: _native.Info
+
+
+SUCCESS = Outcome(None)
 
 
 class Poller(Protocol):
-    def poll(self, op: "Operation") -> _native.Info:
-        """Return how an operation stands, and give it its outcome if it has ended."""
+    def poll(self, op: "Operation") -> int:
+        """Return an operation's code, and give it its outcome if it has ended."""
 
 
 class Operation:
     """Several threads may find at once that it has ended. Each makes an outcome, and the first to store one wins."""
 
-    number = 0  # libp2pd's, once a channel has entered it
+    # A channel sets these as it enters the operation. libp2pd writes the last.
+    number = 0
     channel: Poller | None = None
+    seen = _native.Info(Code.PENDING, -1)
+
     timeout = 0.0
     outcome: Outcome | None = None
-    payload: Payload | None = None
+    value: Any = None  # its result if it succeeds
+    payload: Any = None  # what keeps its tensors alive until it has ended, and has them as `pieces`
     own_error: Exception | None = None  # why this client has made it fail
-    needs_memory = False  # it stops when it is matched, until `give_memory`
     abstained = 0  # the number that it took as a collective that never started
+    watched = False
+
+    needs_memory = False  # it stops when it is matched, until `give_memory`
+    has_allocator = False  # a thread that waits for it is doing that
+    has_answer = False  # its value comes from `answer`
 
     def describe(self) -> str:
         raise NotImplementedError
@@ -57,20 +65,12 @@ class Operation:
         raise NotImplementedError
 
     def answer(self, client: int) -> Any:
-        """Return the result, now that it has succeeded."""
-        return None
-
-    def pieces(self) -> Sequence[Piece]:
-        payload = self.payload
-        return payload.pieces if payload else ()
-
-    def release(self) -> None:
-        """Let go of tensors, now that it has ended."""
-        self.payload = None
+        raise NotImplementedError
 
     def info(self) -> _native.Info:
-        polled = self.channel.poll(self) if self.channel and not self.outcome else _native.Info(Code.PENDING, -1)
-        return self.outcome.info if self.outcome else polled
+        if not self.outcome and self.channel:
+            self.channel.poll(self)
+        return self.seen
 
     @property
     def done(self) -> bool:
@@ -84,7 +84,7 @@ class Operation:
 
     @property
     def result(self) -> Any:
-        return self.outcome.result if self.done and self.outcome else None
+        return self.value if self.done and self.outcome is SUCCESS else None
 
     @property
     def source(self) -> int | None:
@@ -100,13 +100,20 @@ class Operation:
     def failure(self, kind: type[Error], cause: object) -> Error:
         return kind(f"{self.describe()}: {cause}")
 
-    def conclude(self, client: int, info: _native.Info) -> Outcome:
-        if info.code == Code.OK:
-            return Outcome(self.answer(client), None, info)
-        return Outcome(None, self._error_for(info, _native.read_text(_native.text, client, self.number)), info)
+    def conclude(self, client: int) -> None:
+        """Give it the outcome that has been seen. Once it has one, libp2pd's record may go at any moment."""
+        if self.seen.code != Code.OK:
+            error = self._error_for(self.seen, _native.read_text(_native.text, client, self.number))
+            vars(self).setdefault("outcome", Outcome(error))
+            self.value = None
+            return
+        if self.has_answer:
+            vars(self).setdefault("value", self.answer(client))
+        self.outcome = SUCCESS
 
     def _error_for(self, info: _native.Info, cause: str) -> Error:
-        own = self.own_error or next((piece.fault for piece in self.pieces() if piece.fault), None)
+        pieces = getattr(self.payload, "pieces", ())
+        own = self.own_error or next((piece.fault for piece in pieces if piece.fault), None)
         if isinstance(own, Error):
             # InvalidError would promise that nothing was consumed.
             return self.failure(Error if isinstance(own, _errors.InvalidError) else type(own), own)
@@ -143,6 +150,8 @@ class Request(Operation):
 class Question(Request):
     """A request that is answered with JSON."""
 
+    has_answer = True
+
     def __init__(self, description: str, topic: _native.Topic, request: str) -> None:
         super().__init__(description, _native.ask, topic, c_text(request))
 
@@ -150,12 +159,11 @@ class Question(Request):
         text = _native.read_text(_native.text, client, self.number)
         return json.loads(text) if text else None
 
-    def release(self) -> None:
-        self._arguments = ()
-
 
 class Connect(Request):
     """Its result is the name of the daemon's node."""
+
+    has_answer = True
 
     def __init__(self, socket: bytes | None) -> None:
         super().__init__("connect", _native.connect, socket)
@@ -176,6 +184,8 @@ class Parting(Request):
 
 class Join(Request):
     """Its result is the rank's record."""
+
+    has_answer = True
 
     def __init__(self, name: str, rank: int, size: int, token: str) -> None:
         description = f"join group {name!r} as rank {rank} of {size}"
@@ -206,7 +216,7 @@ class Recv(Operation):
         if out is None:
             self.needs_memory = True
         else:
-            self.payload = Payload(out, True)
+            self.value, self.payload = out, Payload(out, True)
 
     def describe(self) -> str:
         source = "any rank" if self._src == _native.ANY_SOURCE else f"rank {self._src}"
@@ -230,8 +240,5 @@ class Recv(Operation):
             return
         payload = vars(self).setdefault("payload", made)
         if payload:
+            self.value = payload.value
             _native.accept(client, self.number, payload.message())
-
-    def answer(self, client: int) -> Any:
-        payload = self.payload
-        return payload.value if payload else None

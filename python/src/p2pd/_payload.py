@@ -48,9 +48,8 @@ def piece_of(value: Any, writable: bool) -> Piece:
     return _piece_maker(type(value))(value, writable)
 
 
-@functools.lru_cache(maxsize=256)
-def _is_mapping(kind: type) -> bool:
-    return issubclass(kind, Mapping)
+# Asking an abstract class takes longer than all else that a small message needs here.
+_is_mapping: Callable[[type], bool] = functools.lru_cache(maxsize=256)(lambda kind: issubclass(kind, Mapping))
 
 
 class Payload:

@@ -100,50 +100,56 @@ class Span(NamedTuple):
     strides: tuple[int, ...] = ()
 
 
-class _Copy(Operation):
-    def __init__(self, errand: Errand, handle: int, spans: Sequence[Span]) -> None:
-        self._description, self._handle = errand.description, handle
+class _Spans:
+    """An array of p2pd_span, which is valid while this is held."""
+
+    def __init__(self, spans: Sequence[Span]) -> None:
         self._spans = spans
-        # The spans point into this.
-        self._packed = [(b"".join([piece.pack() for piece in s.pieces]), _native.integers(s.strides)) for s in spans]
+        self._memory = [(b"".join([piece.pack() for piece in s.pieces]), _native.integers(s.strides)) for s in spans]
+        address = _native.address_of
+        packed = [
+            _native.SPAN.pack(span.start, address(tensors), len(span.pieces), address(strides) if strides else 0)
+            for span, (tensors, strides) in zip(spans, self._memory, strict=True)
+        ]
+        self.arguments = (b"".join(packed), len(packed))
 
-    def describe(self) -> str:
-        return self._description
-
+    @property
     def pieces(self) -> Sequence[Piece]:
         return [piece for span in self._spans for piece in span.pieces]
 
-    def _arguments(self) -> tuple[int, int, bytes, int]:
-        spans = [
-            _native.SPAN.pack(
-                span.start, _native.address_of(tensors), len(span.pieces), _native.address_of(strides) if strides else 0
-            )
-            for span, (tensors, strides) in zip(self._spans, self._packed, strict=True)
-        ]
-        return self.number, self._handle, b"".join(spans), len(spans)
+
+class _Copy(Operation):
+    def __init__(self, errand: Errand, handle: int, spans: Sequence[Span]) -> None:
+        self._description, self._handle = errand.description, handle
+        self.payload = _Spans(spans)
+
+    def describe(self) -> str:
+        return self._description
 
 
 class Write(_Copy):
     """A copy into a draft or an upload."""
 
     def start(self, client: int, timeout: float) -> None:
-        _native.store_write(client, *self._arguments(), timeout)
+        spans = self.payload
+        _native.store_write(client, self.number, self._handle, *spans.arguments, timeout)
 
 
 class Read(_Copy):
     """A copy out of a version."""
 
     def start(self, client: int, timeout: float) -> None:
-        _native.store_read(client, *self._arguments(), timeout, 0)
+        spans = self.payload
+        _native.store_read(client, self.number, self._handle, *spans.arguments, timeout, 0)
 
 
 class WholeRead(_Copy):
     """A copy out of a version that stays in C, so that no signal handler cuts into it unless the daemon stalls."""
 
     def start(self, client: int, timeout: float) -> None:
-        arguments = self._arguments()
-        while True:
-            _native.store_read(client, *arguments, timeout, _STALLED)  # after the first time, it only waits
+        spans = self.payload
+        while True:  # after the first time, it only waits
+            _native.store_read(client, self.number, self._handle, *spans.arguments, timeout, _STALLED)
             if self.done:
                 return
 
