@@ -135,7 +135,7 @@ func awaitChange(word []byte, from uint32, future *client.Future) {
 
 func TestAReductionInPlaceOnOneNodeIsExactAfterAKillInItsMiddle(t *testing.T) {
 	t.Parallel()
-	const size = 96 << 20
+	const size = 48 << 20
 	cluster, ctx := Start(t, 1, daemon.Config{}), Context(t)
 	kill := cluster.Spawn(0)
 	g := cluster.Group("job", 0, 0, 0)

@@ -38,6 +38,7 @@ type Group struct {
 	matched, doubtful map[int]uint64
 	gone              map[int]proto.Departure
 	kept              []proto.Collective // in order
+	spare             []byte             // the input of one that was dropped, whose memory the next reuses
 	abandoned         uint64             // a collective that a crash had interrupted, and that has then failed
 
 	keeps     atomic.Bool   // kept is not empty

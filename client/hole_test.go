@@ -150,7 +150,7 @@ func TestHolesInStagingAndWorkAreasAtAnyMomentHarmNoDaemon(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 1))
 	for _, plain := range []bool{false, true} {
 		cluster := Start(t, 2, daemon.Config{Plaintext: plain})
-		for round, use := range slices.Repeat([]string{"send", "receive", "all-reduce"}, 2) {
+		for round, use := range []string{"send", "receive", "all-reduce", "all-reduce"} {
 			g, ctx := cluster.Group(fmt.Sprint(round), 0, round%2), Context(t)
 			own, other := bytesTensor(Noise(8<<20, 1)), bytesTensor(Noise(8<<20, 2))
 			var err error

@@ -4,7 +4,6 @@ package client
 // complete on every node, and which pieces of a reduction in place are final, since those have replaced their input.
 
 import (
-	"bytes"
 	"cmp"
 	"slices"
 
@@ -29,7 +28,8 @@ func (d *Daemon) gotResult(op *operation, f proto.Result) {
 // keep must come before the result overwrites the input.
 func (g *Group) keep(op *operation) {
 	f, _ := op.request.(proto.Collective)
-	f.History, f.Held, f.Data = proto.Completed, false, bytes.Clone(op.collective.in.Data)
+	f.History, f.Held, f.Data = proto.Completed, false, append(g.spare[:0], op.collective.in.Data...)
+	g.spare = nil
 	g.kept = slices.Insert(g.kept, g.keptThrough(f.Seq), f)
 	g.keeps.Store(true)
 }
@@ -41,7 +41,11 @@ func (g *Group) keptThrough(number uint64) int {
 }
 
 func (g *Group) dropKept(through uint64) {
-	g.kept = slices.Delete(g.kept, 0, g.keptThrough(through))
+	count := g.keptThrough(through)
+	if count > 0 {
+		g.spare = g.kept[0].Data
+	}
+	g.kept = slices.Delete(g.kept, 0, count)
 	g.keeps.Store(len(g.kept) > 0)
 }
 

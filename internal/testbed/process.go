@@ -3,6 +3,7 @@ package testbed
 // A daemon that a test kills, or expects to survive a fault, runs in a process of its own: the test's program again.
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -41,7 +42,7 @@ func (c *Cluster) Spawn(node int, denied ...uint32) (kill func()) {
 	Must(c.t, err)
 
 	Await(c.t, "its ports, which a connection may have taken meanwhile", func() bool {
-		command := exec.CommandContext(c.t.Context(), os.Args[0])
+		command := exec.CommandContext(context.WithoutCancel(c.t.Context()), os.Args[0])
 		command.Env, command.Stderr = append(os.Environ(), spawnVariable+"="+string(settings)), os.Stderr
 		_, err = command.StdinPipe()
 		Must(c.t, err)
@@ -52,7 +53,7 @@ func (c *Cluster) Spawn(node int, denied ...uint32) (kill func()) {
 			_ = command.Process.Kill() // It may have ended.
 			_ = command.Wait()
 		}
-		c.t.Cleanup(kill)
+		c.kills = append(c.kills, kill)
 
 		problem, err := io.ReadAll(output)
 		Must(c.t, err)

@@ -40,6 +40,7 @@ type Cluster struct {
 	Daemons []*daemon.Daemon
 	configs []daemon.Config // with the ports that each took
 	spawned []int           // the nodes that have had a process of their own
+	kills   []func()        // they run after the clients have closed, which would wait for a daemon otherwise
 }
 
 // Start runs daemons with the given settings, and waits until each knows the others.
@@ -56,6 +57,9 @@ func Start(t testing.TB, count int, config daemon.Config) *Cluster {
 			stopping.Go(d.Close)
 		}
 		stopping.Wait()
+		for _, kill := range c.kills {
+			kill()
+		}
 	})
 	for range count {
 		c.Add(func(*daemon.Config) {})
