@@ -140,8 +140,10 @@ def interrupted_at_each_point(rank, form):
         try:
             assert sum_of(10.0, group) == 20, interrupter.point
             endings["went on"] += 1
-        except p2pd.AbortedError as error:
-            assert "must be joined again" in str(error), interrupter.point  # noqa: PT017
+        except p2pd.AbortedError:
+            # A call that was waiting when the group stopped has the cause, and only the next one has the remedy.
+            with pytest.raises(p2pd.AbortedError, match="must be joined again"):
+                sum_of(10.0, group)
             dist.destroy_process_group(group)
             group = dist.new_group()
     return endings["went on"]
