@@ -40,8 +40,10 @@ type bundle struct {
 	collisions   stripe.Collisions
 	growth       stripe.Growth
 	squeeze      stripe.Squeeze
-	peerStrained bool // its last receipt asked for no compression
-	sending      bool // it wants data links
+	pace         stripe.Pace
+	lastWriter   *link // the last to be given a chunk, until a tick has sampled it
+	peerStrained bool  // its last receipt asked for no compression
+	sending      bool  // it wants data links
 	sendingSince time.Time
 	demand       int // the most chunks that it has had at once since then
 	lastPut      time.Time

@@ -203,6 +203,7 @@ func (e *Endpoint) Watch(peer string, on bool) {
 
 // Width returns into how many chunks a transfer to the peer should be cut, so that the links finish together.
 // That is one for each link, or several if the links are on different paths, which may differ in speed.
+// If processors and not links are the limit, it is one for each processor.
 func (e *Endpoint) Width(peer string) (chunks int) {
 	e.use(peer, func(b *bundle, _ time.Time) { chunks = b.pieces() })
 	return chunks

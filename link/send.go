@@ -46,6 +46,7 @@ func (l *link) writeChunks() error {
 		attempt, ok := b.scheduler.Next(now, l.lane)
 		squeeze := ok && l.squeezes(now)
 		if ok {
+			b.lastWriter = l
 			l.lease.renew()
 			l.lease.crowded = b.scheduler.Starting()
 		}

@@ -3,6 +3,7 @@ package link
 import (
 	"errors"
 	"maps"
+	"runtime"
 	"slices"
 	"time"
 
@@ -36,10 +37,23 @@ func (b *bundle) width() int {
 // pieces is [Endpoint.Width].
 func (b *bundle) pieces() int {
 	links := b.width()
-	if b.paths.working() <= 1 || links == 1 {
-		return links
+	switch {
+	case b.paths.working() > 1 && links > 1:
+		return max(links, unevenPieces)
+	case b.pace.Fast() && b.endpoint.config.Links == 0:
+		// Two let one end work on a chunk while the other works on the next.
+		return min(links, max(2, runtime.GOMAXPROCS(0)))
 	}
-	return max(links, unevenPieces)
+	return links
+}
+
+// samplePace leaves a long path slow, since round trips hold its links back whatever their rate.
+func (b *bundle) samplePace(now time.Time) {
+	l := b.lastWriter
+	b.lastWriter = nil
+	if l != nil && !l.ended && l.rtt < stripe.FarRTT {
+		b.pace.Observe(now, l.conn.describe().deliveryRate)
+	}
 }
 
 func (e *Endpoint) fairShare() int { return max(1, maxOutgoing/max(1, int(e.senders.Load()))) }
@@ -72,6 +86,7 @@ func (b *bundle) tendData(now time.Time) {
 	}
 
 	b.scheduler.Tick(now)
+	b.samplePace(now)
 	collided := b.collisions.Find(now, &b.scheduler)
 	if collided != nil {
 		collided.Retire() // prune then leaves it out, so another is dialled

@@ -228,7 +228,7 @@ func (r *run) conclude() {
 		return
 	}
 	g.unrepeatable = max(g.unrepeatable, r.seq)
-	r.execute()
+	r.execute(verdict.width)
 }
 
 // verdict sums all nodes' votes. In a tree the root has done so.
@@ -245,6 +245,7 @@ func (r *run) verdict() vote {
 	for _, v := range r.heard {
 		verdict.balance += v.balance
 		verdict.carried = verdict.carried && v.carried
+		verdict.width = max(verdict.width, v.width)
 	}
 	return verdict
 }

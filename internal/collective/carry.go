@@ -39,6 +39,9 @@ func (r *run) packForEach() {
 	g := r.group
 	payloads := r.payloadsByNode()
 	r.ours.carried = payloads != nil
+	if !r.ours.carried {
+		r.ours.width = g.width()
+	}
 	for edge, node := range g.neighbors {
 		r.said[edge] = r.ours
 		r.said[edge].counts = r.countsFor(node)

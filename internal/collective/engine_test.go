@@ -136,7 +136,7 @@ func (n *node) Backlog(string) int {
 
 func (*node) Unreachable(string) error   { return nil }
 func (*node) Flush(string)               {}
-func (*node) Width(string) int           { return 4 }
+func (n *node) Width(string) int         { return 1 << n.world.random.IntN(5) }
 func (*node) Window(string, int64) int64 { return 0 }
 func (n *node) InFlight(string) int64    { return n.world.random.Int64N(2) << 20 }
 

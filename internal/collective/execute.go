@@ -42,9 +42,19 @@ type execution struct {
 	halted   bool
 }
 
-func (r *run) execute() {
-	g := r.group
-	e := &execution{run: r, plan: schedule.Bulk(r.spec(), g.Placement, g.node), tasks: map[*task]bool{}}
+// width returns into how many pieces the paths to the neighbours want a block cut.
+// A group on one node has none, and so keeps the cut by which its clients' ranges became final.
+func (g *group) width() (widest int) {
+	for _, node := range g.neighbors {
+		widest = max(widest, g.engine.path.Width(g.Names[node]))
+	}
+	return min(widest, schedule.MaxWidth)
+}
+
+func (r *run) execute(width int) {
+	g, spec := r.group, r.spec()
+	spec.Width = width
+	e := &execution{run: r, plan: schedule.Bulk(spec, g.Placement, g.node), tasks: map[*task]bool{}}
 	for _, rank := range slices.Backward(g.local()) {
 		c := r.calls[rank]
 		e.resumes = e.resumes || len(c.final) > 0

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"p2pd/internal/proto"
+	"p2pd/internal/schedule"
 	"p2pd/internal/wire"
 )
 
@@ -35,6 +36,7 @@ type vote struct {
 	counts  []int64 // an all-to-all's sizes from each rank there to each here
 	carried bool    // the payload is all that the collective needs from them
 	payload []byte
+	width   int // the most that their paths want as schedule.Spec.Width, or 0 if they do not say
 	latest  int // the rank that called last
 }
 
@@ -56,7 +58,7 @@ func (m message) Append(w wire.Writer) wire.Writer {
 	switch m.kind {
 	case kindVote:
 		w = m.call.Write(w).U64(m.balance).Sizes(m.counts)
-		return w.Bool(m.carried).Bytes(m.payload).Int(m.latest).U64(m.complete)
+		return w.Bool(m.carried).Bytes(m.payload).U8(uint8(m.width)).Int(m.latest).U64(m.complete)
 	case kindProgress:
 		return w.U64(m.complete).U64(m.wanted)
 	case kindRollCall, kindCounts:
@@ -76,7 +78,8 @@ func parseMessage(encoded []byte) (message, error) {
 	switch m.kind {
 	case kindVote:
 		m.call, m.balance, m.counts = proto.ReadCall(&r), r.U64(), r.Sizes()
-		m.carried, m.payload, m.latest, m.complete = r.Bool(), r.Bytes(), r.Int(), r.U64()
+		m.carried, m.payload, m.width = r.Bool(), r.Bytes(), min(int(r.U8()), schedule.MaxWidth)
+		m.latest, m.complete = r.Int(), r.U64()
 	case kindProgress:
 		m.complete, m.wanted = r.U64(), r.U64()
 	case kindRollCall, kindCounts:

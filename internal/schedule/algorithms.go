@@ -1,6 +1,9 @@
 package schedule
 
-import "math/bits"
+import (
+	"cmp"
+	"math/bits"
+)
 
 // Carried plans a collective whose payloads ride with the agreement. Level 0 makes them, one for each node,
 // this one included, and level 1 uses them. Every node folds the same payloads in the same order.
@@ -37,6 +40,7 @@ func (p planner) directCutter() *cutter {
 // direct sends each node's contribution straight to a block's owner, and the result straight back: one round trip.
 func (p planner) direct(owned [][]block) Plan {
 	c := p.directCutter()
+	c.width = cmp.Or(p.Width, c.width)
 	shares, reduces, spreads := c.shares(owned), p.Kind.Reduces(), p.Kind != ReduceScatter
 	own := func(b block) Step {
 		step := Step{Size: b.size, Out: p.writes(b)}

@@ -109,9 +109,9 @@ func (p planner) ends(rank, but int, offset int64) (ends []End) {
 }
 
 const (
-	// A block is cut into at least this many pieces, for as many links, unless they would be below minPiece.
-	minPieces = 8
-	minPiece  = 64 << 10
+	// MaxWidth is how many pieces a block is cut into at least, for as many links, unless they would be below minPiece.
+	MaxWidth = 8
+	minPiece = 64 << 10
 	// maxPiece keeps a reduction in cache, and enough chunks on the wire for the links.
 	maxPiece = 512 << 10
 	// leastLimit is the lowest limit on pieces at which every size can be split.
@@ -121,11 +121,12 @@ const (
 // cutter cuts blocks into pieces, so that a given number of buffers fit in MinMemory.
 type cutter struct {
 	limit, widening, largest int64
+	width                    int
 }
 
 func (p planner) cutter(buffers int) *cutter {
 	widening := int64(max(p.Widening, 1))
-	return &cutter{limit: min(maxPiece, MinMemory/int64(buffers)/widening) &^ (chunk.Align - 1), widening: widening}
+	return &cutter{limit: min(maxPiece, MinMemory/int64(buffers)/widening) &^ (chunk.Align - 1), widening: widening, width: MaxWidth}
 }
 
 func (c *cutter) slot() int64 { return c.largest * c.widening }
@@ -139,7 +140,7 @@ type share struct {
 
 func (c *cutter) add(s *share, b block) {
 	if b.size > 0 {
-		plan := chunk.Split(b.size, minPieces, chunk.Limits{Min: min(minPiece, c.limit/2&^(chunk.Align-1)), Max: c.limit})
+		plan := chunk.Split(b.size, c.width, chunk.Limits{Min: min(minPiece, c.limit/2&^(chunk.Align-1)), Max: c.limit})
 		c.largest = max(c.largest, min(c.limit, b.size/plan.Count+2*chunk.Align))
 		s.blocks, s.plans, s.ends = append(s.blocks, b), append(s.plans, plan), append(s.ends, s.pieces()+int(plan.Count))
 	}

@@ -84,6 +84,8 @@ type Spec struct {
 	Sends, Receives map[int][]int64
 	// Widening is how many times larger a partial result is than the elements that it combines. 0 means 1.
 	Widening int
+	// Width is how many pieces a direct exchange cuts a block into at least, or 0 for MaxWidth. It changes no result.
+	Width int
 }
 
 func (s Spec) block(rank int) int64 {

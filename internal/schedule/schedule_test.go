@@ -196,6 +196,7 @@ func TestEveryCollectiveIsRightForAnyPlacementAndSizes(t *testing.T) {
 		scale := []int64{3, 9000, 200_000, 2 << 20}[random.IntN(4)]
 		size := func() int64 { return 4 * random.Int64N(scale) * min(1, random.Int64N(5)) }
 		p, spec := Place(names), Spec{Kind: Kind(1 + seed/2%9), Root: random.IntN(len(names)), Size: size()}
+		spec.Width = int(seed % (MaxWidth + 1))
 		spec.Sends, spec.Receives = matrix(len(names), size)
 		if spec.Kind.Reduces() {
 			spec.Widening = 1 << random.IntN(4)
