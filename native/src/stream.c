@@ -109,6 +109,7 @@ bool stream_offer_rings(struct stream *stream)
 
 static struct file *first_file(const struct stream *stream)
 {
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot see that drop_file has unlinked what it freed
     return list_empty(&stream->files) ? NULL : CONTAINER_OF(stream->files.next, struct file, link);
 }
 
