@@ -138,11 +138,14 @@ class Order:
         # It looks again after letting go, for what was appended by a caller who saw the lock still held.
         while self._deferred and self._starting.acquire(blocking=False):
             try:
-                while self._deferred:
-                    self._start_in_turn(self._deferred[0])
-                    self._deferred.popleft()
+                self._start_each()
             finally:
                 self._starting.release()
+
+    def _start_each(self) -> None:
+        while self._deferred:
+            self._start_in_turn(self._deferred[0])
+            self._deferred.popleft()
 
     def _start_in_turn(self, entry: _Deferred) -> None:
         """Start an operation or fail it. A header fails on all ranks or on none, and then the rest do not count."""

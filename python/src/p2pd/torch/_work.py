@@ -52,21 +52,16 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | float | None = _NO_TIMEOUT) -> bool:
         """A timeout given here ends the wait alone. Ctrl-C cancels the operations."""
-        channel = self._order.channel
         try:
             if timeout and seconds_in(timeout) > 0:
                 self._await_for(seconds_in(timeout))
-            due = monotonic() + self._timeout
-            for op in self.ops:
-                channel.serve(op, due)
-                if not op.outcome:
-                    self._time_out(op)
+            self._await_all()
         except Error:
             raise
         except BaseException:
             self.abort()
             for op in self.ops:
-                channel.serve(op)
+                self._order.channel.serve(op)
             raise
 
         if self._span:
@@ -83,10 +78,14 @@ class Work(dist.Work):
             if not op.done:
                 raise op.failure(TimeoutError, f"still in flight after waiting {limit:g} s")
 
-    def _time_out(self, op: Operation) -> None:
-        op.timeout = self._timeout
-        self._order.cancel(op, Code.TIMED_OUT)
-        self._order.channel.serve(op)
+    def _await_all(self) -> None:
+        channel, due = self._order.channel, monotonic() + self._timeout
+        for op in self.ops:
+            channel.serve(op, due)
+            if not op.outcome:
+                op.timeout = self._timeout
+                self._order.cancel(op, Code.TIMED_OUT)
+                channel.serve(op)
 
     def show_in(self, span: ProfilerSpan) -> None:
         self._span = span
