@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"p2pd/internal/flow"
 	"p2pd/internal/proto"
@@ -229,6 +230,8 @@ func (g *group) heardBreak(f failure) {
 	}
 }
 
+const mustRejoin = "the group must be joined again"
+
 // collapse is fail on this node alone.
 func (g *group) collapse(f failure) {
 	g.broken = true
@@ -237,9 +240,14 @@ func (g *group) collapse(f failure) {
 	case f.code == proto.PeerLost:
 		g.fault = &f
 	default:
-		g.fault = &failure{proto.Aborted, "an earlier collective failed midway, so the group must be joined again: " + f.reason}
+		g.fault = &failure{proto.Aborted, "an earlier collective failed midway, so " + mustRejoin + ": " + f.reason}
 	}
 	g.releaseRanks()
+
+	// A call that came just before this news must say what one that comes just after it does.
+	if f.code == proto.Aborted && !strings.Contains(f.reason, mustRejoin) {
+		f.reason += "; " + mustRejoin
+	}
 	for _, r := range g.sortedRuns() {
 		r.end(f)
 		r.forget()
