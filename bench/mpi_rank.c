@@ -1,5 +1,6 @@
 /* mpi_rank send|all_reduce|reduce_scatter FIFO...: the steps of rank.py and collective_rank.py on MPI.
  * Each rank has a FIFO. For each "ROUNDS BYTES" in them, rank 0 prints the rounds' times as a line of JSON. */
+#include <limits.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,9 +9,15 @@
 static int rank, ranks, count;
 static float *tensor, *block;
 
-static float whole_number(int index, int rank)
+enum { DECIMAL = 10, MAX_ORDER = 64 };
+
+/* It has 20 bits, so that sums of a few are exact. */
+static float whole_number(unsigned index, unsigned owner)
 {
-    return (float)((index * 2654435761u + rank * 40503u) >> 12);
+    const unsigned index_factor = 2654435761U;
+    const unsigned owner_factor = 40503U;
+    const unsigned dropped_bits = 12;
+    return (float)((index * index_factor + owner * owner_factor) >> dropped_bits);
 }
 
 static void fill(void)
@@ -91,36 +98,63 @@ static void open_links(void)
     free(data);
 }
 
+/* The tensors stay from one order to the next, as long as their size does. */
+static void resize(long bytes)
+{
+    if (bytes < 0 || bytes > INT_MAX * (long)sizeof(float)) {
+        abort();
+    }
+    count = (int)(bytes / (long)sizeof(float));
+    float *new_tensor = realloc(tensor, bytes);
+    float *new_block = realloc(block, bytes / ranks + 1); // NOLINT(*TaintedAlloc): it is checked above
+    if (!new_tensor || !new_block) {
+        abort();
+    }
+    tensor = new_tensor;
+    block = new_block;
+}
+
+static void time_rounds(const char *operation, long rounds)
+{
+    const int send = strcmp(operation, "send") == 0;
+    const int scatter = strcmp(operation, "reduce_scatter") == 0;
+    fill();
+    if (rank == 0) {
+        printf("[");
+    }
+    for (long round = 0; round < rounds; round++) {
+        const double seconds = send ? time_send() : time_reduction(scatter);
+        if (rank == 0) {
+            printf("%s%.9f", round ? "," : "", seconds);
+        }
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank == 0) {
+        printf("]\n");
+    }
+    if (fflush(stdout) != 0) {
+        abort();
+    }
+}
+
 int main(int argc, char **argv)
 {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    const int send = !strcmp(argv[1], "send"), scatter = !strcmp(argv[1], "reduce_scatter");
     open_links();
     FILE *orders = fopen(argv[2 + rank], "r");
-    int rounds;
-    long bytes;
-    /* Between turns every rank waits here and not in MPI, where it would spin. */
-    while (fscanf(orders, "%d %ld", &rounds, &bytes) == 2) {
-        count = bytes / sizeof(float);
-        tensor = realloc(tensor, bytes);
-        block = realloc(block, bytes / ranks + 1);
-        fill();
-        if (rank == 0) {
-            printf("[");
-        }
-        for (int round = 0; round < rounds; round++) {
-            const double seconds = send ? time_send() : time_reduction(scatter);
-            if (rank == 0) {
-                printf("%s%.9f", round ? "," : "", seconds);
-            }
-        }
-        MPI_Barrier(MPI_COMM_WORLD);
-        if (rank == 0) {
-            printf("]\n");
-        }
-        fflush(stdout);
+    if (!orders) {
+        abort();
     }
-    return MPI_Finalize();
+
+    /* Between turns every rank waits here and not in MPI, where it would spin. */
+    char order[MAX_ORDER];
+    while (fgets(order, sizeof order, orders)) {
+        char *rest = NULL;
+        const long rounds = strtol(order, &rest, DECIMAL);
+        resize(strtol(rest, NULL, DECIMAL));
+        time_rounds(argv[1], rounds);
+    }
+    return fclose(orders) | MPI_Finalize();
 }
