@@ -13,8 +13,9 @@
 #include "operation.h"
 
 /* A caller yields the processor for this long after anything has happened, and only then sleeps. Waking an idle core,
- * above all in a virtual machine, takes longer than a small message does. */
-static const double SPIN = 400e-6;
+ * above all in a virtual machine, takes longer than a small message does. But a core that yields for longer takes
+ * none of the daemon's work. */
+static const double SPIN = 100e-6;
 /* A gap this long between two readings of the clock has had a pause in it, and counts for no more. */
 static const double LONGEST_GAP = 1.0;
 /* A time that has passed. To a timerfd, 0 means never. */
@@ -75,7 +76,7 @@ void progress_announce(p2pd_client *client)
 static void watch_socket(p2pd_client *client)
 {
     struct progress *progress = &client->progress;
-    uint32_t interest = progress->leader == CALLER ? 0 : EPOLLIN;
+    uint32_t interest = progress->muted ? 0 : EPOLLIN;
     if (client->stream.socket_full) {
         interest |= EPOLLOUT;
     }
@@ -149,6 +150,26 @@ static void do_work(p2pd_client *client)
     }
 }
 
+/* While a caller only spins, the daemon rings no bell, so the progress thread can go on watching the socket. */
+static enum arrival await_frames(p2pd_client *client, double until)
+{
+    struct progress *progress = &client->progress;
+    /* Only a sleeper hears that there is room for a backlog. */
+    double spin_until = stream_has_backlog(&client->stream) ? 0 : progress->last_active + SPIN;
+    client_unlock(client);
+    enum arrival arrival = stream_spin(&client->stream, earlier(spin_until, until));
+    client_lock(client);
+    if (arrival != NOTHING) {
+        return arrival;
+    }
+
+    progress->muted = true;
+    client_unlock(client);
+    arrival = stream_sleep(&client->stream, progress->bell, until);
+    client_lock(client);
+    return arrival;
+}
+
 static void read_socket(p2pd_client *client, double until)
 {
     struct progress *progress = &client->progress;
@@ -156,17 +177,7 @@ static void read_socket(p2pd_client *client, double until)
         connection_doom(client, "this process is out of memory");
         return;
     }
-    bool waits = progress->leader == CALLER;
-    double spin_until = progress->last_active + SPIN;
-    if (stream_has_backlog(&client->stream)) {
-        spin_until = 0; /* Only a sleeper hears that there is room. */
-    }
-
-    client_unlock(client);
-    enum arrival arrival =
-        waits ? stream_await(&client->stream, progress->bell, spin_until, until) : stream_read(&client->stream);
-    client_lock(client);
-
+    enum arrival arrival = progress->leader == CALLER ? await_frames(client, until) : stream_read(&client->stream);
     if (arrival == END) {
         connection_lose(client);
     } else if (arrival == SOMETHING) {
@@ -189,6 +200,7 @@ static void take_turn(p2pd_client *client, double until)
 static void step_down(p2pd_client *client)
 {
     client->progress.leader = NOBODY;
+    client->progress.muted = false;
     progress_announce(client);
     bool has_news = !stream_rest(&client->stream);
     if (has_news || has_work(client) || client->connection.state == ENDED) {
@@ -298,6 +310,8 @@ static void *run(void *argument)
             progress->leader = PROGRESS_THREAD;
             take_turn(client, 0);
             step_down(client);
+        } else {
+            progress->muted = true;
         }
     }
     close_descriptors(progress);

@@ -29,6 +29,7 @@ struct progress {
 
     enum leader leader;
     pthread_t caller; /* If one leads. */
+    bool muted;       /* The progress thread leaves the socket to that caller. */
     size_t followers;
     pthread_cond_t changed;
     struct link ready; /* Operations with work for the leader that no frame will prompt. */

@@ -303,22 +303,21 @@ bool stream_rest(struct stream *stream)
     return !rings_readable(rings);
 }
 
-/* Reports whether something has been read. */
-static bool spin(struct stream *stream, struct rings *rings, double until)
+enum arrival stream_spin(struct stream *stream, double until)
 {
+    struct rings *rings = used_rings(stream);
+    if (!rings) {
+        return NOTHING;
+    }
     rings_want_bell(rings, false);
     while (!rings_readable(rings) && clock_now() < until) {
         sched_yield();
     }
-    return read_ring(stream, rings);
+    return read_ring(stream, rings) ? SOMETHING : NOTHING;
 }
 
-enum arrival stream_await(struct stream *stream, int bell, double spin_until, double until)
+enum arrival stream_sleep(struct stream *stream, int bell, double until)
 {
-    struct rings *rings = used_rings(stream);
-    if (rings && spin(stream, rings, earlier(spin_until, until))) {
-        return SOMETHING;
-    }
     if (!stream_rest(stream)) {
         return stream_read(stream);
     }

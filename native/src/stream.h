@@ -1,4 +1,4 @@
-/* The way to the daemon, as frames. Nothing here waits, but stream_await.
+/* The way to the daemon, as frames. Nothing here waits, but stream_spin and stream_sleep.
  *
  * The hello goes over the socket, and so does a refusal. All other frames go through rings in shared memory, and the
  * socket then carries only descriptors, and bells that wake an end which sleeps.
@@ -52,9 +52,10 @@ bool stream_prepare(struct stream *stream);
 /* Reads what has come. */
 enum arrival stream_read(struct stream *stream);
 
-/* Reads as soon as something comes. It yields the processor until the first time, and then sleeps until the second, or
- * until the bell, an eventfd, is rung. */
-enum arrival stream_await(struct stream *stream, int bell, double spin_until, double until);
+/* Both read as soon as something comes, and give up at a time. The first yields the processor meanwhile, and needs no
+ * system call to read. The second sleeps, and also wakes when the bell, an eventfd, is rung. */
+enum arrival stream_spin(struct stream *stream, double until);
+enum arrival stream_sleep(struct stream *stream, int bell, double until);
 
 /* The leader calls this as it stops reading. From then on, whatever comes makes the socket readable. Returns false if
  * something has come already that may not. */
