@@ -5,7 +5,7 @@
 // before 5.3, gVisor and some seccomp filters do not, and there it is a pipe on which the client holds a record lock.
 // Such a lock belongs to one process: fork does not pass it on, and it shows across PID namespaces.
 //
-// python/src/p2pd/_lifeline.py makes the same lifelines.
+// native/src/dial.c makes the same lifelines.
 package lifeline
 
 import (
