@@ -1,5 +1,6 @@
 """What torch.profiler shows of the backend."""
 
+import ctypes
 import time
 
 import pytest
@@ -70,3 +71,30 @@ def outliving(rank):
 
 def test_a_collective_may_outlive_the_profiler(nodes):
     assert run(on(*nodes), outliving) == [2, 2]
+
+
+M_MMAP_THRESHOLD = -3
+
+
+def ending_under_the_next_profiler(rank):
+    tensors = torch.zeros(1000, 1)
+    if rank:
+        dist.barrier()
+        for _ in tensors:
+            dist.send(torch.ones(1), 0)
+        return
+    # The profiler's records then have mappings of their own, so that a write to a freed one crashes.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 16 << 10)
+    with torch.profiler.profile() as first:
+        works = [dist.irecv(tensor, 1) for tensor in tensors]
+    with torch.profiler.profile() as second:
+        dist.barrier()
+        for work in works:
+            work.wait()
+    assert tensors.all()
+    assert [span.is_async for span in named(first, "p2pd:recv")] == [True] * len(tensors)
+    assert not named(second, "p2pd:recv")
+
+
+def test_a_receive_may_end_under_the_next_profiler(nodes):
+    run(on(*nodes), ending_under_the_next_profiler)

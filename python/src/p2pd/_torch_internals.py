@@ -50,6 +50,18 @@ def is_any_thread_profiled() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
+def call_before_profilers_stop(callback: Callable[[], None]) -> None:
+    """PyTorch has no hook for this, so the function that frees a profiler's records is wrapped."""
+    module: Any = torch.autograd.profiler
+    stop = module._disable_profiler
+
+    def call_and_stop() -> Any:
+        callback()
+        return stop()
+
+    module._disable_profiler = call_and_stop
+
+
 def record_until(name: str, end: "torch.futures.Future[None]") -> None:
     """Begin a span that ends with the future, on whichever thread completes that."""
     with torch.profiler.record_function(name) as span:
