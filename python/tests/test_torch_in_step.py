@@ -6,6 +6,7 @@ import operator
 import signal
 import time
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -164,3 +165,20 @@ def refused_by_pytorch(rank):
 
 def test_a_call_that_pytorch_refuses_before_it_reaches_the_group_counts_no_more_than_on_gloo(nodes):
     assert run(on(*nodes), refused_by_pytorch) == run(on(*nodes), refused_by_pytorch, backend="gloo") == [11, 11]
+
+
+def interrupted_irecv(rank):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    x = torch.full((1,), float(rank))
+    if rank == 0:
+        with mock.patch.object(p2pd.torch._transfers, "Work", interrupt), pytest.raises(KeyboardInterrupt):
+            dist.irecv(torch.zeros(1), 1)
+    dist.barrier()
+    (dist.send if rank else dist.recv)(x, 1 - rank)
+    return x.item()
+
+
+def test_an_interrupted_irecv_takes_no_message(nodes):
+    assert run(on(*nodes), interrupted_irecv) == [1, 1]

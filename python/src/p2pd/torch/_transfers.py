@@ -34,8 +34,12 @@ class Transfers(Member):
         assert op.payload
         order, piece = self._transfer_order, op.payload.pieces[0]
         span = ProfilerSpan(name) if is_thread_profiled() else None
-        if piece.ready or not order.is_clear():
-            order.submit([part_of(op, [piece])], math.inf)
-        else:
-            self._channel.start(op, math.inf)
-        return self._hand_over(Work(order, (op,), outputs, self._timeout), span)
+        try:
+            if piece.ready or not order.is_clear():
+                order.submit([part_of(op, [piece])], math.inf)
+            else:
+                self._channel.start(op, math.inf)
+            return self._hand_over(Work(order, (op,), outputs, self._timeout), span)
+        except BaseException:  # the caller gets no handle, so nothing may stay posted
+            self._channel.withdraw(op)
+            raise
