@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import queue
 import struct
 import threading
 import time
@@ -23,6 +25,40 @@ def test_futures_make_progress_with_nobody_waiting(ranks):
     assert called.wait(PATIENCE)
     assert (futures[1].source, futures[1].cancel()) == (0, False)
     assert np.array_equal(futures[1].result(), x)
+
+
+def test_callbacks_may_post_a_receive_and_then_send_to_each_other(ranks):
+    received = queue.SimpleQueue()
+
+    def exchange(group, _future):
+        peer = 1 - group.rank
+        future = group.irecv(peer, tag=2)
+        group.send(bytes([group.rank]), peer, tag=2)
+        received.put(bytes(future.result()))
+
+    for group in ranks:
+        group.irecv(tag=1).add_done_callback(functools.partial(exchange, group))
+    for group in ranks:
+        group.send(b"go", group.rank, tag=1)
+    assert {received.get(timeout=PATIENCE) for _ in ranks} == {b"\0", b"\1"}
+
+
+@pytest.mark.parametrize("kind", [ValueError, SystemExit, asyncio.CancelledError])
+def test_a_callback_that_raises_is_logged_and_stops_nothing(ranks, caplog, kind):
+    def fail(_future):
+        raise kind
+
+    called = threading.Event()
+    first = ranks[1].irecv(0)
+    first.add_done_callback(fail)
+    first.add_done_callback(lambda _future: called.set())
+    ranks[0].send(b"first", 1)
+    assert called.wait(PATIENCE)
+    assert [record.exc_info[0] for record in caplog.records] == [kind]
+
+    second = ranks[1].irecv(0)
+    ranks[0].send(b"second", 1, timeout=PATIENCE)
+    assert second.result() == b"second"
 
 
 def test_thousands_in_flight_keep_their_order(ranks):

@@ -72,16 +72,17 @@ def test_a_forked_child_cannot_disturb_its_parent(nodes):
         group = p2pd.connect().group("fork", 0, 1)
         future = group.irecv(0)
         if os.fork() == 0:
-            try:
-                group.send(b"from the child", 0)
-            except p2pd.DaemonError as error:
-                print("forked this one" in str(error), p2pd.connect().node)
+            for send in group.send, group.isend:
+                try:
+                    send(b"from the child", 0)
+                except p2pd.DaemonError as error:
+                    print("forked this one" in str(error), p2pd.connect().node)
             sys.exit()
         os.wait()
         group.send(b"from the parent", 0)
         print(future.result().decode())
     """)
-    assert trainer.communicate()[0] == "True a\nfrom the parent\n"
+    assert trainer.communicate()[0] == "True a\nTrue a\nfrom the parent\n"
 
 
 def test_a_frozen_daemon_never_touches_memory_after_the_timeout(site):

@@ -49,7 +49,7 @@ class Channel:
         self._callbacks: dict[int, deque[Job]] = {}
         self._jobs: deque[Job] = deque()
         self._sweep_at = math.inf
-        self._closing = self._stopped = False
+        self._closing = self._stopped = self._inherited = False
         self._thread = threading.Thread(target=self._work, name="p2pd", daemon=True)
         self._thread.start()
 
@@ -78,7 +78,7 @@ class Channel:
             self._watch(op)
         elif self._sweep_at == math.inf:
             _native.nudge(self.client)
-        if self._stopped and op.error:
+        if (self._stopped or self._inherited) and op.error:
             raise op.error
 
     def run(self, op: Operation, timeout: float) -> None:
@@ -105,6 +105,8 @@ class Channel:
                 self._collect(op)
             elif left <= _TICK:
                 return
+            elif self._is_own_thread():
+                self._attend_meanwhile()
 
     def _give_memory(self, op: Operation) -> None:
         try:
@@ -158,10 +160,10 @@ class Channel:
         self._watch(op)
         if op.done:  # whoever has collected it meanwhile may not have seen this callback
             self._callbacks.pop(number, None)
-            _run_all(callbacks)
+            self._run_all(callbacks)
 
     def _call_back(self, number: int) -> None:
-        _run_all(self._callbacks.pop(number, deque()))
+        self._run_all(self._callbacks.pop(number, deque()))
 
     def cancel(self, op: Operation, code: int = Code.CANCELLED, reason: str = "") -> None:
         """Do not wait for the end."""
@@ -229,6 +231,10 @@ class Channel:
         self.close()
         self._thread.join(_EXIT_PATIENCE)
 
+    def disown(self) -> None:
+        """Note that this process is a forked child, in which the channel has ended and has no thread."""
+        self._inherited = True
+
     def later(self, job: Job) -> None:
         """Run a job on the channel's thread. A finalizer may call this."""
         self._jobs.append(job)
@@ -239,13 +245,13 @@ class Channel:
             number = _native.next_event(self.client, self._sweep_at - monotonic())
             if number:
                 self._attend(number)
-            _run_all(self._jobs)
+            self._run_all(self._jobs)
             self._sweep(nudged=not number)
 
         self._stopped = True
         for number in self._operations.copy():
             self._attend(number)
-        _run_all(self._jobs)
+        self._run_all(self._jobs)
 
     def _attend(self, number: int) -> None:
         op = self._operations.get(number)
@@ -253,6 +259,12 @@ class Channel:
             _native.forget(self.client, number)
         elif self.poll(op) == _MATCHED and not op.has_allocator:
             op.give_memory(self.client)
+
+    def _attend_meanwhile(self) -> None:
+        """A callback is waiting, perhaps for a peer that waits until this thread gives a receive its memory."""
+        while number := _native.next_event(self.client, 0):
+            self._attend(number)
+        self._sweep(nudged=True)  # the loop may have used a nudge up
 
     def _sweep(self, nudged: bool) -> None:
         """Watching each operation from its start would wake this thread as each ends, though most are waited for."""
@@ -266,15 +278,19 @@ class Channel:
                     self._watch(op)
                     self.poll(op)  # a caller that was interrupted may have taken it from libp2pd
 
+    def _run_all(self, jobs: deque[Job]) -> None:
+        """Other threads may be taking from the same queue."""
+        # A caller's thread must get its Ctrl-C. The channel's has nobody to raise to, and must go on.
+        caught = BaseException if self._is_own_thread() else Exception
+        while True:
+            try:
+                job = jobs.popleft()
+            except IndexError:
+                return
+            try:
+                job()
+            except caught:
+                logging.getLogger("p2pd").exception("a future's callback failed")
 
-def _run_all(jobs: deque[Job]) -> None:
-    """Other threads may be taking from the same queue."""
-    while True:
-        try:
-            job = jobs.popleft()
-        except IndexError:
-            return
-        try:
-            job()
-        except Exception:
-            logging.getLogger("p2pd").exception("a future's callback failed")
+    def _is_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread.ident

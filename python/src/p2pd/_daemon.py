@@ -226,5 +226,11 @@ def _close_all() -> None:
         channel.stop()
 
 
+def _disown_all() -> None:
+    for channel in _channels:
+        channel.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 # Unlike a handler of its own, this runs after those that a script registered between importing PyTorch and p2pd.
 weakref.finalize(Daemon, _close_all)
