@@ -6,6 +6,17 @@
 /* The most bytes that a payload may have. It is the daemon's bound for a block of a collective. */
 static const int64_t MAX_SIZE = INT64_C(1) << 48U;
 
+/* A field that was left out would move nothing, and succeed. Only NumPy has elements that take no bytes. */
+static bool lacks_element_size(const p2pd_tensor *tensor)
+{
+    if (tensor->element_size != 0 || strcmp(or_empty(tensor->kind), "numpy") == 0) {
+        return false;
+    }
+    p2pd_tensor of_bytes = *tensor;
+    of_bytes.element_size = 1;
+    return tensor_size(&of_bytes) != 0;
+}
+
 static bool check(const p2pd_tensor *tensor, size_t index, struct failure *failure)
 {
     int64_t size = tensor_size(tensor);
@@ -14,6 +25,9 @@ static bool check(const p2pd_tensor *tensor, size_t index, struct failure *failu
     }
     if (!tensor->dtype) {
         return fail(failure, P2PD_INVALID, "tensor %zu has no dtype", index);
+    }
+    if (lacks_element_size(tensor)) {
+        return fail(failure, P2PD_INVALID, "tensor %zu has no element size", index);
     }
     if (size > 0 && !tensor->data && !tensor->copier) {
         return fail(failure, P2PD_INVALID, "tensor %zu has no data", index);

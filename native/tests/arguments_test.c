@@ -11,6 +11,7 @@ static const int64_t four[] = {4};
 static const p2pd_tensor bad_tensors[] = {
     {.data = NULL, .dtype = "int32", .element_size = 4, .rank = 1, .shape = four},
     {.data = data, .dtype = NULL, .element_size = 4, .rank = 1, .shape = four},
+    {.data = data, .dtype = "int32", .rank = 1, .shape = four},
     {.data = data, .dtype = "int32", .element_size = -4, .rank = 1, .shape = four},
     {.data = data, .dtype = "int32", .element_size = 4, .rank = -1, .shape = four},
     {.data = data, .dtype = "int32", .element_size = 4, .rank = 1, .shape = NULL},
