@@ -28,8 +28,9 @@ func (d *Daemon) gotResult(op *operation, f proto.Result) {
 // keep must come before the result overwrites the input.
 func (g *Group) keep(op *operation) {
 	f, _ := op.request.(proto.Collective)
-	f.History, f.Held, f.Data = proto.Completed, false, append(g.spare[:0], op.collective.in.Data...)
-	g.spare = nil
+	g.spare = append(g.spare[:0], op.collective.in.Data...)
+	f.History, f.Held = proto.Completed, false
+	f.Data, g.spare = g.spare, nil
 	g.kept = slices.Insert(g.kept, g.keptThrough(f.Seq), f)
 	g.keeps.Store(true)
 }

@@ -50,7 +50,7 @@ static bool attach_lifeline(struct stream *stream)
     int pidfd = (int)syscall(PIDFD_OPEN, getpid(), 0);
     if (pidfd < 0) {
         int end = locked_pipe();
-        return end >= 0 && stream_attach(stream, end);
+        return end >= 0 && stream_attach_lasting(stream, end);
     }
     bool attached = stream_attach(stream, pidfd);
     close(pidfd);

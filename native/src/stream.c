@@ -29,6 +29,7 @@ struct file {
     struct link link;
     size_t at;
     int descriptor;
+    bool owned;
 };
 
 void stream_open(struct stream *stream, int socket)
@@ -52,7 +53,9 @@ static struct rings *used_rings(const struct stream *stream)
 static void drop_file(struct file *file)
 {
     list_remove(&file->link);
-    close(file->descriptor);
+    if (file->owned) {
+        close(file->descriptor);
+    }
     free(file);
 }
 
@@ -77,21 +80,31 @@ void stream_close(struct stream *stream)
     stream_open(stream, -1);
 }
 
+static bool queue_file(struct stream *stream, int descriptor, bool owned)
+{
+    struct file *file = malloc(sizeof *file);
+    if (!file) {
+        return false;
+    }
+    *file = (struct file){.at = stream->out.size, .descriptor = descriptor, .owned = owned};
+    list_init(&file->link);
+    list_append(&stream->files, &file->link);
+    return true;
+}
+
 bool stream_attach(struct stream *stream, int file)
 {
-    struct file *queued = malloc(sizeof *queued);
-    if (!queued) {
+    int duplicate = fcntl(file, F_DUPFD_CLOEXEC, 0);
+    if (duplicate >= 0 && !queue_file(stream, duplicate, true)) {
+        close(duplicate);
         return false;
     }
-    queued->at = stream->out.size;
-    queued->descriptor = fcntl(file, F_DUPFD_CLOEXEC, 0);
-    if (queued->descriptor < 0) {
-        free(queued);
-        return false;
-    }
-    list_init(&queued->link);
-    list_append(&stream->files, &queued->link);
-    return true;
+    return duplicate >= 0;
+}
+
+bool stream_attach_lasting(struct stream *stream, int file)
+{
+    return queue_file(stream, file, false);
 }
 
 bool stream_offer_rings(struct stream *stream)

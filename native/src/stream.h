@@ -33,6 +33,9 @@ void stream_close(struct stream *stream);
 /* Passes a duplicate of a descriptor with the next frame. Returns false, with errno set, if it cannot. */
 bool stream_attach(struct stream *stream, int file);
 
+/* Passes one that stays open for good. Closing a duplicate would drop this process's locks on its file. */
+bool stream_attach_lasting(struct stream *stream, int file);
+
 /* Makes the rings, and passes them with the next frame. Returns false, with errno set, if it cannot. */
 bool stream_offer_rings(struct stream *stream);
 

@@ -20,6 +20,10 @@ RINGS = 260 << 10  # the bytes that each client shares for its frames
 ROOT = Path(__file__).parents[2]
 PATIENCE = 60
 
+# An expression that forks unknown to Python and to libc, whose handlers would close the child's copy of the socket.
+_CLONE = {"x86_64": 56, "aarch64": 220}[os.uname().machine]
+BARE_FORK = f"ctypes.PyDLL(None).syscall({_CLONE}, {signal.SIGCHLD:d}, 0, 0, 0, 0)"
+
 
 def missing(reason):
     """Skip, but not in CI, which must run everything."""

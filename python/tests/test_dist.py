@@ -13,7 +13,7 @@ from importlib.metadata import version
 
 import pytest
 from container import boot, bootstrap
-from harness import PATIENCE, ROOT, Node, Site, needs, output, until
+from harness import BARE_FORK, PATIENCE, ROOT, Node, Site, needs, output, until
 from test_c_users import assert_the_example_runs
 from test_package import UV
 
@@ -199,9 +199,8 @@ def test_the_hardened_daemon_does_everything(service, lab, peer):
 
 
 def test_the_hardened_daemon_sees_a_client_die_while_its_child_holds_the_socket(service):
-    # Python's own fork would close the child's socket.
     script = "import ctypes, os, p2pd; g = p2pd.connect().group('forks', 0, 1); "
-    script += "ctypes.PyDLL(None).fork() or os.read(0, 1); os._exit(0)"
+    script += f"{BARE_FORK} or os.read(0, 1); os._exit(0)"
     command = service.command(f'{TRAINER} /opt/venv/bin/python -c "{script}"')
     with subprocess.Popen(command, stdin=subprocess.PIPE) as client:
         assert client.wait() == 0

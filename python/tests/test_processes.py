@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import PATIENCE, Node, form, freeze, until
+from harness import BARE_FORK, PATIENCE, Node, form, freeze, until
 
 import p2pd
 
@@ -17,13 +17,13 @@ import p2pd
 def test_a_killed_trainer_fails_its_peers_while_its_child_lives_and_returns_afresh(site):
     a, b = site.pair("--links=1")
     daemon = a.connect()
-    trainer = b.trainer("""
+    trainer = b.trainer(f"""
         import ctypes, os, sys
         group = p2pd.connect().group("job", 1, 2)
         group.isend(b"from the former life", 0, tag=1)
         group.isend(p2pd.empty(1 << 20), 0, tag=2)
         group.recv(0)
-        if ctypes.PyDLL(None).fork() == 0:  # unknown to Python, so it keeps the socket open
+        if {BARE_FORK} == 0:
             os.read(0, 1)
             os._exit(0)
         print("forked")

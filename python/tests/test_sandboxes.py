@@ -6,7 +6,7 @@ import sys
 import textwrap
 
 import pytest
-from harness import PATIENCE, output
+from harness import BARE_FORK, PATIENCE, output
 
 import p2pd
 
@@ -29,7 +29,7 @@ assert libc.prctl(seccomp, ctypes.c_long(2), struct.pack("HP", len(steps), ctype
 """
 
 # The rank is itself the child of a process that has connected, and outlives a connection and a child of its own.
-DYING_RANK = """
+DYING_RANK = f"""
 import ctypes, os, signal, sys, time, p2pd
 p2pd.connect().close()
 if os.fork():
@@ -42,7 +42,7 @@ if not os.fork():
 os.wait()
 time.sleep(0.3)  # long enough for the daemon to draw a wrong conclusion
 group.send(p2pd.empty(1 << 20), 0)
-if not ctypes.PyDLL(None).fork():  # unknown to Python, so it keeps the socket open
+if not {BARE_FORK}:
     os.read(0, 1)
     os._exit(0)
 os.kill(os.getpid(), signal.SIGKILL)

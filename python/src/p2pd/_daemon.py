@@ -22,7 +22,7 @@ _MAX_GROUP_SIZE = 1 << 14
 _MAX_TEXT = 1 << 10
 _MAX_VERSION = 2**63 - 1
 # A daemon that is not frozen says hello at once.
-_WELCOME_TIMEOUT = 10.0
+_WELCOME_TIMEOUT, _LEAST_WELCOME_TIMEOUT = 10.0, 0.1
 _ABSENT = "no p2pd daemon is listening"
 
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
@@ -207,7 +207,7 @@ def connect(socket: str | os.PathLike[str] | None = None, *, timeout: float | No
     path = os.fsencode(os.path.expanduser(named)) if named else None
     if path and b"\0" in path:
         raise InvalidError("a socket's path cannot hold a zero byte: an abstract name begins with @")
-    op, patience = Connect(path), seconds(timeout)
+    op, patience = Connect(path), max(seconds(timeout), _LEAST_WELCOME_TIMEOUT)
 
     channel = Channel()
     try:
