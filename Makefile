@@ -53,9 +53,10 @@ test-native: build
 	out=$$(nice $(MAKE) --silent --keep-going -C native test 2>&1); status=$$?; echo "$$out"; exit $$status
 
 # RACE=1 adds the race detector, which needs a C compiler. The tests of scale and of allocation run only without it.
-without_race = $(sort $(dir $(shell grep -rlx --include='*_test.go' --exclude-dir='.?*' '//go:build !race' .)))
+without_race = $(shell grep -rlx --include='*_test.go' --exclude-dir='.?*' '//go:build !race' .)
+only_those = -run '^($(shell grep -ho '^func Test[A-Za-z0-9]*' $(without_race) | cut -c6- | paste -sd'|'))$$' $(sort $(dir $(without_race)))
 test-go:
-	go test $(if $(RACE),$(without_race),./...)
+	go test $(if $(RACE),$(only_those),./...)
 	$(if $(RACE),CGO_ENABLED=1 go test -race ./...)
 
 # Needs qemu-user.

@@ -9,7 +9,7 @@ from torch_ranks import run
 
 import p2pd
 import p2pd.torch
-from p2pd import _window
+from p2pd import _store
 
 
 def publish_and_look_from_outside(_rank, log, outside):
@@ -39,7 +39,7 @@ def test_both_ends_say_why_a_worker_outside_the_job_finds_nothing(bare, nodes, t
 
 
 def test_a_fetch_that_waits_long_for_an_unknown_name_says_so_once(nodes, monkeypatch, caplog):
-    monkeypatch.setattr(_window, "_SLOW", 0.05)
+    monkeypatch.setattr(_store, "_SLOW", 0.05)
     monkeypatch.setattr(p2pd._weights, "_wait_explained", type(p2pd._weights._wait_explained)())
     worker = nodes[1].connect()
     for _ in range(2):

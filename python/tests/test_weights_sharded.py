@@ -129,7 +129,7 @@ def test_the_ranks_of_a_sharded_model_publish_one_version_without_gathering(node
 def die_while_publishing(rank):
     weights = sharded(1, "fsdp").state_dict()
     if rank == 3:
-        p2pd._window.Write.start = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        p2pd._store.Write.start = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     with p2pd.connect() as daemon, pytest.raises(p2pd.PeerLostError, match="publish 'doomed'"):
         daemon.publish("doomed", weights)
 
@@ -146,7 +146,7 @@ CHECKSUM = r"version (\d+), checksum (-?\d+)"
 TRAINER = f"""
     import os, runpy, signal, sys
     def arm(*_):
-        p2pd._window.Write.start = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        p2pd._store.Write.start = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     signal.signal(signal.SIGUSR1, arm)
     os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     sys.path.insert(0, {str(ROOT / "examples")!r})

@@ -15,8 +15,8 @@ from ._operation import Connect, Join, Question
 from ._out import Out
 from ._payload import library
 from ._profile import Folder, Nodes, Profile, names
+from ._store import Errand
 from ._weights import Opened, Weights
-from ._window import Errand
 
 _MAX_GROUP_SIZE = 1 << 14
 _MAX_TEXT = 1 << 10

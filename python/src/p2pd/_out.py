@@ -8,7 +8,7 @@ from . import _payload, _publish, _shards
 from ._errors import InvalidError, MismatchError
 from ._payload import Payload
 from ._piece import Entry, Piece
-from ._window import Span
+from ._store import Span
 
 
 class Out:

@@ -13,7 +13,7 @@ from ._errors import Error, InvalidError
 from ._group import Group
 from ._payload import Payload
 from ._publishers import Publishers, as_part_of
-from ._window import Errand, Span, Write, again
+from ._store import Errand, Span, Write, again
 
 # What a rank tells the others: a number, or else the name of an error's class and its text.
 _OUTCOME = struct.Struct("<Q32s512s")

@@ -21,7 +21,7 @@ from ._group import Group
 from ._operation import Join
 from ._pairing import Call, Earlier, Series, Verdict
 from ._record import Record
-from ._window import Errand
+from ._store import Errand
 
 # A call that waits for others which may never come gives them this long, and twice the time since its rank's last call.
 _LEAST_PATIENCE = 5.0

@@ -15,7 +15,7 @@ from ._operation import Operation
 from ._out import Out
 from ._payload import Payload, piece_of
 from ._piece import Entry
-from ._window import Errand, Read, Span, WholeRead, again
+from ._store import Errand, Read, Span, WholeRead, again
 
 # The least time that a copy from the daemon gets, so that a short timeout does not tear a model.
 _COPY_PATIENCE = 300.0
