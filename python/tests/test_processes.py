@@ -88,15 +88,7 @@ def test_a_forked_child_cannot_disturb_its_parent(nodes):
 def test_a_frozen_daemon_never_touches_memory_after_the_timeout(site):
     a, b = site.pair()
     out = p2pd.empty(1 << 20, "uint8")
-    sender = a.trainer("""
-        import os, signal
-        group = p2pd.connect().group("job", 0, 2)
-        future = group.isend(b"x" * (1 << 20), 1)
-        os.kill(os.getpid(), signal.SIGSTOP)
-        future.wait()
-    """)
-    group = b.connect().group("job", 1, 2)
-    os.waitpid(sender.pid, os.WUNTRACED)
+    _, group = form("job", a, b)
     future = group.irecv(0, out=out, timeout=2)
     until(b.shared_regions, "the daemon to map the tensor")
     inode = re.search(rf"^{out.ctypes.data:x}-(?:\S+ ){{4}}(\d+)", Path("/proc/self/maps").read_text(), re.MULTILINE)[1]
