@@ -118,16 +118,7 @@ static bool hear_joined(p2pd_client *client, struct op *op, const struct reply *
     return true;
 }
 
-static bool hear_refusal(p2pd_client *client, struct op *op, const struct reply *reply)
-{
-    if (reply->done.code == P2PD_OK) {
-        return false;
-    }
-    op_conclude(client, op, reply);
-    return true;
-}
-
-static const struct op_kind join_kind = {.post = post_join, .hear = hear_joined, .hear_done = hear_refusal};
+static const struct op_kind join_kind = {.post = post_join, .hear = hear_joined, .hear_done = op_hear_failure};
 
 static bool check_claim(const char *name, int32_t rank, int32_t size, const char *token, struct failure *failure)
 {

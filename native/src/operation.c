@@ -287,6 +287,15 @@ void op_conclude(p2pd_client *client, struct op *op, const struct reply *done)
     op_end(client, op, (p2pd_code)done->done.code, done->done.text.size ? text_of(done->done.text) : NULL);
 }
 
+bool op_hear_failure(p2pd_client *client, struct op *op, const struct reply *done)
+{
+    if (done->done.code == P2PD_OK) {
+        return false;
+    }
+    op_conclude(client, op, done);
+    return true;
+}
+
 void op_end_all(p2pd_client *client, struct link *parked)
 {
     LIST_EACH (link, parked) {

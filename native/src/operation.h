@@ -134,6 +134,9 @@ void op_end(p2pd_client *client, struct op *op, p2pd_code code, char *text);
 /* Ends it as `done` says. */
 void op_conclude(p2pd_client *client, struct op *op, const struct reply *done);
 
+/* The `hear_done` of a kind that succeeds in another way, so that `done` can only be a failure. */
+bool op_hear_failure(p2pd_client *client, struct op *op, const struct reply *done);
+
 void op_end_all(p2pd_client *client, struct link *parked);
 
 /* Ends those that were cancelled and that no daemon has. */

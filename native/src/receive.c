@@ -314,16 +314,6 @@ static bool hear(p2pd_client *client, struct op *op, const struct reply *reply)
     }
 }
 
-/* Only this client says that a receive has succeeded. */
-static bool hear_done(p2pd_client *client, struct op *op, const struct reply *reply)
-{
-    if (reply->done.code == P2PD_OK) {
-        return false;
-    }
-    op_conclude(client, op, reply);
-    return true;
-}
-
 /* One that holds an inline payload, and waits only for memory, needs no daemon any more. */
 static bool has_begun(struct op *op)
 {
@@ -346,7 +336,7 @@ static void dispose(void *state)
 static const struct op_kind receive_kind = {
     .post = post,
     .hear = hear,
-    .hear_done = hear_done,
+    .hear_done = op_hear_failure, /* Only this client says that a receive has succeeded. */
     .resume = resume,
     .has_begun = has_begun,
     .dispose = dispose,
