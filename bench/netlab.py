@@ -64,7 +64,7 @@ class Lab:
             self.netlab("rate", host, 1, rate)
 
     def on(self, host: int | str, *command: object) -> list[str]:
-        """Return the command line that runs a command on a host, or on "switch"."""
+        """Return the command line that runs a command on a host, on "switch", or on "routerN"."""
         return ["ip", "netns", "exec", f"{self.name}-{host}", *map(str, command)]
 
     def run(self, host: int | str, *command: object) -> str:
@@ -80,6 +80,11 @@ class Lab:
 
     def default_congestion(self) -> str:
         return self.run(1, "cat", "/proc/sys/net/ipv4/tcp_congestion_control").strip()
+
+    def crossed_bytes(self) -> int:
+        """Return what the routers of the profile "sites" have sent to each other."""
+        counter = "/sys/class/net/eth1/statistics/tx_bytes"
+        return sum(int(self.run(router, "cat", counter)) for router in ("router1", "router2"))
 
     def sent_bytes(self, host: int, rail: int | None = None) -> int:
         """Return what the kernel has counted leaving a host, on one rail or on all."""
