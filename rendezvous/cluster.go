@@ -21,6 +21,7 @@ import (
 
 	"p2pd/internal/awake"
 	"p2pd/internal/quiet"
+	"p2pd/internal/site"
 )
 
 const (
@@ -46,6 +47,8 @@ type Config struct {
 	Keys [][]byte
 	// Cluster keeps clusters apart that share a key.
 	Cluster string
+	// Site is the name of this node's site, if it has one.
+	Site string
 	// Bind is the address to listen on; the zero value means all. Port 0 picks a free one.
 	Bind netip.Addr
 	Port uint16
@@ -100,7 +103,7 @@ type lostMember struct {
 func Join(config Config) (*Cluster, error) {
 	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
 	c := &Cluster{
-		config: config, warnings: quiet.New(config.Log), self: Member{Name: config.Node, Incarnation: config.Incarnation},
+		config: config, warnings: quiet.New(config.Log), self: Member{Name: config.Node, Incarnation: config.Incarnation, Site: config.Site},
 		changed: make(chan struct{}, 1), failed: make(chan error, 1), keyring: &memberlist.Keyring{},
 		live: map[string]Member{}, lost: map[string]lostMember{}, verdicts: map[string]*awake.Timer{}, rounds: map[string]joinRound{},
 		restarted: make(chan Member, 1), standing: standing{refusals: map[netip.AddrPort]time.Time{}},
@@ -112,7 +115,7 @@ func Join(config Config) (*Cluster, error) {
 	if len(config.Cluster) > maxLabel {
 		return nil, fmt.Errorf("a cluster's name has at most %d bytes", maxLabel)
 	}
-	if err := errors.Join(ValidateName(config.Node), c.SetKeys(config.Keys)); err != nil {
+	if err := errors.Join(ValidateName(config.Node), site.ValidateName(config.Site), c.SetKeys(config.Keys)); err != nil {
 		return nil, err
 	}
 	for _, m := range config.Remembered {

@@ -184,7 +184,7 @@ func TestAStreamWhoseLabelCannotBeWrittenIsClosed(t *testing.T) {
 func TestMoreAddressesThanGossipHoldsAreCutShort(t *testing.T) {
 	m := Member{Name: "a", Incarnation: 7, Addresses: slices.Repeat([]Address{{netip.MustParseAddr("2001:db8::1"), 1, 2}}, 100)}
 	got, err := parseMember("a", m.meta())
-	if err != nil || len(m.meta()) > memberlist.MetaMaxSize || !slices.Equal(got.Addresses, m.Addresses[:19]) {
+	if err != nil || len(m.meta()) > memberlist.MetaMaxSize || !slices.Equal(got.Addresses, m.Addresses[:18]) {
 		t.Fatalf("%d addresses, %v", len(got.Addresses), err)
 	}
 }

@@ -1,6 +1,7 @@
 package rendezvous
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/hashicorp/memberlist"
 
+	"p2pd/internal/site"
 	"p2pd/internal/wire"
 )
 
@@ -22,6 +24,9 @@ type Member struct {
 	Incarnation uint64
 	// Addresses are best first.
 	Addresses []Address
+	// Site is the name that its operator gave its site, if any. Vicinity is what it has measured.
+	Site     string
+	Vicinity site.Vicinity
 
 	// clock is what its clock showed when it last answered a ping, and clockRead is when that was by this node's.
 	clock, clockRead time.Time
@@ -65,7 +70,10 @@ func (m Member) meta() []byte {
 		for _, a := range addresses {
 			links, ports = append(links, a.Link()), ports.Int(int(a.GossipPort))
 		}
-		if meta := append(wire.Writer(nil).U64(m.Incarnation).Addresses(links), ports...); len(meta) <= memberlist.MetaMaxSize {
+		meta := wire.Writer(nil).U64(m.Incarnation)
+		meta = meta.Text(m.Site).U64(m.Vicinity.Label).I64(int64(m.Vicinity.Distance))
+		meta = append(meta.Addresses(links), ports...)
+		if len(meta) <= memberlist.MetaMaxSize {
 			return meta
 		}
 	}
@@ -74,10 +82,12 @@ func (m Member) meta() []byte {
 func parseMember(name string, meta []byte) (Member, error) {
 	r := wire.NewReader(meta)
 	m := Member{Name: name, Incarnation: r.U64()}
+	m.Site = r.Text()
+	m.Vicinity = site.Vicinity{Label: r.U64(), Distance: time.Duration(r.I64())}
 	for _, link := range r.Addresses() {
 		m.Addresses = append(m.Addresses, Address{IP: link.Addr(), LinkPort: link.Port(), GossipPort: uint16(r.Int())})
 	}
-	if err := ValidateName(name); err != nil {
+	if err := cmp.Or(ValidateName(name), site.ValidateName(m.Site)); err != nil {
 		return m, err
 	}
 	return m, r.Err()

@@ -96,6 +96,7 @@ func TestABadConfigurationNamesTheLineAndTheCause(t *testing.T) {
 		"store-limit = 25":                "line 1: store-limit = 25: only 25 B: give a unit",
 		"link-port = 74600":               "line 1: link-port = 74600: not a port from 1 to 65535",
 		"store-keep = 0":                  "line 1: store-keep = 0: not a number from 1 to 64",
+		"site = 'us east'":                "line 1: site = us east: site name \"us east\" must be up to 63 letters",
 		"log-level = 'loud'":              "line 1: log-level = loud: not debug, info, warn or error",
 		"socket-mode = 0o660":             "line 1: socket-mode = 432: not an octal mode",
 	} {

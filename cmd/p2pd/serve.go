@@ -99,6 +99,7 @@ func (s *serveSettings) declareAll(flags *pflag.FlagSet) {
 	declareList(flags, &c.Seeds, "join", nil, checkSeed, "`host[:port]` of a node to join; may be repeated")
 	flags.StringVar(&c.Name, "name", "", "this node's `name` (default: the hostname)")
 	flags.StringVar(&c.Cluster, "cluster", "", "`name` that keeps apart clusters that share a key")
+	flags.Var(parsed(&c.Site, parseSite, ""), "site", "`name` of this node's site, so that reductions cross between sites once")
 	declarePath(flags, &c.Socket, "socket", "`path` at which clients attach (default: your own)")
 	flags.Var(parsed(&c.SocketMode, parseMode, ""), "socket-mode", "the socket's `mode` (default: 0600, or 0660 if it has a group)")
 	flags.StringVar(&c.SocketGroup, "socket-group", "", "`group` whose members may attach")

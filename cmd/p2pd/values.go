@@ -14,6 +14,7 @@ import (
 
 	"p2pd/chunk"
 	"p2pd/internal/headroom"
+	"p2pd/internal/site"
 	"p2pd/internal/stripe"
 	"p2pd/internal/weights"
 	"p2pd/link"
@@ -45,6 +46,8 @@ func (v *value[T]) Set(text string) (err error) {
 
 func (v *value[T]) String() string { return v.text }
 func (v *value[T]) Type() string   { return "value" }
+
+func parseSite(text string) (string, error) { return text, site.ValidateName(text) }
 
 // parseSize reads K, M and G as powers of two, however they are spelled.
 func parseSize(text string) (int64, error) {

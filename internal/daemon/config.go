@@ -29,6 +29,7 @@ const (
 type Config struct {
 	Name    string
 	Cluster string
+	Site    string // the name of this node's site, if it has one
 	Keys    [][]byte
 	KeyFile string // where Keys came from, for the doctor to check
 	Seeds   []string

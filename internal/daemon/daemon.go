@@ -140,7 +140,7 @@ func (d *Daemon) listenLinks(port uint16) (err error) {
 func (d *Daemon) join(port uint16, given []advertised) (err error) {
 	config := d.config
 	d.cluster, err = rendezvous.Join(rendezvous.Config{
-		Node: config.Name, Incarnation: d.incarnation(), Keys: config.Keys, Cluster: config.Cluster,
+		Node: config.Name, Incarnation: d.incarnation(), Keys: config.Keys, Cluster: config.Cluster, Site: config.Site,
 		Bind: config.Bind, Port: port, Seeds: config.Seeds, Remembered: config.remembered(), Log: config.Log,
 		Addresses: func(gossipPort uint16) ([]rendezvous.Address, error) { return d.addresses(given, gossipPort) },
 		Identify: func(ctx context.Context, at rendezvous.Address) (string, uint64, error) {

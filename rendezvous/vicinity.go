@@ -1,0 +1,24 @@
+package rendezvous
+
+import "p2pd/internal/site"
+
+// SetVicinity tells the members what this node has measured. [Cluster.Members] shows it as soon as it returns.
+func (c *Cluster) SetVicinity(v site.Vicinity) {
+	c.mu.Lock()
+	changed := c.self.Vicinity != v
+	c.self.Vicinity = v
+	c.mu.Unlock()
+
+	if changed {
+		_ = c.list.UpdateNode(1) // It would only wait for the news to be sent, which happens in any case.
+	}
+}
+
+// Locations returns the members as package site sees them, in the same order.
+func Locations(members []Member) []site.Node {
+	nodes := make([]site.Node, len(members))
+	for i, m := range members {
+		nodes[i] = site.Node{Name: m.Name, Incarnation: m.Incarnation, Site: m.Site, Vicinity: m.Vicinity}
+	}
+	return nodes
+}
