@@ -29,7 +29,7 @@ const (
 var processesTopic = peer.Topic[struct{}, []diagnose.ProcessReport]{Name: "waits.connections", Timeout: statusTimeout, FailFast: true, Idempotent: true}
 
 func (o *Observer) answerProcesses(context.Context, string, struct{}) ([]diagnose.ProcessReport, error) {
-	return reportProcesses(o.longestWaitsFirst()), nil
+	return reportProcesses(o.longestWaitsFirst(), o.subject.Links.Obstacles()), nil
 }
 
 // longestWaitsFirst returns the node's ends. Of those that do not wait, the ones with a queue come first.
@@ -44,7 +44,7 @@ func (o *Observer) longestWaitsFirst() []connection.End {
 func isWaiting(end connection.End) bool { return end.Waiting >= diagnose.MinWait }
 
 // reportProcesses needs the longest waits first.
-func reportProcesses(ends []connection.End) (reports []diagnose.ProcessReport) {
+func reportProcesses(ends []connection.End, obstacles map[string]error) (reports []diagnose.ProcessReport) {
 	places := map[uint64]int{} // in reports, by client
 	for _, end := range ends {
 		place, seen := places[end.Client]
@@ -55,7 +55,7 @@ func reportProcesses(ends []connection.End) (reports []diagnose.ProcessReport) {
 		}
 
 		r := &reports[place]
-		wait := waitAt(end)
+		wait := waitAt(end, obstacles)
 		r.Ends = append(r.Ends, wait.End)
 		r.Unpolled = max(r.Unpolled, end.Unpolled)
 		if !end.Sends {
@@ -71,7 +71,10 @@ func reportProcesses(ends []connection.End) (reports []diagnose.ProcessReport) {
 	return reports
 }
 
-func waitAt(end connection.End) diagnose.ConnectionWait {
+func waitAt(end connection.End, obstacles map[string]error) diagnose.ConnectionWait {
+	if obstacle := obstacles[end.Peer.Node]; obstacle != nil && end.Trouble == "" {
+		end.Trouble = fmt.Sprintf("on the way to node %q, %v", end.Peer.Node, obstacle)
+	}
 	return diagnose.ConnectionWait{
 		End:  diagnose.End{Name: end.Name, Sends: end.Sends, Connected: end.State == stream.Connected, Bytes: end.Bytes},
 		Peer: proto.Process(end.Peer), Trouble: troubleOf(end), For: end.Waiting,
@@ -81,9 +84,9 @@ func waitAt(end connection.End) diagnose.ConnectionWait {
 func troubleOf(end connection.End) string { return end.Trouble[:min(len(end.Trouble), maxTrouble)] }
 
 // surveyConnections starts from this node's own ends.
-func (o *Observer) surveyConnections(ends []connection.End) *diagnose.Connections {
+func (o *Observer) surveyConnections(ends []connection.End, obstacles map[string]error) *diagnose.Connections {
 	survey := diagnose.NewConnections()
-	survey.Add(o.name, reportProcesses(ends))
+	survey.Add(o.name, reportProcesses(ends, obstacles))
 	return survey
 }
 
@@ -115,7 +118,7 @@ func (o *Observer) addConnections(status *proto.StatusResult, ends []connection.
 	for _, end := range listed {
 		described := o.describeConnection(end)
 		if isWaiting(end) {
-			described.WaitsFor = survey.WaitsFor(waitAt(end))
+			described.WaitsFor = survey.WaitsFor(waitAt(end, nil))
 		}
 		status.Connections = append(status.Connections, described)
 	}

@@ -18,11 +18,11 @@ func TestTheMostConnectionsThatANodeMayHaveFitInAStatusAndInAReport(t *testing.T
 
 	o := &Observer{name: process.Node}
 	var status proto.StatusResult
-	o.addConnections(&status, ends, o.surveyConnections(ends))
+	o.addConnections(&status, ends, o.surveyConnections(ends, nil))
 	if len(status.Connections)+status.UnlistedConnections != len(ends) {
 		t.Errorf("it lists %d and counts %d more", len(status.Connections), status.UnlistedConnections)
 	}
-	for _, answer := range []any{status, reportProcesses(ends)} {
+	for _, answer := range []any{status, reportProcesses(ends, nil)} {
 		encoded, err := json.Marshal(answer)
 		if err != nil || len(encoded) > proto.MaxMeta {
 			t.Errorf("a %T has %d bytes: %v", answer, len(encoded), err)

@@ -79,6 +79,7 @@ type Node interface {
 type Links interface {
 	Links() []link.Info
 	Problems() []string
+	Obstacles() map[string]error
 	Savings() link.Savings
 	Frames() map[string]int64
 	Refused() int64

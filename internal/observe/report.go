@@ -51,12 +51,26 @@ func (o *Observer) reportRanks(group selector) (reports []diagnose.Report) {
 		byClient[r.Client] = append(byClient[r.Client], &ranks[i])
 	}
 
+	obstacles := o.subject.Links.Obstacles()
 	for i, r := range ranks {
 		if group.picks(r) {
-			reports = append(reports, o.report(&ranks[i], byClient[r.Client]))
+			report := o.report(&ranks[i], byClient[r.Client])
+			report.Obstacles = obstaclesAmong(r.Nodes, obstacles)
+			reports = append(reports, report)
 		}
 	}
 	return reports
+}
+
+// obstaclesAmong describes the first few that concern the given nodes.
+func obstaclesAmong(nodes []string, obstacles map[string]error) map[string]string {
+	described := map[string]string{}
+	for _, node := range nodes {
+		if obstacles[node] != nil && len(described) < diagnose.MaxWaits {
+			described[node] = proto.Clip(obstacles[node].Error())
+		}
+	}
+	return described
 }
 
 // report describes one of the ranks that a client holds.
@@ -71,6 +85,7 @@ func (o *Observer) report(r *Rank, held []*Rank) diagnose.Report {
 	report.Last = lastOperation(r.Stream, now)
 	report.Called = r.Collectives
 	report.Waits = r.waits(now)
+	report.Matched = r.Stream.AnyMet()
 	if r.OwesSince != 0 {
 		report.Unanswered = now - r.OwesSince
 	}
@@ -127,7 +142,7 @@ func waitOf(op trace.Record) diagnose.Wait {
 	if op.Operation.Collective() {
 		return diagnose.Wait{Collective: op.Seq}
 	}
-	return diagnose.Wait{Peer: op.Peer, Met: op.Flags&trace.Met != 0}
+	return diagnose.Wait{Peer: op.Peer, Tag: op.Tag, Sends: op.Operation == trace.Send, Met: op.Flags&trace.Met != 0}
 }
 
 func lastOperation(stream *trace.Stream, now time.Duration) *proto.OperationStatus {

@@ -18,7 +18,7 @@ import (
 func (o *Observer) Status() (status proto.StatusResult, follow func(context.Context) (proto.StatusResult, error)) {
 	status = o.describe(o.subject.Node.Ranks())
 	ends := o.longestWaitsFirst()
-	survey := o.surveyConnections(ends)
+	survey := o.surveyConnections(ends, o.subject.Links.Obstacles())
 	if len(survey.Unasked()) == 0 {
 		o.addConnections(&status, ends, survey)
 		return status, nil

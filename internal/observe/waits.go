@@ -72,9 +72,13 @@ func (o *Observer) followWaits(ctx context.Context, timeout time.Duration, from 
 	diagnosis, next := group.Trace(from.Rank)
 
 	seen := map[uint64]bool{from.Epoch: true}
+	// A rank that waits for bytes goes on when those arrive, so the order of the calls is then not to blame.
+	inTransit := group.AnyInTransit()
 	for next != nil && next.Epoch != 0 && len(seen) < maxGroupsFollowed {
 		if seen[next.Epoch] {
-			diagnosis.Cause += ": the ranks seem to call their groups in different orders"
+			if !inTransit {
+				diagnosis.Cause += ": the ranks seem to call their groups in different orders"
+			}
 			break
 		}
 		seen[next.Epoch] = true
@@ -83,6 +87,7 @@ func (o *Observer) followWaits(ctx context.Context, timeout time.Duration, from 
 		if group == nil {
 			break
 		}
+		inTransit = inTransit || group.AnyInTransit()
 		var further proto.Diagnosis
 		further, next = group.Trace(next.Rank)
 		if further.Cause != "" {

@@ -115,7 +115,7 @@ type Diagnosis struct {
 type RankStatus struct {
 	Rank int    `json:"rank"`
 	Node string `json:"node"`
-	// State is idle, busy, waiting, frozen, unreachable or gone; or while the group forms, joining or missing.
+	// State is idle, busy, waiting, blocked by the network, frozen, unreachable or gone; or while the group forms, joining or missing.
 	State   string           `json:"state"`
 	Pending int              `json:"pending"`
 	Queued  int              `json:"queued"`

@@ -195,6 +195,18 @@ func (s *Stream) Oldest(most int) (records []Record) {
 	return records
 }
 
+// AnyMet reports whether the other side has shown up for some operation that has not ended.
+func (s *Stream) AnyMet() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for op := s.oldest; op != nil; op = op.younger {
+		if op.Flags&Met != 0 {
+			return true
+		}
+	}
+	return false
+}
+
 // Last returns the operation that was submitted last, if there was one.
 func (s *Stream) Last() (Record, bool) {
 	s.mu.Lock()

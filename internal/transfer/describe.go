@@ -54,7 +54,7 @@ func (op *send) describe() string {
 	switch {
 	case op.isAccepted():
 		state = fmt.Sprintf("%d of %d bytes have crossed", op.flow.Crossed(), op.size)
-	case len(r.match.recvs) == 0 && r.unreceived(op.peer) != nil:
+	case len(r.match.recvs) == 0 && r.unreceived(op.peer) != nil && r.reach(op.peer) == "":
 		state += ", and is itself waiting to send to this rank: two sends face each other, so one side must receive first"
 	}
 	return state + r.reach(op.peer)

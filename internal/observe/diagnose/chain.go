@@ -28,40 +28,74 @@ func (g *Group) Trace(from int) (d proto.Diagnosis, next *Place) {
 	if from == Anyone {
 		starts = g.waiters()
 	}
-	if len(starts) == 0 || !g.has(starts[0]) || len(g.ranks[starts[0]].WaitsFor) == 0 {
+	if len(starts) == 0 || !g.has(starts[0]) || !g.isHeldUp(starts[0]) {
 		return g.listening(d), nil
 	}
-	roots, before := g.search(starts)
+
+	roots, before := g.search(starts, func(int) bool { return false })
 	if len(roots) == 0 {
-		path, circle := g.circle(starts[0])
-		d.Roots = slices.Sorted(slices.Values(circle))
-		d.Cause = fmt.Sprintf("%s: the waits form a circle, so one of %s must do something else first", tell(path), list(d.Roots))
-		// The daemon knows what a rank has posted, not what it is blocked in.
-		if i := slices.IndexFunc(circle, g.hasGoneOn); i >= 0 {
-			d.Roots = []int{circle[i]}
-			d.Cause = fmt.Sprintf("%s; but rank %d on node %q has gone on since it posted that, so it may be doing something else (last operation: %v)",
-				tell(path), circle[i], g.ranks[circle[i]].Node, g.ranks[circle[i]].Last)
+		// Everyone waits for someone, but a rank that also waits for bytes will go on when those arrive.
+		starts = slices.DeleteFunc(starts, g.inTransit)
+		if len(starts) == 0 {
+			return d, nil
 		}
-		return d, nil
+		roots, before = g.search(starts, g.inTransit)
 	}
+	if len(roots) == 0 {
+		return g.deadlocked(d, starts[0]), nil
+	}
+
+	// A fault of the network is told before any other cause.
+	told := max(0, slices.IndexFunc(roots, func(rank int) bool { return g.blocked[rank] != "" }))
+	roots[0], roots[told] = roots[told], roots[0]
+	d.Roots = slices.Sorted(slices.Values(roots))
+	d.Cause = g.tellChain(roots, before)
+	if g.reports[roots[0]] != nil && !g.isStuck(roots[0]) && g.blocked[roots[0]] == "" {
+		next = g.reports[roots[0]].Elsewhere
+	}
+	return d, next
+}
+
+func (g *Group) isHeldUp(rank int) bool {
+	return len(g.ranks[rank].WaitsFor) > 0 || g.blocked[rank] != ""
+}
+
+// tellChain tells the way to the first root, and what the roots are doing.
+func (g *Group) tellChain(roots []int, before map[int]int) string {
 	var path []int
 	for rank := roots[0]; rank != Anyone; rank = before[rank] {
 		path = append(path, rank)
 	}
 	slices.Reverse(path)
-	told := []string{tell(path)}
-	d.Roots = slices.Sorted(slices.Values(roots))
+
+	var told []string
+	if len(path) > 1 {
+		told = append(told, tell(path))
+	}
+	if g.blocked[roots[0]] != "" { // One fault blocks many ranks, and is told once.
+		return strings.Join(append(told, g.explain(roots[0])), "; ")
+	}
 	if len(roots) > 1 {
-		told = append(told, "the others are held up by "+list(d.Roots))
+		told = append(told, "the others are held up by "+list(slices.Sorted(slices.Values(roots))))
 	}
 	for _, rank := range slices.Backward(roots[:min(len(roots), maxRootsTold)]) { // the chain's own root comes last, as it may lead on
 		told = append(told, g.explain(rank))
 	}
-	d.Cause = strings.Join(told, "; ")
-	if g.reports[roots[0]] != nil && !g.isStuck(roots[0]) {
-		next = g.reports[roots[0]].Elsewhere
+	return strings.Join(told, "; ")
+}
+
+// deadlocked tells of ranks that wait for nothing but each other's calls.
+func (g *Group) deadlocked(d proto.Diagnosis, start int) proto.Diagnosis {
+	path, circle := g.circle(start)
+	d.Roots = slices.Sorted(slices.Values(circle))
+	d.Cause = fmt.Sprintf("%s: the waits form a circle, so one of %s must do something else first", tell(path), list(d.Roots))
+	// The daemon knows what a rank has posted, not what it is blocked in.
+	if i := slices.IndexFunc(circle, g.hasGoneOn); i >= 0 {
+		d.Roots = []int{circle[i]}
+		d.Cause = fmt.Sprintf("%s; but rank %d on node %q has gone on since it posted that, so it may be doing something else (last operation: %v)",
+			tell(path), circle[i], g.ranks[circle[i]].Node, g.ranks[circle[i]].Last)
 	}
-	return d, next
+	return d
 }
 
 func (g *Group) hasGoneOn(rank int) bool {
@@ -70,9 +104,10 @@ func (g *Group) hasGoneOn(rank int) bool {
 
 // listening tells of receives from any rank, which point at nobody.
 func (g *Group) listening(d proto.Diagnosis) proto.Diagnosis {
+	isForAnyRank := func(w Wait) bool { return w.Peer == proto.AnySource }
 	var ranks []int
 	for rank, r := range g.reports {
-		if r != nil && slices.Contains(r.Waits, Wait{Peer: proto.AnySource}) {
+		if r != nil && slices.ContainsFunc(r.Waits, isForAnyRank) {
 			ranks = append(ranks, rank)
 		}
 	}
@@ -106,7 +141,7 @@ func (g *Group) waiters() []int {
 	var heads, rest []int
 	for rank, r := range g.ranks {
 		switch {
-		case r.State != "waiting":
+		case r.State != "waiting" && r.State != "blocked":
 		case awaited[rank]:
 			rest = append(rest, rank)
 		default:
@@ -116,8 +151,8 @@ func (g *Group) waiters() []int {
 	return append(heads, rest...)
 }
 
-// search returns the ranks that the starts lead to and that wait for nobody, and for each rank, the one that led to it.
-func (g *Group) search(starts []int) (roots []int, before map[int]int) {
+// search returns the ranks that the starts lead to and that wait for nobody or end the search, and for each rank, the one that led to it.
+func (g *Group) search(starts []int, ends func(rank int) bool) (roots []int, before map[int]int) {
 	before = map[int]int{}
 	for _, start := range starts {
 		if _, seen := before[start]; seen {
@@ -126,8 +161,9 @@ func (g *Group) search(starts []int) (roots []int, before map[int]int) {
 		before[start] = Anyone
 		for queue := []int{start}; len(queue) > 0; queue = queue[1:] {
 			awaited := g.ranks[queue[0]].WaitsFor
-			if len(awaited) == 0 {
+			if len(awaited) == 0 || ends(queue[0]) {
 				roots = append(roots, queue[0])
+				continue
 			}
 			for _, rank := range awaited {
 				if _, seen := before[rank]; !seen {
@@ -160,12 +196,16 @@ func (g *Group) explain(rank int) string {
 		return who + " has left the group"
 	case status.State == "frozen":
 		return fmt.Sprintf("%s has not answered its daemon for %v: its process is stopped or frozen", who, r.Unanswered.Round(100*time.Millisecond))
+	case status.State == "blocked":
+		return fmt.Sprintf("%s is held up by the network: %s", who, g.blocked[rank])
 	case r.Elsewhere != nil && r.Elsewhere.Epoch == 0:
 		return fmt.Sprintf("%s is waiting for group %q to form", who, r.Elsewhere.Group)
 	case r.Elsewhere != nil:
 		return fmt.Sprintf("%s is waiting in group %q, as its rank %d", who, r.Elsewhere.Group, r.Elsewhere.Rank)
 	case r.Last == nil:
 		return who + " has not begun any operation in the group"
+	case g.inTransit(rank):
+		return fmt.Sprintf("%s is busy, and waits for bytes to cross (last operation: %v)", who, r.Last)
 	case r.Pending > 0:
 		return fmt.Sprintf("%s is busy (last operation: %v)", who, r.Last)
 	}

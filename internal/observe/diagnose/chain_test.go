@@ -54,6 +54,43 @@ func TestTheRootOfAChainIsFound(t *testing.T) {
 	}
 }
 
+func TestBytesThatCannotMoveAreNoDeadlock(t *testing.T) {
+	// Each end of a file transfer keeps a receive posted for news of the other's failure.
+	listening := func(peer int, others ...Wait) Report {
+		return Report{Pending: 1 + len(others), Called: 1, Last: &proto.OperationStatus{State: "running"}, Waits: append([]Wait{{Peer: peer, Tag: -3}}, others...)}
+	}
+	cutOff := func(r Report, node string) Report {
+		r.Obstacles = map[string]string{node: "no chunk has got through"}
+		return r
+	}
+	sending, receiving := listening(1, Wait{Peer: 1, Sends: true, Met: true}), listening(0, Wait{Peer: 0, Met: true})
+	young := listening(1)
+	young.Matched = true
+	const fault = `is held up by the network: from node "n0" to node "n1", no chunk has got through`
+
+	for name, c := range map[string]struct {
+		group *Group
+		cause string
+	}{
+		"chunks that are stuck":       {groupOf(nil, cutOff(sending, "n1"), receiving), fault},
+		"chunks that are slow":        {groupOf(nil, sending, receiving), ""},
+		"a transfer that is young":    {groupOf(nil, young, listening(0)), "waits for bytes to cross"},
+		"an offer on its way":         {groupOf(nil, listening(1, Wait{Peer: 1, Tag: 7, Sends: true}), listening(0, Wait{Peer: 0, Tag: 7})), ""},
+		"an outcome that is stuck":    {groupOf(nil, cutOff(waitingFor(1), "n1"), waitingFor(0)), fault},
+		"a collective that is slow":   {groupOf(nil, listening(1, Wait{Collective: 1}), listening(0, Wait{Collective: 1})), ""},
+		"a collective that is stuck":  {groupOf(nil, cutOff(calling(1), "n1"), calling(1), calling(1)), fault},
+		"a rank behind a stuck send":  {groupOf(nil, cutOff(sending, "n1"), receiving, waitingFor(1)), fault},
+		"a rank behind a slow send":   {groupOf(nil, sending, receiving, waitingFor(1)), "waits for bytes to cross"},
+		"a frozen rank stalls chunks": {groupOf(nil, cutOff(sending, "n1"), Report{Unanswered: time.Minute}), "stopped or frozen"},
+		"tags that differ":            {groupOf(nil, listening(1, Wait{Peer: 1, Tag: 7, Sends: true}), listening(0, Wait{Peer: 0, Tag: 8})), "circle"},
+	} {
+		d, _ := c.group.Trace(Anyone)
+		if !strings.Contains(d.Cause, c.cause) || c.cause == "" && d.Cause != "" || c.cause != "circle" && strings.Contains(d.Cause, "circle") {
+			t.Errorf("%s: %s", name, d.Cause)
+		}
+	}
+}
+
 func TestTheLargestGroupIsToldInAFewWords(t *testing.T) {
 	reports := make([]Report, 1<<14)
 	for rank := range len(reports) - 1 {

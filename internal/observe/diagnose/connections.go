@@ -53,7 +53,8 @@ type End struct {
 // ConnectionWait is an end that has waited for MinWait or more.
 type ConnectionWait struct {
 	End
-	Peer    proto.Process
+	Peer proto.Process
+	// Trouble says why it is not connected, or why its node's bytes do not get through to the peer's.
 	Trouble string `json:",omitempty"`
 	For     time.Duration
 }
@@ -134,6 +135,9 @@ func (c *Connections) obstacleOf(w ConnectionWait) obstacle {
 		return obstacle{kind: heldByAbsent, why: fmt.Sprintf("node %q has no such connection: %s", node, cmp.Or(w.Trouble, "it has just closed"))}
 	}
 
+	if w.Trouble != "" {
+		return obstacle{kind: heldByNetwork, why: w.Trouble}
+	}
 	underWay := other.Bytes - w.Bytes
 	if w.Sends {
 		underWay = -underWay

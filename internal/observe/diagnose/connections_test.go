@@ -74,6 +74,15 @@ func TestWhatEndsAChainOfConnections(t *testing.T) {
 	}
 }
 
+func TestConnectionsThatTheLinksHoldUpFormNoCircle(t *testing.T) {
+	ranks := waitingRing(7, 6, 9, 8)
+	ranks[2].Waits[0].Trouble = "out of reach"
+	h, _ := follow(t, ranks)
+	if h.Kind != heldByNetwork || !strings.HasSuffix(h.Cause, "out of reach") {
+		t.Fatalf("%+v", h)
+	}
+}
+
 func TestANodeThatCannotBeAskedIsTheNetworksFault(t *testing.T) {
 	ranks := waitingRing(1, 1, 1)
 	ranks[0].Ends = nil

@@ -28,7 +28,9 @@ type Place struct {
 
 // Wait is an operation that is pending, or that has just timed out.
 type Wait struct {
-	Peer       int    // of a send or a receive
+	Peer       int   // of a send or a receive
+	Tag        int64 // likewise
+	Sends      bool
 	Collective uint64 // its number, or 0
 	Met        bool   // the other side has shown up
 }
@@ -41,6 +43,10 @@ type Report struct {
 	Last            *proto.OperationStatus
 	Called          uint64 // collectives
 	Waits           []Wait
+	// Matched says that some operation has met its other side. That one may be too young, or too far back, to be among Waits.
+	Matched bool
+	// Obstacles says why its node's bytes do not get through to some others of the group, by node.
+	Obstacles map[string]string `json:",omitempty"`
 	// Unanswered is for how long the client has owed its daemon an answer.
 	Unanswered time.Duration
 	// Elsewhere is where the same client has been waiting longest, other than here.
@@ -60,6 +66,11 @@ type Group struct {
 	name    string
 	reports []*Report // by rank
 	ranks   []proto.RankStatus
+
+	stuck         []int            // some of the ranks that are frozen or unreachable
+	late          map[uint64][]int // by collective: some of the ranks that have not called it
+	blocked       map[int]string   // by rank: the fault of the network that holds it up
+	firstObstacle string           // a fault between any two of the nodes, which holds every collective up
 }
 
 // New needs a survey with at least one report.
@@ -71,30 +82,43 @@ func New(s Survey) *Group {
 			g.reports[r.Rank] = &s.Reports[i]
 		}
 	}
-	var stuck []int
+	g.late, g.blocked = map[uint64][]int{}, map[int]string{}
+	g.firstObstacle = g.findObstacle()
+
 	for rank := range g.ranks {
 		g.ranks[rank] = g.describe(rank)
-		if g.isStuck(rank) && len(stuck) < MaxWaits {
-			stuck = append(stuck, rank)
+		if g.isStuck(rank) && len(g.stuck) < MaxWaits {
+			g.stuck = append(g.stuck, rank)
 		}
 	}
-	laggards := map[uint64][]int{}
 	for rank, r := range g.reports {
-		if r == nil || g.isStuck(rank) {
-			continue
-		}
-		status := &g.ranks[rank]
-		for _, w := range r.Waits {
-			status.WaitsFor = append(status.WaitsFor, g.awaited(w, laggards, stuck)...)
-		}
-		slices.Sort(status.WaitsFor)
-		status.WaitsFor = slices.Compact(status.WaitsFor)
-		status.WaitsFor = status.WaitsFor[:min(len(status.WaitsFor), MaxWaits)]
-		if len(status.WaitsFor) > 0 && r.Pending > 0 {
-			status.State = "waiting"
+		if r != nil && !g.isStuck(rank) {
+			g.addWaits(rank)
 		}
 	}
 	return g
+}
+
+// addWaits finds what a rank waits for: the network, or else other ranks.
+func (g *Group) addWaits(rank int) {
+	status, r := &g.ranks[rank], g.reports[rank]
+	var awaited []int
+	for _, w := range r.Waits {
+		obstacle := g.obstacleTo(rank, w)
+		if obstacle != "" {
+			g.blocked[rank] = obstacle
+			status.State = "blocked"
+			return
+		}
+		awaited = append(awaited, g.awaited(w)...)
+	}
+
+	slices.Sort(awaited)
+	awaited = slices.Compact(awaited)
+	status.WaitsFor = append(status.WaitsFor, awaited[:min(len(awaited), MaxWaits)]...)
+	if len(awaited) > 0 && r.Pending > 0 {
+		status.State = "waiting"
+	}
 }
 
 func (g *Group) has(rank int) bool { return rank >= 0 && rank < len(g.ranks) }
@@ -133,19 +157,24 @@ func (g *Group) describe(rank int) proto.RankStatus {
 }
 
 // awaited returns the ranks that hold an operation up. Once all have shown up, only one that is stuck does.
-func (g *Group) awaited(w Wait, laggards map[uint64][]int, stuck []int) []int {
-	if w.Collective == 0 {
-		if g.has(w.Peer) && (!w.Met || g.isStuck(w.Peer)) {
-			return []int{w.Peer}
-		}
-		return nil
+func (g *Group) awaited(w Wait) []int {
+	if w.Collective != 0 {
+		return slices.Concat(g.lateFor(w.Collective), g.stuck)
 	}
-	late, known := laggards[w.Collective]
+	if g.has(w.Peer) && (!w.Met || g.isStuck(w.Peer)) {
+		return []int{w.Peer}
+	}
+	return nil
+}
+
+// lateFor returns some of the ranks that have not called a collective.
+func (g *Group) lateFor(collective uint64) []int {
+	late, known := g.late[collective]
 	for rank := 0; !known && rank < len(g.reports) && len(late) < MaxWaits; rank++ {
-		if r := g.reports[rank]; r != nil && r.Called < w.Collective {
+		if r := g.reports[rank]; r != nil && r.Called < collective {
 			late = append(late, rank)
 		}
 	}
-	laggards[w.Collective] = late
-	return slices.Concat(late, stuck)
+	g.late[collective] = late
+	return late
 }
