@@ -28,11 +28,21 @@ func (b *bundle) whyGone(incarnation uint64) error {
 func (e *Endpoint) acceptTCP() {
 	gate.AcceptAll(e.tcp, func(socket net.Conn) {
 		tcp, err := newTCPConn(socket)
-		if err != nil {
-			return
+		if err == nil {
+			e.acceptSocket(tcp)
 		}
-		c := newTLSConn(tcp, e.serverTLS(), tls.Server)
-		e.welcome(c, socket.RemoteAddr(), func(context.Context) error { return c.handshake() })
+	})
+}
+
+// acceptSocket takes a socket on which a dialler is about to begin TLS. It does not wait.
+func (e *Endpoint) acceptSocket(tcp *tcpConn) {
+	c := newTLSConn(tcp, e.serverTLS(), tls.Server)
+	e.welcome(c, tcp.socket.RemoteAddr(), func(context.Context) (hello, error) {
+		err := c.handshake()
+		if err != nil {
+			return hello{}, err
+		}
+		return readHello(c)
 	})
 }
 
@@ -43,27 +53,28 @@ func (e *Endpoint) acceptQUIC() {
 			return
 		}
 		c := &quicConn{conn: accepted, workers: &e.workers}
-		e.welcome(c, accepted.RemoteAddr(), func(ctx context.Context) error { return c.open(accepted.AcceptStream(ctx)) })
+		e.welcome(c, accepted.RemoteAddr(), func(ctx context.Context) (hello, error) {
+			err := c.open(accepted.AcceptStream(ctx))
+			if err != nil {
+				return hello{}, err
+			}
+			return readHello(c)
+		})
 	}
 }
 
-// welcome runs the handshake of an inbound connection in the background. establish makes c usable.
-func (e *Endpoint) welcome(c conn, from net.Addr, establish func(context.Context) error) {
+// taker owns a connection once its handshake is done. It is called once, and with nil if the handshake came to nothing.
+type taker func(conn)
+
+// welcome runs the handshake of an inbound connection in the background. hear makes c usable, and returns the dialler's hello.
+func (e *Endpoint) welcome(c conn, from net.Addr, hear func(context.Context) (hello, error)) {
 	leave := e.gate.Enter(c)
 	e.workers.Go(func() {
 		ctx, cancel := awake.WithTimeout(e.ctx, handshakeTimeout)
 		defer cancel()
 		disarm := context.AfterFunc(ctx, func() { c.Close() })
-		err := establish(ctx)
-		var b *bundle
-		var reply hello
-		if err == nil {
-			b, reply, err = e.answer(c)
-		}
-		link := c
-		if err == nil && b != nil {
-			link = beginAccepted(c, reply)
-		}
+		ready, take, err := e.answer(ctx, c, hear)
+
 		evicted, late := leave(), !disarm()
 		switch {
 		case evicted:
@@ -73,24 +84,15 @@ func (e *Endpoint) welcome(c conn, from net.Addr, establish func(context.Context
 		}
 		if err != nil {
 			e.refuse(from, err)
+			ready = nil
 		}
-		if err != nil || b == nil || link == nil {
+		if ready == nil {
 			c.Close()
-			return
 		}
-		b.peer.mu.Lock()
-		defer b.peer.mu.Unlock()
-		b.attach(link, reply, nil)
+		if take != nil {
+			take(ready)
+		}
 	})
-}
-
-// beginAccepted returns nil if the dialler no longer wants the link, which is no failed handshake.
-func beginAccepted(c conn, agreed hello) conn {
-	link, err := begin(c, agreed, false)
-	if err != nil {
-		return nil
-	}
-	return link
 }
 
 // refuse counts and reports a failed handshake, unless Close is the cause.
@@ -101,36 +103,97 @@ func (e *Endpoint) refuse(from net.Addr, cause error) {
 	}
 }
 
-// answer reads a hello and replies. It returns no bundle if the link is not wanted.
-func (e *Endpoint) answer(c conn) (*bundle, hello, error) {
-	h, err := readHello(c)
+// answer hears a hello and replies. ready is nil if either end does not want the connection, which is no failed handshake.
+func (e *Endpoint) answer(ctx context.Context, c conn, hear func(context.Context) (hello, error)) (ready conn, take taker, err error) {
+	h, err := hear(ctx)
 	if err != nil && !errors.As(err, &versionError{}) {
-		return nil, hello{}, err
+		return nil, nil, err
 	}
-	b, reply := e.place(h)
-	reply.plaintext = h.plaintext && e.config.Plaintext
+	take, reply := e.assign(ctx, h)
+	if take != nil && h.purpose == forCallBack {
+		return c, take, nil // the caller's own hello is the reply
+	}
+
+	reply.plaintext = e.allowsPlaintext(h)
+	reply.translated = noticeTranslation(c, h)
 	writeErr := writeFrame(c, reply.encode())
 	if writeErr != nil {
-		return nil, reply, writeErr
+		return nil, take, writeErr
 	}
-	if b == nil {
+	if take == nil {
 		// Let the dialler close first: closing QUIC discards what has not been delivered.
 		_, _ = c.Read(make([]byte, 1))
+		return nil, nil, err
 	}
-	return b, reply, err
+
+	ready, err = begin(c, reply, false)
+	if err != nil {
+		return nil, take, nil //nolint:nilerr // the dialler has found a better path
+	}
+	return ready, take, nil
 }
 
-// place finds the bundle that a hello names, and replaces the one that it proves to be over.
-func (e *Endpoint) place(h hello) (*bundle, hello) {
+// assign decides who takes the connection that a hello opens. That is nobody if the reply refuses it.
+func (e *Endpoint) assign(ctx context.Context, h hello) (taker, hello) {
 	reply := e.introduce()
 	reply.peerNode, reply.peerBundle, reply.tag, reply.generation = h.node, h.bundle, h.tag, h.generation
-	if h.peerNode != e.config.Node || h.node == e.config.Node {
-		// A probe, which names no peer, must hear why links would be refused.
+	reply.purpose, reply.reverse, reply.relay = h.purpose, h.reverse, h.relay
+
+	// Only a side connection may be for whoever listens here. A probe, which names no peer either, must hear why links would be refused.
+	forThisNode := h.peerNode == e.config.Node || h.peerNode == "" && h.purpose == forSide
+	if !forThisNode || h.node == e.config.Node {
 		reply.verdict = refused
 		reply.reason = cmp.Or(e.whyClosed(), fmt.Sprintf("this address belongs to node %q", e.config.Node))
 		return nil, reply
 	}
 
+	reply.undialable = e.noteGreeting(h)
+	if h.purpose == forLink {
+		return e.place(h, reply)
+	}
+	take, err := e.takerFor(ctx, h)
+	if err != nil {
+		reply.verdict, reply.reason = refused, fmt.Sprintf("%.*s", maxReason, err)
+	}
+	return take, reply
+}
+
+// takerFor is for connections that are no part of a bundle.
+func (e *Endpoint) takerFor(ctx context.Context, h hello) (taker, error) {
+	closed := e.whyClosed()
+	if closed != "" {
+		return nil, errors.New(closed)
+	}
+	switch h.purpose {
+	case forSide:
+		return overTLS(func(c *tlsConn) { e.offerSide(c, h.node) }), nil
+	case forAnchor:
+		return e.admitAnchor(h)
+	case forCallBack:
+		return e.calls.answered(h)
+	case forLeg:
+		return e.admitLeg(ctx, h)
+	case forCheck:
+		return overTLS(func(c *tlsConn) { c.Close() }), nil
+	default:
+		return nil, fmt.Errorf("purpose %d is unknown", h.purpose)
+	}
+}
+
+// overTLS makes a taker for connections that are never opened over QUIC.
+func overTLS(take func(*tlsConn)) taker {
+	return func(c conn) {
+		secure, ok := c.(*tlsConn)
+		if ok {
+			take(secure)
+		} else if c != nil {
+			c.Close()
+		}
+	}
+}
+
+// place finds the bundle that a hello names, and replaces the one that it proves to be over.
+func (e *Endpoint) place(h, reply hello) (taker, hello) {
 	p := e.lockPeerInOrder(h.node)
 	defer p.ordering.Unlock()
 	reply.verdict, reply.reason = e.judge(p, h)
@@ -154,7 +217,19 @@ func (e *Endpoint) place(h hello) (*bundle, hello) {
 	if superseded != nil {
 		e.handler.Down(h.node, superseded)
 	}
-	return b, reply
+	h.plaintext = e.allowsPlaintext(h)
+	return func(c conn) {
+		if c != nil {
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			b.attach(c, h, nil)
+		}
+	}, reply
+}
+
+// allowsPlaintext never lets a relay see what it passes on.
+func (e *Endpoint) allowsPlaintext(h hello) bool {
+	return h.plaintext && e.config.Plaintext && h.relay == ""
 }
 
 // whyClosed says why this node takes no new link, or nothing if it does.

@@ -34,7 +34,7 @@ type mtuCheck struct {
 func (b *bundle) checkStalledPaths(now time.Time) {
 	e := b.endpoint
 	for _, p := range b.paths.all {
-		if !b.stalls(p, now) || p.transport != TCP || cannotConnect(p.err) {
+		if !b.stalls(p, now) || p.transport != TCP || p.kind() != Direct || cannotConnect(p.err) || misdirected(p.err) {
 			continue
 		}
 		last := b.peer.mtuChecks[p.route]

@@ -1,20 +1,16 @@
 package link
 
 import (
-	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
-	"net/netip"
 	"time"
 
 	"p2pd/internal/awake"
-	"p2pd/internal/netif"
 )
 
 const (
-	// controlStagger is the head start that each path gets over the next when a control link is needed.
-	controlStagger = 30 * time.Millisecond
+	// stagger is the head start that each path gets over the next when any one of them will do.
+	stagger = 30 * time.Millisecond
 
 	// A control link's generation is its round, then its path's preference, then the dialler's side.
 	// So both ends settle on the best path of the latest round, whoever dialled and whatever connected first.
@@ -58,7 +54,7 @@ func (b *bundle) dialControl(paths []*path) {
 			select {
 			case <-results:
 				pending--
-			case <-time.After(controlStagger):
+			case <-time.After(stagger):
 			}
 			if replaced() {
 				break
@@ -101,7 +97,8 @@ func (b *bundle) dial(p *path, tag int, generation uint64) {
 	b.peer.mu.Lock()
 	h := e.introduce()
 	h.bundle, h.peerNode, h.peerBundle, h.tag, h.generation = b.id, b.peer.name, b.theirs, tag, generation
-	h.plaintext = e.config.Plaintext && tag != controlTag && p.transport == TCP
+	h.reverse, h.relay = p.reverse, p.relay
+	h.plaintext = e.config.Plaintext && tag != controlTag && p.transport == TCP && p.kind() != Relayed
 	b.peer.mu.Unlock()
 
 	var c conn
@@ -111,7 +108,7 @@ func (b *bundle) dial(p *path, tag int, generation uint64) {
 		c, reply, err = e.greet(b.ctx, p.route, h)
 	}
 	if err == nil && reply.verdict == welcome {
-		h.plaintext = h.plaintext && reply.plaintext
+		h.plaintext, h.translated = h.plaintext && reply.plaintext, reply.translated
 		c, err = begin(c, h, true)
 	}
 
@@ -125,15 +122,19 @@ func (b *bundle) dial(p *path, tag int, generation uint64) {
 			c.Close()
 		}
 		p.failed(awake.Now(), err)
+		b.noteDirectPaths()
 		return
 	}
 	p.worked(c.describe())
+	b.peer.reached(p.route)
 	b.attach(c, h, p)
 }
 
 // accepted takes the answer to one of this bundle's hellos. It needs the peer's lock.
 func (b *bundle) accepted(reply hello) error {
 	switch {
+	case reply.node != b.peer.name:
+		return wrongNodeError{reply.node}
 	case reply.verdict == unknown:
 		b.doomed = b.whyGone(reply.incarnation)
 		if reply.reason != "" {
@@ -142,65 +143,10 @@ func (b *bundle) accepted(reply hello) error {
 		b.poke()
 		return b.doomed
 	case reply.verdict != welcome:
-		return errors.New(reply.reason)
+		return refusalError(reply.reason)
 	case b.theirs != 0 && b.theirs != reply.bundle:
 		return b.whyGone(reply.incarnation) // the next hello names b.theirs, and settles which of the two is current
 	}
 	b.theirs, b.theirIncarnation = reply.bundle, reply.incarnation
 	return nil
-}
-
-// Identify asks which node of this cluster listens at an address. It opens no bundle.
-func (e *Endpoint) Identify(ctx context.Context, at netip.AddrPort) (node string, incarnation uint64, err error) {
-	h := e.introduce()           // it names no peer, so it is refused, in a hello that says by whom
-	local, _ := netif.Source(at) // with no route, dialling says so
-	c, reply, err := e.greet(ctx, route{transport: e.config.Transports[0], local: local, remote: at}, h)
-	if err != nil {
-		return "", 0, err
-	}
-	return reply.node, reply.incarnation, c.Close()
-}
-
-// greet connects and exchanges hellos.
-func (e *Endpoint) greet(ctx context.Context, r route, h hello) (conn, hello, error) {
-	ctx, cancel := awake.WithTimeout(ctx, handshakeTimeout)
-	defer cancel()
-	c, err := e.connect(ctx, r)
-	if err != nil {
-		return nil, hello{}, explainTLS(err)
-	}
-	disarm := context.AfterFunc(ctx, func() { c.Close() })
-	if secure, ok := c.(*tlsConn); ok {
-		err = secure.handshake()
-	}
-	if err == nil {
-		err = writeFrame(c, h.encode())
-	}
-	var reply hello
-	if err == nil {
-		reply, err = readHello(c)
-	}
-	if !disarm() {
-		err = errNoAnswer
-	}
-	if err != nil {
-		c.Close()
-	}
-	return c, reply, explainTLS(err)
-}
-
-func (e *Endpoint) connect(ctx context.Context, r route) (conn, error) {
-	config := e.identity.Load().tlsConfig()
-	if r.transport == QUIC {
-		c, err := dialQUIC(ctx, r, config, &e.workers)
-		if err != nil {
-			return nil, fmt.Errorf("QUIC to %v: %w", r.remote, err)
-		}
-		return c, nil
-	}
-	tcp, err := dialTCP(ctx, r)
-	if err != nil {
-		return nil, err
-	}
-	return newTLSConn(tcp, config, tls.Client), nil
 }

@@ -70,6 +70,9 @@ type Endpoint struct {
 	peers      sync.Map // name to *peer
 	advertised atomic.Pointer[[]netip.AddrPort]
 	lastBundle atomic.Uint64
+	sides      chan side
+	anchors    anchors
+	calls      calls
 
 	// These count over all bundles. Two peers may pass a limit at the same moment, which does no harm.
 	incoming    atomic.Int64 // data links
@@ -98,7 +101,7 @@ func Listen(config Config) (*Endpoint, error) {
 	config.Transports = slices.Compact(slices.Sorted(slices.Values(config.Transports)))
 	slices.Reverse(config.Transports)
 
-	e := &Endpoint{config: config, warnings: quiet.New(config.Log)}
+	e := &Endpoint{config: config, warnings: quiet.New(config.Log), sides: make(chan side)}
 	e.lastBundle.Store(config.Incarnation)
 	e.gate.Limit = maxHandshakes
 	err = e.SetKeys(config.Keys)

@@ -12,6 +12,8 @@ import (
 var exampleHello = hello{
 	minVersion: 2, maxVersion: 2, node: "a", incarnation: 2, bundle: 3, peerNode: "b", peerBundle: 4, tag: 5, generation: 6, plaintext: true,
 	addresses: []netip.AddrPort{netip.MustParseAddrPort("192.0.2.1:7460"), netip.MustParseAddrPort("[2001:db8::1]:1")}, verdict: refused, reason: "why", release: "1.2.3",
+	purpose: forLeg, token: 7, target: "c", reverse: true, relay: "d",
+	ends: []netip.AddrPort{netip.MustParseAddrPort("10.0.0.2:3"), netip.MustParseAddrPort("192.0.2.4:5")}, translated: true, undialable: true,
 }
 
 func TestAHelloIsReadWholeOrNotAtAll(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"time"
 
 	"p2pd/internal/stripe"
 	"p2pd/internal/version"
@@ -39,7 +40,19 @@ const (
 	unknown         // the bundle that the dialler named is gone, perhaps for the reason given
 )
 
-// hello is the first message each way on a link. It alone decides where the link belongs.
+// purpose is what a connection is opened for.
+type purpose uint8
+
+const (
+	forLink     purpose = iota // a link of a bundle
+	forSide                    // see side.go
+	forAnchor                  // see anchor.go
+	forCallBack                // see callback.go
+	forLeg                     // one half of a relayed connection
+	forCheck                   // only to learn that it can be opened
+)
+
+// hello is the first message each way on a connection. It alone decides where the connection belongs.
 type hello struct {
 	minVersion, maxVersion int
 
@@ -58,13 +71,31 @@ type hello struct {
 	reason  string
 
 	release string // for `p2pd doctor`
+
+	purpose purpose
+	token   uint64 // of the call that a call back answers
+	target  string // the node at the far end of a leg
+
+	// These say how the connection came about. An answer repeats them.
+	reverse bool
+	relay   string
+
+	// ends are the socket's local and remote address, as the dialler sees them.
+	// The answer says whether a NAT, a tunnel or a relay has translated them.
+	ends       []netip.AddrPort
+	translated bool
+
+	// undialable says, in an answer, that the speaker has tried in vain to dial the listener.
+	undialable bool
 }
 
 func (h hello) encode() []byte {
 	body := wire.Writer(nil).Int(h.minVersion).Int(h.maxVersion).
 		Text(h.node).U64(h.incarnation).U64(h.bundle).Text(h.peerNode).U64(h.peerBundle).
 		Int(h.tag).U64(h.generation).Bool(h.plaintext).Addresses(h.addresses).
-		U8(uint8(h.verdict)).Text(h.reason).Text(h.release)
+		U8(uint8(h.verdict)).Text(h.reason).Text(h.release).
+		U8(uint8(h.purpose)).U64(h.token).Text(h.target).Bool(h.reverse).Text(h.relay).
+		Addresses(h.ends).Bool(h.translated).Bool(h.undialable)
 	return wire.Writer(nil).Bytes(body)
 }
 
@@ -101,6 +132,8 @@ func readHello(from io.Reader) (hello, error) {
 	h.node, h.incarnation, h.bundle, h.peerNode, h.peerBundle = r.Text(), r.U64(), r.U64(), r.Text(), r.U64()
 	h.tag, h.generation, h.plaintext, h.addresses = r.Int(), r.U64(), r.Bool(), r.Addresses()
 	h.verdict, h.reason, h.release = verdict(r.U8()), r.Text(), r.Text()
+	h.purpose, h.token, h.target, h.reverse, h.relay = purpose(r.U8()), r.U64(), r.Text(), r.Bool(), r.Text()
+	h.ends, h.translated, h.undialable = r.Addresses(), r.Bool(), r.Bool()
 	if r.Err() == nil && (h.node == "" || h.tag < 0) {
 		return hello{}, errors.New("hello has no node or no tag")
 	}
@@ -117,23 +150,36 @@ func (e *Endpoint) introduce() hello {
 	return h
 }
 
-// begin turns a conn whose hellos have agreed into the one that the link uses.
+// begin turns a conn whose hellos have agreed into the one that is used. The dialler then sends a first word, which
+// says that it wants the connection, and gives the round trip in microseconds if the kernel's figure is too short.
 //
-// A data link may leave TLS here, and crypto/tls must not have read past the other end's hello. The dialler is silent
-// until it has the answer. The acceptor is silent from then until the dialler's first byte, which is sent for that purpose.
+// A data link or a leg may leave TLS here, and crypto/tls must not have read past the other end's hello. So the dialler
+// is silent until it has the answer, and the acceptor from then until the first word.
 func begin(c conn, agreed hello, dialled bool) (conn, error) {
-	if agreed.tag == controlTag {
+	isControl := agreed.purpose == forLink && agreed.tag == controlTag
+	if isControl && !agreed.translated {
 		return c, nil
 	}
-	c, err := leaveTLS(c, agreed.plaintext, dialled)
+
+	socket := socketOf(c)
+	var err error
+	if agreed.purpose == forLeg || agreed.purpose == forLink && !isControl {
+		c, err = leaveTLS(c, agreed.plaintext || agreed.purpose == forLeg, dialled)
+	}
 	if err != nil {
 		return c, err
 	}
 
-	first := []byte{0}
+	word := make([]byte, 4)
 	if dialled {
-		return c, writeFrame(c, first)
+		if socket != nil {
+			binary.LittleEndian.PutUint32(word, uint32(socket.endToEnd.Microseconds()))
+		}
+		return c, writeFrame(c, word)
 	}
-	_, err = io.ReadFull(c, first)
+	_, err = io.ReadFull(c, word)
+	if socket != nil {
+		socket.endToEnd = time.Duration(binary.LittleEndian.Uint32(word)) * time.Microsecond
+	}
 	return c, err
 }

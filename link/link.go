@@ -29,6 +29,8 @@ type link struct {
 	generation uint64
 	plaintext  bool
 	transport  Transport
+	kind       Kind
+	relay      string
 	rtt        time.Duration
 	path       *path           // nil if the peer dialled
 	lane       *stripe.Lane    // for Outgoing
@@ -90,6 +92,7 @@ func (b *bundle) attach(c conn, h hello, p *path) {
 	l := &link{
 		bundle: b, conn: c, role: b.roleOf(h.tag), tag: h.tag, generation: h.generation, plaintext: h.plaintext,
 		transport: info.transport, rtt: info.minRTT, path: p, heard: now, wake: make(chan struct{}, 1),
+		kind: kindOf(h.reverse, h.relay), relay: h.relay,
 	}
 	if p != nil {
 		l.rtt = p.rtt

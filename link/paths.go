@@ -96,9 +96,10 @@ func (ps *paths) forControl(doubted func(*path) bool) []*path {
 	return slices.SortedStableFunc(slices.Values(ps.all), func(a, b *path) int { return cmp.Compare(rank(a), rank(b)) })
 }
 
+// working counts the paths that carry data.
 func (ps *paths) working() (count int) {
 	for _, p := range ps.all {
-		if p.works() {
+		if p.works() && ps.eligible(p) {
 			count++
 		}
 	}
@@ -107,7 +108,8 @@ func (ps *paths) working() (count int) {
 
 // eligible reports whether p should carry data if it works.
 func (ps *paths) eligible(p *path) bool {
-	return !p.public || !slices.ContainsFunc(ps.all, func(other *path) bool { return !other.public && other.works() })
+	better := func(other *path) bool { return other.tier() < p.tier() && other.works() }
+	return p.tier() == privateTier || !slices.ContainsFunc(ps.all, better)
 }
 
 // allot spreads links over the paths that work, evenly over the interfaces at both ends and then over the transports.

@@ -19,10 +19,12 @@ type peer struct {
 	// mu guards what follows, the bundle and its links. It is never held across I/O or a call of the handler.
 	mu          sync.Mutex
 	addresses   []netip.AddrPort
+	joinedAt    netip.AddrPort // where DialAddress last found it
 	bundle      *bundle
 	mtuChecks   map[route]mtuCheck
 	lastFailure failure
 	forgotten   bool // it has left Endpoint.peers
+	reachability
 }
 
 // failure is why a bundle failed, which its other end is told when it asks for it.
@@ -123,6 +125,12 @@ func (p *peer) setAddresses(addresses []netip.AddrPort) {
 		return
 	}
 	p.addresses = slices.Clone(addresses)
+	p.everDialled, p.outbound = false, nil
+	p.resurvey()
+}
+
+// resurvey makes the bundle look for routes at once. It needs the peer's lock.
+func (p *peer) resurvey() {
 	if p.bundle != nil {
 		p.bundle.paths.surveyed = time.Time{}
 		p.bundle.poke()

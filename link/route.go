@@ -1,6 +1,7 @@
 package link
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -9,13 +10,17 @@ import (
 	"p2pd/internal/netif"
 )
 
-// maxPaths is above what eight NICs with both address families need.
-const maxPaths = 64
+const (
+	// maxDirect is above what eight NICs with both address families need.
+	maxDirect = 64
+	// maxPaths leaves room for the other kinds.
+	maxPaths = maxDirect + 32
+)
 
 // sharedSpace is RFC 6598, which overlay networks and some clouds use as private.
 var sharedSpace = netip.MustParsePrefix("100.64.0.0/10")
 
-// route is one way that might reach a peer.
+// route is one way that might reach a peer. Only a direct one has an interface and addresses.
 type route struct {
 	transport Transport
 	nic       string
@@ -23,8 +28,99 @@ type route struct {
 	remote    netip.AddrPort
 	forced    bool // the kernel would choose another interface
 	neighbor  bool // the peer is in the subnet of one of this node's interfaces
-	public    bool // used only while no private route works
+	public    bool // the address is neither private nor in such a subnet
+	tunnel    bool // this node joined by the address, and the peer does not advertise it
+
+	peer    string // set unless the route is direct
+	reverse bool   // the peer is asked to dial this node
+	relay   string // the member that passes the bytes on
 }
+
+func kindOf(reverse bool, relay string) Kind {
+	switch {
+	case relay != "":
+		return Relayed
+	case reverse:
+		return Reverse
+	}
+	return Direct
+}
+
+func (r route) kind() Kind { return kindOf(r.reverse, r.relay) }
+
+// tier ranks routes. One carries data only while none of a lower tier works.
+type tier int
+
+const (
+	privateTier tier = iota
+	publicTier
+	tunnelTier
+	reverseTier
+	relayedTier
+)
+
+func (r route) tier() tier {
+	switch {
+	case r.relay != "":
+		return relayedTier
+	case r.reverse:
+		return reverseTier
+	case r.tunnel:
+		return tunnelTier
+	case r.public:
+		return publicTier
+	}
+	return privateTier
+}
+
+// describe completes "the path".
+func (r route) describe() string {
+	switch r.kind() {
+	case Relayed:
+		return fmt.Sprintf("through node %q", r.relay)
+	case Reverse:
+		return "dialled in reverse"
+	default:
+		return fmt.Sprintf("from %s to %v", r.nic, r.remote)
+	}
+}
+
+// directRoutes lists those to a peer's own addresses, and then those to where this node has joined it. It takes the peer's lock.
+func (e *Endpoint) directRoutes(p *peer, transports []Transport) ([]route, error) {
+	p.mu.Lock()
+	advertised, joinedAt := p.addresses, p.joinedAt
+	p.mu.Unlock()
+
+	addresses, err := e.interfaces.List()
+	if err != nil {
+		return nil, err
+	}
+	s := survey{addresses, e.config.Interfaces, netip.AddrPortFrom(e.config.Bind, e.Port()), transports, netif.Source}
+	routes := s.routes(advertised)
+	if joinedAt.IsValid() && !slices.Contains(advertised, joinedAt) {
+		r := routeTo(joinedAt, TCP)
+		r.nic, r.tunnel = netif.Owner(addresses, r.local), true
+		routes = append(routes, r)
+	}
+	return routes, nil
+}
+
+// routeTo returns the route that the kernel would choose. If it has none, dialling says so.
+func routeTo(remote netip.AddrPort, transport Transport) route {
+	local, _ := netif.Source(remote)
+	return route{transport: transport, local: local, remote: remote}
+}
+
+// indirectRoutes lists the ways to a peer that this node may be unable to dial. It needs the peer's lock.
+func (e *Endpoint) indirectRoutes(p *peer) []route {
+	var routes []route
+	if p.hidden() {
+		routes = append(routes, p.reverseRoute())
+	}
+	return append(routes, e.relayRoutes(p)...)
+}
+
+func (p *peer) reverseRoute() route { return route{transport: TCP, peer: p.name, reverse: true} }
 
 // bind ties a socket to the route's interface, since a source address alone does not choose it.
 func (r route) bind(fd uintptr) {
@@ -55,7 +151,7 @@ func (s survey) routes(remotes []netip.AddrPort) []route {
 		}
 	}
 	slices.SortStableFunc(routes, func(a, b route) int { return a.cost() - b.cost() })
-	return routes[:min(len(routes), maxPaths)]
+	return routes[:min(len(routes), maxDirect)]
 }
 
 func (r route) cost() int {

@@ -19,6 +19,10 @@ type Info struct {
 	Tag       int
 	Role      Role
 	Transport Transport
+	// Kind says how the link was opened, and Relay names the member that passes a relayed one on.
+	Kind  Kind
+	Relay string
+	// Interface and Remote are those of the first hop.
 	Interface string
 	Remote    netip.AddrPort
 	Encrypted bool
@@ -46,7 +50,7 @@ func (e *Endpoint) Links() []Info {
 	e.eachBundle(func(b *bundle) {
 		for _, l := range b.links {
 			info := Info{
-				Peer: b.peer.name, Tag: l.tag, Role: l.role, Encrypted: !l.plaintext,
+				Peer: b.peer.name, Tag: l.tag, Role: l.role, Encrypted: !l.plaintext, Kind: l.kind, Relay: l.relay,
 				SentBytes: l.sent.bytes, SentChunks: l.sent.chunks, ReceivedBytes: l.received.bytes, ReceivedChunks: l.received.chunks, SavedBytes: l.saved,
 			}
 			if l.path != nil {
@@ -89,7 +93,7 @@ func (e *Endpoint) Problems() []string {
 		for _, p := range b.paths.all {
 			problem := cmp.Or(b.peer.blackHole(p.route), b.paths.problem(p))
 			if problem != "" && b.sending {
-				problems = append(problems, fmt.Sprintf("the path to node %q from %s to %v %s", b.peer.name, p.nic, p.remote, problem))
+				problems = append(problems, fmt.Sprintf("the path to node %q %s %s", b.peer.name, p.describe(), problem))
 			}
 		}
 	})

@@ -3,6 +3,7 @@ package link
 import (
 	"context"
 	"errors"
+	"math"
 	"net"
 	"net/netip"
 	"os"
@@ -33,6 +34,9 @@ type tcpConn struct {
 	held   []byte       // written, but not yet sent
 	buffer *fdio.Buffer // where held began, or nil
 	corked bool         // the kernel holds back a last partial packet, until Flush
+
+	// endToEnd is the round trip to the peer if the socket leads only as far as a tunnel or a relay, and otherwise 0.
+	endToEnd time.Duration
 }
 
 func newTCPConn(c net.Conn) (*tcpConn, error) {
@@ -209,5 +213,10 @@ func (c *tcpConn) describe() connInfo {
 			}
 		}
 	})
+	if c.endToEnd > 0 {
+		// The kernel knows only of the first hop.
+		info.rtt, info.minRTT = max(info.rtt, c.endToEnd), c.endToEnd
+		info.deliveryRate, info.unanswered = 0, math.MaxInt64
+	}
 	return info
 }

@@ -5,11 +5,9 @@ package link
 
 import (
 	"cmp"
-	"net/netip"
 	"time"
 
 	"p2pd/internal/awake"
-	"p2pd/internal/netif"
 )
 
 const (
@@ -63,7 +61,7 @@ func (b *bundle) lookAround() {
 	b.peer.mu.Lock()
 	now := awake.Now()
 	b.tickDue = time.Time{}
-	surveyDue, remotes := b.surveyDue(now), b.peer.addresses
+	surveyDue := b.surveyDue(now)
 	if surveyDue {
 		b.paths.surveyed = now
 	}
@@ -71,7 +69,7 @@ func (b *bundle) lookAround() {
 	b.peer.mu.Unlock()
 
 	if surveyDue {
-		b.survey(remotes)
+		b.survey()
 	}
 	if moving {
 		b.endpoint.measureHeadroom()
@@ -89,21 +87,21 @@ func (b *bundle) surveyDue(now time.Time) bool {
 }
 
 // survey refreshes the routes. It takes the lock only once it has them.
-func (b *bundle) survey(remotes []netip.AddrPort) {
+func (b *bundle) survey() {
 	e := b.endpoint
-	addresses, err := e.interfaces.List()
+	routes, err := e.directRoutes(b.peer, e.config.Transports)
 	if err != nil {
 		e.warnings.Warn("cannot look for paths", "peer", b.peer.name, "cause", err)
 		return
 	}
-	routes := survey{addresses, e.config.Interfaces, netip.AddrPortFrom(e.config.Bind, e.Port()), e.config.Transports, netif.Source}.routes(remotes)
 	if e.config.admit() != nil {
 		return // routes may be missing only because no socket could be had to ask for them
 	}
 
 	b.peer.mu.Lock()
 	defer b.peer.mu.Unlock()
-	b.paths.update(routes)
+	b.paths.update(append(routes, e.indirectRoutes(b.peer)...))
+	b.noteDirectPaths()
 }
 
 // tick returns why the bundle has failed, if it has.
@@ -114,7 +112,7 @@ func (b *bundle) tick() error {
 		return nil
 	}
 	now := awake.Now()
-	err := cmp.Or(b.doomed, b.expired(now))
+	err := cmp.Or(b.doomed, b.hopeless(now), b.expired(now))
 	if err != nil {
 		return err
 	}

@@ -1,0 +1,342 @@
+package link
+
+// Who can dial whom: what an endpoint has learned of that, and how it says so.
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"p2pd/internal/descriptors"
+)
+
+// noPathDelay is the least that a new bundle looks for a path, since members that could relay may still be joining.
+const noPathDelay = 2 * time.Second
+
+// Kind is how a path comes about.
+type Kind string
+
+// The kinds of path, best first.
+const (
+	Direct  Kind = "direct"  // this node dials the peer
+	Reverse Kind = "reverse" // the peer dials this node, when asked to
+	Relayed Kind = "relayed" // a third member passes the bytes on
+)
+
+// DialError says why one node cannot dial another.
+type DialError struct {
+	From, To string
+	// Address is the one of To's that came nearest to working. It is invalid if none is known.
+	Address netip.AddrPort
+	Cause   string
+}
+
+func (e *DialError) Error() string {
+	if !e.Address.IsValid() {
+		return fmt.Sprintf("node %q cannot dial node %q (%s)", e.From, e.To, e.Cause)
+	}
+	return fmt.Sprintf("node %q cannot dial node %q at %v (%s)", e.From, e.To, e.Address, e.Cause)
+}
+
+// NoPathError means that a peer is running, but that neither node can dial the other and no member relays between them.
+type NoPathError struct {
+	// Outbound is this node's failure, and Inbound the peer's.
+	Outbound, Inbound *DialError
+	// Relay is why a member that was asked did not relay. It may be nil.
+	Relay error
+}
+
+func (e *NoPathError) Error() string {
+	relays := "no member relays between them"
+	if e.Relay != nil {
+		relays = fmt.Sprintf("%s (%v)", relays, e.Relay)
+	}
+	return fmt.Sprintf("there is no path: %v, %v, and %s. Forward a TCP port to the link port of either, and name it with --advertise", e.Outbound, e.Inbound, relays)
+}
+
+// Reach is what is known of the ways to a peer.
+type Reach struct {
+	// Kind is the best that works. It is empty if none does, or none has been tried.
+	Kind Kind
+	// Relays are the members through which it is relayed.
+	Relays []string
+	// Outbound is why this node cannot dial the peer, and Inbound why the peer cannot dial this node.
+	// Each is nil unless the last try failed.
+	Outbound, Inbound *DialError
+	// Anchors are the members to which the peer holds an anchor.
+	Anchors []string
+}
+
+// reachability is a peer's part of this. The peer's lock guards it.
+type reachability struct {
+	outbound, inbound   *DialError
+	dialled, hasDialled bool // this node's last try worked; the peer's did
+	everDialled         bool // at its present addresses
+	lastRoute           route
+
+	anchors      []string // the members that it says it holds anchors to
+	anchoredHere bool
+	goBetween    string // the member that last passed a call on to it
+}
+
+// hidden reports whether there is reason to look for other paths than direct ones.
+// A peer that has been dialled and is now out of reach gives none: its host or its daemon is down.
+func (r *reachability) hidden() bool {
+	return r.anchoredHere || len(r.anchors) > 0 || r.outbound != nil && !r.everDialled
+}
+
+// reached notes that the peer has answered on a route.
+func (p *peer) reached(r route) {
+	p.lastRoute = r
+	if r.kind() == Direct {
+		p.dialled, p.everDialled, p.outbound = true, true, nil
+	}
+}
+
+// noteGreeting learns from a peer's hello, and reports whether that peer should think of holding an anchor here.
+func (e *Endpoint) noteGreeting(h hello) (undialable bool) {
+	p := e.lockPeer(h.node)
+	defer p.mu.Unlock()
+	if len(p.addresses) == 0 {
+		p.setAddresses(h.addresses)
+	}
+	if kindOf(h.reverse, h.relay) != Direct {
+		return false
+	}
+	p.hasDialled, p.inbound = true, nil
+	return p.outbound != nil && p.outbound.Cause != causeRefused
+}
+
+// noteDirectPaths draws the conclusion once every direct path has failed. It needs the peer's lock.
+func (b *bundle) noteDirectPaths() {
+	var failed []greeting
+	for _, p := range b.paths.all {
+		if p.kind() == Direct && p.err == nil {
+			return
+		}
+		failed = append(failed, greeting{route: p.route, err: p.err})
+	}
+	if !b.ended {
+		b.endpoint.noteDirectFailures(b.peer, failed)
+	}
+}
+
+// noteDirectFailures takes a try of every direct route, perhaps among others. It needs the peer's lock.
+func (e *Endpoint) noteDirectFailures(p *peer, failed []greeting) {
+	failure := e.dialError(p, failed)
+	if failure == nil || len(p.addresses) == 0 {
+		return
+	}
+	wasHidden := p.hidden()
+	p.dialled, p.outbound = false, failure
+	if p.hidden() != wasHidden {
+		p.resurvey()
+	}
+}
+
+// The causes that need no words from the kernel.
+const (
+	causeNoAddress = "none of its addresses leads to it from there"
+	causeTimeout   = "no answer"
+	causeRefused   = "connection refused"
+)
+
+// dialError sums up the direct routes among those that failed. It is nil if one of them may have got as far as the peer.
+func (e *Endpoint) dialError(p *peer, failed []greeting) *DialError {
+	failure := &DialError{From: e.config.Node, To: p.name, Cause: causeNoAddress}
+	if len(p.addresses) > 0 {
+		failure.Address = p.addresses[0]
+	}
+
+	best := -1
+	for _, g := range failed {
+		if g.route.kind() != Direct {
+			continue
+		}
+		if gotThrough(g.err) {
+			return nil
+		}
+		// An address that is also this host's, or another member's, is no cause. One that the operator chose is the likeliest.
+		ownAddress := g.route.local == g.route.remote.Addr() && !g.route.local.IsLoopback() && len(p.anchors) > 0
+		if misdirected(g.err) || ownAddress {
+			continue
+		}
+		weight := 2 * int(g.route.tier())
+		if g.route.transport == TCP {
+			weight++
+		}
+		if weight > best {
+			best, failure.Address, failure.Cause = weight, g.route.remote, briefly(g.err)
+		}
+	}
+	return failure
+}
+
+// gotThrough reports whether a failure is that of a daemon or of a link, and says nothing of who can dial whom.
+func gotThrough(err error) bool {
+	return errors.Is(err, errNoAnswer) || errors.Is(err, errSilent) || errors.Is(err, ErrRestarted) || errors.Is(err, errBundleGone) ||
+		errors.As(err, new(refusalError)) || errors.As(err, &versionError{}) || descriptors.Reported(err.Error())
+}
+
+// briefly leaves out the addresses that package net puts in its errors.
+func briefly(err error) string {
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return causeTimeout
+	}
+	if call, ok := errors.AsType[*os.SyscallError](err); ok {
+		return call.Err.Error()
+	}
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		return op.Err.Error()
+	}
+	return err.Error()
+}
+
+// explainFailures picks the error for a connection that no route gave.
+func (e *Endpoint) explainFailures(p *peer, failed []greeting) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, g := range failed {
+		if gotThrough(g.err) {
+			return g.err
+		}
+	}
+	noPath := p.noPath(failed)
+	if noPath != nil {
+		return noPath
+	}
+	return e.dialError(p, failed)
+}
+
+// noPath takes a failure of every route, and returns nil unless the peer has just said itself that it cannot call back.
+func (p *peer) noPath(failed []greeting) *NoPathError {
+	noPath := &NoPathError{Outbound: p.outbound}
+	for _, g := range failed {
+		switch {
+		case gotThrough(g.err):
+			return nil
+		case g.route.kind() == Reverse:
+			noPath.Inbound, _ = errors.AsType[*DialError](g.err)
+		case g.route.kind() == Relayed:
+			noPath.Relay = g.err
+		}
+	}
+	if noPath.Outbound == nil || noPath.Inbound == nil {
+		return nil
+	}
+	return noPath
+}
+
+// noPath returns nil while any path works or has yet to be tried. It needs the peer's lock.
+func (b *bundle) noPath() *NoPathError {
+	var failed []greeting
+	for _, p := range b.paths.all {
+		if p.err == nil {
+			return nil
+		}
+		failed = append(failed, greeting{route: p.route, err: p.err})
+	}
+	if !b.relaysTried() {
+		return nil
+	}
+	return b.peer.noPath(failed)
+}
+
+// hopeless says why a bundle that has never had a link should not wait out its grace. It needs the peer's lock.
+func (b *bundle) hopeless(now time.Time) error {
+	since, waiting := b.control.Waiting()
+	if b.theirs != 0 || !waiting || now.Sub(since) < noPathDelay {
+		return nil
+	}
+	noPath := b.noPath()
+	if noPath == nil {
+		return nil
+	}
+	return noPath
+}
+
+// Reach says how the peer is reached, from what has been tried so far.
+func (e *Endpoint) Reach(peer string) Reach {
+	p := e.findPeer(peer)
+	if p == nil {
+		return Reach{}
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+
+	reach := Reach{Outbound: p.outbound, Inbound: p.inbound, Anchors: slices.Clone(p.anchors)}
+	relays := p.relaysInUse()
+	switch {
+	case len(relays) > 0:
+		reach.Kind, reach.Relays = Relayed, relays
+	case p.dialled:
+		reach.Kind = Direct
+	case p.hasDialled && p.hidden():
+		reach.Kind = Reverse
+	case p.hasDialled && p.outbound == nil:
+		reach.Kind = Direct
+	case p.lastRoute.kind() == Relayed && slices.Contains(e.relayRoutes(p), p.lastRoute):
+		reach.Kind, reach.Relays = Relayed, []string{p.lastRoute.relay}
+	}
+	return reach
+}
+
+// relaysInUse returns none if any link does without one. It needs the peer's lock.
+func (p *peer) relaysInUse() (relays []string) {
+	if p.bundle == nil {
+		return nil
+	}
+	for _, l := range p.bundle.links {
+		if l.kind != Relayed {
+			return nil
+		}
+		relays = append(relays, l.relay)
+	}
+	slices.Sort(relays)
+	return slices.Compact(relays)
+}
+
+// Explore is Reach after a fresh try in each direction, which may take some seconds. It opens no bundle.
+func (e *Endpoint) Explore(ctx context.Context, peer string) Reach {
+	if e.findPeer(peer) == nil {
+		return Reach{}
+	}
+	ctx, cancel := e.untilClose(ctx)
+	defer cancel()
+
+	var both sync.WaitGroup
+	var outbound, inbound error
+	both.Go(func() { outbound = e.check(ctx, peer, tunnelTier) })
+	both.Go(func() { inbound = e.checkCallBack(ctx, peer) })
+	both.Wait()
+	if outbound != nil && inbound != nil {
+		_ = e.check(ctx, peer, relayedTier) // Reach tells what came of it
+	}
+	return e.Reach(peer)
+}
+
+// check opens a connection only to see whether it can.
+func (e *Endpoint) check(ctx context.Context, node string, worst tier) error {
+	c, err := e.open(ctx, node, e.introduceFor(forCheck), worst)
+	if err != nil {
+		return err
+	}
+	return c.Close()
+}
+
+func (e *Endpoint) checkCallBack(ctx context.Context, node string) error {
+	c, err := e.awaitCallBack(ctx, node)
+	if err != nil {
+		return err
+	}
+	h := e.introduceFor(forCheck)
+	h.peerNode, h.reverse = node, true
+	return cmp.Or(writeFrame(c, h.encode()), c.Close())
+}
