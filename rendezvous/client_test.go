@@ -25,6 +25,7 @@ type client struct {
 	gone     map[int]Departure
 	left     bool
 	refusal  string
+	noPath   bool
 }
 
 func (c *client) String() string { return fmt.Sprintf("rank %d on %s", c.claim.Rank, c.host.name) }
@@ -120,6 +121,11 @@ func (c *client) Formed(attempt uint64) {
 func (c *client) Refused(reason string) {
 	c.world.seen["refused"]++
 	c.refusal, c.left = reason, true
+}
+
+func (c *client) CutOff(reason string) {
+	c.noPath = true
+	c.Refused(reason)
 }
 
 func (c *client) Gone(d Departure) {

@@ -33,6 +33,7 @@
 //	homes.go       a node tells a few others, chosen by the group's name, of its claims
 //	registry.go    those introduce the claimants to the node of rank 0, and to their rivals
 //	forming.go     that node proposes a roster, and starts the group when all have accepted
+//	nopath.go      or it cannot form, because two of its nodes have no path between them
 //	departures.go  ranks leave, nodes are lost, and the news spreads
 //	drain.go       a daemon says that it will restart
 //	resume.go      the next daemon, after a drain or a crash alike, rebuilds the group from its clients

@@ -309,7 +309,7 @@ func (g *group) unplace() {
 		r.group, r.path = nil, DataPath{}
 		r.holder.Unplaced()
 		switch {
-		case r.refusal != "":
+		case r.refusal.reason != "":
 			r.refuse(r.refusal)
 		case g.groups.draining.Load():
 			r.claimant.remove(r)

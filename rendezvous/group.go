@@ -162,7 +162,7 @@ func (g *group) down(p *peer, cause error, restarted bool) {
 	case p.state == peerAway:
 		g.loseDaemon(p)
 		g.sendSync(p) // which also opens a link, from which a node with no seeds learns of this one
-	case restarted || !p.neighbour:
+	case restarted || !p.neighbour && !isNoPath(cause):
 		// Links that nobody watched may have failed long before the group formed. A sync finds out.
 		g.lose(p, g.groups.config.Grace)
 		g.sendSync(p)

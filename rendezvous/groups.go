@@ -128,6 +128,9 @@ func (gs *Groups) Down(now time.Time, node string, cause error, restarted bool) 
 		}
 	}
 	for _, c := range inOrder(gs.claimants) {
+		if isNoPath(cause) {
+			c.reportNoPath(node, cause)
+		}
 		c.down(node)
 	}
 	if gs.watchers[node] > 0 {
@@ -149,7 +152,9 @@ func (gs *Groups) Message(now time.Time, from string, encoded []byte) error {
 		gs.registryFor(m.name).heardClaims(from, m)
 	case kindWithdraw, kindDecline:
 		gs.heardWithdrawal(from, m)
-	case kindListed, kindIntroduce, kindRefuse, kindAccept:
+	case kindNoPath:
+		gs.registries[m.name].heardNoPath(m)
+	case kindListed, kindIntroduce, kindRefuse, kindCutOff, kindAccept:
 		c := gs.claimants[m.name]
 		if c != nil {
 			c.hear(from, m)

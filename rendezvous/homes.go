@@ -285,8 +285,10 @@ func (c *claimant) hear(from string, m message) {
 	case kindRefuse:
 		r := c.rankOf(m.claims[0])
 		if r != nil && !r.claim.formed {
-			r.refuse(m.reason)
+			r.refuse(refusal{reason: m.reason})
 		}
+	case kindCutOff:
+		c.heardCutOff(m)
 	case kindAccept:
 		c.heardAccept(from, m.id)
 	}

@@ -36,6 +36,9 @@ const (
 	kindSync
 	kindThaw
 	kindAbsent
+
+	kindNoPath // nopath.go
+	kindCutOff
 )
 
 // message is what passes between Groups. All kinds carry a name and an id, either of which may be
@@ -75,8 +78,10 @@ func (m message) encode() []byte {
 		w = w.Bytes(m.waiting)
 	case kindIntroduce:
 		w = w.Text(m.node)
-	case kindRefuse:
+	case kindRefuse, kindCutOff:
 		w = appendClaimIDs(w, m.claims).Text(m.reason)
+	case kindNoPath:
+		w = appendClaimIDs(w, m.claims).Text(m.node).Text(m.reason)
 	case kindPropose:
 		w = appendRoster(appendClaimIDs(w, m.claims), m.roster)
 	case kindPong:
@@ -171,6 +176,15 @@ func parseMessage(from string, encoded []byte) (message, error) {
 		m.claims = p.claimIDs()
 		m.reason = p.Text()
 		p.require(len(m.claims) == 1 && m.reason != "", "a refusal must name one claim, and give a reason")
+	case kindNoPath:
+		m.claims = p.claimIDs()
+		m.node = p.Text()
+		m.reason = p.Text()
+		p.require(len(m.claims) == 1 && m.reason != "", "a report of no path must name one claim, and give a reason")
+	case kindCutOff:
+		m.claims = p.claimIDs()
+		m.reason = p.Text()
+		p.require(m.reason != "", "the end of a claim must give a reason")
 	case kindPropose:
 		m.claims = p.claimIDs()
 		m.roster = p.roster()

@@ -24,6 +24,8 @@ func examples(node string, id groupID) map[string]message {
 		"listed":    {kind: kindListed, name: "job", waiting: rankSet{5}},
 		"introduce": {kind: kindIntroduce, name: "job", node: "b"},
 		"refuse":    {kind: kindRefuse, name: "job", claims: named, reason: "why"},
+		"no path":   {kind: kindNoPath, name: "job", claims: named, node: "b", reason: "why"},
+		"cut off":   {kind: kindCutOff, name: "job", claims: named, reason: "why"},
 		"propose":   {kind: kindPropose, name: "job", id: id, claims: named, roster: proposed},
 		"accept":    {kind: kindAccept, name: "job", id: id},
 		"decline":   {kind: kindDecline, name: "job", id: id, claims: named},

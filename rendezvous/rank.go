@@ -12,6 +12,8 @@ type Holder interface {
 	Formed(attempt uint64)
 	// Refused ends the claim.
 	Refused(reason string)
+	// CutOff ends the claim too: two nodes of the group have no path between them.
+	CutOff(reason string)
 	// Gone says that a rank is no more, for the holder's Record. It never comes before Formed.
 	// It names the holder's own if that has resumed after the group had given it up.
 	Gone(Departure)
@@ -79,7 +81,13 @@ type Rank struct {
 	path  DataPath
 
 	// refusal is one that came while it was placed. It holds only if the group does not start.
-	refusal string
+	refusal refusal
+}
+
+// refusal is why a claim must end.
+type refusal struct {
+	reason string
+	noPath bool
 }
 
 // Claim starts to claim a rank. While the node drains, a claim is taken and never answered.
@@ -149,10 +157,15 @@ func (r *Rank) Missing() []int {
 	return missing
 }
 
-func (r *Rank) refuse(reason string) {
-	r.refusal = reason
-	if r.State() == Claiming {
-		r.claimant.remove(r)
-		r.holder.Refused(reason)
+func (r *Rank) refuse(why refusal) {
+	r.refusal = why
+	if r.State() != Claiming {
+		return
+	}
+	r.claimant.remove(r)
+	if why.noPath {
+		r.holder.CutOff(why.reason)
+	} else {
+		r.holder.Refused(why.reason)
 	}
 }

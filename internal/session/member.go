@@ -178,6 +178,8 @@ func (m *member) Formed(attempt uint64) {
 
 func (m *member) Refused(reason string) { m.fail(proto.Refused, reason) }
 
+func (m *member) CutOff(reason string) { m.fail(proto.PeerLost, reason) }
+
 func (m *member) Gone(d rendezvous.Departure) {
 	cause := d.Cause[:min(len(d.Cause), maxCause)]
 	tell(m.session, proto.Gone{Group: m.op, Departure: proto.Departure{Rank: d.Rank, Cause: cause, Orderly: d.Orderly}})

@@ -107,6 +107,7 @@ func (c *client) Placed(epoch uint64, nodes []string) rendezvous.DataPath {
 	return rendezvous.DataPath{Messages: c.place, Collectives: c.part}
 }
 func (c *client) Unplaced()               { c.world.violate("nobody dropped out, but rank %d was unplaced", c.rank) }
+func (c *client) CutOff(reason string)    { c.Refused(reason) }
 func (c *client) Refused(reason string)   { c.world.violate("rank %d was refused: %s", c.rank, reason) }
 func (c *client) Formed(uint64)           { c.formed = true }
 func (*client) Gone(rendezvous.Departure) {}

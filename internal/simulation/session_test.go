@@ -205,6 +205,8 @@ func (s *session) Formed(attempt uint64) {
 	})
 }
 
+func (s *session) CutOff(reason string) { s.Refused(reason) }
+
 func (s *session) Refused(string) { s.tell(func(t *trainer) { t.over = true }) }
 
 func (s *session) Gone(d rendezvous.Departure) { s.tell(func(t *trainer) { t.gone[d.Rank] = d }) }
