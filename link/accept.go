@@ -116,6 +116,7 @@ func (e *Endpoint) answer(ctx context.Context, c conn, hear func(context.Context
 
 	reply.plaintext = e.allowsPlaintext(h)
 	reply.translated = noticeTranslation(c, h)
+	reply.ends = e.learnPeersOutside(c, h)
 	writeErr := writeFrame(c, reply.encode())
 	if writeErr != nil {
 		return nil, take, writeErr

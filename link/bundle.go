@@ -48,6 +48,7 @@ type bundle struct {
 	demand       int // the most chunks that it has had at once since then
 	lastPut      time.Time
 	bulkProgress time.Time
+	bulkStalled  time.Time // the last tick at which chunks were stuck
 	dialingTags  map[int]bool
 	incoming     int
 	opening      opening

@@ -216,6 +216,7 @@ func (e *Endpoint) greet(ctx context.Context, r route, h hello) (conn, hello, er
 		c.Close()
 		return nil, hello{}, explainTLS(err)
 	}
+	e.learnOwnOutside(c, reply)
 	if reply.undialable {
 		e.anchors.invite(reply.node)
 	}

@@ -69,6 +69,7 @@ type Endpoint struct {
 	handler    Handler
 	peers      sync.Map // name to *peer
 	advertised atomic.Pointer[[]netip.AddrPort]
+	outside    atomic.Value // a netip.Addr; see outside.go
 	lastBundle atomic.Uint64
 	sides      chan side
 	anchors    anchors

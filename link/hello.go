@@ -80,7 +80,7 @@ type hello struct {
 	reverse bool
 	relay   string
 
-	// ends are the socket's local and remote address, as the dialler sees them.
+	// ends are the socket's local and remote address, as the speaker sees them.
 	// The answer says whether a NAT, a tunnel or a relay has translated them.
 	ends       []netip.AddrPort
 	translated bool

@@ -125,7 +125,7 @@ func (p *peer) setAddresses(addresses []netip.AddrPort) {
 		return
 	}
 	p.addresses = slices.Clone(addresses)
-	p.everDialled, p.outbound = false, nil
+	p.everDialled, p.outbound, p.verdict = false, nil, nil
 	p.resurvey()
 }
 

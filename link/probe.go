@@ -152,6 +152,7 @@ func (e *Endpoint) probeTCP(ctx context.Context, r route, packetSize int) (p pro
 	}
 	p.TCP, p.Node, p.Release = judgeHandshake(reply, explainTLS(err), otherwise), reply.node, reply.release
 	p.RTT, p.MTU = measureTCP(socket, r.remote)
+	p.Outside = outsideOf([]netip.AddrPort{netif.AddrOf(socket.LocalAddr()), r.remote}, reply.ends)
 	return p
 }
 

@@ -14,11 +14,15 @@ import (
 	"sync"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/descriptors"
 )
 
 // noPathDelay is the least that a new bundle looks for a path, since members that could relay may still be joining.
 const noPathDelay = 2 * time.Second
+
+// verdictLife is for how long a peer with no path counts as unreachable without a new search. It outlasts such a search.
+const verdictLife = 5 * time.Second
 
 // Kind is how a path comes about.
 type Kind string
@@ -72,6 +76,10 @@ type Reach struct {
 	Outbound, Inbound *DialError
 	// Anchors are the members to which the peer holds an anchor.
 	Anchors []string
+	// NoPath is set if the last search found no path at all.
+	NoPath *NoPathError
+	// Outside is the address of the peer's NAT, if it has dialled this node through one.
+	Outside netip.Addr
 }
 
 // reachability is a peer's part of this. The peer's lock guards it.
@@ -80,6 +88,10 @@ type reachability struct {
 	dialled, hasDialled bool // this node's last try worked; the peer's did
 	everDialled         bool // at its present addresses
 	lastRoute           route
+	outside             netip.Addr
+
+	verdict   *NoPathError // the last, until some path works
+	verdictAt time.Time
 
 	anchors      []string // the members that it says it holds anchors to
 	anchoredHere bool
@@ -94,7 +106,7 @@ func (r *reachability) hidden() bool {
 
 // reached notes that the peer has answered on a route.
 func (p *peer) reached(r route) {
-	p.lastRoute = r
+	p.lastRoute, p.verdict = r, nil
 	if r.kind() == Direct {
 		p.dialled, p.everDialled, p.outbound = true, true, nil
 	}
@@ -104,6 +116,7 @@ func (p *peer) reached(r route) {
 func (e *Endpoint) noteGreeting(h hello) (undialable bool) {
 	p := e.lockPeer(h.node)
 	defer p.mu.Unlock()
+	p.verdict = nil
 	if len(p.addresses) == 0 {
 		p.setAddresses(h.addresses)
 	}
@@ -210,7 +223,7 @@ func (e *Endpoint) explainFailures(p *peer, failed []greeting) error {
 	}
 	noPath := p.noPath(failed)
 	if noPath != nil {
-		return noPath
+		return p.conclude(noPath)
 	}
 	return e.dialError(p, failed)
 }
@@ -259,7 +272,27 @@ func (b *bundle) hopeless(now time.Time) error {
 	if noPath == nil {
 		return nil
 	}
-	return noPath
+	return b.peer.conclude(noPath)
+}
+
+// conclude keeps the verdict beyond the bundle or the dial that has come to it. It needs the peer's lock.
+func (p *peer) conclude(verdict *NoPathError) error {
+	p.verdict, p.verdictAt = verdict, awake.Now()
+	return verdict
+}
+
+// recentVerdict returns nil unless the peer has lately been found to have no path.
+func (e *Endpoint) recentVerdict(peer string) error {
+	p := e.findPeer(peer)
+	if p == nil {
+		return nil
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.verdict == nil || awake.Since(p.verdictAt) > verdictLife {
+		return nil
+	}
+	return fmt.Errorf("out of reach: %w", p.verdict)
 }
 
 // Reach says how the peer is reached, from what has been tried so far.
@@ -271,9 +304,10 @@ func (e *Endpoint) Reach(peer string) Reach {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 
-	reach := Reach{Outbound: p.outbound, Inbound: p.inbound, Anchors: slices.Clone(p.anchors)}
+	reach := Reach{Outbound: p.outbound, Inbound: p.inbound, Anchors: slices.Clone(p.anchors), NoPath: p.verdict, Outside: p.outside}
 	relays := p.relaysInUse()
 	switch {
+	case p.verdict != nil:
 	case len(relays) > 0:
 		reach.Kind, reach.Relays = Relayed, relays
 	case p.dialled:

@@ -101,10 +101,10 @@ func (e *Endpoint) Problems() []string {
 	return slices.Compact(problems)
 }
 
-// Unreachable returns why the peer has not been answering for a while, or nil.
+// Unreachable returns why the peer has not been answering for a while, or nil. It wraps any recent [NoPathError].
 func (e *Endpoint) Unreachable(peer string) (err error) {
 	e.ifOpen(peer, func(b *bundle) { err = b.unreachable() })
-	return err
+	return cmp.Or(e.recentVerdict(peer), err)
 }
 
 func (b *bundle) unreachable() error {

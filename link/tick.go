@@ -120,6 +120,7 @@ func (b *bundle) tick() error {
 	b.tendData(now)
 	b.tendControl(now)
 	b.checkStalledPaths(now)
+	b.noteStall(now)
 	b.scheduleTick(now)
 	return nil
 }

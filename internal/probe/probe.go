@@ -48,7 +48,8 @@ type Path struct {
 	Local     bool // the other end is on this host
 	TCP, QUIC Result
 
-	Node, Release string // who answered
+	Node, Release string     // who answered
+	Outside       netip.Addr // where it saw this host, if that is behind a NAT
 	RTT           time.Duration
 	MTU           int // the size of TCP's packets or, in a black hole, the largest that was seen to pass
 }
