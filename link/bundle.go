@@ -24,6 +24,7 @@ type bundle struct {
 	generation       uint64 // the highest seen on any link
 	links            map[int]*link
 	paths            paths
+	strandedSince    time.Time // since when it has wanted relays; zero if it does not
 
 	control        stripe.Control
 	controlLink    *link
@@ -112,6 +113,8 @@ func (b *bundle) diagnosis() error {
 		}
 	}
 	switch {
+	case b.peer.relays.used && b.peer.relays.failure != nil:
+		return b.peer.relays.failure
 	case len(b.peer.addresses) == 0:
 		return errors.New("its addresses are not known")
 	case len(b.paths.all) == 0:

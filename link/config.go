@@ -60,6 +60,8 @@ type Config struct {
 	Links int
 	// Plaintext lets TCP data links carry checksummed plain text, if the peer says so too.
 	Plaintext bool
+	// NoRelay refuses to pass bytes between other members. The node still uses relays itself.
+	NoRelay bool
 	// Compress defaults to Auto.
 	Compress Compression
 

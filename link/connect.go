@@ -104,10 +104,13 @@ func (e *Endpoint) reach(ctx context.Context, node string, h hello, worst tier) 
 		}
 		p.mu.Unlock()
 
-		switch {
-		case answered:
+		if answered {
 			return won, won.err
-		case len(routes) == 0 && len(e.untriedRoutes(p, direct, worst, failed)) == 0:
+		}
+		if len(routes) == 0 && worst == relayedTier {
+			e.awaitRelay(ctx, p, failed)
+		}
+		if len(routes) == 0 && len(e.untriedRoutes(p, direct, worst, failed)) == 0 {
 			return greeting{}, e.explainFailures(p, failed)
 		}
 	}

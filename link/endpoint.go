@@ -74,6 +74,8 @@ type Endpoint struct {
 	sides      chan side
 	anchors    anchors
 	calls      calls
+	members    members
+	relaying   relaying
 
 	// These count over all bundles. Two peers may pass a limit at the same moment, which does no harm.
 	incoming    atomic.Int64 // data links

@@ -97,6 +97,9 @@ func (b *bundle) attach(c conn, h hello, p *path) {
 	if p != nil {
 		l.rtt = p.rtt
 	}
+	if p == nil && l.kind == Relayed {
+		b.peer.adoptRelay(l.relay, l.rtt)
+	}
 	b.links[l.tag] = l
 
 	switch l.role {

@@ -35,6 +35,8 @@ type path struct {
 	pause      time.Duration
 	retry      time.Time
 
+	dialingAside bool // for a control link, outside a race
+
 	lanes   stripe.Path
 	dialing int // data links being opened
 	share   int // data links that it should have

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"p2pd/internal/awake"
+	"p2pd/internal/relay"
 )
 
 // peer is another node: its bundle, and what outlives that. No lock of this package spans two peers.
@@ -24,6 +25,8 @@ type peer struct {
 	mtuChecks   map[route]mtuCheck
 	lastFailure failure
 	forgotten   bool // it has left Endpoint.peers
+	relays      peerRelays
+	farLegs     farLegs
 	reachability
 }
 
@@ -115,6 +118,7 @@ func (p *peer) withBundle(f func(*bundle)) {
 
 // SetPeer says where a node listens, best address first.
 func (e *Endpoint) SetPeer(name string, addresses []netip.AddrPort) {
+	e.members.with(func(d *relay.Directory) { d.Set(name, addresses) })
 	p := e.lockPeer(name)
 	defer p.mu.Unlock()
 	p.setAddresses(addresses)
@@ -139,6 +143,7 @@ func (p *peer) resurvey() {
 
 // Forget drops what is known of a node, unless its bundle is in use.
 func (e *Endpoint) Forget(name string) {
+	e.members.with(func(d *relay.Directory) { d.Remove(name) })
 	p := e.findPeer(name)
 	if p == nil {
 		return

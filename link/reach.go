@@ -106,6 +106,7 @@ func (r *reachability) hidden() bool {
 
 // reached notes that the peer has answered on a route.
 func (p *peer) reached(r route) {
+	p.noteRelay(r)
 	p.lastRoute, p.verdict = r, nil
 	if r.kind() == Direct {
 		p.dialled, p.everDialled, p.outbound = true, true, nil
@@ -230,7 +231,7 @@ func (e *Endpoint) explainFailures(p *peer, failed []greeting) error {
 
 // noPath takes a failure of every route, and returns nil unless the peer has just said itself that it cannot call back.
 func (p *peer) noPath(failed []greeting) *NoPathError {
-	noPath := &NoPathError{Outbound: p.outbound}
+	noPath := &NoPathError{Outbound: p.outbound, Relay: p.relays.lastFailure()}
 	for _, g := range failed {
 		switch {
 		case gotThrough(g.err):

@@ -119,6 +119,7 @@ func (b *bundle) tick() error {
 
 	b.tendData(now)
 	b.tendControl(now)
+	b.tendRelays(now)
 	b.checkStalledPaths(now)
 	b.noteStall(now)
 	b.scheduleTick(now)

@@ -143,7 +143,7 @@ func (b *bundle) pruneOutgoing(now time.Time, l *link, serving map[*path]int) {
 
 	since, waiting := l.lane.Waiting()
 	switch {
-	case waiting && now.Sub(later(since, l.heard)) > silenceLimit+3*l.rtt:
+	case waiting && now.Sub(later(since, l.heard)) > l.silenceLimit():
 		if l.path != nil {
 			l.path.failed(now, errSilent)
 		}

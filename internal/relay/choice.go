@@ -16,7 +16,7 @@ const (
 	maxRoundPause = 30 * time.Second
 
 	// provenPause is how soon a relay that has worked is asked again, so that a relayed peer's restart is noticed at once.
-	// It doubles after every provenTries failures.
+	// It doubles after every provenTries answers in vain, and at once if the relay itself does not answer.
 	provenPause = 250 * time.Millisecond
 	provenTries = 16
 
@@ -64,6 +64,7 @@ const (
 //	  └───────────────┴────────────────────┘
 type Choice struct {
 	candidates map[string]*candidate
+	newest     *candidate // the last to be put in use
 
 	rounds int // since a relay last worked
 	picks  int
@@ -107,7 +108,7 @@ func (b *backoff) start(now time.Time, least, most time.Duration) {
 // Ask returns the members to ask now. Each must get an Answer. It calls rank, which lists them best first, only if a round is due.
 func (c *Choice) Ask(now time.Time, need Need, rank func() []string) []string {
 	if need == Faster {
-		return c.askForTrial(now, rank)
+		return c.askForMore(now, rank)
 	}
 
 	names := c.askProven(now)
@@ -136,14 +137,17 @@ func (c *Choice) askProven(now time.Time) (names []string) {
 	return names
 }
 
-// askForTrial fills the stripe, and then tries one more member at a time.
-func (c *Choice) askForTrial(now time.Time, rank func() []string) []string {
-	room := Striped + 1 - c.count(inUse)
-	if now.Before(c.trials.until) || room <= 0 || c.count(asked) > 0 {
-		return nil
+// askForMore fills the stripe, and then tries one more member at a time.
+func (c *Choice) askForMore(now time.Time, rank func() []string) (names []string) {
+	room := Striped - c.count(inUse)
+	if room > 0 {
+		names = c.askProven(now)
+	}
+	if now.Before(c.trials.until) || room < 0 || c.count(asked) > 0 {
+		return names
 	}
 	c.trials.start(now, minTrialPause, maxTrialPause)
-	return c.pick(now, max(1, room-1), rank())
+	return c.pick(now, max(1, room), rank())
 }
 
 // pick takes turns between the member that has waited longest and the likeliest.
@@ -197,17 +201,32 @@ func (c *Choice) count(s state) (count int) {
 // Answer takes the outcome of an ask and, if the peer was reached, the round trip through that member.
 func (c *Choice) Answer(name string, outcome Outcome, rtt time.Duration) {
 	m := c.candidate(name)
+	if m.state == inUse {
+		return // it was adopted meanwhile
+	}
 	m.state = idle
-	if outcome != Reached {
+	switch outcome {
+	case Reached:
+		c.Adopt(name, rtt)
+	case NotReached:
 		m.failures++
-		return
+	case Unavailable:
+		m.failures += provenTries
 	}
+}
 
-	*m = candidate{asked: m.asked, proven: true, rtt: rtt}
-	if c.count(inUse) <= Striped {
-		m.state = inUse
+// Adopt takes a member that is known to reach the peer, and reports whether that has put it in use.
+func (c *Choice) Adopt(name string, rtt time.Duration) bool {
+	m := c.candidate(name)
+	if m.state == inUse || c.count(inUse) > Striped {
+		return false
 	}
-	c.rounds, c.search = 0, backoff{}
+	*m = candidate{state: inUse, asked: m.asked, proven: true, rtt: rtt}
+	c.newest = m
+
+	// The next search starts afresh, but not at once, in case this relay fails as soon as it is used.
+	c.rounds, c.search = 0, backoff{until: m.asked.Add(minRoundPause)}
+	return true
 }
 
 // Failed says that a relay no longer carries links to the peer.
@@ -218,33 +237,33 @@ func (c *Choice) Failed(name string) {
 	}
 }
 
-// Measured takes a relay's speed in bytes a second, while it carries bulk data. It ends a trial that has run for long enough.
-func (c *Choice) Measured(now time.Time, name string, rate float64) {
+// Measured takes a relay's speed in bytes a second, while it carries bulk data.
+// It reports whether that has ended a trial, and so changed which relays are in use.
+func (c *Choice) Measured(now time.Time, name string, rate float64) bool {
 	m := c.candidates[name]
 	if m == nil || m.state != inUse || rate == 0 {
-		return
+		return false
 	}
 	if m.rate == 0 {
 		m.firstRate = now
 	}
 	m.rate, m.seasoned = rate, now.Sub(m.firstRate) >= trialTime
+
+	if c.count(inUse) <= Striped || !c.newest.seasoned {
+		return false
+	}
 	c.endTrial(now)
+	return true
 }
 
 // endTrial drops the slowest of more relays than the stripe has room for. The newest must be clearly faster to stay.
 func (c *Choice) endTrial(now time.Time) {
-	if c.count(inUse) <= Striped {
-		return
-	}
 	var used []*candidate
 	for _, name := range c.InUse() {
 		used = append(used, c.candidates[name])
 	}
-	newest := slices.MaxFunc(used, func(a, b *candidate) int { return a.asked.Compare(b.asked) })
-	if !newest.seasoned {
-		return
-	}
 
+	newest := c.newest
 	loser := slices.MinFunc(used, func(a, b *candidate) int { return cmp.Compare(a.rate, b.rate) })
 	if newest.rate < loser.rate*worthwhileGain {
 		loser = newest
@@ -268,6 +287,9 @@ func (c *Choice) InUse() (names []string) {
 	})
 	return names
 }
+
+// Searching reports whether no relay is in use, and some member has yet to answer.
+func (c *Choice) Searching() bool { return c.count(inUse) == 0 && c.count(asked) > 0 }
 
 // Hopeless reports whether every member, or enough of the likeliest, have been asked in vain.
 func (c *Choice) Hopeless() bool {

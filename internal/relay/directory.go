@@ -23,18 +23,33 @@ type Directory struct {
 type member struct {
 	addresses []netip.AddrPort
 	declines  bool
+	hidden    bool
 	served    time.Time // when it last reached some peer for this node
 	absent    time.Time // when this node last failed to reach it
 }
 
-// Set adds or updates a member. One that declines to relay is never ranked.
-func (d *Directory) Set(name string, addresses []netip.AddrPort, declines bool) {
+// Set adds a member, or changes its addresses.
+func (d *Directory) Set(name string, addresses []netip.AddrPort) {
 	if d.members == nil {
 		d.members = map[string]*member{}
 	}
 	m := cmp.Or(d.members[name], &member{})
-	m.addresses, m.declines = addresses, declines
+	m.addresses = slices.Clone(addresses)
 	d.members[name] = m
+}
+
+// SetOffered says whether a member relays. One that does not is never ranked.
+func (d *Directory) SetOffered(name string, offered bool) {
+	if d.Has(name) {
+		d.members[name].declines = !offered
+	}
+}
+
+// SetHidden says whether a member has found that others cannot dial it, so that its addresses promise nothing.
+func (d *Directory) SetHidden(name string, hidden bool) {
+	if d.Has(name) {
+		d.members[name].hidden = hidden
+	}
 }
 
 // Remove drops a node that is no longer a member.
@@ -103,7 +118,7 @@ func (m *member) score(now time.Time, name string, ends ...End) (score int) {
 		switch {
 		case slices.Contains(end.Anchors, name):
 			score += 3
-		case m.seemsOpenTo(end):
+		case !m.hidden && m.seemsOpenTo(end):
 			score++
 		}
 	}

@@ -21,16 +21,22 @@ func at(ips ...string) (addresses []netip.AddrPort) {
 func twoNetworks() (d *Directory, a, b End) {
 	d = &Directory{}
 	for i := range 1000 {
-		d.Set(fmt.Sprint("n", i), at(fmt.Sprintf("10.%d.%d.%d", i%2, i/250, i%250)), false)
+		d.Set(fmt.Sprint("n", i), at(fmt.Sprintf("10.%d.%d.%d", i%2, i/250, i%250)))
 	}
 	return d, End{Name: "n0", Addresses: at("10.0.0.0")}, End{Name: "n1", Addresses: at("10.1.0.1")}
 }
 
 func TestTheFewMembersThatCanRelayRankFirst(t *testing.T) {
 	d, a, b := twoNetworks()
-	d.Set("gateway", at("10.0.9.1", "10.1.9.1"), false)
-	d.Set("public", at("198.18.0.1"), false)
-	d.Set("unwilling", at("198.18.0.2"), true)
+	d.Set("gateway", at("10.0.9.1", "10.1.9.1"))
+	d.Set("public", at("198.18.0.1"))
+	d.Set("unwilling", at("198.18.0.2"))
+	d.SetOffered("unwilling", false)
+	for i := range 50 {
+		name := fmt.Sprint("hidden", i)
+		d.Set(name, at("198.18.0.3"))
+		d.SetHidden(name, true)
+	}
 	a.Anchors = []string{"n7", "unwilling"}
 	d.Learn(epoch, "n9", Reached)
 

@@ -78,7 +78,7 @@ func (s *Scheduler) estimate(now time.Time, c *chunk) (total float64) {
 		}
 		if paths > 1 {
 			p := l.path
-			rate := p.rate()
+			rate := p.Rate()
 			if p.measuredLanes == 0 {
 				rate = typical * float64(p.lanes)
 			}
@@ -151,7 +151,7 @@ func (s *Scheduler) typicalRate() float64 {
 func (s *Scheduler) dueForTrial(now time.Time, chosen *Lane) *Lane {
 	for _, l := range s.lanes {
 		idle := l.usable() && l.flights() == 0 && now.Sub(l.measured) > staleAfter
-		slow := l.Rate() < chosen.Rate()/2 || l.path.rate() < chosen.path.rate()/2
+		slow := l.Rate() < chosen.Rate()/2 || l.path.Rate() < chosen.path.Rate()/2
 		if idle && slow && l.Rate() > 0 {
 			return l
 		}

@@ -24,8 +24,8 @@ type Path struct {
 	soonestLane          float64 // the least that Lane.finish gives
 }
 
-// rate returns the measured speed in bytes a second, or 0 before the first receipt.
-func (p *Path) rate() float64 {
+// Rate returns the measured speed in bytes a second, or 0 before the first receipt.
+func (p *Path) Rate() float64 {
 	if p.spent == 0 {
 		return 0
 	}
