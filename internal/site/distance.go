@@ -12,8 +12,9 @@ const (
 	// minSamples are needed to call a node far, and the last maxSamples are kept.
 	minSamples = 4
 	maxSamples = 8
-	// noiseMargin is how many times the samples' scatter is taken off the shortest, as what a queue may have added to it too.
-	noiseMargin = 4
+
+	// longestQueue is about the most that full buffers add to a round trip on a LAN.
+	longestQueue = 30 * time.Millisecond
 )
 
 // Near reports whether one round trip proves two nodes to be in one vicinity. A long one proves nothing by itself.
@@ -44,5 +45,13 @@ func (d *distance) isFar() bool {
 	}
 	median := slices.Sorted(slices.Values(d.recent))[len(d.recent)/2]
 	scatter := median - d.shortest
-	return !Near(d.shortest - noiseMargin*scatter)
+
+	// A queue may have added to the shortest too, and the more the samples scatter, the more.
+	allowance := 2 * scatter
+	if d.mayBeQueue() {
+		allowance *= 2
+	}
+	return !Near(d.shortest - allowance)
 }
+
+func (d *distance) mayBeQueue() bool { return len(d.recent) > 0 && d.shortest < longestQueue }

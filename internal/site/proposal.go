@@ -108,7 +108,7 @@ func (p *Proposal) Settings(prefix string) string {
 	for _, s := range p.Sites {
 		nodes := strings.Join(s.Nodes[:min(len(s.Nodes), maxListed)], ", ")
 		if more := len(s.Nodes) - maxListed; more > 0 {
-			nodes += fmt.Sprintf(" and the %d others near them", more)
+			nodes += fmt.Sprintf(" and %d more near them", more)
 		}
 		settings = append(settings, prefix+s.Name+" on "+nodes)
 	}

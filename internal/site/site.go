@@ -5,6 +5,7 @@
 //
 //	site.go      names, vicinities, and the division of a list of nodes into sites
 //	distance.go  what a handful of round trips to one node prove
+//	witness.go   when to probe that node again
 //	survey.go    which nodes to measure, and which vicinity to take
 //	proposal.go  the names to suggest for the vicinities
 //
@@ -32,7 +33,7 @@ func ValidateName(name string) error {
 
 // Vicinity is what a node has found out about where it is. It is the zero value until the node has measured.
 type Vicinity struct {
-	// Label is shared by nodes that are near each other. It is the incarnation of the first of them, so older labels are lower.
+	// Label is shared by nodes that are near each other. Older labels are lower.
 	Label uint64
 	// Distance is the round trip to the nearest older vicinity, or 0 if none has proved to be far.
 	Distance time.Duration

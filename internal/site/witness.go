@@ -1,0 +1,69 @@
+package site
+
+import "time"
+
+const (
+	// burstSpacing is between the probes to a node that is not known yet, or is further off than any queue would explain.
+	burstSpacing = 25 * time.Millisecond
+	// doubtsSpacing spreads the other probes out, to catch a queue when it is empty.
+	doubtsSpacing = 250 * time.Millisecond
+
+	// A node that is not near is probed again at intervals that double between these bounds, since one short round trip would overturn that.
+	minRecheck = time.Second
+	maxRecheck = 5 * time.Minute
+)
+
+// verdict is what is known of a node, or of a vicinity. That of a vicinity is the highest of its witnesses'.
+type verdict uint8
+
+const (
+	unreachable verdict = iota // its last probe failed
+	far
+	noisy   // its round trips are long, and too scattered to prove anything
+	pending // more probes will tell
+	near
+)
+
+// witness is a node that is measured on behalf of its vicinity.
+type witness struct {
+	distance
+	incarnation uint64
+
+	probing   int // probes under way
+	lastProbe time.Time
+	failed    bool
+	recheck   time.Duration // the pause before the next probe, once there is a verdict
+}
+
+func (w *witness) verdict() verdict {
+	switch {
+	case w.isNear():
+		return near
+	case w.isFar():
+		return far
+	case w.failed:
+		return unreachable
+	case len(w.recent) < maxSamples:
+		return pending
+	}
+	return noisy
+}
+
+// nextProbe returns when it is due, unless that depends on a probe that is under way.
+func (w *witness) nextProbe() (due time.Time, known bool) {
+	switch {
+	case w.verdict() != pending:
+		return w.lastProbe.Add(w.recheck), w.probing == 0
+	case w.mayBeQueue():
+		return w.lastProbe.Add(doubtsSpacing), w.probing == 0
+	}
+	return w.lastProbe.Add(burstSpacing), w.probing == 0 || len(w.recent)+w.probing < minSamples
+}
+
+func (w *witness) beginProbe(now time.Time) {
+	if w.verdict() != pending {
+		w.recheck = min(2*w.recheck, maxRecheck)
+	}
+	w.probing++
+	w.lastProbe = now
+}
