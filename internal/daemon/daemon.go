@@ -41,7 +41,8 @@ type Daemon struct {
 	newKeys  atomic.Pointer[[][]byte] // those of the last SetKeys
 	silent   atomic.Bool              // it has handed everything back, and tells nobody what becomes of it here
 
-	watchers watchers
+	watchers       watchers
+	membersLearned chan struct{} // wakes the survey of the vicinity
 
 	descriptors *descriptors.Reserve
 	socket      *socket
@@ -69,6 +70,7 @@ func Start(config Config) (*Daemon, error) {
 	config.Grace = cmp.Or(config.Grace, defaultGrace)
 
 	d := &Daemon{config: config, warnings: quiet.New(config.Log), started: time.Now(), stopping: make(chan struct{})}
+	d.membersLearned = make(chan struct{}, 1)
 	d.watchers.byNode = map[string]watcher{}
 	d.self = loopback.Start(config.Name, handler{d})
 	d.flows = flow.New(flowNetwork{network{d}}, flow.DefaultLimits, d.incarnation())
@@ -170,6 +172,7 @@ func (d *Daemon) serve(web net.Listener) {
 	d.links.Start(handler{d})
 	known := d.learnMembers(nil)
 	d.workers.Go(func() { d.followMembers(known) })
+	d.workers.Go(d.surveyVicinity)
 	d.workers.Go(d.watchDescriptors)
 	d.workers.Go(func() { _ = d.http.Serve(web) }) // it ends when Close says so
 	d.workers.Go(func() { gate.AcceptAll(d.socket.listener, d.attach) })

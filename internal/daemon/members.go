@@ -51,6 +51,7 @@ func (d *Daemon) learnMembers(before members) members {
 	}
 	d.sessions.SetMembers(live, lost)
 	d.store.MembersChanged()
+	d.wakeSurvey()
 	return known
 }
 
