@@ -41,7 +41,7 @@ func (p planner) directCutter() *cutter {
 func (p planner) direct(owned [][]block) Plan {
 	c := p.directCutter()
 	c.width = cmp.Or(p.Width, c.width)
-	shares, reduces, spreads := c.shares(owned), p.Kind.Reduces(), p.Kind != ReduceScatter
+	shares, reduces, spreads := c.shares(owned), p.Kind.Reduces(), p.Kind.Spreads()
 	own := func(b block) Step {
 		step := Step{Size: b.size, Out: p.writes(b)}
 		for node := range p.nodes {

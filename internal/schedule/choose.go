@@ -25,6 +25,13 @@ func Bulk(spec Spec, placement *Placement, node int) Plan {
 
 // bulk chooses the algorithm, and so the order of additions, with no regard to what is final.
 func (p planner) bulk() Plan {
+	if p.Kind.Reduces() || p.Kind.Spreads() {
+		sites := newSiteMap(p.Sites)
+		if sites.savesCrossings() {
+			return sitePlanner{p, sites}.acrossSites()
+		}
+	}
+
 	switch p.Kind {
 	case Reduce, Broadcast:
 		return p.tree()

@@ -8,7 +8,7 @@
 //   - It depends only on values that all ranks have agreed on, and not on how much memory any has.
 //
 // So nodes that begin their steps in order, as memory allows, cannot deadlock: the node that is furthest behind holds
-// no more than those results. And the bits of a result depend on the placement alone.
+// no more than those results. And the bits of a result depend on the placement and the sites alone.
 package schedule
 
 import (
@@ -47,6 +47,9 @@ func (k Kind) String() string {
 
 // Reduces reports whether k combines the ranks' inputs.
 func (k Kind) Reduces() bool { return k == AllReduce || k == Reduce || k == ReduceScatter }
+
+// Spreads reports whether k gives all ranks the same result.
+func (k Kind) Spreads() bool { return k == AllReduce || k == Broadcast || k == AllGather }
 
 // Rooted reports whether k has a root.
 func (k Kind) Rooted() bool { return k == Reduce || k == Broadcast || k == Gather || k == Scatter }
@@ -88,7 +91,9 @@ type Spec struct {
 	Sends, Receives map[int][]int64
 	// Widening is how many times larger a partial result is than the elements that it combines. 0 means 1.
 	Widening int
-	// Width is how many pieces a direct exchange cuts a block into at least, or 0 for MaxWidth. It changes no result.
+	// Sites has a label for each node, which the nodes of one site share. Nil means that all do.
+	Sites []int
+	// Width is how many pieces a direct exchange or a plan for sites cuts a block into at least, or 0 for MaxWidth. It changes no result.
 	Width int
 	// Final is the bytes of a reduction's whole tensor that an earlier attempt has left final on some rank. It changes no result.
 	Final proto.Ranges

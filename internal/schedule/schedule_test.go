@@ -25,15 +25,16 @@ type write struct {
 }
 
 type outcome struct {
-	written [][]write // by rank
-	sent    []int64   // by node
+	written [][]write        // by rank
+	sent    []int64          // by node
+	between map[[2]int]int64 // by sender and receiver
 	hops    int
 }
 
 // simulate steps every node's plan level by level, and holds the package's rules.
 func simulate(t *testing.T, spec Spec, p *Placement, plan func(node int) Plan) outcome {
 	t.Helper()
-	o := outcome{written: make([][]write, len(p.NodeOf)), sent: make([]int64, len(p.Ranks))}
+	o := outcome{written: make([][]write, len(p.NodeOf)), sent: make([]int64, len(p.Ranks)), between: map[[2]int]int64{}}
 	plans, levels := make([]Plan, len(p.Ranks)), 0
 	for node := range plans {
 		plans[node] = plan(node)
@@ -103,9 +104,12 @@ func (o *outcome) pass(spec Spec, node int, v value, to []End, leaving map[[2]in
 		path, sent := [2]int{node, out.Index}, v
 		if out.Index != node {
 			sent.hops++
-			if o.sent[node] += v.size; v.partial {
-				o.sent[node] += v.size * int64(max(spec.Widening, 1)-1)
+			bytes := v.size
+			if v.partial {
+				bytes *= int64(max(spec.Widening, 1))
 			}
+			o.sent[node] += bytes
+			o.between[path] += bytes
 		}
 		leaving[path] = append(leaving[path], sent)
 	}
