@@ -27,7 +27,7 @@ func freezeOnMap(listener *net.UnixListener, size int64, mapped chan<- []byte) {
 	frames := proto.Scanner{Read: func(p []byte) (int, error) { return conn.ReadFiles(p, make([]byte, 64), &files) }}
 	answers := map[proto.Kind][]byte{
 		proto.KindHello: proto.Welcome{Version: proto.MaxVersion, Regions: 1}.Append(nil),
-		proto.KindJoin:  proto.Joined{Op: 1, Roster: proto.Roster{Nodes: []string{"a"}}}.Append(nil),
+		proto.KindJoin:  proto.Joined{Op: 1, Roster: proto.Roster{Nodes: []string{"a"}, Sites: []string{""}}}.Append(nil),
 		proto.KindRecv:  proto.Matched{Op: 2, Size: size, Meta: wire.Writer(nil).U8(0).Int(1).Text("").Text("").Text("uint8").Sizes([]int64{size}).I64(size)}.Append(nil),
 	}
 	for kind, _, err := frames.Next(); err == nil; kind, _, err = frames.Next() {

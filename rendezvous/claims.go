@@ -62,6 +62,7 @@ type claim struct {
 	terms
 	node   string
 	run    uint64 // the node's incarnation
+	site   string // the name that the node's daemon was given
 	rank   int
 	nonce  string
 	at     int64

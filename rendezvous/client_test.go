@@ -74,9 +74,9 @@ func (c *client) leave() {
 	c.left = true
 }
 
-func (c *client) Placed(epoch uint64, nodes []string) DataPath {
+func (c *client) Placed(epoch uint64, nodes, sites []string) DataPath {
 	d := c.daemon
-	c.record.Epoch, c.record.Nodes = epoch, nodes
+	c.record.Epoch, c.record.Nodes, c.record.Sites = epoch, nodes, sites
 	shared := d.shared[epoch]
 	if shared == nil {
 		shared = &fakeCollectives{daemon: d, epoch: epoch, resuming: c.formed, peers: map[string]uint64{}}

@@ -36,14 +36,14 @@ func (c *claimant) propose() {
 		return
 	}
 
-	nodes := make([]string, len(claims))
+	nodes, sites := make([]string, len(claims)), make([]string, len(claims))
 	byNode := map[string][]claim{}
 	for rank, chosen := range claims {
-		nodes[rank] = chosen.node
+		nodes[rank], sites[rank] = chosen.node, chosen.site
 		byNode[chosen.node] = append(byNode[chosen.node], chosen)
 	}
 	gs.attempts++
-	p := &proposal{id: groupID{epochOf(c.name, claims), gs.attempts}, roster: newRoster(nodes), claims: claims}
+	p := &proposal{id: groupID{epochOf(c.name, claims), gs.attempts}, roster: newRoster(nodes, sites), claims: claims}
 	for _, node := range p.roster.nodes {
 		p.roster.runs = append(p.roster.runs, byNode[node][0].run)
 	}

@@ -40,6 +40,7 @@ type group struct {
 	id     groupID
 	roster *roster
 	nodes  []string // by rank, for the holders
+	sites  []string // likewise
 	state  State
 	ranks  []*Rank // those of this node that are here
 
@@ -57,7 +58,8 @@ type group struct {
 }
 
 func (gs *Groups) newGroup(name string, id groupID, r *roster, state State) *group {
-	g := &group{groups: gs, name: name, id: id, roster: r, nodes: r.byRank(), state: state, reach: 1}
+	g := &group{groups: gs, name: name, id: id, roster: r, state: state, reach: 1}
+	g.nodes, g.sites = r.byRank()
 	g.peers = make([]peer, len(r.nodes))
 	for number, node := range r.nodes {
 		g.peers[number] = peer{node: node, number: number}
@@ -94,7 +96,7 @@ func (g *group) isHere(rank int) bool {
 
 func (g *group) place(r *Rank) {
 	r.group = g
-	r.path = r.holder.Placed(g.id.epoch, g.nodes)
+	r.path = r.holder.Placed(g.id.epoch, g.nodes, g.sites)
 	g.ranks = append(g.ranks, r)
 }
 
@@ -225,7 +227,7 @@ func (g *group) end() {
 // release stops all waiting and watching.
 func (g *group) release() {
 	g.state = Ended
-	g.nodes, g.neighbours = nil, nil
+	g.nodes, g.sites, g.neighbours = nil, nil, nil
 	g.groups.cancel(g.retry)
 	for number := range g.peers {
 		p := &g.peers[number]

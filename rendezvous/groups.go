@@ -32,6 +32,8 @@ type Network interface {
 // GroupsConfig describes this node's part in groups.
 type GroupsConfig struct {
 	Node string
+	// Site is the name of its site, if it has one. A group keeps the names with which it formed.
+	Site string
 	// Incarnation is different for each run of the node, and not 0. The nanoseconds of its start will do.
 	Incarnation uint64
 	// Grace is how long a client or a peer is waited for after a crash, and RestartWait how long after a drain.

@@ -261,7 +261,7 @@ func TestARankThatWasGivenUpIsNotRevivedByTheNextRestart(t *testing.T) {
 	}
 	story{world: w}.checkRanksAgree()
 
-	_, err := h.daemon.Resume(w.now, clients[1].claim, Record{Nodes: clients[1].record.Nodes, Gone: inOrder(clients[1].gone)}, clients[1])
+	_, err := h.daemon.Resume(w.now, clients[1].claim, Record{Nodes: clients[1].record.Nodes, Sites: clients[1].record.Sites, Gone: inOrder(clients[1].gone)}, clients[1])
 	if err == nil {
 		t.Error("its record was taken up again")
 	}

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+
+	"p2pd/internal/site"
 )
 
 // Meet joins one node now, trying all of its gossip addresses at once. Unlike a seed, it is not tried again.
@@ -27,6 +29,13 @@ func (c *Cluster) Meet(node string, addresses []netip.AddrPort) error {
 		causes = append(causes, <-results)
 	}
 	return nil
+}
+
+// Vicinity returns that of a live member, or else the zero value.
+func (c *Cluster) Vicinity(node string) site.Vicinity {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.live[node].Vicinity
 }
 
 func (c *Cluster) isLive(node string) bool {

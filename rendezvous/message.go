@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"p2pd/internal/site"
 	"p2pd/internal/wire"
 )
 
@@ -68,7 +69,7 @@ func (m message) encode() []byte {
 	switch m.kind {
 	case kindClaim:
 		shared := m.claims[0] // the claims of one node never conflict
-		w = w.Bool(m.wantsAnswer).U64(shared.run).Int(shared.size).Text(shared.digest).Int(len(m.claims))
+		w = w.Bool(m.wantsAnswer).U64(shared.run).Text(shared.site).Int(shared.size).Text(shared.digest).Int(len(m.claims))
 		for _, c := range m.claims {
 			w = w.Int(c.rank).Text(c.nonce).I64(c.at).Bool(c.formed)
 		}
@@ -114,7 +115,8 @@ func appendRoster(w wire.Writer, r *roster) wire.Writer {
 		for next < r.size() && r.holders[next] == r.holders[first] {
 			next++
 		}
-		w = w.Text(r.nodes[r.holders[first]]).Int(next - first)
+		number := r.holders[first]
+		w = w.Text(r.nodes[number]).Text(r.sites[number]).Int(next - first)
 		first = next
 	}
 	for _, run := range r.runs {
@@ -217,12 +219,18 @@ func (p *parser) rank() int {
 	return rank
 }
 
+func (p *parser) site() string {
+	name := p.Text()
+	p.require(site.ValidateName(name) == nil, "a site's name is not valid")
+	return name
+}
+
 func (p *parser) claims(name string) []claim {
-	run := p.U64()
+	run, siteName := p.U64(), p.site()
 	shared := terms{size: p.Int(), digest: p.Text()}
 	var claims []claim
 	for range p.Count(17) {
-		c := claim{terms: shared, node: p.from, run: run, rank: p.Int(), nonce: p.Text(), at: p.I64(), formed: p.Bool()}
+		c := claim{terms: shared, node: p.from, run: run, site: siteName, rank: p.Int(), nonce: p.Text(), at: p.I64(), formed: p.Bool()}
 		if p.fault == nil {
 			p.fault = Claim{Group: name, Rank: c.rank, Size: c.size, Nonce: c.nonce}.validate()
 		}
@@ -243,13 +251,13 @@ func (p *parser) claimIDs() []claim {
 func (p *parser) roster() *roster {
 	size := p.Int()
 	p.require(size > 0 && size <= maxGroupSize, "a roster's size is out of range")
-	r := newRoster(nil)
+	r := newRoster(nil, nil)
 	for r.size() < size && p.fault == nil {
-		node, ranks := p.Text(), p.Int()
+		node, siteName, ranks := p.Text(), p.site(), p.Int()
 		p.require(ranks > 0 && ranks <= size-r.size(), "a roster's runs must add up to its size")
 		p.require(r.size() > 0 || node == p.from, "a roster must come from the node of its rank 0")
 		if p.fault == nil {
-			r.extend(node, ranks)
+			r.extend(node, siteName, ranks)
 		}
 	}
 	for range r.nodes {

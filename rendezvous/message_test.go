@@ -13,8 +13,8 @@ import (
 // examples has a message of every kind, as it would come from the node.
 func examples(node string, id groupID) map[string]message {
 	claimed := publish(node, Claim{Group: "job", Token: "secret", Rank: 1, Size: 2, Nonce: "n", At: time.Unix(0, 3)})
-	claimed.run, claimed.formed = 4, true
-	proposed := newRoster([]string{node, "b", "b", node})
+	claimed.run, claimed.site, claimed.formed = 4, "x", true
+	proposed := newRoster([]string{node, "b", "b", node}, []string{"x", "", "", "x"})
 	proposed.runs = []uint64{4, 5}
 	named := []claim{{node: node, rank: 1, nonce: "n"}}
 	gone := []*departure{{ranks: []int{0, 1}, cause: "why", orderly: true}, {ranks: []int{2}, cause: "why", lost: true}}

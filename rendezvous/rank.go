@@ -4,8 +4,9 @@ import "time"
 
 // Holder is the client that has claimed a rank. Neither it nor its DataPath may call back into Groups.
 type Holder interface {
-	// Placed gives the group's epoch and each rank's node. From now on messages may come from other ranks.
-	Placed(epoch uint64, nodes []string) DataPath
+	// Placed gives the group's epoch, each rank's node, and the name of each rank's site, which may be empty.
+	// From now on messages may come from other ranks.
+	Placed(epoch uint64, nodes, sites []string) DataPath
 	// Unplaced undoes Placed: another rank dropped out before the group had formed. The claim waits again.
 	Unplaced()
 	// Formed says that every rank is placed, so that messages may be sent. With the epoch, attempt names the group in a [Record].
@@ -110,7 +111,7 @@ func (gs *Groups) newRank(c Claim, holder Holder) (*Rank, error) {
 		return nil, err
 	}
 	r := &Rank{claimant: gs.claimantFor(c.Group), claim: publish(gs.config.Node, c), holder: holder}
-	r.claim.run = gs.config.Incarnation
+	r.claim.run, r.claim.site = gs.config.Incarnation, gs.config.Site
 	objection := r.claimant.objection(r.claim)
 	if objection != "" {
 		return nil, conflictError(objection)

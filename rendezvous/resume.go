@@ -26,8 +26,12 @@ const (
 // Record is what a client must remember of a rank, besides its Claim, for the rank to outlive the daemon.
 type Record struct {
 	Epoch, Attempt uint64
-	Nodes          []string
+	Nodes, Sites   []string // by rank
 	Gone           []Departure
+}
+
+func (record Record) describes(g *group) bool {
+	return record.Attempt == g.id.attempt && slices.Equal(record.Nodes, g.nodes) && slices.Equal(record.Sites, g.sites)
 }
 
 // Resume puts a rank back in the group that it had formed before this node restarted, without asking anyone.
@@ -47,7 +51,7 @@ func (gs *Groups) Resume(now time.Time, c Claim, record Record, holder Holder) (
 	g := gs.groups[record.Epoch]
 	isFirst := g == nil
 	if isFirst {
-		g = gs.newGroup(c.Group, groupID{record.Epoch, record.Attempt}, newRoster(record.Nodes), Resuming)
+		g = gs.newGroup(c.Group, groupID{record.Epoch, record.Attempt}, newRoster(record.Nodes, record.Sites), Resuming)
 		g.awaitAll()
 	}
 	r.claim.formed = true
@@ -64,7 +68,7 @@ func (gs *Groups) Resume(now time.Time, c Claim, record Record, holder Holder) (
 }
 
 func (gs *Groups) checkRecord(c Claim, record Record) error {
-	if len(record.Nodes) != c.Size || c.Rank < 0 || c.Rank >= c.Size {
+	if len(record.Nodes) != c.Size || len(record.Sites) != c.Size || c.Rank < 0 || c.Rank >= c.Size {
 		return errors.New("the roster does not fit the claim")
 	}
 	if record.Nodes[c.Rank] != gs.config.Node {
@@ -83,7 +87,7 @@ func (gs *Groups) checkRecord(c Claim, record Record) error {
 		return nil
 	case c.Rank < len(g.entries) && g.entries[c.Rank] != nil:
 		return fmt.Errorf("it %s", g.entries[c.Rank].cause)
-	case g.state != Resuming || g.name != c.Group || g.id.attempt != record.Attempt || !slices.Equal(g.nodes, record.Nodes):
+	case g.state != Resuming || g.name != c.Group || !record.describes(g):
 		return errors.New("the group has gone on without it")
 	}
 	return nil

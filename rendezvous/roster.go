@@ -25,27 +25,29 @@ func epochOf(name string, claims []claim) uint64 {
 // roster says which node holds each rank. Nodes are numbered in the order of their first ranks.
 type roster struct {
 	nodes   []string // by number
+	sites   []string // by number: the names that the nodes had when they made their claims
 	numbers map[string]int
 	holders []int32  // by rank: the number of its node
 	runs    []uint64 // by number: the incarnations that made the claims. Only a proposal has them
 }
 
-// newRoster takes each rank's node.
-func newRoster(nodes []string) *roster {
+// newRoster takes each rank's node, and its site.
+func newRoster(nodes, sites []string) *roster {
 	r := &roster{numbers: map[string]int{}}
-	for _, node := range nodes {
-		r.extend(node, 1)
+	for rank, node := range nodes {
+		r.extend(node, sites[rank], 1)
 	}
 	return r
 }
 
 // extend gives a node the next ranks.
-func (r *roster) extend(node string, ranks int) {
+func (r *roster) extend(node, site string, ranks int) {
 	number, known := r.numbers[node]
 	if !known {
 		number = len(r.nodes)
 		r.numbers[node] = number
 		r.nodes = append(r.nodes, node)
+		r.sites = append(r.sites, site)
 	}
 	for range ranks {
 		r.holders = append(r.holders, int32(number))
@@ -59,13 +61,13 @@ func (r *roster) has(node string) bool {
 	return known
 }
 
-// byRank returns each rank's node.
-func (r *roster) byRank() []string {
-	nodes := make([]string, r.size())
+// byRank returns each rank's node, and its site.
+func (r *roster) byRank() (nodes, sites []string) {
+	nodes, sites = make([]string, r.size()), make([]string, r.size())
 	for rank, number := range r.holders {
-		nodes[rank] = r.nodes[number]
+		nodes[rank], sites[rank] = r.nodes[number], r.sites[number]
 	}
-	return nodes
+	return nodes, sites
 }
 
 // ranksOf returns the ranks of the node with that number.

@@ -4,6 +4,7 @@ import (
 	"flag"
 	"maps"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 )
@@ -172,6 +173,10 @@ func (s story) checkRanksAgree() {
 			i := slices.IndexFunc(present, func(other *client) bool { return other.formed && other.id() == c.id() && other.claim.Rank == rank })
 			departure, gone := c.gone[rank]
 			switch {
+			case !strings.HasPrefix(c.record.Sites[rank], node):
+				s.violate("%v has site %q for %s", c, c.record.Sites[rank], node)
+			case i >= 0 && !slices.Equal(c.record.Sites, present[i].record.Sites):
+				s.violate("%v and %v differ on the sites", c, present[i])
 			case i < 0 && !gone:
 				s.violate("%v never learned that rank %d on %s has gone", c, rank, node)
 			case i >= 0 && gone && !s.harsh:

@@ -132,6 +132,7 @@ func (w *world) boot(h *host) {
 	}
 	d := &daemon{world: w, host: h, run: h.runs, bundles: map[string]*bundle{}, shared: map[uint64]*fakeCollectives{}, opened: map[string]bool{}}
 	config := GroupsConfig{Node: h.name, Incarnation: h.runs << 32, Grace: testGrace, RestartWait: testRestartWait}
+	config.Site = fmt.Sprint(h.name, "-", h.runs) // each run has another, which no group that has formed may take up
 	d.Groups = NewGroups(w.now, config, d)
 	h.daemon, h.last = d, d
 }

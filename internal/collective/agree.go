@@ -140,8 +140,10 @@ func (g *group) heardVote(edge int, m message, from flow.Message) error {
 		return fmt.Errorf("the group has no rank %d", m.latest)
 	case !m.final.Within(math.MaxInt64):
 		return fmt.Errorf("its final ranges of collective %d are not in order", m.seq)
+	case !g.hasNodes(m.near):
+		return fmt.Errorf("its vote for collective %d names a node that the group lacks", m.seq)
 	}
-	cost := len(m.payload) + 8*len(m.counts) + 8*len(m.final)
+	cost := len(m.payload) + 8*len(m.counts) + 8*len(m.final) + 16*len(m.near)
 	r.heardCost += cost
 	if !r.charge(cost) {
 		return nil
@@ -250,9 +252,10 @@ func (r *run) verdict() vote {
 	if g.tree {
 		return verdict
 	}
-	verdict.final = slices.Clone(verdict.final)
+	verdict.final, verdict.near = slices.Clone(verdict.final), slices.Clone(verdict.near)
 	for _, v := range r.heard {
 		verdict.final = verdict.final.AddAll(v.final, 0)
+		verdict.near = append(verdict.near, v.near...)
 		verdict.balance += v.balance
 		verdict.carried = verdict.carried && v.carried
 		verdict.width = max(verdict.width, v.width)

@@ -39,6 +39,7 @@ func (r *run) packForEach() {
 	r.ours.carried = payloads != nil
 	if !r.ours.carried {
 		r.ours.width = g.width()
+		r.ours.near = r.ownNearPairs()
 	}
 	for edge, node := range g.neighbors {
 		r.said[edge] = r.ours
@@ -136,10 +137,14 @@ func (r *run) gatherSubtree() {
 	g := r.group
 	size := r.spec().Whole(len(g.NodeOf))
 	r.ours.carried = r.kind() != schedule.AllToAll && size <= proto.MaxInline
+	if !r.ours.carried {
+		r.ours.near = r.ownNearPairs()
+	}
 
 	children := r.heard[g.above:]
 	for _, child := range children {
 		r.ours.balance += child.balance
+		r.ours.near = append(r.ours.near, child.near...)
 		r.ours.final = r.ours.final.AddAll(child.final, 0)
 		// Only a node that breaks the protocol can differ. The collective then fails in its plan.
 		r.ours.carried = r.ours.carried && int64(len(child.payload)) == r.width(size, r.kind().Reduces())

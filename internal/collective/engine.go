@@ -13,7 +13,7 @@
 // When a daemon ends, restart.go takes the group up with the next, and retry.go has every node start the open collectives over.
 // What they need for that is in stable.go, keep.go and final.go.
 //
-// Votes travel along the edges of topology.go, and chunks in the flows of exchange.go.
+// Votes travel along the edges of topology.go, and chunks in the flows of exchange.go. sites.go says which nodes a plan takes to be near.
 //
 // All state belongs to a group, and is guarded by that group's lock, which every exported method takes.
 // A [Client] is called under it, and never calls back. The package reads no clock and starts no goroutine.
@@ -54,14 +54,16 @@ type Engine struct {
 	path    flow.Path
 	tracker *trace.Tracker
 	runtime Runtime
+	isNear  func(node string) bool
 
 	groups sync.Map // of *group, by epoch
 	stored atomic.Int64
 }
 
 // New returns an engine with no session, which takes the layer's messages.
-func New(flows *flow.Layer, tracker *trace.Tracker, runtime Runtime) *Engine {
-	e := &Engine{flows: flows, path: flows.Path(), tracker: tracker, runtime: runtime}
+// isNear reports whether the round trip to another node is that within a site, as far as is known.
+func New(flows *flow.Layer, tracker *trace.Tracker, runtime Runtime, isNear func(node string) bool) *Engine {
+	e := &Engine{flows: flows, path: flows.Path(), tracker: tracker, runtime: runtime, isNear: isNear}
 	flows.Handle(flow.Collectives, e.handle)
 	return e
 }

@@ -32,6 +32,10 @@ type world struct {
 	timers  []func() // those that are not due for that reason
 
 	cut map[[2]string]bool // from which node to which no message gets
+
+	sites  []string                   // by rank
+	isNear func(from, to string) bool // nil if all are
+	moved  map[[2]string]int          // bytes of chunks, by sender and receiver
 }
 
 func (w *world) later(lane any, event func()) {
@@ -97,6 +101,7 @@ func (n *node) Put(peer string, c stripe.Chunk) {
 		}
 		if memory := to.expected[in]; memory != nil && n.put[out] != nil {
 			delete(to.expected, in)
+			n.world.moved[[2]string{n.name, peer}] += len(sent)
 			if !bytes.Equal(c.Data, sent) {
 				n.world.t.Fatal("a chunk was overwritten before it landed")
 			}
@@ -140,6 +145,10 @@ func (n *node) Width(string) int         { return 1 << n.world.random.IntN(5) }
 func (*node) Window(string, int64) int64 { return 0 }
 func (n *node) InFlight(string) int64    { return n.world.random.Int64N(2) << 20 }
 
+func (n *node) measuresNear(other string) bool {
+	return n.world.isNear == nil || n.world.isNear(n.name, other)
+}
+
 func (w *world) Go(work func()) { w.later(nil, work) }
 
 func (w *world) After(_ time.Duration, f func()) {
@@ -170,19 +179,25 @@ type op struct {
 var workAreas [40][proto.WorkSize]byte
 
 func newWorld(t testing.TB, seed uint64, names []string) *world {
-	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 1)), lanes: map[any][]func(){}, nodes: map[string]*node{}}
+	return newWorldOfSites(t, seed, names, make([]string, len(names)))
+}
+
+// newWorldOfSites takes each rank's node, and the name of its site.
+func newWorldOfSites(t testing.TB, seed uint64, names, sites []string) *world {
+	w := &world{t: t, sites: sites, random: rand.New(rand.NewPCG(seed, 1)), lanes: map[any][]func(){}, nodes: map[string]*node{}}
+	w.moved = map[[2]string]int{}
 	for rank, name := range names {
 		if w.nodes[name] == nil {
 			n := &node{world: w, name: name, put: map[loan][]byte{}, expected: map[loan][]byte{}}
 			n.flows = flow.New(n, flow.DefaultLimits, 0)
-			n.Engine, w.nodes[name] = New(n.flows, trace.Counting(), w), n
+			n.Engine, w.nodes[name] = New(n.flows, trace.Counting(), w, n.measuresNear), n
 		}
 		c := &client{world: w}
 		if rank < len(workAreas) {
 			c.work = workAreas[rank][:[]int{proto.WorkSize, proto.SmallWorkSize}[w.random.IntN(2)]]
 		}
 		c.regions = newRegions(w, c.work)
-		c.rank, w.clients = w.nodes[name].Attach(c, c.regions).Open(w.nodes[name].tracker.Open(trace.Track{Epoch: 9, Rank: rank}), names), append(w.clients, c)
+		c.rank, w.clients = w.nodes[name].Attach(c, c.regions).Open(w.nodes[name].tracker.Open(trace.Track{Epoch: 9, Rank: rank}), names, w.sites), append(w.clients, c)
 	}
 	return w
 }

@@ -58,6 +58,7 @@ func (r *run) execute(verdict vote) {
 		return
 	}
 	spec.Width, spec.Final = verdict.width, verdict.final
+	spec.Sites = r.sites(verdict.near)
 	e := &execution{run: r, plan: schedule.Bulk(spec, g.Placement, g.node), tasks: map[*task]bool{}, resumes: len(spec.Final) > 0}
 	for _, rank := range slices.Backward(g.local()) {
 		c := r.calls[rank]

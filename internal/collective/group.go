@@ -20,6 +20,8 @@ type group struct {
 	topology
 	nodeNumbers map[string]int
 	node        int
+	siteNames   []string // by node
+	namedSites  []int    // the same, as labels for a plan
 
 	// owner guards what follows, and the group's ranks, runs and calls.
 	owner  *flow.Owner
@@ -72,16 +74,16 @@ type Rank struct {
 	released             func() // set while it lingers
 }
 
-// Open gives a session the rank that the stream names. nodes holds each rank's node.
+// Open gives a session the rank that the stream names. nodes and sites hold each rank's node, and the name of its site.
 // Calls of Open, Resume and [Rank.Close] for one group must not overlap.
-func (s *Session) Open(stream *trace.Stream, nodes []string) *Rank {
-	g := s.engine.groupFor(stream, nodes)
+func (s *Session) Open(stream *trace.Stream, nodes, sites []string) *Rank {
+	g := s.engine.groupFor(stream, nodes, sites)
 	g.owner.Lock()
 	defer g.owner.Unlock()
 	return s.open(g, stream)
 }
 
-func (e *Engine) groupFor(stream *trace.Stream, nodes []string) *group {
+func (e *Engine) groupFor(stream *trace.Stream, nodes, sites []string) *group {
 	if g := e.group(stream.Epoch); g != nil {
 		return g
 	}
@@ -91,7 +93,9 @@ func (e *Engine) groupFor(stream *trace.Stream, nodes []string) *group {
 	}
 	for number, name := range g.Names {
 		g.nodeNumbers[name] = number
+		g.siteNames = append(g.siteNames, sites[g.Ranks[number][0]])
 	}
+	g.namedSites = siteNumbers(g.siteNames)
 	g.node = g.NodeOf[stream.Rank]
 	g.topology = newTopology(g.node, len(g.Names))
 	g.sides = make([]side, len(g.neighbors))

@@ -43,6 +43,7 @@ type vote struct {
 	width   int          // the most that their paths want as schedule.Spec.Width, or 0 if they do not say
 	latest  int          // the rank that called last
 	final   proto.Ranges // see schedule.Spec
+	near    []nearPair   // see sites.go
 }
 
 // message is what engines exchange. Each kind uses the fields that Append writes for it.
@@ -64,7 +65,12 @@ func (m message) Append(w wire.Writer) wire.Writer {
 	switch m.kind {
 	case kindVote:
 		w = m.call.Write(w).U64(m.balance).Sizes(m.counts)
-		return w.Bool(m.carried).Bytes(m.payload).U8(uint8(m.width)).Int(m.latest).U64(m.complete).Sizes(m.final)
+		w = w.Bool(m.carried).Bytes(m.payload).U8(uint8(m.width)).Int(m.latest).U64(m.complete).Sizes(m.final)
+		w = w.Int(len(m.near))
+		for _, pair := range m.near {
+			w = w.Int(pair.node).Int(pair.other)
+		}
+		return w
 	case kindProgress:
 		return w.U64(m.complete).U64(m.wanted)
 	case kindRollCall, kindCounts:
@@ -86,6 +92,9 @@ func parseMessage(encoded []byte) (message, error) {
 		m.call, m.balance, m.counts = proto.ReadCall(&r), r.U64(), r.Sizes()
 		m.carried, m.payload, m.width = r.Bool(), r.Bytes(), min(int(r.U8()), schedule.MaxWidth)
 		m.latest, m.complete, m.final = r.Int(), r.U64(), r.Sizes()
+		for range r.Count(8) {
+			m.near = append(m.near, nearPair{r.Int(), r.Int()})
+		}
 	case kindProgress:
 		m.complete, m.wanted = r.U64(), r.U64()
 	case kindRollCall, kindCounts:

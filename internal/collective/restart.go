@@ -33,9 +33,9 @@ func (r *Rank) Freeze(frozen bool) {
 
 // Resume is Open for a rank that goes on from where its client was.
 // Every node is lost until Rejoin, and nothing is announced until Complete.
-func (s *Session) Resume(stream *trace.Stream, nodes []string, progress proto.Progress) *Rank {
+func (s *Session) Resume(stream *trace.Stream, nodes, sites []string, progress proto.Progress) *Rank {
 	ended := progress.Ended
-	g := s.engine.groupFor(stream, nodes)
+	g := s.engine.groupFor(stream, nodes, sites)
 	g.owner.Lock()
 	defer g.owner.Unlock()
 	if g.resumed == nil {

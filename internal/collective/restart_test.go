@@ -30,8 +30,8 @@ func (w *world) restart(rank int, ended uint64) {
 	c.ops = c.ops[:ended]
 	c.regions = newRegions(w, c.work)
 	n.flows = flow.New(n, flow.DefaultLimits, 100)
-	n.Engine = New(n.flows, trace.Counting(), w)
-	c.rank = n.Attach(c, c.regions).Resume(n.tracker.Open(trace.Track{Epoch: 9, Rank: rank}), names, proto.Progress{Ended: ended})
+	n.Engine = New(n.flows, trace.Counting(), w, n.measuresNear)
+	c.rank = n.Attach(c, c.regions).Resume(n.tracker.Open(trace.Track{Epoch: 9, Rank: rank}), names, w.sites, proto.Progress{Ended: ended})
 	c.rank.Freeze(true)
 	c.rank.Complete()
 

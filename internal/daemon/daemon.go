@@ -158,10 +158,10 @@ func (d *Daemon) serve(web net.Listener) {
 	d.store = d.newStore()
 	d.streams = d.newStreams()
 	d.sessions = session.NewServer(session.Config{
-		Node: config.Name, Incarnation: d.incarnation(), Chunks: config.Chunks,
+		Node: config.Name, Site: config.Site, Incarnation: d.incarnation(), Chunks: config.Chunks,
 		Grace: config.Grace, RestartWait: config.RestartWait, Private: config.Private, Log: config.Log,
 		Flows: d.flows, Network: groupNetwork{network{d}}, Cluster: d.cluster, Store: d.store, Streams: d.streams,
-		ElasticNetwork: elasticNetwork{network{d}}, Observer: d.observer, Shortage: d.shortage, Unmet: d.unmet,
+		ElasticNetwork: elasticNetwork{network{d}}, Observer: d.observer, Shortage: d.shortage, Unmet: d.unmet, IsNear: d.isNear,
 	})
 	d.observer.Start(observe.Subject{
 		Node: observed{d.sessions, d}, Links: d.links, Cluster: d.cluster, Store: d.store, Streams: d.streams,

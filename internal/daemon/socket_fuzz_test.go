@@ -82,7 +82,7 @@ func sampleScripts() (scripts []script) {
 	}
 
 	record := proto.GroupRecord{
-		Name: "old", Nonce: []byte("nonce"), Roster: proto.Roster{Epoch: 7, Attempt: 1, Nodes: []string{"n0", "n0", "gone"}},
+		Name: "old", Nonce: []byte("nonce"), Roster: proto.Roster{Epoch: 7, Attempt: 1, Nodes: []string{"n0", "n0", "gone"}, Sites: []string{"x", "x", ""}},
 		Progress: proto.Progress{Ended: 3, Abandoned: 4, Stable: 2},
 		Peers:    []proto.PeerRecord{{Rank: 1, Sent: 3, Pending: 2, Ledger: proto.Ledger{Ended: proto.Ranges{0, 3}, Failed: proto.Ranges{1, 2}}}},
 		Gone:     []proto.Departure{{Rank: 2, Cause: "why"}},
@@ -93,7 +93,7 @@ func sampleScripts() (scripts []script) {
 	again.Overwrites, again.Final, again.Marks = true, proto.Ranges{0, 73728}, bounce
 	scripts = append(scripts, script{&again})
 
-	alone := proto.GroupRecord{Name: "old", Nonce: []byte("nonce"), Roster: proto.Roster{Epoch: 7, Attempt: 1, Nodes: []string{"n0"}}}
+	alone := proto.GroupRecord{Name: "old", Nonce: []byte("nonce"), Roster: proto.Roster{Epoch: 7, Attempt: 1, Nodes: []string{"n0"}, Sites: []string{""}}}
 	alone.Progress = proto.Progress{Ended: 1, Stable: 1}
 	kept := proto.Collective{Op: 2, Group: 9, Seq: 2, Call: proto.Call{Kind: uint8(schedule.Barrier), Element: 1}, Kept: true}
 	return append(scripts, script{&proto.Resume{Group: 9, GroupRecord: alone}, &kept, &proto.Succeeded{Group: 9, Seq: 3}, &proto.Saved{Op: 2}, &proto.Leave{Group: 9}})

@@ -37,7 +37,7 @@ var examples = map[string]frame{
 	"recv again":      &Recv{6, 1, 2, 7, 0, Place{}, nil, 9},
 	"recv named":      &Recv{6, 1, 2, 7, 1 << 33, Place{Shared, 3, 4096}, []byte("meta"), 0},
 	"map bounce":      &Map{4, BounceSize, UseBounce},
-	"joined":          &Joined{1, Roster{1 << 40, 2, []string{"a", "bö"}}},
+	"joined":          &Joined{1, Roster{1 << 40, 2, []string{"a", "bö"}, []string{"x", ""}}},
 	"matched accept":  &Matched{6, 2, 9, 1 << 33, AwaitsAccept, []byte("meta"), nil, 0},
 	"matched started": &Matched{6, 2, 9, 1 << 33, Started, nil, nil, 9},
 	"accept":          &Accept{6, Place{Where: Staged}},
@@ -75,7 +75,7 @@ var examples = map[string]frame{
 	"enter":           &Enter{9, `{"job":"jöb"}`},
 	"step":            &Step{10, 9, `{"action":"check"}`},
 	"resume": &Resume{1, GroupRecord{
-		"jöb", "secret", 1, []byte("0123456789abcdef"), Roster{1 << 40, 2, []string{"a", "bö"}}, Progress{3, 4, 2},
+		"jöb", "secret", 1, []byte("0123456789abcdef"), Roster{1 << 40, 2, []string{"a", "bö"}, []string{"x", ""}}, Progress{3, 4, 2},
 		[]PeerRecord{{0, 7, 6, Ledger{Ranges{0, 5}, Ranges{3, 4}}}}, []Departure{{0, true, "why"}},
 	}},
 }

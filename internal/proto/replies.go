@@ -31,7 +31,7 @@ type Joined struct {
 // Roster is a group as it has formed.
 type Roster struct {
 	Epoch, Attempt uint64
-	Nodes          []string // by rank
+	Nodes, Sites   []string // by rank; a node with no --site has an empty one
 }
 
 // How is the way in which the bytes of a matched message come.
@@ -83,16 +83,17 @@ func (f *Joined) Parse(r *wire.Reader) { *f = Joined{r.U64(), parseRoster(r)} }
 
 func (roster Roster) write(w wire.Writer) wire.Writer {
 	w = w.U64(roster.Epoch).U64(roster.Attempt).Int(len(roster.Nodes))
-	for _, node := range roster.Nodes {
-		w = w.Text(node)
+	for rank, node := range roster.Nodes {
+		w = w.Text(node).Text(roster.Sites[rank])
 	}
 	return w
 }
 
 func parseRoster(r *wire.Reader) Roster {
 	roster := Roster{Epoch: r.U64(), Attempt: r.U64()}
-	for range r.Count(lengthSize) {
+	for range r.Count(2 * lengthSize) {
 		roster.Nodes = append(roster.Nodes, r.Text())
+		roster.Sites = append(roster.Sites, r.Text())
 	}
 	return roster
 }

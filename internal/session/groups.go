@@ -38,7 +38,7 @@ type groupNetwork struct {
 
 func (s *Server) newGroups() *rendezvous.Groups {
 	c := s.config
-	config := rendezvous.GroupsConfig{Node: c.Node, Incarnation: c.Incarnation, Grace: c.Grace, RestartWait: c.RestartWait}
+	config := rendezvous.GroupsConfig{Node: c.Node, Site: c.Site, Incarnation: c.Incarnation, Grace: c.Grace, RestartWait: c.RestartWait}
 	return rendezvous.NewGroups(awake.Now(), config, &groupNetwork{Network: c.Network, server: s})
 }
 

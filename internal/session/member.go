@@ -96,7 +96,7 @@ func (s *session) resume(f proto.Resume) error {
 		}
 	}
 
-	remembered := rendezvous.Record{Epoch: record.Epoch, Attempt: record.Attempt, Nodes: record.Nodes}
+	remembered := rendezvous.Record{Epoch: record.Epoch, Attempt: record.Attempt, Nodes: record.Nodes, Sites: record.Sites}
 	for _, gone := range record.Gone {
 		remembered.Gone = append(remembered.Gone, rendezvous.Departure{Rank: gone.Rank, Cause: gone.Cause, Orderly: gone.Orderly})
 	}
@@ -128,18 +128,18 @@ func (s *session) cancelJoin(f proto.Cancel) bool {
 	return m != nil
 }
 
-func (m *member) Placed(epoch uint64, nodes []string) rendezvous.DataPath {
+func (m *member) Placed(epoch uint64, nodes, sites []string) rendezvous.DataPath {
 	s := m.session
-	m.roster = proto.Roster{Epoch: epoch, Nodes: nodes}
+	m.roster = proto.Roster{Epoch: epoch, Nodes: nodes, Sites: sites}
 	m.stream = s.server.config.Observer.Tracker.Open(trace.Track{Group: m.claim.Group, Epoch: epoch, Rank: m.claim.Rank, Size: len(nodes), Client: s.number})
 	s.timeouts.Watch(m.stream)
 
 	if m.record == nil {
 		m.messages = s.transfers.Open(m.stream, nodes)
-		m.collectives = s.collectives.Open(m.stream, nodes)
+		m.collectives = s.collectives.Open(m.stream, nodes, sites)
 	} else {
 		m.messages = s.transfers.Resume(m.stream, nodes, m.record.Peers)
-		m.collectives = s.collectives.Resume(m.stream, nodes, m.record.Progress)
+		m.collectives = s.collectives.Resume(m.stream, nodes, sites, m.record.Progress)
 	}
 	return rendezvous.DataPath{Messages: m.messages, Collectives: m.collectives}
 }

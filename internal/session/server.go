@@ -48,7 +48,7 @@ var ErrStopping = errors.New("the daemon is stopping")
 
 // Config is a server's settings, and the parts of the daemon that its clients use.
 type Config struct {
-	Node               string
+	Node, Site         string
 	Incarnation        uint64
 	Chunks             chunk.Limits
 	Grace, RestartWait time.Duration
@@ -67,6 +67,8 @@ type Config struct {
 	Shortage func() error
 	// Unmet returns an error while there may be nodes that the daemon has yet to hear of.
 	Unmet func() error
+	// IsNear reports whether the round trip to another node is that within a site, as far as is known.
+	IsNear func(node string) bool
 }
 
 // Cluster is the part of a [rendezvous.Cluster] that clients use.
@@ -117,7 +119,7 @@ func NewServer(config Config) *Server {
 	}
 	s.greeting.Limit = maxClients
 	s.transfers = transfer.New(config.Flows, config.Chunks)
-	s.collectives = collective.New(config.Flows, config.Observer.Tracker, goroutines{})
+	s.collectives = collective.New(config.Flows, config.Observer.Tracker, goroutines{}, config.IsNear)
 	s.groups = s.newGroups()
 	s.jobs = s.newElastic()
 	s.firstClient = s.after(firstClientTimeout, s.noteIfDeserted)

@@ -100,10 +100,10 @@ func (w *world) addClient(rank, size int) {
 	})
 }
 
-func (c *client) Placed(epoch uint64, nodes []string) rendezvous.DataPath {
+func (c *client) Placed(epoch uint64, nodes, sites []string) rendezvous.DataPath {
 	c.stream = trace.Counting().Open(trace.Track{Group: "job", Epoch: epoch, Rank: c.rank})
 	c.place = c.session.Open(c.stream, nodes)
-	c.part = c.calls.Open(c.stream, nodes)
+	c.part = c.calls.Open(c.stream, nodes, sites)
 	return rendezvous.DataPath{Messages: c.place, Collectives: c.part}
 }
 func (c *client) Unplaced()               { c.world.violate("nobody dropped out, but rank %d was unplaced", c.rank) }

@@ -26,6 +26,7 @@ const (
 // host is a node over all its runs.
 type host struct {
 	name   string
+	site   string
 	runs   uint64
 	daemon *daemon // the last, which may have ended
 }
@@ -67,8 +68,8 @@ func (j *job) boot(h *host) {
 	d := &daemon{job: j, host: h, incarnation: h.runs << 32, conns: map[string]*conn{}}
 	d.flows = flow.New(d, j.flowLimits, d.incarnation)
 	d.engine = transfer.New(d.flows, j.limits)
-	d.collectives = collective.New(d.flows, trace.Counting(), d)
-	config := rendezvous.GroupsConfig{Node: h.name, Incarnation: d.incarnation, Grace: grace, RestartWait: restartWait}
+	d.collectives = collective.New(d.flows, trace.Counting(), d, j.isNear)
+	config := rendezvous.GroupsConfig{Node: h.name, Site: h.site, Incarnation: d.incarnation, Grace: grace, RestartWait: restartWait}
 	d.groups = rendezvous.NewGroups(j.now, config, daemonGroups{d})
 	h.daemon = d
 }

@@ -31,6 +31,10 @@ var plantedBugs = []plantedBug{
 	{"a slot is used again before its client has copied it", "collective/retry.go", "c.copies.Owed() > 0 ||", ""},
 	{"final pieces are reduced again", "schedule/final.go", "s.Merges, s.Partial = true, false", "return"},
 	{"a daemon drops its votes before every node is complete", "collective/keep.go", "g.kept[count].seq <= g.stable", "g.kept[count].seq < g.settled"},
+	{
+		"a group that resumes forgets its sites", "collective/restart.go",
+		"groupFor(stream, nodes, sites)", "groupFor(stream, nodes, make([]string, len(sites)))",
+	},
 	{"a message that was delivered is taken as a new one", "transfer/restart.go", "ended, delivered := p.ledger.Outcome(o.seq)", "var ended, delivered bool"},
 }
 

@@ -32,6 +32,7 @@ var noise = func() []byte {
 
 func simulate(seed uint64, ignoreEvictions bool) *world {
 	w := &world{Rand: rand.New(rand.NewPCG(seed, 0)), now: time.Unix(1e9, 0), seen: map[string]int{}, ignoreEvictions: ignoreEvictions}
+	w.geography = newGeography(seed)
 	w.limits = chunk.Limits{Min: 4 << 10, Max: 16 << 10}
 	messages, largest := 4+w.IntN(20), 200<<10
 	w.flowLimits = w.scaledFlowLimits()

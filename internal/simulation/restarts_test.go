@@ -78,6 +78,7 @@ func simulateRestarts(seed uint64, bugs restartBugs) *job {
 
 func planJob(seed uint64, bugs restartBugs) *job {
 	w := &world{Rand: rand.New(rand.NewPCG(seed, 1)), now: time.Unix(1e9, 0), seen: map[string]int{}}
+	w.geography = newGeography(seed)
 	w.limits = chunk.Limits{Min: 4 << 10, Max: 16 << 10}
 	w.flowLimits = w.scaledFlowLimits()
 	j := &job{world: w, restartBugs: bugs, byName: map[string]*host{}, fate: fates[w.IntN(len(fates))], closes: w.oneIn(2), floats: w.oneIn(6)}
@@ -101,7 +102,7 @@ func planJob(seed uint64, bugs restartBugs) *job {
 
 func (j *job) addHosts(count int) {
 	for i := range count {
-		h := &host{name: fmt.Sprintf("n%02d", i)}
+		h := &host{name: fmt.Sprintf("n%02d", i), site: j.drawSite()}
 		j.hosts = append(j.hosts, h)
 		j.byName[h.name] = h
 		j.boot(h)
@@ -182,6 +183,7 @@ func (j *job) restart(h *host) {
 	comeBack := func() {
 		j.after(j.within(500*time.Millisecond), func() {
 			if h.daemon == d {
+				j.move(h)
 				j.boot(h)
 				j.after(j.within(100*time.Millisecond), j.gossip)
 			}
@@ -257,6 +259,7 @@ func TestJobsOutliveTheirDaemons(t *testing.T) {
 	for _, what := range []string{
 		"drain", "crash", "resume", "posted again", "unplaced", "success", "linger", "struck in recovery", "struck in delivery", "stopped trainer",
 		"matched again", "rewound", "forsaken receive", "kept input", "kept success", "saved output", "drained pieces", "marked pieces",
+		"resumed across sites",
 	} {
 		if *seeds >= 400 && seen[what] == 0 {
 			t.Errorf("no seed came across %q", what)

@@ -163,17 +163,18 @@ func (s *session) leaveNow() {
 	s.tell(func(t *trainer) { t.over = true })
 }
 
-func (s *session) Placed(epoch uint64, nodes []string) rendezvous.DataPath {
-	s.record = rendezvous.Record{Epoch: epoch, Nodes: nodes}
+func (s *session) Placed(epoch uint64, nodes, sites []string) rendezvous.DataPath {
+	s.record = rendezvous.Record{Epoch: epoch, Nodes: nodes, Sites: sites}
 	stream := trace.Counting().Open(trace.Track{Group: "job", Epoch: epoch, Rank: s.trainer.claim.Rank})
 
 	record := s.resuming
 	if record == nil {
-		s.place, s.part = s.transfers.Open(stream, nodes), s.calls.Open(stream, nodes)
+		s.place, s.part = s.transfers.Open(stream, nodes), s.calls.Open(stream, nodes, sites)
 		return rendezvous.DataPath{Messages: s.place, Collectives: s.part}
 	}
+	s.daemon.job.noteResumed(sites)
 	s.place = s.transfers.Resume(stream, nodes, record.peers)
-	s.part = s.calls.Resume(stream, nodes, record.progress)
+	s.part = s.calls.Resume(stream, nodes, sites, record.progress)
 	return rendezvous.DataPath{Messages: s.place, Collectives: recovering{s.part, s.daemon.job}}
 }
 

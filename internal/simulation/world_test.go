@@ -26,6 +26,7 @@ type world struct {
 	weights    weights
 	limits     chunk.Limits
 	flowLimits flow.Limits
+	geography
 
 	// ignoreEvictions plants a bug: links keep touching memory that was taken back.
 	ignoreEvictions bool
@@ -124,8 +125,8 @@ func (w *world) addNodes(count int) {
 		n := &node{world: w, name: fmt.Sprint("n", i), bundles: map[string]*bundle{}}
 		n.flows = flow.New(flowNetwork{n}, w.flowLimits, 0)
 		n.engine = transfer.New(n.flows, w.limits)
-		n.collectives = collective.New(n.flows, trace.Counting(), w)
-		n.groups = rendezvous.NewGroups(w.now, rendezvous.GroupsConfig{Node: n.name, Incarnation: 1, Grace: time.Minute}, groupNetwork{n})
+		n.collectives = collective.New(n.flows, trace.Counting(), w, w.isNear)
+		n.groups = rendezvous.NewGroups(w.now, rendezvous.GroupsConfig{Node: n.name, Site: w.drawSite(), Incarnation: 1, Grace: time.Minute}, groupNetwork{n})
 		members = append(members, rendezvous.Member{Name: n.name})
 		w.nodes = append(w.nodes, n)
 	}

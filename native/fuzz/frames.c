@@ -37,7 +37,7 @@ static void check_fields(struct bytes frame, struct reply *reply)
         require(reply->matched.how != MATCH_INLINE || reply->matched.data.size == (size_t)reply->matched.size);
         break;
     case JOINED:
-        for (size_t i = 0; i < reply->joined.count; i++) {
+        for (size_t i = 0; i < 2 * reply->joined.count; i++) {
             check_bytes(frame, get_bytes(&reply->joined.nodes));
         }
         require(reader_finished(&reply->joined.nodes));

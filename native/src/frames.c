@@ -167,6 +167,7 @@ void frame_resume(struct writer *out, const struct resume_frame *resume)
     put_int(out, join->size);
     for (int32_t rank = 0; rank < join->size; rank++) {
         put_bytes(out, bytes_of(resume->peers[rank].node));
+        put_bytes(out, bytes_of(resume->peers[rank].site));
     }
     put_u64(out, resume->ended);
     put_u64(out, resume->abandoned);
@@ -410,9 +411,9 @@ static bool parse_joined(struct reader *in, struct reply *reply)
 {
     reply->joined.epoch = get_u64(in);
     reply->joined.attempt = get_u64(in);
-    reply->joined.count = get_count(in, LENGTH_SIZE);
+    reply->joined.count = get_count(in, 2 * (size_t)LENGTH_SIZE);
     reply->joined.nodes = *in;
-    for (size_t i = 0; i < reply->joined.count; i++) {
+    for (size_t i = 0; i < 2 * reply->joined.count; i++) {
         get_bytes(in);
     }
     return true;

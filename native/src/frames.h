@@ -113,7 +113,7 @@ struct open_frame {
 
 /* What a rank remembers of another. */
 struct peer {
-    char *node;
+    char *node, *site;
     /* The number of the last message that was sent to it, was given to a daemon that has gone, and will be again. */
     uint64_t sent, doubtful, pending;
     struct link sends; /* Those that a daemon has been given and that have not ended, in order. */
@@ -219,7 +219,7 @@ struct reply {
         struct {
             uint64_t epoch, attempt;
             size_t count;
-            struct reader nodes; /* For get_bytes. */
+            struct reader nodes; /* For get_bytes: each rank's node, and then its site. */
         } joined;
         struct {
             int64_t ticket;

@@ -50,6 +50,7 @@ static void free_group(struct group *group)
 {
     for (int32_t rank = 0; group->peers && rank < group->size; rank++) {
         free(group->peers[rank].node);
+        free(group->peers[rank].site);
         free(group->peers[rank].departure);
         ranges_free(&group->peers[rank].ended);
         ranges_free(&group->peers[rank].failed);
@@ -112,7 +113,8 @@ static bool hear_joined(p2pd_client *client, struct op *op, const struct reply *
     struct reader nodes = reply->joined.nodes;
     for (int32_t rank = 0; rank < group->size; rank++) {
         group->peers[rank].node = text_of(get_bytes(&nodes));
-        if (!group->peers[rank].node) {
+        group->peers[rank].site = text_of(get_bytes(&nodes));
+        if (!group->peers[rank].node || !group->peers[rank].site) {
             fail_for_memory(&op->failure);
         }
     }

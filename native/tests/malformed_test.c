@@ -114,7 +114,7 @@ static struct fake start_operations(void)
     EXPECT(fake.connect, P2PD_OK);
     fake.ops[JOIN] = join(&fake);
     fake.rank.group = fake.ops[JOIN].id;
-    say_script(&fake, (struct script){JOINED, JOIN, "8844141", {1, 1, 2, 1, 'a', 1, 'b'}});
+    say_script(&fake, (struct script){JOINED, JOIN, "884414414", {1, 1, 2, 1, 'a', 0, 1, 'b', 0}});
     EXPECT(fake.ops[JOIN], P2PD_OK);
 
     const int64_t sizes[TARGETS] = {
@@ -208,7 +208,7 @@ TEST(a_malformed_frame_ends_the_connection)
         {RESULT, SMALL_SUM, "48818", {2 * SMALL, 1, 1, true, 0}},
         {RESULT, SMALL_SUM, "418", {0, false, 0}},
         {RESULT, LARGE_SUM, "4818", {SMALL, 1, true, 0}},
-        {JOINED, JOIN, "88441", {1, 1, 1, 1, 'a'}},
+        {JOINED, JOIN, "884414", {1, 1, 1, 1, 'a', 0}},
         {JOINED, SEND, "884", {1, 1, 0}},
         {MET, SEND, "844", {MIB, 0, 0}},
         {MATCHED, RECEIVE, "4881448", {2, 1, GIANT, MATCH_STARTED, 0, 0, 0}},

@@ -60,8 +60,8 @@ TEST(vectors_of_connections_and_groups_are_written)
     check_written(&out, "join");
 
     struct peer peers[] = {
-        {.node = "a", .doubtful = 7, .pending = 6, .departure = "why", .orderly = true},
-        {.node = "bö"},
+        {.node = "a", .site = "x", .doubtful = 7, .pending = 6, .departure = "why", .orderly = true},
+        {.node = "bö", .site = ""},
     };
     int64_t edges[] = {0, 5, 3, 4};
     peers[0].ended = (struct ranges){.edges = edges, .count = 2};
@@ -184,7 +184,8 @@ TEST(vectors_of_connections_and_groups_are_parsed)
 
     reply = parsed("joined", JOINED, 1);
     CHECK(reply.joined.epoch == 1ULL << 40U && reply.joined.attempt == 2 && reply.joined.count == 2);
-    CHECK(is(get_bytes(&reply.joined.nodes), "a") && is(get_bytes(&reply.joined.nodes), "bö"));
+    CHECK(is(get_bytes(&reply.joined.nodes), "a") && is(get_bytes(&reply.joined.nodes), "x"));
+    CHECK(is(get_bytes(&reply.joined.nodes), "bö") && is(get_bytes(&reply.joined.nodes), ""));
 
     reply = parsed("gone", GONE, 1);
     CHECK(reply.gone.rank == 2 && reply.gone.orderly && is(reply.gone.cause, "why"));
