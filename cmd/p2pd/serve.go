@@ -71,6 +71,7 @@ func (s *linkSettings) resolve(flags *pflag.FlagSet) daemon.Config {
 type serveSettings struct {
 	linkSettings
 	drainTimeout  time.Duration
+	relays        bool
 	sharesKey     bool
 	isSuccessor   bool
 	file, keyFile string
@@ -106,6 +107,7 @@ func (s *serveSettings) declareAll(flags *pflag.FlagSet) {
 	s.declare(flags)
 	declareList(flags, &c.Interfaces, "interface", nil, checkInterface, "`pattern` of interfaces to use, or with ^ in front, not to; may be repeated")
 	declareList(flags, &c.Advertise, "advertise", nil, checkAdvertised, "`host[:link_port[:gossip_port]]` at which this node can also be reached; may be repeated")
+	flags.BoolVar(&s.relays, "relay", true, "pass sealed bytes between members that cannot dial each other")
 	flags.Var(parsed(&c.Bind, parseBind, ""), "bind", "the one `address` to listen on (default: all)")
 	flags.Var(parsed(&c.LinkPort, parsePort, fmt.Sprint(defaultLinkPort)), "link-port", "TCP and UDP `port` for links")
 	flags.Var(parsed(&c.GossipPort, parsePort, fmt.Sprint(rendezvous.DefaultGossipPort)), "gossip-port", "TCP and UDP `port` for gossip")
@@ -150,6 +152,7 @@ func (s *serveSettings) serve(cmd *cobra.Command) error {
 	log := slog.New(slog.NewTextHandler(logTo, &slog.HandlerOptions{Level: &s.liveLevel}))
 	quietLibraries(log)
 	config := s.resolve(cmd.Flags())
+	config.NoRelay = !s.relays
 	config.Log, config.Socket = log, cmp.Or(config.Socket, proto.UserSockets()[0])
 	config.Seeds, config.Interfaces, config.Advertise = tidy(config.Seeds), tidy(config.Interfaces), tidy(config.Advertise)
 	if config.Inherited, err = inheritedSocket(); err != nil {

@@ -53,6 +53,7 @@ type Config struct {
 	Links       int // 0 is auto
 	Chunks      chunk.Limits
 	Plaintext   bool
+	NoRelay     bool
 	Compress    link.Compression
 	Grace, Idle time.Duration
 	// RestartWait is how long clients and peers wait for this daemon after Drain. If it is 0, Drain is Close.
