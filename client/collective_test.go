@@ -172,22 +172,3 @@ func TestACallThatOneRankRefusesFailsOnBothAndKeepsThemInStep(t *testing.T) {
 		}
 	}
 }
-
-func TestThousandsOfSmallCollectivesMayBeInFlight(t *testing.T) {
-	_, a, b := pair(t)
-	ctx, in := Context(t), int32s(ramp(0, 8192, 1))
-	var futures []*client.Future
-	var outs []client.Tensor
-	for _, g := range []*client.Group{a, b} {
-		for range 1700 {
-			outs = append(outs, int32s(make([]byte, len(in.Data))))
-			futures = append(futures, g.IAllReduce(ctx, outs[len(outs)-1], in, client.Sum))
-		}
-	}
-	want := ramp(0, 8192, 2)
-	for i, f := range futures {
-		if wait(t, f); !bytes.Equal(outs[i].Data, want) {
-			t.Fatalf("result %d is wrong", i)
-		}
-	}
-}

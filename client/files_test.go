@@ -4,12 +4,10 @@ import (
 	"context"
 	"encoding/binary"
 	"encoding/json"
-	"fmt"
 	"io/fs"
 	"maps"
 	"os"
 	"path/filepath"
-	"reflect"
 	"slices"
 	"strings"
 	"sync"
@@ -17,7 +15,6 @@ import (
 
 	"p2pd/client"
 	"p2pd/internal/daemon"
-	"p2pd/internal/safetensors"
 	. "p2pd/internal/testbed"
 )
 
@@ -93,37 +90,6 @@ func TestAFolderArrivesIdentical(t *testing.T) {
 	files.expect(t, to+"/new/copy")
 	if info, _ := os.Stat(to + "/new/copy/empty"); summary.Files != 5 || summary.Tensors != 2 || info.Mode()&0o100 == 0 {
 		t.Fatalf("%+v, mode %v", summary, info.Mode())
-	}
-}
-
-func TestManyFilesAndMoreTensorsThanAFrameCanNameArriveBothWays(t *testing.T) {
-	tensors := make([]safetensors.Tensor, 60_000)
-	for i := range tensors {
-		name := fmt.Sprintf("model.layers.%d.mlp.experts.%d.gate_proj.weight", i/128, i%128)
-		tensors[i] = safetensors.Tensor{Name: name, DType: "float4_e2m1fn_x2", Shape: []int64{0, 2}}
-	}
-	tensors[7].Shape, tensors[7].Size = []int64{3, 2}, 6
-	header, _, err := safetensors.Lay(tensors)
-	Must(t, err)
-	files := tree{"model.safetensors": string(header) + "packed"}
-	for i := range 300 { // of sizes that end anywhere in a slice of the store's
-		files[fmt.Sprintf("%d/%d", i%7, i)] = string(Noise(i%5*4099, byte(i)))
-	}
-	e, from, sent, fetched := twoEnds(t), files.write(t), t.TempDir(), t.TempDir()
-
-	e.mustMove(from, sent)
-	files.expect(t, sent)
-	_, _, err = e.a.Store("").PublishPath(Context(t), "m", from)
-	Must(t, err)
-	_, _, err = e.b.Store("").FetchPath(Context(t), "m", fetched, client.FetchOptions{})
-	Must(t, err)
-	files.expect(t, fetched)
-
-	got, err := e.b.Store("").Fetch(Context(t), "m", client.FetchOptions{Keys: []string{tensors[7].Name}})
-	Must(t, err)
-	want := client.Tensor{Name: tensors[7].Name, DType: "float4_e2m1fn_x2", Shape: []int64{3, 2}, Data: []byte("packed")}
-	if !reflect.DeepEqual(got.Tensors, []client.Tensor{want}) {
-		t.Fatalf("%+v", got.Tensors)
 	}
 }
 

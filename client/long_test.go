@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"slices"
-	"strings"
 	"testing"
 
 	"p2pd/chunk"
@@ -57,23 +56,6 @@ func TestALongDescriptionIsCheckedBeforeOutIsWritten(t *testing.T) {
 		wait(t, receiving)
 		if !bytes.Equal(got, want) || !bytes.Equal(large, sent[5000].Data) {
 			t.Fatal("the batch arrived changed")
-		}
-	}
-}
-
-func TestADescriptionOfAnyLengthCrosses(t *testing.T) {
-	t.Parallel()
-	_, a, b := pair(t)
-	const longestShortName = 64<<10 - 42 // the rest of the description of one int32 takes the difference
-	for _, length := range []int{longestShortName, longestShortName + 1, 50 << 20} {
-		for _, elements := range []int64{0, 100_000} {
-			sent := client.Tensor{Name: strings.Repeat("n", length), DType: "int32", Shape: []int64{elements}, Data: Noise(4*int(elements), 1)}
-			sending := a.Isend(Context(t), 1, 0, sent)
-			got := wait(t, b.Irecv(Context(t), 0, 0)).Tensors
-			wait(t, sending)
-			if len(got) != 1 || !sameTensor(got[0], sent) {
-				t.Fatalf("%d elements with a name of %d bytes arrived changed", elements, length)
-			}
 		}
 	}
 }

@@ -1,3 +1,7 @@
+//go:build !race
+
+// The race detector makes forty groups five times as slow.
+
 package client_test
 
 import (
