@@ -23,7 +23,7 @@ def pair(cluster: Cluster, name: str) -> list[p2pd.Group]:
         return list(pool.map(lambda rank: p2pd.connect(cluster.socket(rank + 1)).group(name, rank, 2), (0, 1)))
 
 
-def _pauses(future: p2pd.Future[None], received: "memoryview") -> Iterator[float]:
+def pauses(future: p2pd.Future[None], received: "memoryview") -> Iterator[float]:
     """Yield, as a transfer runs, for how long the unbroken start of the receiver's tensor has not grown."""
     page, arrived, since = 4096, 0, time.monotonic()
     while not future.done():
@@ -46,7 +46,7 @@ def cut_rail(binary: Path, turns: int, report: Report) -> None:
                 time.sleep(_POLL)
             if cut:
                 lab.netlab("cut", 1, 1)
-                stall = max(_pauses(futures[1], memoryview(out)))
+                stall = max(pauses(futures[1], memoryview(out)))
             for future in futures:
                 future.wait()
             if out != data:
