@@ -116,7 +116,9 @@ func (e *Endpoint) answer(ctx context.Context, c conn, hear func(context.Context
 
 	reply.plaintext = e.allowsPlaintext(h)
 	reply.translated = noticeTranslation(c, h)
-	reply.ends = e.learnPeersOutside(c, h)
+	var moved bool
+	reply.ends, moved = e.learnPeersOutside(c, h)
+	reply.undialable = reply.undialable || moved // a port that was forwarded at the old address leads nowhere
 	writeErr := writeFrame(c, reply.encode())
 	if writeErr != nil {
 		return nil, take, writeErr

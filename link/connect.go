@@ -221,7 +221,7 @@ func (e *Endpoint) greet(ctx context.Context, r route, h hello) (conn, hello, er
 	}
 	e.learnOwnOutside(c, reply)
 	if reply.undialable {
-		e.anchors.invite(reply.node)
+		e.keeper.invite(awake.Now(), reply.node)
 	}
 	return c, reply, nil
 }

@@ -73,6 +73,7 @@ type Endpoint struct {
 	lastBundle atomic.Uint64
 	sides      chan side
 	anchors    anchors
+	keeper     keeper
 	calls      calls
 	members    members
 	relaying   relaying
@@ -107,6 +108,9 @@ func Listen(config Config) (*Endpoint, error) {
 	e := &Endpoint{config: config, warnings: quiet.New(config.Log), sides: make(chan side)}
 	e.lastBundle.Store(config.Incarnation)
 	e.gate.Limit = maxHandshakes
+	e.anchors.init()
+	e.keeper.init()
+	e.calls.init()
 	err = e.SetKeys(config.Keys)
 	if err != nil {
 		return nil, err
@@ -170,7 +174,11 @@ func (e *Endpoint) Close() (err error) {
 // Advertise sets the addresses that this node states in its handshakes, for peers that have not heard of it otherwise.
 func (e *Endpoint) Advertise(addresses []netip.AddrPort) {
 	addresses = slices.Clone(addresses)
-	e.advertised.Store(&addresses)
+	old := e.advertised.Swap(&addresses)
+	if old != nil && !slices.Equal(*old, addresses) {
+		e.keeper.doubt(awake.Now())
+		e.keeper.reconsider()
+	}
 }
 
 // Send queues a copy of msg for the peer. It leaves with Flush, or within 50 ms.

@@ -85,7 +85,7 @@ type hello struct {
 	ends       []netip.AddrPort
 	translated bool
 
-	// undialable says, in an answer, that the speaker has tried in vain to dial the listener.
+	// undialable says, in an answer, that the speaker has tried in vain to dial the listener, or has seen it move.
 	undialable bool
 }
 
@@ -109,18 +109,24 @@ func (e versionError) Error() string {
 	return fmt.Sprintf("the peer needs wire protocol %d, and this node speaks %d: upgrade p2pd on this node", e.min, maxVersion)
 }
 
-func readHello(from io.Reader) (hello, error) {
+// readBlock reads a length and then that many bytes, as a hello and a signal have them.
+func readBlock(from io.Reader, what string) ([]byte, error) {
 	var length [4]byte
 	_, err := io.ReadFull(from, length[:])
 	if err != nil {
-		return hello{}, err
+		return nil, err
 	}
 	size := binary.LittleEndian.Uint32(length[:])
 	if size > maxHello {
-		return hello{}, fmt.Errorf("hello of %d bytes is above the limit of %d", size, maxHello)
+		return nil, fmt.Errorf("%s of %d bytes is above the limit of %d", what, size, maxHello)
 	}
 	body := make([]byte, size)
 	_, err = io.ReadFull(from, body)
+	return body, err
+}
+
+func readHello(from io.Reader) (hello, error) {
+	body, err := readBlock(from, "hello")
 	if err != nil {
 		return hello{}, err
 	}

@@ -38,18 +38,19 @@ func (e *Endpoint) learnOwnOutside(c conn, reply hello) {
 }
 
 // learnPeersOutside takes the hello of an inbound connection, and returns the ends to answer with.
-func (e *Endpoint) learnPeersOutside(c conn, h hello) []netip.AddrPort {
+func (e *Endpoint) learnPeersOutside(c conn, h hello) (ends []netip.AddrPort, moved bool) {
 	socket := socketOf(c)
 	if socket == nil || kindOf(h.reverse, h.relay) != Direct {
-		return nil
+		return nil, false
 	}
-	ends := socket.ends()
+	ends = socket.ends()
 	outside := outsideOf(h.ends, ends)
 	p := e.findPeer(h.node)
 	if p != nil && outside.IsValid() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
+		moved = p.outside.IsValid() && p.outside != outside
 		p.outside = outside
 	}
-	return ends
+	return ends, moved
 }

@@ -31,6 +31,7 @@ type path struct {
 	rtt        time.Duration // the least seen
 	congestion string
 	proven     bool  // it has worked at some time
+	unlikely   bool  // it never has, and the peer is known to be out of some members' reach
 	err        error // why it does not work now
 	pause      time.Duration
 	retry      time.Time
@@ -48,7 +49,7 @@ func (p *path) worked(info connInfo) {
 	if !p.proven || info.minRTT < p.rtt {
 		p.rtt = info.minRTT
 	}
-	p.proven, p.err, p.pause, p.congestion = true, nil, 0, info.congestion
+	p.proven, p.unlikely, p.err, p.pause, p.congestion = true, false, nil, 0, info.congestion
 }
 
 func (p *path) failed(now time.Time, err error) {
@@ -56,7 +57,7 @@ func (p *path) failed(now time.Time, err error) {
 	if p.proven || p.pause == 0 {
 		p.pause = retryPause
 	}
-	if p.neighbor {
+	if p.neighbor && !misdirected(err) {
 		p.pause = min(p.pause, maxNeighborPause)
 	}
 	p.err, p.retry = err, now.Add(p.pause)
@@ -84,13 +85,24 @@ func (ps *paths) update(routes []route) {
 	ps.all = fresh
 }
 
+// retryNow ends the pause of the paths of one kind, since what made them fail may be over. It needs the peer's lock.
+func (b *bundle) retryNow(kind Kind) {
+	for _, p := range b.paths.all {
+		if p.kind() == kind {
+			p.retry = time.Time{}
+		}
+	}
+	b.patience = 0
+	b.poke()
+}
+
 // forControl orders the paths for a new control link, with those in doubt last.
 func (ps *paths) forControl(doubted func(*path) bool) []*path {
 	rank := func(p *path) int {
 		switch {
 		case doubted(p):
 			return 2
-		case p.err != nil:
+		case p.err != nil || p.unlikely:
 			return 1
 		}
 		return 0
@@ -141,12 +153,16 @@ func (ps *paths) diagnosis() error {
 		switch {
 		case descriptors.Reported(p.err.Error()):
 			return 4
+		case p.unlikely:
+			return -2 // whatever is at its private address here, that is not the peer
 		case errors.Is(p.err, errNoAnswer), errors.As(p.err, &versionError{}), errors.Is(p.err, errWrongKey) && p.proven:
 			return 3
 		case p.proven:
 			return 2
 		case errors.Is(p.err, errWrongKey), errors.Is(p.err, syscall.ECONNREFUSED):
 			return 1
+		case misdirected(p.err):
+			return -1
 		}
 		return 0
 	}
@@ -158,6 +174,8 @@ func (ps *paths) diagnosis() error {
 	switch {
 	case best == nil:
 		return nil
+	case best.unlikely:
+		return errNoCallBack
 	case errors.Is(best.err, syscall.ECONNREFUSED):
 		return fmt.Errorf("its daemon is not running: %w", best.err)
 	}

@@ -122,6 +122,7 @@ func (e *Endpoint) SetPeer(name string, addresses []netip.AddrPort) {
 	p := e.lockPeer(name)
 	defer p.mu.Unlock()
 	p.setAddresses(addresses)
+	e.keeper.reconsider()
 }
 
 func (p *peer) setAddresses(addresses []netip.AddrPort) {
@@ -164,4 +165,5 @@ func (e *Endpoint) Forget(name string) {
 	}
 	p.forgotten = true
 	e.peers.CompareAndDelete(name, p)
+	e.keeper.reconsider()
 }

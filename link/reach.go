@@ -3,7 +3,6 @@ package link
 // Who can dial whom: what an endpoint has learned of that, and how it says so.
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -94,23 +93,36 @@ type reachability struct {
 	verdictAt time.Time
 
 	anchors      []string // the members that it says it holds anchors to
-	anchoredHere bool
+	anchoredHere bool     // this node last told it to keep one here, which may have broken since
+	anchorSource netip.Addr
 	goBetween    string // the member that last passed a call on to it
 }
 
 // hidden reports whether there is reason to look for other paths than direct ones.
 // A peer that has been dialled and is now out of reach gives none: its host or its daemon is down.
 func (r *reachability) hidden() bool {
-	return r.anchoredHere || len(r.anchors) > 0 || r.outbound != nil && !r.everDialled
+	return r.anchored() || r.outbound != nil && !r.everDialled
+}
+
+// anchored reports whether some member is known to have failed to dial the peer while it was running.
+func (r *reachability) anchored() bool { return r.anchoredHere || len(r.anchors) > 0 }
+
+// unlikely reports whether a route is probably no way to the peer, so that nothing should wait for it.
+func (r *reachability) unlikely(to route) bool {
+	return to.kind() == Direct && !to.tunnel && r.anchored() && !r.dialled && (r.outbound != nil || !to.neighbor)
 }
 
 // reached notes that the peer has answered on a route.
 func (p *peer) reached(r route) {
 	p.noteRelay(r)
 	p.lastRoute, p.verdict = r, nil
-	if r.kind() == Direct {
-		p.dialled, p.everDialled, p.outbound = true, true, nil
+	if r.kind() != Direct {
+		return
 	}
+	if p.outbound != nil && p.bundle != nil {
+		p.bundle.retryNow(Direct)
+	}
+	p.dialled, p.everDialled, p.outbound = true, true, nil
 }
 
 // noteGreeting learns from a peer's hello, and reports whether that peer should think of holding an anchor here.
@@ -178,7 +190,7 @@ func (e *Endpoint) dialError(p *peer, failed []greeting) *DialError {
 			return nil
 		}
 		// An address that is also this host's, or another member's, is no cause. One that the operator chose is the likeliest.
-		ownAddress := g.route.local == g.route.remote.Addr() && !g.route.local.IsLoopback() && len(p.anchors) > 0
+		ownAddress := g.route.local == g.route.remote.Addr() && !g.route.local.IsLoopback() && p.anchored()
 		if misdirected(g.err) || ownAddress {
 			continue
 		}
@@ -367,11 +379,11 @@ func (e *Endpoint) check(ctx context.Context, node string, worst tier) error {
 }
 
 func (e *Endpoint) checkCallBack(ctx context.Context, node string) error {
-	c, err := e.awaitCallBack(ctx, node)
-	if err != nil {
-		return err
-	}
 	h := e.introduceFor(forCheck)
-	h.peerNode, h.reverse = node, true
-	return cmp.Or(writeFrame(c, h.encode()), c.Close())
+	h.peerNode = node
+	g := e.greetPeer(ctx, reverseRoute(node), h)
+	if g.err != nil {
+		return g.err
+	}
+	return g.conn.Close()
 }

@@ -57,7 +57,7 @@ func (e *Endpoint) rankRelays(now time.Time, p *peer) (ranked []string) {
 	if advertised != nil {
 		own = *advertised
 	}
-	self := relay.End{Name: e.config.Node, Addresses: own, Anchors: e.anchors.holders()}
+	self := relay.End{Name: e.config.Node, Addresses: own, Anchors: e.keeper.holders(awake.Now())}
 	other := relay.End{Name: p.name, Addresses: p.addresses, Anchors: p.anchors}
 	e.members.with(func(d *relay.Directory) { ranked = d.Rank(now, self, other) })
 	return ranked
@@ -129,7 +129,7 @@ func (b *bundle) needForRelays(now time.Time) (need relay.Need, delay time.Durat
 	}
 
 	// Two nodes that both hold anchors need not wait for their dials to time out.
-	bothHidden := len(b.peer.anchors) > 0 && len(b.endpoint.anchors.holders()) > 0
+	bothHidden := len(b.peer.anchors) > 0 && len(b.endpoint.keeper.holders(awake.Now())) > 0
 	var failures []error
 	for _, p := range b.paths.all {
 		switch {

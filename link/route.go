@@ -114,13 +114,13 @@ func routeTo(remote netip.AddrPort, transport Transport) route {
 // indirectRoutes lists the ways to a peer that this node may be unable to dial. It needs the peer's lock.
 func (e *Endpoint) indirectRoutes(p *peer) []route {
 	var routes []route
-	if p.hidden() {
-		routes = append(routes, p.reverseRoute())
+	if p.anchored() || p.hidden() && len(e.keeper.goBetweens()) > 0 {
+		routes = append(routes, reverseRoute(p.name))
 	}
 	return append(routes, e.relayRoutes(p)...)
 }
 
-func (p *peer) reverseRoute() route { return route{transport: TCP, peer: p.name, reverse: true} }
+func reverseRoute(peer string) route { return route{transport: TCP, peer: peer, reverse: true} }
 
 // bind ties a socket to the route's interface, since a source address alone does not choose it.
 func (r route) bind(fd uintptr) {

@@ -80,7 +80,7 @@ func (e *Endpoint) noteJoined(reply hello, at netip.AddrPort) {
 		p.joinedAt = at
 		p.resurvey()
 	}
-	e.anchors.reconsider()
+	e.keeper.noteJoined(reply.node)
 }
 
 // Accept returns the next side connection that a member has opened, and that member. It fails once the endpoint is closed.

@@ -102,6 +102,9 @@ func (b *bundle) survey() {
 	defer b.peer.mu.Unlock()
 	b.paths.update(append(routes, e.indirectRoutes(b.peer)...))
 	b.noteDirectPaths()
+	for _, p := range b.paths.all {
+		p.unlikely = !p.proven && b.peer.unlikely(p.route)
+	}
 }
 
 // tick returns why the bundle has failed, if it has.

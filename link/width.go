@@ -164,7 +164,7 @@ func (b *bundle) probe(now time.Time) (probing bool) {
 		if p.dialing == 0 && !now.Before(p.retry) {
 			b.dialData(p)
 		}
-		probing = probing || p.dialing > 0
+		probing = probing || p.dialing > 0 && !p.unlikely
 	}
 	return probing
 }
