@@ -36,6 +36,14 @@ type (
 	Process = proto.Process
 	// Holdup is where the waits of some connections lead.
 	Holdup = proto.Holdup
+	// PeerStatus says how another node is reached.
+	PeerStatus = proto.PeerStatus
+	// Opening is a port that would make some path direct.
+	Opening = proto.Opening
+	// RelayStatus is what a node passes on between other members.
+	RelayStatus = proto.RelayStatus
+	// RelayedPair is the connections of one such pair.
+	RelayedPair = proto.RelayedPair
 	// LinkStatus describes one open link.
 	LinkStatus = proto.LinkStatus
 	// BenchResult is what the links to a node carried, and in how long.

@@ -17,6 +17,7 @@ const maxStreams = 64
 type Snapshot struct {
 	Members, LostMembers, Clients int
 	Links                         []Link
+	Paths                         Paths
 	Streams                       []Stream
 	Memory                        []Memory
 	Connections                   Connections
@@ -133,6 +134,7 @@ func (s Snapshot) collect(out chan<- prometheus.Metric) {
 	for _, l := range s.Links {
 		l.collect(out)
 	}
+	s.Paths.collect(out)
 	collectStreams(out, s.Streams)
 	s.Connections.collect(out)
 	collectJobs(out, s.Elastic)

@@ -33,7 +33,9 @@ func printReports(out io.Writer, reports []report) {
 				level = strings.ToUpper(level)
 			}
 			printWrapped(out, fmt.Sprintf("  %-4s  %-10s ", printable(level), printable(f.Check)), f.Text)
-			if f.Remedy != "" {
+			if f.Remedy != "" && f.Level == proto.LevelOK {
+				printWrapped(out, "        tip: ", f.Remedy)
+			} else if f.Remedy != "" {
 				printWrapped(out, "        fix: ", f.Remedy)
 			}
 		}

@@ -101,8 +101,10 @@ func (d found) title(s client.Status) string {
 func printStatus(out io.Writer, d found, s client.Status) {
 	fmt.Fprintln(out, d.title(s))
 	printProblems(out, s)
-	printSection(out, "Members", memberRows(s.Members))
-	printSection(out, "Lost", memberRows(s.Lost))
+	printSection(out, "Members", memberRows(s))
+	printSection(out, "Lost", lostRows(s.Lost))
+	printAdvice(out, s)
+	printSection(out, "Relayed for others", relayRows(s.Relay))
 	printJobs(out, s.Elastic)
 	if len(s.Groups) > 0 {
 		fmt.Fprintln(out, "\nGroups")
@@ -193,21 +195,18 @@ func dataRows(s client.Status) (rows [][]string) {
 	if c := s.Compression; c.OriginalBytes > 0 {
 		rows = append(rows, []string{"compression", fmt.Sprintf("%s: saved %s of the %s that it was used on", c.Mode, bytesText(c.SavedBytes), bytesText(c.OriginalBytes))})
 	}
+	if s.Relay.Bytes > 0 {
+		rows = append(rows, []string{"relay", bytesText(s.Relay.Bytes) + " passed on for others"})
+	}
 	if st := s.Store; st.UsedBytes > 0 {
 		rows = append(rows, []string{"store", fmt.Sprintf("%s, in %s of %s", count(st.Versions, "version"), bytesText(st.UsedBytes), bytesText(st.LimitBytes))})
 	}
 	return rows
 }
 
-func memberRows(members []client.Member) (rows [][]string) {
-	for _, m := range members {
-		rows = append(rows, []string{m.Name, strings.Join(m.Addresses, " ")})
-	}
-	return rows
-}
-
 func linkRows(links []client.LinkStatus) (rows [][]string) {
 	for _, l := range links {
+		l.Transport = carrierText(l)
 		if !l.Encrypted {
 			l.Transport += " plain"
 		}

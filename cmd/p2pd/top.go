@@ -143,6 +143,7 @@ func (v *topView) print(out io.Writer, width int) {
 		}
 	}
 	printConnections(out, s, v.connectionRates)
+	printSection(out, "Relayed for others", relayRows(s.Relay))
 	printSection(out, "Links", v.linkRows(width))
 }
 
@@ -167,7 +168,7 @@ func (v *topView) linkRows(width int) (rows [][]string) {
 			role += " " + l.State
 		}
 		rows = append(rows, []string{
-			l.Peer, strconv.Itoa(l.Tag), role, l.Transport + " " + l.Interface, fmt.Sprintf("%6s", secondsText(l.RTTSeconds)),
+			l.Peer, strconv.Itoa(l.Tag), role, carrierText(l) + " " + l.Interface, fmt.Sprintf("%6s", secondsText(l.RTTSeconds)),
 			strconv.FormatInt(l.Retransmits, 10), strconv.Itoa(l.Queued), fmt.Sprintf("%11s", speedText(v.rates[idOf(l)])),
 		})
 	}

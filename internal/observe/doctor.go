@@ -22,6 +22,7 @@ func (o *Observer) Doctor(ctx context.Context) (proto.DoctorResult, error) {
 	patient := o.subject.Node.Patient()
 	patient.Running = true
 	patient.Live, patient.Lost = o.subject.Cluster.Members()
+	patient.Explore, patient.Outside = o.subject.Links.Explore, o.subject.Links.Outside()
 	result := doctor.Examine(ctx, patient)
 	return result, ctx.Err()
 }

@@ -71,6 +71,8 @@ func (o *Observer) snapshot() metrics.Snapshot {
 		})
 	}
 
+	s.Paths = o.measurePaths(live, s.Links)
+
 	for _, r := range subject.Node.Ranks() {
 		if r.formed() {
 			pending, queued := r.Stream.Counts()

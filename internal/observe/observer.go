@@ -1,6 +1,7 @@
 // Package observe shows what a node is doing: status, who waits for whom, metrics, probes, profiles and the doctor.
 //
 //	status.go    describes the node, and elastic.go its elastic jobs
+//	paths.go     adds how it reaches each peer, with the words of package advice
 //	report.go    is what a node says of its own ranks; waits.go asks a group's nodes for that, and follows the waits
 //	connections.go does both for NCCL's connections, which package connection watches
 //	timeouts.go  adds the result to the error of an operation that has timed out
@@ -14,6 +15,8 @@
 package observe
 
 import (
+	"context"
+	"net/netip"
 	"sync/atomic"
 	"time"
 
@@ -79,6 +82,9 @@ type Node interface {
 type Links interface {
 	Links() []link.Info
 	Problems() []string
+	Reach(peer string) link.Reach
+	Explore(ctx context.Context, peer string) link.Reach
+	Outside() netip.Addr
 	Obstacles() map[string]error
 	Savings() link.Savings
 	Frames() map[string]int64

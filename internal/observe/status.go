@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 
+	"p2pd/internal/observe/advice"
 	"p2pd/internal/proto"
 	"p2pd/internal/version"
 	"p2pd/link"
@@ -71,6 +72,7 @@ func (o *Observer) describe(ranks []Rank) proto.StatusResult {
 	}
 	status.Problems = append(status.Problems, s.Node.Problems()...)
 	status.Problems = append(status.Problems, s.Links.Problems()...)
+	o.addPaths(&status, live)
 
 	slices.SortFunc(ranks, func(a, b Rank) int { return cmp.Or(cmp.Compare(a.Group, b.Group), cmp.Compare(a.Rank, b.Rank)) })
 	for _, r := range ranks {
@@ -99,8 +101,9 @@ func (o *Observer) describeRank(r Rank) proto.GroupStatus {
 
 func describeMembers(members []rendezvous.Member) []proto.Member {
 	described := []proto.Member{}
+	near := advice.Near(members)
 	for _, m := range members {
-		member := proto.Member{Name: m.Name, Incarnation: m.Incarnation, Addresses: []string{}, Gossip: []string{}}
+		member := proto.Member{Name: m.Name, Incarnation: m.Incarnation, Site: m.Site, Near: near[m.Name], Addresses: []string{}, Gossip: []string{}}
 		for _, a := range m.Addresses {
 			member.Addresses = append(member.Addresses, a.Link().String())
 			member.Gossip = append(member.Gossip, a.Gossip().String())
@@ -117,7 +120,7 @@ func describeLinks(links []link.Info) []proto.LinkStatus {
 		described = append(described, proto.LinkStatus{
 			Peer: l.Peer, Tag: l.Tag, Role: string(l.Role), Transport: string(l.Transport), Interface: l.Interface, Remote: l.Remote.String(),
 			Encrypted: l.Encrypted, Stalled: l.Stalled, Congestion: l.Congestion, RTTSeconds: l.RTT.Seconds(),
-			State: stateOf(l), Queued: l.Queued, Retransmits: l.Retransmits, ResentChunks: l.ResentChunks,
+			Path: string(l.Kind), Relay: l.Relay, State: stateOf(l), Queued: l.Queued, Retransmits: l.Retransmits, ResentChunks: l.ResentChunks,
 			SentBytes: l.SentBytes, SentChunks: l.SentChunks, ReceivedBytes: l.ReceivedBytes, ReceivedChunks: l.ReceivedChunks, SavedBytes: l.SavedBytes,
 		})
 	}

@@ -12,6 +12,14 @@ type StatusResult struct {
 	// Members are the live nodes, this one included. Lost are those that gossip no longer hears from.
 	Members []Member `json:"members"`
 	Lost    []Member `json:"lost"`
+	// Peers says how each other live node is reached, and Outside is the outer address of this node's NAT, if it has one.
+	Peers   []PeerStatus `json:"peers"`
+	Outside string       `json:"outside"`
+	// Openings and SiteAdvice are what would make the paths faster.
+	Openings   []Opening `json:"openings"`
+	SiteAdvice string    `json:"site_advice"`
+	// Relay is what this node passes on for others.
+	Relay RelayStatus `json:"relay"`
 	// Groups are those with a rank on this node.
 	Groups []GroupStatus `json:"groups"`
 	Links  []LinkStatus  `json:"links"`
@@ -49,6 +57,17 @@ type Member struct {
 	// Addresses are where it accepts links, and Gossip where it can be joined.
 	Addresses []string `json:"addresses"`
 	Gossip    []string `json:"gossip"`
+	// Site is its --site. If some nodes are far apart, Near names the first of those that measure a short round trip to this one.
+	Site string `json:"site"`
+	Near string `json:"near"`
+}
+
+// Location is the member's site as it is shown: by name, or else as measured. It is empty if nothing sets the member apart.
+func (m Member) Location() string {
+	if m.Site == "" && m.Near != "" {
+		return "near " + m.Near
+	}
+	return m.Site
 }
 
 // GroupStatus describes one rank that is held on this node.
@@ -137,6 +156,9 @@ type LinkStatus struct {
 	Stalled    bool    `json:"stalled"`
 	Congestion string  `json:"congestion"`
 	RTTSeconds float64 `json:"rtt_seconds"`
+	// Path is direct, reverse or relayed, and Relay the member that passes a relayed link on.
+	Path  string `json:"path"`
+	Relay string `json:"relay"`
 	// State is up, stalled or closing.
 	State string `json:"state"`
 	// Queued counts the chunks that an out link has not begun, and on a control link, those that wait for any link to its peer.

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"p2pd/internal/netif"
+	"p2pd/internal/observe/advice"
 	"p2pd/internal/probe"
 	"p2pd/internal/proto"
 	"p2pd/internal/version"
@@ -44,6 +45,10 @@ type Patient struct {
 	// Running says that this process is the daemon, and Beside that another process on this host is.
 	Running, Beside bool
 	Live, Lost      []rendezvous.Member
+
+	// Explore and Outside are those of a running daemon's links. Only it can be dialled back, or relayed.
+	Explore func(ctx context.Context, peer string) link.Reach
+	Outside netip.Addr
 }
 
 // exam is one run. Its fields are constant while the probes run.
@@ -58,6 +63,7 @@ type visit struct {
 	subject  string
 	findings findings
 	paths    []probe.Path // those that work
+	peer     advice.Peer  // a live member, and what exploring the ways to it has shown
 	finished bool
 }
 
@@ -78,6 +84,9 @@ func Examine(ctx context.Context, patient Patient) proto.DoctorResult {
 	if e.checkInterfaces(&host) {
 		visits = e.visitAll(ctx)
 	}
+	e.checkNAT(&host, visits)
+	e.checkSites(&host)
+
 	var paths []probe.Path
 	for _, v := range visits {
 		paths = append(paths, v.paths...)
@@ -97,7 +106,7 @@ func (e *exam) visitAll(ctx context.Context) []visit {
 	}
 	for _, m := range shuffled(e.Live) {
 		if m.Name != e.Name {
-			visits, jobs = append(visits, visit{subject: "node " + m.Name}), append(jobs, func(v *visit) { e.visitNode(ctx, v, m, nil) })
+			visits, jobs = append(visits, visit{subject: "node " + m.Name}), append(jobs, func(v *visit) { e.visitMember(ctx, v, m) })
 		}
 	}
 	for _, m := range shuffled(e.Lost) {

@@ -30,6 +30,7 @@ func (f *findings) add(level, check, text, remedy string) {
 }
 
 func (f *findings) ok(check, text string)           { f.add(proto.LevelOK, check, text, "") }
+func (f *findings) tip(check, text, remedy string)  { f.add(proto.LevelOK, check, text, remedy) }
 func (f *findings) warn(check, text, remedy string) { f.add(proto.LevelWarn, check, text, remedy) }
 func (f *findings) fail(check, text, remedy string) { f.add(proto.LevelFail, check, text, remedy) }
 

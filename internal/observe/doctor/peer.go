@@ -38,8 +38,33 @@ func (e *exam) probeGossip(ctx context.Context, addresses []netip.AddrPort) ([]g
 	return found, cmp.Or(errs...)
 }
 
-// visitNode probes a node's ports. A seed's gossip port has been tried already, and is passed in.
+// visitMember also has the daemon try its other ways to the member, and the member's way back.
+func (e *exam) visitMember(ctx context.Context, v *visit, m rendezvous.Member) {
+	v.peer.Member = m
+	var exploring sync.WaitGroup
+	if e.Explore != nil {
+		exploring.Go(func() { v.peer.Reach = e.Explore(ctx, m.Name) })
+	}
+	paths, gossip, err := e.probeNode(ctx, m, nil)
+	exploring.Wait()
+	if err != nil {
+		v.cannotProbe(err)
+		return
+	}
+	e.judgeNode(v, m.Name, paths, gossip)
+}
+
 func (e *exam) visitNode(ctx context.Context, v *visit, m rendezvous.Member, gossip []gossiped) {
+	paths, gossip, err := e.probeNode(ctx, m, gossip)
+	if err != nil {
+		v.cannotProbe(err)
+		return
+	}
+	e.judgeNode(v, m.Name, paths, gossip)
+}
+
+// probeNode probes a node's ports. A seed's gossip port has been tried already, and is passed in.
+func (e *exam) probeNode(ctx context.Context, m rendezvous.Member, gossip []gossiped) ([]probe.Path, []gossiped, error) {
 	onThisHost := len(gossip) > 0 && e.isLocal(gossip[0].at.Addr())
 	var links, gossipAt []netip.AddrPort
 	for _, a := range m.Addresses {
@@ -54,12 +79,7 @@ func (e *exam) visitNode(ctx context.Context, v *visit, m rendezvous.Member, gos
 	}
 	paths, err := e.probeLinks(ctx, links...)
 	gossiping.Wait()
-	err = cmp.Or(err, gossipErr)
-	if err != nil {
-		v.cannotProbe(err)
-		return
-	}
-	e.judgeNode(v, m.Name, paths, gossip)
+	return paths, gossip, cmp.Or(err, gossipErr)
 }
 
 func (v *visit) cannotProbe(err error) {
@@ -81,23 +101,33 @@ func (e *exam) visitLost(ctx context.Context, v *visit, m rendezvous.Member) {
 
 // judgeNode does no I/O but to read this host's MTUs. An empty name accepts whoever answers.
 func (e *exam) judgeNode(v *visit, name string, paths []probe.Path, gossip []gossiped) {
-	if len(paths) == 0 {
-		v.findings.fail("link", "no interface in use here has a route to an address of that node",
-			"Add a route, widen --interface here, or give that node an address that this host can reach with --advertise.")
-		return
-	}
 	for i, p := range paths {
 		if p.Node != "" && name != "" && p.Node != name {
 			paths[i].TCP, paths[i].QUIC = probe.Result{Outcome: probe.OtherNode}, probe.Result{Outcome: probe.OtherNode}
 		}
 	}
-	alive := slices.ContainsFunc(gossip, func(g gossiped) bool { return g.TCP.Outcome == probe.Works })
-	if slices.ContainsFunc(paths, e.carries) {
+	switch {
+	case slices.ContainsFunc(paths, e.carries):
+		judgeWayBack(v)
 		e.judgePaths(v, paths)
-		e.judgeGossip(v, gossip)
+		judgeGossip(v, gossip)
 		judgeRelease(v, v.paths[0].Release)
-		return
+	case v.peer.Path() != proto.PathUnknown && !slices.ContainsFunc(paths, reachesDaemon):
+		e.judgeDetour(v)
+	case len(paths) == 0:
+		v.findings.fail("link", "no interface in use here has a route to an address of that node",
+			"Add a route, widen --interface here, or give that node an address that this host can reach with --advertise.")
+	default:
+		e.judgeFailure(v, paths, gossip)
 	}
+}
+
+// reachesDaemon reports whether a path that does not work got as far as the right daemon, so that no NAT is to blame.
+func reachesDaemon(p probe.Path) bool { return p.TCP.Outcome >= probe.OtherVersion }
+
+// judgeFailure is for a node to which nothing works.
+func (e *exam) judgeFailure(v *visit, paths []probe.Path, gossip []gossiped) {
+	alive := slices.ContainsFunc(gossip, func(g gossiped) bool { return g.TCP.Outcome == probe.Works })
 	// One cause usually stops every path and gossip too, so only the most telling is given.
 	// A bridge's address that this host has too tells nothing of that node.
 	if outward := slices.DeleteFunc(slices.Clone(paths), func(p probe.Path) bool { return p.Local }); len(outward) > 0 {
@@ -105,9 +135,6 @@ func (e *exam) judgeNode(v *visit, name string, paths []probe.Path, gossip []gos
 	}
 	best := slices.MaxFunc(paths, func(a, b probe.Path) int { return cmp.Compare(a.TCP.Outcome, b.TCP.Outcome) })
 	e.reportPath(v, proto.LevelFail, best, alive)
-	if alive {
-		e.judgeGossip(v, gossip)
-	}
 }
 
 func (e *exam) dials(transport link.Transport) bool { return slices.Contains(e.Transports, transport) }
@@ -123,9 +150,6 @@ func (e *exam) reportPath(v *visit, level string, p probe.Path, alive bool) {
 		a.Result, a.protocol, a.alive = p.QUIC, "UDP", true
 	}
 	text, remedy := e.explain(a)
-	if a.protocol == "UDP" && !e.dials(link.QUIC) {
-		remedy += " Only --transport quic needs it."
-	}
 	check := "link"
 	if a.Outcome == probe.BlackHole {
 		check, level = "mtu", proto.LevelFail // links would open on it, and then stall
@@ -145,7 +169,7 @@ func (e *exam) judgePaths(v *visit, paths []probe.Path) {
 			judgeMTU(v, p)
 		}
 		switch {
-		case tcp && quic:
+		case tcp && (quic || !e.dials(link.QUIC)):
 		case tcp || quic || p.Neighbor || p.TCP.Outcome == probe.BlackHole:
 			e.reportPath(v, proto.LevelWarn, p, false)
 		default: // links try every pair of interface and address, and many are not meant to meet
@@ -161,6 +185,8 @@ func describePath(p probe.Path) string {
 	text := fmt.Sprintf("%s to %v: TCP", p.Interface, p.Remote)
 	if p.QUIC.Outcome == probe.Works {
 		text += ", QUIC"
+	} else {
+		text += " but no UDP"
 	}
 	text += ", " + milliseconds(p.RTT)
 	if p.Local { // on loopback the window limits a segment, not the MTU
@@ -177,15 +203,16 @@ func judgeMTU(v *visit, p probe.Path) {
 	}
 }
 
-// judgeGossip asks for one address that works, which is all that gossip needs.
-func (e *exam) judgeGossip(v *visit, gossip []gossiped) {
+// judgeGossip is for a node that links reach. Gossip takes those wherever its own port is closed, so that is no fault.
+func judgeGossip(v *visit, gossip []gossiped) {
+	if len(gossip) == 0 {
+		return
+	}
 	switch best := bestGossip(gossip); {
 	case best.TCP.Outcome != probe.Works:
-		text, remedy := e.explain(attempt{Result: best.TCP, service: "gossip", protocol: "TCP", at: best.at, alive: true})
-		v.findings.fail("gossip", text, remedy)
+		v.findings.ok("gossip", fmt.Sprintf("over links, since %v cannot be dialled", best.at))
 	case best.UDP.Outcome != probe.Works:
-		text, remedy := e.explain(attempt{Result: best.UDP, service: "gossip", protocol: "UDP", at: best.at, alive: true})
-		v.findings.warn("gossip", text, remedy+" Over TCP alone, news of nodes spreads slowly.")
+		v.findings.ok("gossip", fmt.Sprintf("%v: TCP, and links in place of UDP", best.at))
 	default:
 		v.findings.ok("gossip", fmt.Sprintf("%v: TCP, UDP", best.at))
 	}

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -70,10 +71,10 @@ func (e *exam) explainSeed(ctx context.Context, v *visit, g gossiped) {
 	if g.TCP.Outcome == probe.Silent && e.reportBlackHole(ctx, v, g.at.Addr()) {
 		return
 	}
+	if g.TCP.Outcome == probe.HungUp && e.visitLinkPort(ctx, v, g.at) {
+		return
+	}
 	switch outcome := g.TCP.Outcome; {
-	case outcome == probe.HungUp && e.isLinkPort(ctx, g.at):
-		v.findings.fail("gossip", fmt.Sprintf("%v is a link port, and --join needs the gossip port", g.at),
-			fmt.Sprintf("Give the port that is --gossip-port there. With none, --join uses %d.", rendezvous.DefaultGossipPort))
 	case outcome == probe.WrongKey && e.keyless:
 		v.findings.ok("gossip", fmt.Sprintf("%v answers; the other checks need the key", g.at))
 	default:
@@ -95,15 +96,38 @@ func (e *exam) reportBlackHole(ctx context.Context, v *visit, seed netip.Addr) b
 	return false
 }
 
-func (e *exam) isLinkPort(ctx context.Context, at netip.AddrPort) bool {
-	paths, _ := e.probeLinks(ctx, at) // with none, the hang-up is reported as it is
-	return slices.ContainsFunc(paths, func(p probe.Path) bool { return p.TCP.Outcome >= probe.WrongKey })
+// visitLinkPort reports whether a seed is a link port, as a forwarded port or the end of a tunnel usually is.
+func (e *exam) visitLinkPort(ctx context.Context, v *visit, at netip.AddrPort) bool {
+	paths, _ := e.probeLinks(ctx, at) // with none, the failure at the gossip port is reported as it is
+	if len(paths) == 0 {
+		return false
+	}
+	best := slices.MaxFunc(paths, func(a, b probe.Path) int { return cmp.Compare(a.TCP.Outcome, b.TCP.Outcome) })
+
+	switch outcome := best.TCP.Outcome; {
+	case outcome < probe.WrongKey:
+		return false
+	case outcome == probe.WrongKey && e.keyless:
+		v.findings.ok("link", fmt.Sprintf("%v answers; the other checks need the key", at))
+	case outcome != probe.Works:
+		e.reportPath(v, proto.LevelFail, best, true)
+	case e.isLive(best.Node):
+		v.findings.ok("join", fmt.Sprintf("it is the link port of node %s, a member", best.Node)) // and is probed as one
+	default:
+		v.findings.ok("join", "it is the link port of node "+best.Node)
+		e.judgeNode(v, best.Node, paths, nil)
+	}
+	return true
+}
+
+func (e *exam) isLive(node string) bool {
+	return slices.ContainsFunc(e.Live, func(m rendezvous.Member) bool { return m.Name == node })
 }
 
 func (e *exam) visitJoinable(ctx context.Context, v *visit, g gossiped) {
 	m := e.whoIs(ctx, g)
 	switch {
-	case slices.ContainsFunc(e.Live, func(live rendezvous.Member) bool { return live.Name == m.Name }):
+	case e.isLive(m.Name):
 		v.findings.ok("join", fmt.Sprintf("it is node %s, a member", m.Name)) // and is probed as one
 		return
 	case m.Name == "":

@@ -1,0 +1,88 @@
+package main
+
+// This is the members as status and top show them: where each is, and how this node reaches it.
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+
+	"p2pd/client"
+	"p2pd/internal/proto"
+)
+
+// memberRows has a column of sites only if there are any.
+func memberRows(s client.Status) (rows [][]string) {
+	paths := map[string]string{s.Node: "this node"}
+	if s.Outside != "" {
+		paths[s.Node] = "this node, behind NAT at " + s.Outside
+	}
+	for _, p := range s.Peers {
+		paths[p.Name] = pathText(p.Path, p.Relays...)
+	}
+
+	for _, m := range s.Members {
+		rows = append(rows, []string{m.Name, cmp.Or(m.Location(), "-"), paths[m.Name], strings.Join(m.Addresses, " ")})
+	}
+	rows = withHeader(rows, "NODE", "SITE", "PATH", "ADDRESSES")
+	if !slices.ContainsFunc(s.Members, func(m client.Member) bool { return m.Location() != "" }) {
+		for i := range rows {
+			rows[i] = slices.Delete(rows[i], 1, 2)
+		}
+	}
+	return rows
+}
+
+func lostRows(members []client.Member) (rows [][]string) {
+	for _, m := range members {
+		rows = append(rows, []string{m.Name, strings.Join(m.Addresses, " ")})
+	}
+	return rows
+}
+
+func pathText(path string, relays ...string) string {
+	switch path {
+	case proto.PathReverse:
+		return "dialled in reverse"
+	case proto.PathRelayed:
+		return "relayed by " + strings.Join(relays, ", ")
+	case proto.PathNone:
+		return "no path"
+	case proto.PathUnknown:
+		return "-"
+	}
+	return path
+}
+
+// carrierText names a link's transport, and its path unless that is direct.
+func carrierText(l client.LinkStatus) string {
+	switch l.Path {
+	case proto.PathReverse:
+		return l.Transport + " reverse"
+	case proto.PathRelayed:
+		return l.Transport + " via " + l.Relay
+	}
+	return l.Transport
+}
+
+func printAdvice(out io.Writer, s client.Status) {
+	if len(s.Openings) > 0 || s.SiteAdvice != "" {
+		fmt.Fprintln(out, "\nAdvice")
+	}
+	for _, opening := range s.Openings {
+		printProse(out, "  ", opening.Text)
+	}
+	if s.SiteAdvice != "" {
+		printProse(out, "  ", s.SiteAdvice)
+	}
+}
+
+func relayRows(relay client.RelayStatus) (rows [][]string) {
+	for _, pair := range relay.Pairs {
+		rows = append(rows, []string{pair.From, pair.To, strconv.Itoa(pair.Connections), bytesText(pair.Bytes)})
+	}
+	return withHeader(rows, "FROM", "TO", "CONNECTIONS", "BYTES")
+}
