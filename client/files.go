@@ -121,6 +121,9 @@ func (d *Daemon) meet(ctx context.Context, rank int, node string, options FileOp
 	options.Timeout = cmp.Or(options.Timeout, defaultTimeout)
 	waiting, cancel := context.WithTimeout(ctx, options.Timeout)
 	defer cancel()
+	if err := d.awaitPath(waiting, node); err != nil {
+		return err
+	}
 	group, err := d.join(waiting, "waiting for the other end", proto.Join{Name: fmt.Sprintf("files/%s/%s/%s", from, to, options.Label), Rank: rank, Size: 2})
 	switch {
 	case errors.Is(err, ErrRefused):

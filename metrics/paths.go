@@ -16,6 +16,10 @@ type Paths struct {
 	Counts   map[string]int
 	Peers    []Peer
 	Openings []Opening
+
+	// These count what the node does as a relay for others.
+	RelayedBytes, RelayRefusals int64
+	RelayedConnections          int
 }
 
 // Peer is another node, and the path to it.
@@ -37,6 +41,10 @@ var (
 	portToOpen    = define("port_to_open", "Always 1, labelled with a node's TCP port that would make some path direct.", "node", "port", "advertise")
 	siteInfo      = define("site_info", "Always 1, labelled with this node's site.", "site")
 	sitesMisnamed = define("sites_misnamed", "1 if nodes are far apart and their names of sites do not say so, and otherwise 0.")
+
+	relayBytes       = define("relay_bytes_total", "Bytes that this node has passed on between other members.")
+	relayConnections = define("relay_connections", "Connections between other members that this node is passing on.")
+	relayRefusals    = define("relay_refusals_total", "Connections that it was asked to relay, and could not or would not.")
 )
 
 func (p Paths) collect(out chan<- prometheus.Metric) {
@@ -49,6 +57,10 @@ func (p Paths) collect(out chan<- prometheus.Metric) {
 	for _, o := range p.Openings {
 		portToOpen.emit(out, 1, o.Node, strconv.Itoa(int(o.Port)), o.Advertise)
 	}
+
+	relayBytes.emit(out, float64(p.RelayedBytes))
+	relayConnections.emit(out, float64(p.RelayedConnections))
+	relayRefusals.emit(out, float64(p.RelayRefusals))
 
 	siteInfo.emit(out, 1, p.Site)
 	misnamed := 0.0

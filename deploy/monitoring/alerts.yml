@@ -76,6 +76,28 @@ groups:
         annotations:
           summary: "The path from {{ $labels.interface }} of {{ $labels.instance }} to {{ $labels.peer }} loses {{ $value | humanizePercentage }} of its packets."
 
+      - alert: P2pdNoPath
+        expr: p2pd_peers{path="none"} > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no path to {{ $value }} of its peers. `p2pd status` there says which port to open."
+
+      - alert: P2pdRelayingMuch
+        # Relaying works, but the bytes cross this node's wire twice.
+        expr: rate(p2pd_relay_bytes_total[10m]) > 1e7
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} relays {{ $value | humanize }}B a second. `p2pd status` there says for whom, and on those nodes which port to open."
+
+      - alert: P2pdSitesMisnamed
+        expr: max by (job) (p2pd_sites_misnamed) > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "Some nodes are far apart, and their --site does not say so. `p2pd doctor` proposes names."
+
       - alert: P2pdMemoryNearLimit
         # Messages are refused from three quarters of their pool. The other pools are meant to fill.
         expr: p2pd_memory_bytes{pool!~"recordings|store"} / p2pd_memory_limit_bytes > 0.7

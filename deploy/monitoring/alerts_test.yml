@@ -153,3 +153,31 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, name: j}
             exp_annotations: {summary: "Two elastic jobs are named j, and will never merge. `p2pd status` on a says where."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'p2pd_peers{instance="a",path="relayed"}', values: 3x90}
+      - {series: 'p2pd_peers{instance="a",path="none"}', values: 0x10 2x80}
+      - {series: 'p2pd_relay_bytes_total{instance="a"}', values: 0+1200000000x90}
+      - {series: 'p2pd_relay_bytes_total{instance="b"}', values: 0+1000000x90}
+      - {series: 'p2pd_sites_misnamed{job="p2pd",instance="a"}', values: 1x90}
+      - {series: 'p2pd_sites_misnamed{job="p2pd",instance="b"}', values: 1x90}
+    alert_rule_test:
+      - {alertname: P2pdNoPath, eval_time: 10m}
+      - alertname: P2pdNoPath
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, path: none}
+            exp_annotations: {summary: "a has no path to 2 of its peers. `p2pd status` there says which port to open."}
+      - {alertname: P2pdRelayingMuch, eval_time: 30m}
+      - alertname: P2pdRelayingMuch
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: {severity: info, instance: a}
+            exp_annotations: {summary: "a relays 20MB a second. `p2pd status` there says for whom, and on those nodes which port to open."}
+      - {alertname: P2pdSitesMisnamed, eval_time: 30m}
+      - alertname: P2pdSitesMisnamed
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: {severity: info, job: p2pd}
+            exp_annotations: {summary: "Some nodes are far apart, and their --site does not say so. `p2pd doctor` proposes names."}

@@ -85,6 +85,7 @@ type Links interface {
 	Reach(peer string) link.Reach
 	Explore(ctx context.Context, peer string) link.Reach
 	Outside() netip.Addr
+	Relaying() link.Relaying
 	Obstacles() map[string]error
 	Savings() link.Savings
 	Frames() map[string]int64

@@ -34,26 +34,37 @@ func (o *Observer) addPaths(status *proto.StatusResult, live []rendezvous.Member
 	if self.Outside.IsValid() {
 		status.Outside = self.Outside.String()
 	}
+	status.Relay = describeRelay(o.subject.Links.Relaying())
 	status.Openings = advice.Openings(self, peers)
 	if finding, remedy := advice.Sites(live); finding != "" {
 		status.SiteAdvice = "By their round trips, " + finding + ". " + remedy
 	}
 
 	status.Peers = []proto.PeerStatus{}
-	var problems []string
+	cutOff := 0
 	for _, p := range peers {
-		status.Peers = append(status.Peers, proto.PeerStatus{
+		described := proto.PeerStatus{
 			Name: p.Name, Path: p.Path(), Relays: append([]string{}, p.Relays...), Outbound: textOf(p.Outbound), Inbound: textOf(p.Inbound),
-		})
-		if p.NoPath != nil && len(problems) < maxNoPathProblems {
-			problems = append(problems, fmt.Sprintf("node %q is out of reach: %v", p.Name, p.NoPath))
 		}
-	}
-	for _, problem := range problems {
-		if !slices.Contains(status.Problems, problem) { // While the verdict is fresh, the sessions give it too.
-			status.Problems = append(status.Problems, problem)
+		if p.NoPath != nil {
+			described.NoPath = p.NoPath.Error()
+			cutOff++
+			problem := fmt.Sprintf("node %q is out of reach: %v", p.Name, p.NoPath)
+			// While the verdict is fresh, the node's own problems have it already.
+			if cutOff <= maxNoPathProblems && !slices.Contains(status.Problems, problem) {
+				status.Problems = append(status.Problems, problem)
+			}
 		}
+		status.Peers = append(status.Peers, described)
 	}
+}
+
+func describeRelay(relaying link.Relaying) proto.RelayStatus {
+	status := proto.RelayStatus{Enabled: relaying.Enabled, Bytes: relaying.Bytes, Pairs: []proto.RelayedPair{}}
+	for _, pair := range relaying.Pairs {
+		status.Pairs = append(status.Pairs, proto.RelayedPair(pair))
+	}
+	return status
 }
 
 func textOf(failure *link.DialError) string {
@@ -69,7 +80,9 @@ func (o *Observer) measurePaths(live []rendezvous.Member, links []metrics.Link) 
 	near := advice.Near(live)
 	siteOf := func(m rendezvous.Member) string { return proto.Member{Site: m.Site, Near: near[m.Name]}.Location() }
 	misnamed, _ := advice.Sites(live)
+	relaying := o.subject.Links.Relaying()
 	paths := metrics.Paths{
+		RelayedBytes: relaying.Bytes, RelayedConnections: relaying.Connections, RelayRefusals: relaying.Refused,
 		Site: siteOf(self.Member), SitesMisnamed: misnamed != "",
 		Counts: map[string]int{proto.PathDirect: 0, proto.PathReverse: 0, proto.PathRelayed: 0, proto.PathNone: 0, proto.PathUnknown: 0},
 	}

@@ -18,6 +18,8 @@ type PeerStatus struct {
 	// Outbound is why this node cannot dial the peer, and Inbound why the peer cannot dial this node, if the last try failed.
 	Outbound string `json:"outbound"`
 	Inbound  string `json:"inbound"`
+	// NoPath is the error of operations with the peer, if its path is none.
+	NoPath string `json:"no_path"`
 }
 
 // Opening is a port that would make some path direct.

@@ -14,6 +14,7 @@ import (
 	"p2pd/internal/awake"
 	"p2pd/internal/elastic"
 	"p2pd/internal/proto"
+	"p2pd/link"
 )
 
 // membership is an elastic.Client. The control lock guards it.
@@ -129,7 +130,7 @@ func (s *session) step(f proto.Step) error {
 	case m.end != nil:
 		err = m.end
 	case request.Action == proto.StepWhy:
-		tell(s, answer(f.Op, proto.Why{Why: m.member.Why(awake.Now())}, nil))
+		tell(s, answer(f.Op, proto.Why{Why: m.why()}, nil))
 	case m.pending != nil && request.Action != proto.StepLeave:
 		err = proto.Errorf(proto.Invalid, "this member's %s is still under way", m.pending.Action)
 	default:
@@ -204,12 +205,26 @@ func (s *session) cancelElastic(f proto.Cancel) bool {
 			delete(s.memberships, m.op)
 			return true
 		case m.pending != nil && m.pending.op == f.Op:
-			m.answer(nil, &proto.Error{Code: f.Code, Text: m.member.Why(awake.Now())})
+			m.answer(nil, &proto.Error{Code: f.Code, Text: m.why()})
 			m.member.Cancel(awake.Now())
 			return true
 		}
 	}
 	return false
+}
+
+// why says what the member waits for, and names a node to which there is no path, since the job sees that only as silence.
+func (m *membership) why() string {
+	why := m.member.Why(awake.Now())
+	config := m.session.server.config
+	live, _ := config.Cluster.Members()
+	for _, node := range live {
+		noPath, found := errors.AsType[*link.NoPathError](config.Network.Unreachable(node.Name))
+		if found {
+			return fmt.Sprintf("%s; %v", why, noPath)
+		}
+	}
+	return why
 }
 
 // finish ends the membership as a death would. It may be repeated.

@@ -2,12 +2,14 @@ package stream
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
 
 	"p2pd/internal/flow"
 	"p2pd/internal/proto"
+	"p2pd/link"
 )
 
 // A sender that is not answered calls again, after twice as long each time.
@@ -119,10 +121,14 @@ func (s *sender) Paused(wait time.Duration) {
 	s.end.Paused(wait)
 }
 
-// Lost leaves a call to its deadline, since the other daemon may be away for longer than links wait.
+// Lost leaves a call to its deadline, since the other daemon may be away for longer than links wait. With no path at all, waiting cannot help.
 func (s *sender) Lost(cause error) {
 	if !s.isCalling() {
 		s.end.Lost(cause)
+		return
+	}
+	if _, noPath := errors.AsType[*link.NoPathError](cause); noPath && !s.met {
+		s.fail(fmt.Sprintf("%s cannot be reached: %v", s.peerName(), cause))
 		return
 	}
 	if s.declined {

@@ -217,6 +217,8 @@ func (s *Store) persist(ctx context.Context, rec record, publishers []string, at
 			return err
 		case ctx.Err() != nil:
 			return ctx.Err()
+		case fruitless >= minAttempts && f.beyondReach(rec.Number) != nil:
+			return f.beyondReach(rec.Number)
 		case fruitless >= minAttempts && errors.Is(err, fetch.ErrNowhere) && len(f.mayReturn()) == 0:
 			return fmt.Errorf("%w: node %q published it, and has restarted, stopped or given it up since%s", err, rec.Origin, f.silence())
 		case fruitless >= minAttempts && awake.Since(lastProgress) > s.config.Grace:

@@ -93,6 +93,8 @@ func (s *Store) find(ctx context.Context, key Key, number int64) (record, error)
 			return record{}, cmp.Or(f.unmet, errors.New("no node has said that it holds this version"))
 		case deleted:
 			return record{}, &Lost{number, errDeleted.Error()}
+		case f.beyondReach(number) != nil:
+			return record{}, f.beyondReach(number)
 		case f.unmet != nil && awake.Since(since) > max(MeetingTime, s.config.Grace):
 			return record{}, f.unmet
 		case f.unmet == nil && !mayMeetMore && (len(f.mayReturn()) == 0 || awake.Since(since) > s.config.Grace):

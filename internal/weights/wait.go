@@ -51,6 +51,9 @@ func (s *Store) await(ctx context.Context, key Key, w proto.StoreRequest) (recor
 				return record{}, s.explainWait(key, doubt)
 			}
 			doubt = f.doubt()
+			if rec, found := s.choose(key, w); found && doubt != nil && f.noPathTo(rec.Origin, rec.Number) != nil {
+				return rec, f.noPathTo(rec.Origin, rec.Number)
+			}
 			if doubt == nil && f.hesitant && f.began.Sub(began) < MeetingTime {
 				doubt = errUnanswered
 			}

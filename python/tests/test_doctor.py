@@ -53,8 +53,10 @@ def test_each_path_and_port_is_judged_by_itself(lab):
     found = doctor(lab, socket)
     has(found, "warn mtu: eth1 has MTU 1500", "only 1400", "ip link set eth1 mtu 1400")
     has(found, "warn link: TCP from eth2", "it is filtered", "Allow TCP port 7460")
+    has(found, "ok link: eth3", "TCP but no UDP")
+    has(found, "ok gossip", "links in place of UDP")
+    found = doctor(lab, socket, "--transport=tcp,quic", f"--join={address(2)}")
     has(found, "warn link: UDP from eth3", "refused", "Allow UDP port 7460")
-    has(found, "warn gossip: UDP", "it is filtered", "Allow UDP port 7461")
 
 
 def test_a_path_that_swallows_jumbo_frames_is_a_black_hole(lab):
