@@ -319,7 +319,7 @@ func (e *Endpoint) tellVerdict(a *anchor, verdict signalKind) {
 	defer p.mu.Unlock()
 	if p.anchoredHere != (verdict == keep) {
 		p.anchoredHere = verdict == keep
-		p.resurvey()
+		p.anchorsChanged()
 	}
 	a.send(signal{kind: verdict})
 }
@@ -334,9 +334,14 @@ func (e *Endpoint) SetAnchors(name string, holders []string) {
 		return
 	}
 	p.anchors = slices.Clone(holders)
+	p.anchorsChanged()
+	e.keeper.reconsider()
+}
+
+// anchorsChanged makes the bundle use the news at once. It needs the peer's lock.
+func (p *peer) anchorsChanged() {
 	p.resurvey()
 	if p.bundle != nil {
 		p.bundle.retryNow(Reverse)
 	}
-	e.keeper.reconsider()
 }

@@ -102,6 +102,9 @@ func nudge(wake chan<- struct{}) {
 
 // awaitCallBack returns a connection that the callee has dialled, and on which it waits for a hello.
 func (e *Endpoint) awaitCallBack(ctx context.Context, callee string) (conn, error) {
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
 	ctx, cancel := awake.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	pending := &pendingCall{
@@ -116,7 +119,7 @@ func (e *Endpoint) awaitCallBack(ctx context.Context, callee string) (conn, erro
 		delivered := false
 		for _, way := range ways {
 			c, err := e.callBy(ctx, way, request, pending)
-			if c != nil || !errors.Is(err, errNotAnchored) && !errors.Is(err, errNoCallBack) {
+			if heard(err) {
 				e.noteCall(callee, way, err)
 				return c, err
 			}
@@ -125,7 +128,7 @@ func (e *Endpoint) awaitCallBack(ctx context.Context, callee string) (conn, erro
 
 		if !delivered && anchored {
 			c, err := pending.wait(ctx, awayPause)
-			if !errors.Is(err, errNotAnchored) && !errors.Is(err, errNoCallBack) {
+			if heard(err) {
 				return c, err
 			}
 		}
@@ -136,6 +139,11 @@ func (e *Endpoint) awaitCallBack(ctx context.Context, callee string) (conn, erro
 			return nil, errNotAnchored
 		}
 	}
+}
+
+// heard reports whether the outcome of a call comes from its callee.
+func heard(outcome error) bool {
+	return !errors.Is(outcome, errNotAnchored) && !errors.Is(outcome, errNoCallBack)
 }
 
 // waysToCall lists the nodes to send a call to, best first, and reports whether the callee is known to hold anchors.

@@ -74,6 +74,9 @@ func (e *Endpoint) introduceFor(p purpose) hello {
 
 // reach is open as far as the hellos.
 func (e *Endpoint) reach(ctx context.Context, node string, h hello, worst tier) (greeting, error) {
+	if ctx.Err() != nil {
+		return greeting{}, context.Cause(ctx)
+	}
 	err := e.config.admit()
 	if err != nil {
 		return greeting{}, fmt.Errorf("the daemon of node %q is %w", e.config.Node, err)

@@ -65,6 +65,8 @@ type Endpoint struct {
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
 	closing sync.Once
+	// entering orders ctx's end against callers who join the workers.
+	entering sync.RWMutex
 
 	handler    Handler
 	peers      sync.Map // name to *peer
@@ -162,7 +164,9 @@ func (e *Endpoint) Drain(ctx context.Context) {
 // Close ends every link and waits. Afterwards no lent memory is touched and the handler is not called. It may be repeated.
 func (e *Endpoint) Close() (err error) {
 	e.closing.Do(func() {
+		e.entering.Lock()
 		e.cancel()
+		e.entering.Unlock()
 		e.eachBundle((*bundle).end)
 		err = e.tcp.Close()
 		e.workers.Wait()

@@ -176,6 +176,8 @@ func (ps *paths) diagnosis() error {
 		return nil
 	case best.unlikely:
 		return errNoCallBack
+	case errors.Is(best.err, syscall.ECONNREFUSED) && best.tunnel:
+		return fmt.Errorf("the tunnel or forwarded port by which this node joined it is closed: %w", best.err)
 	case errors.Is(best.err, syscall.ECONNREFUSED):
 		return fmt.Errorf("its daemon is not running: %w", best.err)
 	}

@@ -122,7 +122,7 @@ func (p *peer) reached(r route) {
 	if p.outbound != nil && p.bundle != nil {
 		p.bundle.retryNow(Direct)
 	}
-	p.dialled, p.everDialled, p.outbound = true, true, nil
+	p.dialled, p.everDialled, p.outbound, p.anchoredHere = true, true, nil, false
 }
 
 // noteGreeting learns from a peer's hello, and reports whether that peer should think of holding an anchor here.

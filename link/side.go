@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"sync"
 
 	"p2pd/internal/awake"
 )
@@ -108,12 +109,21 @@ func (e *Endpoint) offerSide(c *tlsConn, node string) {
 	}
 }
 
-// untilClose returns a context that also ends with the endpoint.
+// untilClose returns a context that also ends with the endpoint. Close waits until it has been cancelled, so its holder may start workers.
 func (e *Endpoint) untilClose(ctx context.Context) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(ctx)
+	e.entering.RLock()
+	defer e.entering.RUnlock()
+	if e.ctx.Err() != nil {
+		cancel(net.ErrClosed)
+		return ctx, func() {}
+	}
+
+	e.workers.Add(1)
 	disarm := context.AfterFunc(e.ctx, func() { cancel(net.ErrClosed) })
-	return ctx, func() {
+	return ctx, sync.OnceFunc(func() {
 		disarm()
 		cancel(nil)
-	}
+		e.workers.Done()
+	})
 }

@@ -14,6 +14,9 @@ func TestVersion2IsWrittenAndReadAsItWas(t *testing.T) {
 	if got, err := readHello(bytes.NewReader(vectors.Check(t, "hello", exampleHello.encode()))); err != nil || !reflect.DeepEqual(got, exampleHello) {
 		t.Error(got, err)
 	}
+	if got, err := readSignal(bytes.NewReader(vectors.Check(t, "signal", exampleSignal.encode()))); err != nil || !reflect.DeepEqual(got, exampleSignal) {
+		t.Error(got, err)
+	}
 	header, trailer := chunkHeader{Key{Flow: 1, Index: 2}, 3, 4, 5, false, true}, chunkTrailer{true, 5}
 	if got, err := parseChunkHeader(vectors.Check(t, "chunk header", header.encode(nil))); err != nil || got != header {
 		t.Error(got, err)
