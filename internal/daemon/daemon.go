@@ -133,7 +133,7 @@ func (d *Daemon) listenLinks(port uint16) (err error) {
 	d.links, err = link.Listen(link.Config{
 		Node: config.Name, Incarnation: d.incarnation(), Keys: config.Keys, Cluster: config.Cluster,
 		Bind: config.Bind, Port: port, Interfaces: config.Interfaces, Transports: config.Transports,
-		Links: config.Links, Plaintext: config.Plaintext, Grace: config.Grace, Idle: config.Idle, Log: config.Log,
+		Links: config.Links, Plaintext: config.Plaintext, NoRelay: config.NoRelay, Grace: config.Grace, Idle: config.Idle, Log: config.Log,
 		Compress: config.Compress, Trace: d.observer.Recorder.Crossed, Admit: d.descriptors.Check,
 	})
 	return err
