@@ -46,7 +46,7 @@ func (n storeNetwork) Members() (live, lost []weights.Member) {
 
 func storeMembers(members []rendezvous.Member) (converted []weights.Member) {
 	for _, m := range members {
-		converted = append(converted, weights.Member{Name: m.Name, Incarnation: m.Incarnation, Clock: m.Clock()})
+		converted = append(converted, weights.Member{Name: m.Name, Incarnation: m.Incarnation, Clock: m.Clock(), Site: m.Site, Vicinity: m.Vicinity})
 	}
 	return converted
 }

@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	// maxFruitlessRounds is where a fetcher gives up. It allows for a stall, a wrong piece and a lost base in a row.
-	maxFruitlessRounds = 4
+	// maxFruitlessRounds is where a fetcher gives up. It allows for a stall, a wrong piece, a lost base and a lost claim in a row.
+	maxFruitlessRounds = 5
 	// freeze is longer than a fetcher waits for a source that sends nothing.
 	freeze = 15 * time.Second
 )
@@ -38,6 +38,7 @@ type fetcher struct {
 	reservation *fetch.Reservation
 	round       *fetch.Round
 	ahead       []string // in the chain
+	claims      bool
 	lastAsked   string
 	rounds      int
 	fruitless   int
@@ -45,6 +46,7 @@ type fetcher struct {
 
 	stepDue     bool
 	frozenUntil time.Time
+	losesClaim  bool // its keeper fails it once
 }
 
 // planFetches has nodes fetch a version while the other operations run. Unless the run is calm, things go wrong for them.
@@ -55,11 +57,12 @@ func (w *world) planFetches(calm bool) {
 	w.addWeights()
 
 	start := w.within(period)
+	stagger := 10 * time.Millisecond << w.IntN(4)
 	soon := func() time.Duration { return start + w.within(40*time.Millisecond) }
 	for _, s := range w.weights.stores {
 		if !w.oneIn(5) {
 			s.fetcher = w.newFetcher(s)
-			w.after(start+w.within(10*time.Millisecond), s.fetcher.start)
+			w.after(start+w.within(stagger), s.fetcher.start)
 		}
 		if !calm && w.oneIn(2) {
 			w.planStoreFault(s, soon())
@@ -80,7 +83,7 @@ func (w *world) newFetcher(s *store) *fetcher {
 
 func (w *world) planStoreFault(s *store, at time.Duration) {
 	piece := w.IntN(len(w.weights.version))
-	switch kind := w.IntN(12); {
+	switch kind := w.IntN(13); {
 	case kind < 3:
 		w.after(at, func() { s.free(s.version) })
 	case kind < 5 && s.base != nil:
@@ -93,6 +96,8 @@ func (w *world) planStoreFault(s *store, at time.Duration) {
 		w.after(at, s.fetcher.cancel)
 	case kind < 11 && s.fetcher != nil:
 		w.after(at, func() { s.fetcher.frozenUntil = w.now.Add(freeze) })
+	case kind < 12 && s.fetcher != nil:
+		w.after(at, func() { s.fetcher.losesClaim = true })
 	default:
 		w.abandonReservation(s)
 	}
@@ -136,16 +141,23 @@ func (f *fetcher) startRound() {
 		return
 	}
 	w := f.world
-	var holders []string
+	sources := fetch.Sources{Abroad: map[string]bool{}}
 	if f.rounds > 0 {
 		for _, n := range w.nodes {
-			holders = append(holders, n.name)
+			sources.Holders = append(sources.Holders, n.name)
 		}
 	}
-	f.ahead = w.weights.chain.Join(fetch.Follower{Node: f.store.node.name, Base: f.fetch.Base(), Needs: f.fetch.Needs()})
+	for _, node := range slices.Concat(w.weights.publishers, sources.Holders) {
+		if !f.isNeighbour(node) {
+			sources.Abroad[node] = true
+		}
+	}
+	f.claims = len(sources.Abroad) > 0
+	f.ahead = w.weights.chain.Join(f.fetch.Follower(f.claims), f.isNeighbour)
+	sources.Ahead = f.ahead
 
 	f.rounds++
-	f.round = f.fetch.NewRound(f.ahead, holders, f.wake)
+	f.round = f.fetch.NewRound(sources, f.wake)
 	f.store.version.writable = true
 	f.wake()
 	f.watch(f.round)
@@ -178,7 +190,9 @@ func (f *fetcher) step() {
 		return
 	}
 
-	switch f.round.Step(w.now) {
+	state := f.round.Step(w.now)
+	f.claim(f.round)
+	switch state {
 	case fetch.Busy:
 		f.wake()
 	case fetch.Ended:
@@ -249,16 +263,28 @@ func (w *world) checkFetches(calm bool) {
 			w.violate("the fetch of %s is stuck", s.node.name)
 		case calm && (f.state != succeeded || f.rounds > 1):
 			w.violate("only links failed, but the fetch of %s took %d rounds: %v", s.node.name, f.rounds, f.lastError)
-		case calm && len(f.ahead) > 0 && f.lastAsked != "" && f.lastAsked != f.ahead[0]:
+		case calm && !f.claims && len(f.ahead) > 0 && f.lastAsked != "" && f.lastAsked != f.ahead[0]:
 			w.violate("%s follows %s, which did not pass every piece on: it had to ask %s", s.node.name, f.ahead[0], f.lastAsked)
 		case f.state == succeeded && len(missing) > 0:
 			w.violate("the fetch of %s succeeded without pieces %v", s.node.name, missing)
-		case f.state == gaveUp && slices.ContainsFunc(missing, w.wasAlwaysToBeHad):
+		case f.state == gaveUp && f.gaveUpTooSoon(missing):
 			w.violate("the fetch of %s gave up on pieces %v: %v", s.node.name, missing, f.lastError)
 		}
 		w.seen[fetchOutcomes[f.state]]++
 	}
+	if calm && w.weights.crossedAgain != "" {
+		w.violate("only links failed, but %s", w.weights.crossedAgain)
+	}
 	w.checkReplicas()
+}
+
+// gaveUpTooSoon allows for a round with claims to end at the first piece that is lost.
+func (f *fetcher) gaveUpTooSoon(missing []int) bool {
+	toBeHad := slices.DeleteFunc(slices.Clone(missing), func(piece int) bool { return !f.world.wasAlwaysToBeHad(piece) })
+	if f.claims {
+		return len(toBeHad) == len(missing)
+	}
+	return len(toBeHad) > 0
 }
 
 func (w *world) wasAlwaysToBeHad(piece int) bool {

@@ -294,6 +294,7 @@ func (n flowNetwork) Window(to string, size int64) int64 {
 }
 
 func (n flowNetwork) Put(to string, c stripe.Chunk) {
+	n.world.noteCrossing(n.name, to, c.Data)
 	n.bundles[to].scheduler.Put(n.world.now, c)
 	n.bundles[to].tick()
 }

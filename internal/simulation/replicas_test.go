@@ -20,6 +20,10 @@ type weights struct {
 	publishers    []string // likewise
 	chain         fetch.Chain
 	stores        []*store
+	sites         map[string]int // by node
+	importers     map[siteAndPiece]string
+	victim        string // the one node that fails, if that is all that goes wrong
+	crossedAgain  string // how a piece has crossed to a site that had it, other than through the victim
 }
 
 // store is one node's replicas. Either may be nil.
@@ -63,6 +67,7 @@ func (w *world) addWeights() {
 		w.weights.publishers = append(w.weights.publishers, owner)
 	}
 
+	w.addSites()
 	for _, n := range w.nodes {
 		s := &store{world: w, node: n}
 		s.fetches = fetch.NewNode(n.name, n.flows, fetchLimits, s)

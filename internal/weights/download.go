@@ -1,16 +1,19 @@
 package weights
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/dustin/go-humanize"
 
 	"p2pd/internal/awake"
+	"p2pd/internal/peer"
 	"p2pd/internal/proto"
 	"p2pd/internal/weights/fetch"
 )
@@ -128,17 +131,19 @@ func (d *download) run(ctx context.Context) error {
 	defer release()
 
 	return s.persist(ctx, r.record, publishers, func(holders []holding) (bool, error) {
-		return d.runRound(ctx, f, holders)
+		return d.runRound(ctx, f, publishers, holders)
 	})
 }
 
-func (d *download) runRound(ctx context.Context, f *fetch.Fetch, holders []holding) (progress bool, err error) {
-	var nodes []string
-	for _, h := range holders {
-		nodes = append(nodes, h.Node)
+func (d *download) runRound(ctx context.Context, f *fetch.Fetch, publishers []string, holders []holding) (progress bool, err error) {
+	keeper := chooseKeeper(holders)
+	sources, err := d.joinChain(ctx, f, keeper, publishers, holders)
+	if err != nil {
+		return false, err
 	}
+
 	woken := make(chan struct{}, 1)
-	round := f.NewRound(d.joinChain(ctx, f, holders), nodes, func() {
+	round := f.NewRound(sources, func() {
 		select {
 		case woken <- struct{}{}:
 		default:
@@ -146,10 +151,18 @@ func (d *download) runRound(ctx context.Context, f *fetch.Fetch, holders []holdi
 	})
 	d.round.Store(round)
 
+	var claims sync.WaitGroup
+	defer claims.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	watch := time.NewTicker(fetch.WatchInterval)
 	defer watch.Stop()
+
 	for state := fetch.Busy; state != fetch.Ended && ctx.Err() == nil; {
 		state = round.Step(awake.Now())
+		if claim, due := round.NextClaim(); due {
+			claims.Go(func() { round.Direct(d.claim(ctx, keeper, claim)) })
+		}
 		if state == fetch.Waiting {
 			select {
 			case <-woken:
@@ -161,19 +174,42 @@ func (d *download) runRound(ctx context.Context, f *fetch.Fetch, holders []holdi
 	return round.Close()
 }
 
-// joinChain asks the origin for a place, or if that has lost the version, the first node that is not still fetching it.
-func (d *download) joinChain(ctx context.Context, f *fetch.Fetch, holders []holding) (ahead []string) {
-	keeper := slices.IndexFunc(holders, func(h holding) bool { return h.Node == h.Origin })
-	if keeper < 0 {
-		keeper = slices.IndexFunc(holders, func(h holding) bool { return !h.Fetching })
+// joinChain asks the keeper for a place. A round can do without one, unless some of its sources are in another site.
+func (d *download) joinChain(ctx context.Context, f *fetch.Fetch, keeper string, publishers []string, holders []holding) (fetch.Sources, error) {
+	sources := fetch.Sources{Abroad: map[string]bool{}}
+	if keeper == "" {
+		return sources, nil
 	}
-	if keeper < 0 {
-		return nil
+	for _, h := range holders {
+		sources.Holders = append(sources.Holders, h.Node)
 	}
 
-	q := followQuestion{Version: d.replica.ID, Base: f.Base(), Needs: f.Needs()}
-	ahead, _ = followTopic.Ask(ctx, d.store.exchange, holders[keeper].Node, q) // Without a place it asks the holders.
-	return ahead
+	self, members := d.store.locate(ctx)
+	isNeighbour := neighboursOf(self.Name, members)
+	for _, node := range slices.Concat(publishers, sources.Holders) {
+		if !isNeighbour(node) {
+			sources.Abroad[node] = true
+		}
+	}
+	crosses := len(sources.Abroad) > 0
+
+	q := followQuestion{Version: d.replica.ID, Follower: f.Follower(crosses), Site: self.Site, Vicinity: self.Vicinity}
+	ahead, err := followTopic.Ask(ctx, d.store.exchange, keeper, q)
+	if err != nil && crosses {
+		return sources, fetch.SourceError(keeper, peer.Cause(err))
+	}
+	sources.Ahead = ahead
+	return sources, nil
+}
+
+func (d *download) claim(ctx context.Context, keeper string, claim fetch.Claim) (fetch.Answer, error) {
+	ctx, cancel := d.store.whileReachable(ctx, keeper)
+	defer cancel()
+	answer, err := claimTopic.Ask(ctx, d.store.exchange, keeper, claimQuestion{d.replica.ID, claim})
+	if err != nil {
+		return answer, fetch.SourceError(keeper, cmp.Or(context.Cause(ctx), peer.Cause(err)))
+	}
+	return answer, nil
 }
 
 // reserve has nodes keep a version, and the base if that is not 0, until release is called.

@@ -3,6 +3,8 @@ package weights
 import (
 	"slices"
 	"time"
+
+	"p2pd/internal/site"
 )
 
 // Member is a node as gossip knows it.
@@ -12,6 +14,9 @@ type Member struct {
 	Incarnation uint64
 	// Clock is the time that its clock is known to show at least, or the zero time.
 	Clock time.Time
+	// Site and Vicinity say where it is.
+	Site     string
+	Vicinity site.Vicinity
 }
 
 // membersAnd returns the live members, and further nodes that gossip may have lost while links have not.

@@ -20,6 +20,9 @@ var (
 	learnTopic  = peer.Topic[learnQuestion, none]{Name: "weights.learn", FailFast: true, Idempotent: true}
 	followTopic = peer.Topic[followQuestion, []string]{Name: "weights.follow", FailFast: true, Idempotent: true}
 
+	// A claim crosses a path that the fetch itself keeps full, and its failure costs a round.
+	claimTopic = peer.Topic[claimQuestion, fetch.Answer]{Name: "weights.claim", Timeout: 10 * time.Second, FailFast: true}
+
 	// A node that adopts must first download the manifest. An abort names the version by its ID.
 	adoptTopic = peer.Topic[record, none]{Name: "weights.adopt", Timeout: 30 * time.Second, FailFast: true, Idempotent: true}
 	abortTopic = peer.Topic[uint64, none]{Name: "weights.abort", FailFast: true, Idempotent: true}
@@ -36,13 +39,6 @@ type learnQuestion struct {
 	News news
 }
 
-// followQuestion asks for a place in a version's chain.
-type followQuestion struct {
-	Version uint64
-	Base    uint64 // the earlier version that the asker holds, or 0
-	Needs   uint64 // a hash of which pieces it needs
-}
-
 type catchUpQuestion struct {
 	// Missed says that the asker has committed versions of which the other node may not have heard.
 	Missed bool
@@ -57,6 +53,7 @@ func (s *Store) serveTopics() {
 	reportTopic.Serve(s.exchange, s.answerReport)
 	learnTopic.Serve(s.exchange, s.answerLearn)
 	followTopic.Serve(s.exchange, s.answerFollow)
+	claimTopic.Serve(s.exchange, s.answerClaim)
 	adoptTopic.Serve(s.exchange, s.answerAdopt)
 	abortTopic.Serve(s.exchange, s.answerAbort)
 	catchUpTopic.Serve(s.exchange, s.answerCatchUp)
@@ -69,21 +66,6 @@ func (s *Store) answerLearn(_ context.Context, _ string, q learnQuestion) (none,
 	defer s.mu.Unlock()
 	s.learn(q.Key, q.News)
 	return none{}, nil
-}
-
-func (s *Store) answerFollow(_ context.Context, asker string, q followQuestion) ([]string, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	r, err := s.offered(q.Version)
-	if err != nil {
-		return nil, err
-	}
-
-	follower := fetch.Follower{Node: asker, Needs: q.Needs}
-	if s.replicas[q.Base] != nil {
-		follower.Base = q.Base
-	}
-	return r.chain.Join(follower), nil
 }
 
 func (s *Store) answerAdopt(ctx context.Context, origin string, rec record) (none, error) {

@@ -13,6 +13,7 @@ import (
 
 	"p2pd/internal/awake"
 	"p2pd/internal/peer"
+	"p2pd/internal/site"
 	"p2pd/internal/weights/fetch"
 )
 
@@ -41,7 +42,10 @@ type replica struct {
 	used      time.Time
 
 	download *download
-	chain    fetch.Chain // of the nodes that fetch it, if this node was asked to keep that
+
+	// If this node keeps its chain, followers has where each of those nodes said that it is.
+	chain     fetch.Chain
+	followers map[string]site.Node
 }
 
 // hold adds a replica with no pieces, unless there is one. Either way it has one more user.

@@ -9,6 +9,7 @@
 //	wait.go       a worker that waits for a version is told of it
 //	open.go       its node gets the manifest, and finds which pieces the worker needs
 //	download.go   it finds who has those, and drives package fetch to bring them
+//	keeper.go     one node puts those that fetch it in a chain, and shares out what crosses between sites
 //	view.go       the worker reads whole tensors, however they were sharded
 //	retention.go  the version is let go
 //

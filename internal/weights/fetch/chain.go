@@ -5,28 +5,55 @@ import "slices"
 // maxAhead is how many of the nodes ahead in the chain are tried for a piece before its publisher.
 const maxAhead = 8
 
-// Follower is a node in a chain.
+// Follower is a node in a chain, as it describes itself at the start of a round.
 type Follower struct {
-	Node string
-	// Base is the earlier version that it holds, or 0 if it can be sent no differences. Needs is from [Fetch.Needs].
-	Base, Needs uint64
+	Node string `json:"-"`
+	// Base is the earlier version that it holds, or 0 if it can be sent no differences.
+	Base uint64
+	// Wants is a hash of which pieces it fetches, and Needs of those among them that its base does not have as they are.
+	Wants, Needs uint64
+
+	// Claims says that it will send a [Claim] before it asks another site for anything. Only then does Held have
+	// the pieces that it holds, or will copy from its base.
+	Claims bool `json:",omitzero"`
+	Held   Set  `json:",omitzero"`
+	// Continues says that the round is not the first of its fetch, so that what it has claimed is still to come.
+	Continues bool `json:",omitzero"`
+
+	imports Set // the pieces that it brings into its site
 }
 
-// Chain is the nodes that fetch a version, in the order in which they began. One node keeps it for all.
+// Chain is the nodes that fetch a version, in the order in which they began. One node, its keeper, has it for all.
+//
+// A node follows only its neighbours, which are the nodes of its own site. So each site has a chain of its own within this one.
 type Chain []Follower
 
 // Join puts a node at the end, unless it has a place, and returns those ahead from which it can take pieces, nearest first.
-func (c *Chain) Join(f Follower) (ahead []string) {
-	place := slices.IndexFunc(*c, func(other Follower) bool { return other.Node == f.Node })
+func (c *Chain) Join(f Follower, isNeighbour func(node string) bool) (ahead []string) {
+	place := c.placeOf(f.Node)
 	if place < 0 {
 		place = len(*c)
 		*c = append(*c, f)
 	}
+	if f.Continues {
+		f.imports = (*c)[place].imports
+	}
 	(*c)[place] = f
 
-	for _, other := range slices.Backward((*c)[:place]) {
-		if len(ahead) < maxAhead && f.canFollow(other) {
-			ahead = append(ahead, other.Node)
+	for _, other := range c.ahead(place, isNeighbour) {
+		ahead = append(ahead, other.Node)
+	}
+	return ahead
+}
+
+func (c Chain) placeOf(node string) int {
+	return slices.IndexFunc(c, func(f Follower) bool { return f.Node == node })
+}
+
+func (c Chain) ahead(place int, isNeighbour func(node string) bool) (ahead []Follower) {
+	for _, other := range slices.Backward(c[:place]) {
+		if len(ahead) < maxAhead && c[place].canFollow(other) && isNeighbour(other.Node) {
+			ahead = append(ahead, other)
 		}
 	}
 	return ahead

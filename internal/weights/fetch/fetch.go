@@ -23,6 +23,7 @@ type Plan struct {
 type Fetch struct {
 	replica *Replica
 	plan    Plan
+	rounds  int
 }
 
 // Fetch starts a fetch, which must be closed. Until then, nodes that follow this one may wait for its pieces.
@@ -56,15 +57,26 @@ func (f *Fetch) Base() uint64 {
 	return f.plan.Base.Version()
 }
 
-// Needs returns a hash of which pieces must cross the network.
-func (f *Fetch) Needs() uint64 {
-	var numbers []byte
+// Follower describes the fetch to the chain's keeper, ahead of a round that will make claims or will not.
+func (f *Fetch) Follower(claims bool) Follower {
+	follower := Follower{Node: f.replica.node.name, Base: f.Base(), Claims: claims, Continues: f.rounds > 0}
+	var wants, needs []byte
 	for _, piece := range f.plan.Pieces {
+		wants = binary.LittleEndian.AppendUint32(wants, uint32(piece))
 		if !f.isUnchanged(piece) {
-			numbers = binary.LittleEndian.AppendUint32(numbers, uint32(piece))
+			needs = binary.LittleEndian.AppendUint32(needs, uint32(piece))
+		} else if claims {
+			follower.Held.add(piece)
 		}
 	}
-	return xxh3.Hash(numbers)
+	follower.Wants, follower.Needs = xxh3.Hash(wants), xxh3.Hash(needs)
+
+	for piece := range f.replica.pieces {
+		if claims && f.replica.Has(piece) {
+			follower.Held.add(piece)
+		}
+	}
+	return follower
 }
 
 // counterpart returns NoPiece unless the node holds the piece's counterpart.

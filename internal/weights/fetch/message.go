@@ -6,23 +6,23 @@ import "p2pd/internal/wire"
 const NoPiece = -1
 
 // request opens a flow.
-type request struct {
-	version, base uint64
-	patient       bool // the fetcher is behind the source in the chain, and so may wait for it
-}
+type request struct{ version, base uint64 }
 
 func (m request) Append(w wire.Writer) wire.Writer {
-	return w.U64(m.version).U64(m.base).Bool(m.patient)
+	return w.U64(m.version).U64(m.base)
 }
 
 func parseRequest(body []byte) (request, error) {
 	r := wire.NewReader(body)
-	m := request{version: r.U64(), base: r.U64(), patient: r.Bool()}
+	m := request{version: r.U64(), base: r.U64()}
 	return m, r.Err()
 }
 
 // wanted is a piece, and the piece of the base from which the fetcher can restore it, or NoPiece.
-type wanted struct{ piece, counterpart int }
+type wanted struct {
+	piece, counterpart int
+	patient            bool // the fetcher will wait until the source has it
+}
 
 // want says which pieces the flow's next chunks are. An empty one only shows that the fetcher is still there.
 type want []wanted
@@ -30,7 +30,7 @@ type want []wanted
 func (m want) Append(w wire.Writer) wire.Writer {
 	w = w.Int(len(m))
 	for _, p := range m {
-		w = w.Int(p.piece).Int(p.counterpart)
+		w = w.Int(p.piece).Int(p.counterpart).Bool(p.patient)
 	}
 	return w
 }
@@ -38,8 +38,8 @@ func (m want) Append(w wire.Writer) wire.Writer {
 func parseWant(body []byte) (want, error) {
 	r := wire.NewReader(body)
 	var m want
-	for range r.Count(8) {
-		m = append(m, wanted{piece: r.Int(), counterpart: r.Int()})
+	for range r.Count(9) {
+		m = append(m, wanted{piece: r.Int(), counterpart: r.Int(), patient: r.Bool()})
 	}
 	return m, r.Err()
 }

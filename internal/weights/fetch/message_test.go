@@ -1,7 +1,6 @@
 package fetch
 
 import (
-	"bytes"
 	"reflect"
 	"testing"
 
@@ -23,21 +22,25 @@ func checkCodec[M interface{ Append(wire.Writer) wire.Writer }](t *testing.T, na
 }
 
 func TestMessagesMatchTheirVectorsAndAreRefusedWhenCut(t *testing.T) {
-	checkCodec(t, "fetch request", request{version: 2, base: 3, patient: true}, parseRequest)
-	checkCodec(t, "fetch want", want{{4, NoPiece}, {5, 6}}, parseWant)
+	checkCodec(t, "fetch request", request{version: 2, base: 3}, parseRequest)
+	checkCodec(t, "fetch want", want{{4, NoPiece, false}, {5, 6, true}}, parseWant)
 	checkCodec(t, "fetch status", status{window: 1 << 24, lacks: []int64{7}}, parseStatus)
 }
 
-// checkStable holds that whatever is accepted is written as the bytes that were read.
+// checkStable holds that whatever is accepted is read the same once it has been written.
 func checkStable[M interface{ Append(wire.Writer) wire.Writer }](t *testing.T, data []byte, parse func([]byte) (M, error)) {
 	m, err := parse(data)
-	if err == nil && !bytes.HasPrefix(data, m.Append(nil)) {
+	if err != nil {
+		return
+	}
+	again, err := parse(m.Append(nil))
+	if err != nil || !reflect.DeepEqual(again, m) {
 		t.Errorf("%x was read as %+v", data, m)
 	}
 }
 
 func FuzzLists(f *testing.F) {
-	f.Add([]byte(want{{4, NoPiece}, {5, 6}}.Append(nil)))
+	f.Add([]byte(want{{4, NoPiece, false}, {5, 6, true}}.Append(nil)))
 	f.Add([]byte(status{window: 1 << 24, lacks: []int64{7}}.Append(nil)))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		checkStable(t, data, parseWant)

@@ -70,6 +70,8 @@ func (r *Replica) Adopt(i int, data []byte) {
 	r.pieces[i].held.Store(true)
 }
 
+func (r *Replica) weight(i int) int64 { return r.node.limits.weight(len(r.Memory(i))) }
+
 func (r *Replica) hash(i int) [HashSize]byte { return [HashSize]byte(r.hashes[i*HashSize:]) }
 
 func (r *Replica) matchesHash(i int) bool { return Hash(r.pieces[i].memory) == r.hash(i) }

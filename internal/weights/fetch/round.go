@@ -42,21 +42,23 @@ const (
 //	   └──────────────┴────────────────────────┘
 //
 // A source that fails is asked for nothing more in this round. A piece that no node is left to ask for stays missing.
+// If some of those nodes are in another site, the order is that of crossing.go.
 type Round struct {
-	fetch          *Fetch
-	ahead, holders []string
-	wake           func()
+	fetch                   *Fetch
+	sources                 Sources
+	nearHolders, farHolders []string
+	wake                    func()
 
 	// The replica's owner guards the rest.
-	fresh     []int           // queued, and not yet asked for
-	retries   fifo.Queue[int] // queued again. These go first, since followers may be waiting for them
-	tries     map[int]int     // by piece: how many of its candidates are behind it
+	queued    queue
+	crossing  *crossing   // nil if no source is abroad
+	tries     map[int]int // by piece: how many of its candidates are behind it
 	landed    fifo.Queue[arrival]
 	unchanged fifo.Queue[arrival]
 	awaited   int // pieces, over all sources
 
-	sources   map[string]*source // by node
-	opened    []*source          // in a fixed order, which a map lacks
+	byRole    map[role]*source
+	opened    []*source // in a fixed order, which a map lacks
 	lastWatch time.Time
 	lastAsked string
 
@@ -65,18 +67,27 @@ type Round struct {
 }
 
 // NewRound returns a round, which must be closed. wake is called when it should be stepped, and must not wait.
-func (f *Fetch) NewRound(ahead, holders []string, wake func()) *Round {
-	r := &Round{fetch: f, ahead: ahead, holders: holders, wake: wake, tries: map[int]int{}, sources: map[string]*source{}}
+func (f *Fetch) NewRound(sources Sources, wake func()) *Round {
+	r := &Round{fetch: f, sources: sources, wake: wake, tries: map[int]int{}, byRole: map[role]*source{}}
+	var needed []int
 	for _, piece := range f.plan.Pieces {
 		switch {
 		case f.replica.Has(piece):
 			continue
 		case f.isUnchanged(piece):
-			r.unchanged.Push(arrival{wanted: wanted{piece, f.counterpart(piece)}})
+			r.unchanged.Push(arrival{wanted: wanted{piece: piece, counterpart: f.counterpart(piece)}})
 		default:
-			r.fresh = append(r.fresh, piece)
+			needed = append(needed, piece)
 		}
 		r.missing++
+	}
+
+	f.rounds++
+	if len(sources.Abroad) == 0 {
+		r.queued.fresh = needed
+	} else {
+		r.crossing = newCrossing(needed, f.replica.node.limits)
+		r.nearHolders, r.farHolders = sources.holders(false), sources.holders(true)
 	}
 	return r
 }
@@ -98,17 +109,31 @@ func (r *Round) advance(now time.Time) (arrival, State) {
 	owner.Lock()
 	defer owner.Unlock()
 	r.watch(now)
-	r.ask(now)
+	r.ask(now, &r.queued)
+	if r.crossing != nil {
+		r.ask(now, &r.crossing.imports)
+	}
 
 	switch {
 	case r.landed.Len() > 0:
 		return r.landed.Pop(), Busy
 	case r.unchanged.Len() > 0:
 		return r.unchanged.Pop(), Busy
-	case r.awaited > 0:
+	case r.isWaiting():
 		return arrival{}, Waiting
 	}
 	return arrival{}, Ended
+}
+
+func (r *Round) isWaiting() bool {
+	switch c := r.crossing; {
+	case c == nil:
+		return r.awaited > 0
+	case c.broken:
+		return c.backlog > 0
+	default:
+		return r.awaited > 0 || c.hasUndirected()
+	}
 }
 
 // watch gives up the sources that owe pieces and are out of reach, or send none.
@@ -118,30 +143,37 @@ func (r *Round) watch(now time.Time) {
 	}
 	r.lastWatch = now
 	for _, s := range r.opened {
-		if err := s.trouble(now); err != nil {
+		err := s.trouble(now)
+		if err == nil {
+			continue
+		}
+		if r.forgives(s.node, err) {
+			s.close(lapsed)
+		} else {
 			s.fail(err)
 		}
 	}
 }
 
 // ask stops at the first piece whose source has a full window. Pieces then arrive in about the order in which followers want them.
-func (r *Round) ask(now time.Time) {
+func (r *Round) ask(now time.Time, q *queue) {
 	var asked []*source
-	for r.retries.Len() > 0 || len(r.fresh) > 0 {
-		piece := r.firstQueued()
-		s := r.sourceFor(piece)
+	for !q.isEmpty() {
+		piece := q.first()
+		s, patient := r.sourceFor(piece)
 		if s != nil && !s.hasRoom() {
 			break
 		}
-		r.dequeue()
+		q.dropFirst()
 		if s == nil {
+			r.giveUp(piece)
 			continue
 		}
 
 		if len(s.batch) == 0 {
 			asked = append(asked, s)
 		}
-		s.expect(now, wanted{piece, r.fetch.counterpart(piece)})
+		s.expect(now, wanted{piece, r.fetch.counterpart(piece), patient})
 	}
 
 	for _, s := range asked {
@@ -150,57 +182,53 @@ func (r *Round) ask(now time.Time) {
 	}
 }
 
-func (r *Round) firstQueued() int {
-	if r.retries.Len() > 0 {
-		return *r.retries.At(0)
-	}
-	return r.fresh[0]
-}
-
-func (r *Round) dequeue() {
-	if r.retries.Len() > 0 {
-		r.retries.Pop()
-	} else {
-		r.fresh = r.fresh[1:]
-	}
-}
-
 // sourceFor returns the first of a piece's remaining candidates that may be asked, or nil.
-func (r *Round) sourceFor(piece int) *source {
-	for r.tries[piece] <= len(r.ahead)+len(r.holders) {
-		s := r.source(r.candidate(piece))
+func (r *Round) sourceFor(piece int) (s *source, patient bool) {
+	c := r.candidatesFor(piece)
+	for ; r.tries[piece] < c.count(); r.tries[piece]++ {
+		s = r.source(role{node: c.at(r.tries[piece]), imports: r.isImport(piece)})
 		if s.state != failed {
-			return s
+			return s, r.tries[piece] < c.patient
 		}
-		r.tries[piece]++
 	}
-	return nil
+	return nil, false
 }
 
-func (r *Round) candidate(piece int) string {
-	tries := r.tries[piece]
-	switch {
-	case tries < len(r.ahead):
-		return r.ahead[tries]
-	case tries == len(r.ahead):
-		return r.fetch.plan.Publisher(piece)
-	}
-	return r.holders[tries-len(r.ahead)-1]
+// role is a node, and what it is asked for. Imports have flows of their own, so that no piece that is parked keeps them out of a window.
+type role struct {
+	node    string
+	imports bool
 }
 
-func (r *Round) source(node string) *source {
-	s := r.sources[node]
+func (r *Round) source(as role) *source {
+	s := r.byRole[as]
 	if s == nil || s.state == lapsed {
-		s = r.newSource(node)
-		r.sources[node] = s
+		s = r.newSource(as.node)
+		r.byRole[as] = s
 	}
 	return s
+}
+
+func (r *Round) isImport(piece int) bool { return r.crossing != nil && r.crossing.isImport(piece) }
+
+func (r *Round) queueOf(piece int) *queue {
+	if r.isImport(piece) {
+		return &r.crossing.imports
+	}
+	return &r.queued
 }
 
 // retry queues a piece for its next candidate.
 func (r *Round) retry(piece int) {
 	r.tries[piece]++
-	r.retries.Push(piece)
+	r.queueOf(piece).retries.Push(piece)
+}
+
+// giveUp leaves a piece missing, unless the keeper may know of another source.
+func (r *Round) giveUp(piece int) {
+	if r.crossing != nil {
+		r.redirect(piece)
+	}
 }
 
 func (r *Round) conclude(a arrival, intact bool) {
@@ -210,19 +238,34 @@ func (r *Round) conclude(a arrival, intact bool) {
 
 	switch {
 	case intact:
-		r.gained++
-		delete(r.tries, a.piece)
-		replica.pieces[a.piece].held.Store(true)
-		for _, s := range replica.currentSenders() {
-			s.passOn(a.piece)
-		}
+		r.hold(a)
+	case a.source == nil && r.crossing != nil:
+		r.fetch.distrustBase()
+		r.crossing.returned = append(r.crossing.returned, a.piece)
 	case a.source == nil:
 		r.fetch.distrustBase()
-		r.retries.Push(a.piece)
+		r.queued.retries.Push(a.piece)
 	default:
 		r.fetch.distrustBase()
 		r.retry(a.piece)
 		a.source.fail(errCorrupt)
+	}
+}
+
+func (r *Round) hold(a arrival) {
+	r.gained++
+	delete(r.tries, a.piece)
+	if r.isImport(a.piece) {
+		r.crossing.window = a.source.window
+	}
+	if r.crossing != nil {
+		r.settle(a.piece)
+	}
+
+	replica := r.fetch.replica
+	replica.pieces[a.piece].held.Store(true)
+	for _, s := range replica.currentSenders() {
+		s.passOn(a.piece)
 	}
 }
 

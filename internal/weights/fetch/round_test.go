@@ -66,7 +66,7 @@ func startFetch(t *testing.T) *testCluster {
 		}
 		c.nodes[name] = n
 	}
-	c.round = c.nodes["fetcher"].replica.Fetch(plan).NewRound(nil, []string{"holder"}, func() {})
+	c.round = c.nodes["fetcher"].replica.Fetch(plan).NewRound(Sources{Holders: []string{"holder"}}, func() {})
 	return c
 }
 

@@ -28,7 +28,6 @@ type sender struct {
 	out           flow.Out
 	replica, base *Replica
 	fetcher       string
-	patient       bool
 
 	chunks  int64          // how many have been wanted
 	sending int            // of those, how many the flow has
@@ -61,7 +60,7 @@ func (n *Node) accept(m flow.Message) error {
 	}
 	r.owner.Lock()
 	defer r.owner.Unlock()
-	s := &sender{replica: r, fetcher: m.Node, patient: req.patient, parked: map[int]wantAt{}, active: true}
+	s := &sender{replica: r, fetcher: m.Node, parked: map[int]wantAt{}, active: true}
 	s.out.Accept(r.owner, s, m)
 
 	admitted := n.senders.Load() < maxSenders && r.attach(&r.senders, s)
@@ -98,7 +97,7 @@ func (s *sender) Heard(body []byte) error {
 		switch {
 		case hasRoom && s.replica.Has(w.piece):
 			s.send(w)
-		case hasRoom && s.mayPark(w.piece):
+		case hasRoom && w.patient && s.mayPark(w.piece):
 			s.parked[w.piece] = w
 		default:
 			lacks = append(lacks, w.chunk)
@@ -112,11 +111,11 @@ func (s *sender) Heard(body []byte) error {
 	return nil
 }
 
-// mayPark is true only for a fetcher that is behind this node in the chain, so that no two wait for each other.
+// mayPark reports whether the piece is on its way to this node. The fetcher has seen to it that no two wait for each other.
 func (s *sender) mayPark(i int) bool {
 	pieces := s.replica.pieces
 	_, repeated := s.parked[i]
-	return s.patient && !repeated && i >= 0 && i < len(pieces) && pieces[i].coming
+	return !repeated && i >= 0 && i < len(pieces) && pieces[i].coming
 }
 
 // measure reports whether the path needs a window that differs enough to be worth a message.

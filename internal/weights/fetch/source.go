@@ -12,7 +12,7 @@ type sourceState uint8
 
 const (
 	usable sourceState = iota
-	lapsed             // its flow ended while it owed nothing, so another may be opened
+	lapsed             // its flow has ended through no fault of its own, so another may be opened
 	failed             // it is not asked again in this round
 )
 
@@ -42,7 +42,7 @@ func (r *Round) newSource(node string) *source {
 
 	// Until the source has measured the path, this end's guess must do.
 	s.setWindow(replica.node.layer.Path().InFlight(node))
-	req := request{version: replica.version, base: r.fetch.Base(), patient: slices.Contains(r.ahead, node)}
+	req := request{version: replica.version, base: r.fetch.Base()}
 	s.in.Request(replica.owner, s, node, flow.Weights, 0, flow.Encode(replica.owner, req))
 	r.opened = append(r.opened, s)
 	return s
@@ -53,10 +53,6 @@ func (s *source) replica() *Replica { return s.round.fetch.replica }
 func (s *source) setWindow(bytes int64) {
 	limits := s.replica().node.limits
 	s.window = min(max(bytes, limits.MinWindow), limits.MaxWindow)
-}
-
-func (s *source) weightOf(piece int) int64 {
-	return s.replica().node.limits.weight(len(s.replica().Memory(piece)))
 }
 
 // hasRoom starts a batch only once a quarter of the window is free, so that one message covers many pieces.
@@ -74,7 +70,7 @@ func (s *source) expect(now time.Time, w wanted) {
 	}
 	s.awaited[s.in.Expected()] = w
 	s.batch = append(s.batch, w)
-	s.weight += s.weightOf(w.piece)
+	s.weight += s.replica().weight(w.piece)
 	s.round.awaited++
 
 	// A chunk cannot have come early: the source learns only from the batch what it is.
@@ -91,7 +87,7 @@ func (s *source) sendBatch() {
 func (s *source) take(chunk int64) wanted {
 	w := s.awaited[chunk]
 	delete(s.awaited, chunk)
-	s.weight -= s.weightOf(w.piece)
+	s.weight -= s.replica().weight(w.piece)
 	s.round.awaited--
 	s.active = true
 	return w
