@@ -38,6 +38,9 @@ func (e *Endpoint) acceptTCP() {
 func (e *Endpoint) acceptSocket(tcp *tcpConn) {
 	c := newTLSConn(tcp, e.serverTLS(), tls.Server)
 	e.welcome(c, tcp.socket.RemoteAddr(), func(context.Context) (hello, error) {
+		if e.speaksGossip(tcp) {
+			return hello{}, errGossip
+		}
 		err := c.handshake()
 		if err != nil {
 			return hello{}, err
@@ -106,6 +109,9 @@ func (e *Endpoint) refuse(from net.Addr, cause error) {
 // answer hears a hello and replies. ready is nil if either end does not want the connection, which is no failed handshake.
 func (e *Endpoint) answer(ctx context.Context, c conn, hear func(context.Context) (hello, error)) (ready conn, take taker, err error) {
 	h, err := hear(ctx)
+	if errors.Is(err, errGossip) {
+		return c, e.passToGossip, nil
+	}
 	if err != nil && !errors.As(err, &versionError{}) {
 		return nil, nil, err
 	}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"net/netip"
 	"slices"
 	"time"
@@ -73,6 +74,9 @@ type Config struct {
 	// Admit, if set, is asked before each new link. Its error is told to the peer, and completes "the daemon is".
 	// It must be quick, and must not use the endpoint.
 	Admit func() error
+
+	// Gossip, if set, takes over each connection to the link port that speaks gossip. It must not wait for the other end.
+	Gossip func(net.Conn)
 
 	// Trace, if set, is told of each chunk that leaves or arrives. It must be quick, and must not use the endpoint.
 	Trace func(Crossing)

@@ -69,6 +69,7 @@ type Endpoint struct {
 	entering sync.RWMutex
 
 	handler    Handler
+	started    atomic.Bool
 	peers      sync.Map // name to *peer
 	advertised atomic.Pointer[[]netip.AddrPort]
 	outside    atomic.Value // a netip.Addr; see outside.go
@@ -134,6 +135,7 @@ func Listen(config Config) (*Endpoint, error) {
 // Start begins to accept links. It must be called once, before the endpoint is used to reach a peer.
 func (e *Endpoint) Start(handler Handler) {
 	e.handler = handler
+	e.started.Store(true)
 	e.workers.Go(e.acceptTCP)
 	e.workers.Go(e.acceptQUIC)
 }

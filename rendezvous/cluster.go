@@ -25,7 +25,8 @@ import (
 )
 
 const (
-	// DefaultGossipPort is used for a seed that is given without one.
+	// A seed that is given without a port is tried at both of these.
+	DefaultLinkPort   = 7460
 	DefaultGossipPort = 7461
 
 	// gossipPacket fits an MTU of 1280 over IPv6.
@@ -39,7 +40,7 @@ const (
 	maxLabel     = 128
 )
 
-// Config describes this node's part in gossip. Node and Keys are required.
+// Config describes this node's part in gossip. Node, Keys, Addresses and Links are required.
 type Config struct {
 	Node        string
 	Incarnation uint64
@@ -49,19 +50,22 @@ type Config struct {
 	Cluster string
 	// Site is the name of this node's site, if it has one.
 	Site string
+	// NoRelay tells the members that this node does not relay.
+	NoRelay bool
 	// Bind is the address to listen on; the zero value means all. Port 0 picks a free one.
 	Bind netip.Addr
 	Port uint16
-	// Seeds are HOST or HOST:PORT. Names are resolved again at each attempt.
+	// Seeds are HOST or HOST:PORT, with either of its ports. Names are resolved again at each attempt.
 	Seeds []string
 	// Remembered are the members that this node's last run knew. They count as lost until they are found.
 	Remembered []Member
+	// HasSpares says that a member whose port is taken moves to one of its [SparePorts].
+	HasSpares bool
 	// Addresses says where this node can be reached, given the gossip port. It is asked again every few seconds.
 	Addresses func(gossipPort uint16) ([]Address, error)
-	// Identify asks who is at an address, by some means that proves the cluster key. Without it, a second node
-	// with this one's name goes unnoticed, and whoever has taken a lost node's address is joined.
-	Identify func(ctx context.Context, at Address) (node string, incarnation uint64, err error)
-	Log      *slog.Logger
+	// Links reach the nodes that the gossip port does not.
+	Links Links
+	Log   *slog.Logger
 }
 
 // Cluster is this node's view of the members. It is safe for concurrent use.
@@ -70,12 +74,16 @@ type Cluster struct {
 	warnings  *quiet.Logger
 	seeds     []seed
 	transport *transport
+	tunnels   *tunnels
 	keyring   *memberlist.Keyring
 	list      *memberlist.Memberlist
 	refused   atomic.Int64
 	changed   chan struct{}
 	failed    chan error
 	restarted chan Member
+
+	signingKeys atomic.Pointer[[][]byte] // for echoes; the first is used
+	announcing  sync.Mutex               // keeps older metadata from overtaking newer
 
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -89,6 +97,10 @@ type Cluster struct {
 	lost         map[string]lostMember
 	verdicts     map[string]*awake.Timer // on live nodes, held back after a pause
 	rounds       map[string]joinRound    // the last of each seed
+	routes       routes
+	joining      []netip.AddrPort          // the addresses that are being joined now
+	entrances    map[netip.AddrPort]string // the node that each leads to
+	wasHidden    bool                      // it has had anchors, though their holders may be lost
 	checkingName bool
 	duplicate    bool // another node had the name first
 	standing
@@ -103,10 +115,12 @@ type lostMember struct {
 func Join(config Config) (*Cluster, error) {
 	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
 	c := &Cluster{
-		config: config, warnings: quiet.New(config.Log), self: Member{Name: config.Node, Incarnation: config.Incarnation, Site: config.Site},
+		config: config, warnings: quiet.New(config.Log),
+		self:    Member{Name: config.Node, Incarnation: config.Incarnation, Site: config.Site, NoRelay: config.NoRelay},
 		changed: make(chan struct{}, 1), failed: make(chan error, 1), keyring: &memberlist.Keyring{},
 		live: map[string]Member{}, lost: map[string]lostMember{}, verdicts: map[string]*awake.Timer{}, rounds: map[string]joinRound{},
 		restarted: make(chan Member, 1), standing: standing{refusals: map[netip.AddrPort]time.Time{}},
+		routes: routes{byNode: map[string]*route{}}, entrances: map[netip.AddrPort]string{},
 	}
 	var err error
 	if c.seeds, err = parseSeeds(config.Seeds); err != nil {
@@ -126,13 +140,17 @@ func Join(config Config) (*Cluster, error) {
 		return nil, fmt.Errorf("opening the gossip port: %w", err)
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
+	c.tunnels = newTunnels(c)
+	c.transport.start()
 	if _, err = c.refreshAddresses(); err == nil {
 		c.list, err = memberlist.Create(c.memberlistConfig())
 	}
 	if err != nil {
 		c.cancel()
+		c.tunnels.stop()
 		return nil, errors.Join(err, c.transport.Shutdown())
 	}
+	c.workers.Go(c.acceptSides)
 	c.workers.Go(c.keepJoining)
 	return c, nil
 }
@@ -142,7 +160,7 @@ func (c *Cluster) memberlistConfig() *memberlist.Config {
 	config.Name, config.Label = c.config.Node, "p2pd:"+c.config.Cluster
 	config.Transport, config.Keyring = c.transport, c.keyring
 	config.Delegate, config.Events, config.Alive, config.Merge = delegate{c}, delegate{c}, delegate{c}, delegate{c}
-	config.Ping = delegate{c}
+	config.Ping, config.DisableTcpPingsForNode = delegate{c}, c.missedPing
 	config.Logger = log.New(delegate{c}, "", 0)
 	config.UDPBufferSize, config.TCPTimeout, config.PushPullInterval = gossipPacket, gossipTimeout, syncInterval
 	config.BindPort = 0              // memberlist puts it in place of the placeholder's port, which must stay as it is
@@ -165,6 +183,43 @@ func (c *Cluster) Members() (live, lost []Member) {
 	return slices.SortedFunc(maps.Values(c.live), byName), lost
 }
 
+// member finds a node, live or lost. It needs c.mu.
+func (c *Cluster) member(name string) (Member, bool) {
+	m, live := c.live[name]
+	if live {
+		return m, true
+	}
+	lost, known := c.lost[name]
+	return lost.Member, known
+}
+
+// SetAnchors tells the members which of them hold this node's anchors.
+func (c *Cluster) SetAnchors(holders []string) {
+	c.mu.Lock()
+	changed := !slices.Equal(holders, c.self.Anchors)
+	c.self.Anchors = slices.Clone(holders)
+	c.wasHidden = c.wasHidden || c.self.hidden()
+	c.mu.Unlock()
+
+	if changed {
+		c.announce()
+	}
+}
+
+func (c *Cluster) holdsAnchorOf(node string) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	m, _ := c.member(node)
+	return slices.Contains(m.Anchors, c.config.Node)
+}
+
+// announce spreads a change of c.self.
+func (c *Cluster) announce() {
+	c.announcing.Lock()
+	defer c.announcing.Unlock()
+	_ = c.list.UpdateNode(1) // It would only wait for the news to be sent, which happens in any case.
+}
+
 // Refused returns how often gossip has come with another key, or from another cluster.
 func (c *Cluster) Refused() int64 { return c.refused.Load() }
 
@@ -180,7 +235,7 @@ func (c *Cluster) SetKeys(keys [][]byte) error {
 		return errors.New("there is no cluster key")
 	}
 	before := slices.Clone(c.keyring.GetKeys())
-	var derived [][]byte
+	var derived, signing [][]byte
 	for _, key := range keys {
 		d, err := hkdf.Key(sha256.New, key, nil, "p2pd gossip", gossipKey)
 		if err == nil {
@@ -189,8 +244,14 @@ func (c *Cluster) SetKeys(keys [][]byte) error {
 		if err != nil {
 			return err
 		}
-		derived = append(derived, d)
+		s, err := hkdf.Key(sha256.New, key, nil, "p2pd echo", gossipKey)
+		if err != nil {
+			return err
+		}
+		derived, signing = append(derived, d), append(signing, s)
 	}
+	c.signingKeys.Store(&signing)
+
 	isKept := func(old []byte) bool {
 		return slices.ContainsFunc(derived, func(d []byte) bool { return bytes.Equal(d, old) })
 	}
@@ -219,6 +280,7 @@ func (c *Cluster) Close() (err error) {
 			_ = c.list.Leave(leaveTimeout) // those that miss it find out by probing
 		}
 		err = c.list.Shutdown()
+		c.tunnels.stop()
 		c.workers.Wait()
 	})
 	return err
@@ -237,6 +299,16 @@ func (c *Cluster) refreshAddresses() (changed bool, err error) {
 	changed = !slices.Equal(addresses, c.self.Addresses)
 	c.self.Addresses = addresses
 	return changed, nil
+}
+
+// pause reports false if the cluster is closed meanwhile.
+func (c *Cluster) pause(d time.Duration) bool {
+	select {
+	case <-c.ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
 }
 
 func (c *Cluster) notify() {

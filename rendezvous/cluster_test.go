@@ -2,7 +2,6 @@ package rendezvous
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"fmt"
 	"log"
@@ -16,6 +15,8 @@ import (
 
 	"github.com/hashicorp/memberlist"
 	"go.uber.org/goleak"
+
+	"p2pd/link"
 )
 
 // memberlist's Shutdown does not wait for a probe, which ends by itself within a second.
@@ -32,34 +33,66 @@ func keys(fills ...byte) (keys [][]byte) {
 	return keys
 }
 
-var byPort sync.Map
+// noBundles is a link.Handler for endpoints that carry only gossip.
+type noBundles struct{ link.Handler }
 
 func onLoopback(name string, seeds ...*Cluster) Config {
 	config := Config{Node: name, Incarnation: uint64(time.Now().UnixNano()), Keys: keys(1), Bind: loopback}
-	config.Addresses = func(port uint16) ([]Address, error) {
-		return []Address{{IP: loopback, LinkPort: 7460, GossipPort: port}}, nil
-	}
-	config.Identify = func(_ context.Context, at Address) (string, uint64, error) {
-		stored, _ := byPort.Load(at.GossipPort)
-		if c, ok := stored.(*Cluster); ok && c.ctx.Err() == nil {
-			return c.config.Node, c.config.Incarnation, nil
-		}
-		return "", 0, errors.New("nobody is there")
-	}
 	for _, seed := range seeds {
 		config.Seeds = append(config.Seeds, fmt.Sprint("localhost:", seed.Port()))
 	}
 	return config
 }
 
+// start gives the node real links, and tells them of the members as a daemon does.
 func start(t *testing.T, config Config) *Cluster {
-	c, err := Join(config)
+	return startWith(t, config, func(*Config, *link.Endpoint) {})
+}
+
+func startWith(t *testing.T, config Config, change func(*Config, *link.Endpoint)) *Cluster {
+	var c *Cluster
+	links, err := link.Listen(link.Config{
+		Node: config.Node, Incarnation: config.Incarnation, Keys: config.Keys, Cluster: config.Cluster, Bind: loopback,
+		Gossip: func(conn net.Conn) { c.Adopt(conn) },
+	})
 	if err != nil {
 		t.Fatal(err)
 	}
-	byPort.Store(c.Port(), c)
-	t.Cleanup(func() { c.Close() })
+	t.Cleanup(func() { links.Close() })
+	config.Links = links
+	if config.Addresses == nil {
+		config.Addresses = func(port uint16) ([]Address, error) { return []Address{{loopback, links.Port(), port}}, nil }
+	}
+	change(&config, links)
+
+	c, err = Join(config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	links.Start(noBundles{})
+	var following sync.WaitGroup
+	following.Go(func() { follow(c, links) })
+	t.Cleanup(func() {
+		c.Close()
+		following.Wait()
+	})
 	return c
+}
+
+func follow(c *Cluster, links *link.Endpoint) {
+	defer links.Close()
+	for c.ctx.Err() == nil {
+		live, _ := c.Members()
+		for _, m := range live {
+			if m.Name != c.config.Node {
+				links.SetPeer(m.Name, []netip.AddrPort{m.Addresses[0].Link()})
+			}
+		}
+		select {
+		case <-c.Changed():
+		case <-c.ctx.Done():
+		}
+	}
 }
 
 func await(t *testing.T, what string, done func() bool) {
@@ -71,9 +104,20 @@ func await(t *testing.T, what string, done func() bool) {
 	}
 }
 
+func (c *Cluster) gossipAddress() netip.AddrPort { return netip.AddrPortFrom(loopback, c.Port()) }
+
 func (c *Cluster) sees(other *Cluster) bool {
 	live, _ := c.Members()
 	return slices.ContainsFunc(live, func(m Member) bool { return m.Name == other.config.Node && m.Incarnation == other.config.Incarnation })
+}
+
+// crash ends a node with no farewell.
+func (c *Cluster) crash() {
+	c.closing.Do(func() {
+		c.cancel()
+		_ = c.list.Shutdown()
+		c.tunnels.stop()
+	})
 }
 
 func TestASeedMayStartAfterTheNodeThatNamesIt(t *testing.T) {
@@ -94,10 +138,7 @@ func TestANodeThatCrashedMayReturnAtANewAddress(t *testing.T) {
 	b := start(t, onLoopback("b", a))
 	await(t, "the two to meet", func() bool { return a.sees(b) })
 	for _, stillAnswers := range []bool{false, true} {
-		b.closing.Do(func() {
-			b.cancel()
-			_ = b.list.Shutdown()
-		})
+		b.crash()
 		config := onLoopback("b", a)
 		if stillAnswers { // at its old address, so it is never taken for dead
 			config.Port = b.Port()
@@ -158,6 +199,8 @@ func TestAnotherClusterWithTheSameKeyIsNotJoinedAtALostNodesAddress(t *testing.T
 		config := onLoopback(name)
 		config.Port = b.Port()
 		heir := start(t, config)
+		links, _ := a.config.Links.(*link.Endpoint)
+		links.SetPeer("b", []netip.AddrPort{heir.gossipAddress()})
 		// The joiner has merged the other's state when its call returns. The other merges only after it has answered.
 		if a.rejoinSome(); name == "b" {
 			await(t, "b to be joined", func() bool { return heir.sees(a) })
@@ -190,20 +233,29 @@ func TestMoreAddressesThanGossipHoldsAreCutShort(t *testing.T) {
 }
 
 func ExampleJoin() {
-	join := func(name string, seeds ...string) *Cluster {
-		c, err := Join(Config{
-			Node: name, Keys: keys(1), Bind: loopback, Seeds: seeds,
-			Addresses: func(port uint16) ([]Address, error) { return []Address{{IP: loopback, GossipPort: port}}, nil },
+	join := func(name string, seeds ...string) (c *Cluster, stop func()) {
+		links, err := link.Listen(link.Config{Node: name, Keys: keys(1), Bind: loopback})
+		if err != nil {
+			log.Fatal(err)
+		}
+		c, err = Join(Config{
+			Node: name, Keys: keys(1), Bind: loopback, Seeds: seeds, Links: links,
+			Addresses: func(port uint16) ([]Address, error) {
+				return []Address{{IP: loopback, LinkPort: links.Port(), GossipPort: port}}, nil
+			},
 		})
 		if err != nil {
 			log.Fatal(err)
 		}
-		return c
+		return c, func() {
+			c.Close()
+			links.Close()
+		}
 	}
-	a := join("a")
-	defer a.Close()
-	b := join("b", fmt.Sprint("127.0.0.1:", a.Port()))
-	defer b.Close()
+	a, stopA := join("a")
+	defer stopA()
+	b, stopB := join("b", fmt.Sprint("127.0.0.1:", a.Port()))
+	defer stopB()
 	for range b.Changed() {
 		if live, _ := b.Members(); len(live) == 2 {
 			fmt.Println(live[0].Name, live[1].Name)

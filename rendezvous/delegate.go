@@ -68,6 +68,9 @@ func (d delegate) NotifyJoin(node *memberlist.Node) {
 	if !known && m.Name != d.c.config.Node {
 		d.c.config.Log.Info("node joined", "node", m.Name)
 	}
+	if !known || m.Incarnation != before.Incarnation || !slices.Equal(m.Addresses, before.Addresses) {
+		delete(d.c.routes.byNode, m.Name)
+	}
 	m.clock, m.clockRead = before.clock, before.clockRead
 	d.c.live[m.Name] = m
 	d.c.noteMember(m)
@@ -109,47 +112,6 @@ func (c *Cluster) lose(name string) {
 	delete(c.live, name)
 	c.lost[name] = lostMember{m, awake.Now()}
 	c.notify()
-}
-
-// NotifyMerge calls a join off if an earlier live node has this one's name. Otherwise memberlist would take the
-// other for this node's last run and supersede it, and the cluster would send its gossip here. It may block.
-func (d delegate) NotifyMerge(nodes []*memberlist.Node) error {
-	c := d.c
-	for _, node := range nodes {
-		if node.Name != c.config.Node || c.config.Identify == nil || node.State == memberlist.StateDead || node.State == memberlist.StateLeft {
-			continue
-		}
-		rival, err := parseMember(node.Name, node.Meta)
-		c.mu.Lock()
-		moved := !slices.Equal(rival.Addresses, c.self.Addresses) // a restart in place diverts nothing, so it need not wait
-		c.mu.Unlock()
-		if err == nil && moved && rival.Incarnation < c.config.Incarnation {
-			return c.checkName(rival)
-		}
-	}
-	return nil
-}
-
-// NotifyAlive sees a second node with this one's name at any other time.
-// It also sees this node's own earlier run, so the other is asked whether it is alive.
-func (d delegate) NotifyAlive(node *memberlist.Node) error {
-	c := d.c
-	if node.Name != c.config.Node || c.config.Identify == nil {
-		return nil
-	}
-	rival, err := parseMember(node.Name, node.Meta)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if err == nil && rival.Incarnation != c.config.Incarnation && !c.checkingName && c.ctx.Err() == nil {
-		c.checkingName = true
-		c.workers.Go(func() {
-			_ = c.checkName(rival) // Failed has it too
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			c.checkingName = false
-		})
-	}
-	return nil
 }
 
 // Write takes memberlist's log, which is the only place where it reports a stranger.

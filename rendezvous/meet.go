@@ -4,38 +4,43 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
-
-	"p2pd/internal/site"
+	"time"
 )
 
-// Meet joins one node now, trying all of its gossip addresses at once. Unlike a seed, it is not tried again.
+// meetPoll is how often Meet looks whether the node has turned up in some other way.
+const meetPoll = 50 * time.Millisecond
+
+// Meet joins one node now, trying all of the addresses at once. Unlike a seed, it is not tried again.
 // It must not be called during Close.
 func (c *Cluster) Meet(node string, addresses []netip.AddrPort) error {
+	if c.isLive(node) {
+		return nil
+	}
 	results := make(chan string, len(addresses))
 	for _, address := range addresses {
 		c.workers.Go(func() {
 			cause := "another node answered"
-			if err := c.join(address.String()); err != nil {
+			err := c.enter(address)
+			if err != nil {
 				cause = err.Error()
 			}
 			results <- fmt.Sprintf("%v: %s", address, cause)
 		})
 	}
+
+	// A node that cannot be dialled may be known to a member that this one has met before.
 	var causes []string
 	for !c.isLive(node) {
 		if len(causes) == len(addresses) {
 			return fmt.Errorf("cannot join node %q at %s", node, strings.Join(causes, "; or at "))
 		}
-		causes = append(causes, <-results)
+		select {
+		case cause := <-results:
+			causes = append(causes, cause)
+		case <-time.After(meetPoll):
+		}
 	}
 	return nil
-}
-
-// Vicinity returns that of a live member, or else the zero value.
-func (c *Cluster) Vicinity(node string) site.Vicinity {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.live[node].Vicinity
 }
 
 func (c *Cluster) isLive(node string) bool {

@@ -60,6 +60,7 @@ func TestMessagesMatchTheirVectorsAndNoPartOfOneIsAccepted(t *testing.T) {
 func TestGossipMetadataMatchesItsVector(t *testing.T) {
 	want := Member{Name: "a", Incarnation: 1, Addresses: []Address{{netip.MustParseAddr("192.0.2.1"), 7460, 7461}}}
 	want.Site, want.Vicinity = "east", site.Vicinity{Label: 2, Distance: 3}
+	want.NoRelay, want.Anchors = true, []string{"b"}
 	got, err := parseMember("a", vectors.Check(t, "gossip metadata", want.meta()))
 	if err != nil || !reflect.DeepEqual(got, want) {
 		t.Error(got, err)

@@ -46,6 +46,7 @@ func Probe(ctx context.Context, config Config, at netip.AddrPort) (Probed, error
 	v.reading.Go(v.readPackets)
 	settings := c.memberlistConfig()
 	settings.Name, settings.Transport, settings.Merge = "doctor-"+rand.Text(), v, v
+	settings.DisableTcpPingsForNode = nil
 	settings.Delegate, settings.Events, settings.Alive, settings.Logger = nil, nil, nil, log.New(io.Discard, "", 0)
 	settings.GossipInterval, settings.PushPullInterval, settings.UDPBufferSize = 0, 0, 0 // so it spreads nothing
 	settings.TCPTimeout, settings.ProbeTimeout, settings.ProbeInterval = probe.Patience, probe.Patience/pings, probe.Patience

@@ -52,27 +52,49 @@ func (c *Cluster) searchRemembered() {
 		for _, m := range few(missing) {
 			for _, address := range c.whereToLook(m, withSpares) {
 				// Nothing waits for an attempt, since whatever has taken a port may never answer.
-				c.workers.Go(func() { _ = c.join(address.String()) })
+				c.workers.Go(func() { _ = c.enter(address) })
 			}
 		}
 
-		select {
-		case <-c.ctx.Done():
+		if !c.pause(interval) {
 			return
-		case <-time.After(interval):
 		}
 	}
 }
 
+// searchMoved looks for a member that has just been lost. One that restarts on other ports usually finds the others
+// itself, but it cannot find a hidden node.
+func (c *Cluster) searchMoved(m Member) {
+	c.mu.Lock()
+	lost, isLost := c.lost[m.Name]
+	mustSearch := c.config.HasSpares && c.wasHidden && isLost && awake.Since(lost.since) < searchTime
+	c.mu.Unlock()
+	if !mustSearch {
+		return
+	}
+
+	addresses := c.Entrances(m.Name)
+	if !m.hidden() {
+		addresses = append(addresses, m.Addresses...)
+	}
+	m.Addresses = addresses
+	for _, address := range c.whereToLook(m, true) {
+		c.workers.Go(func() { _ = c.enter(address) })
+	}
+}
+
+// whereToLook begins with the link ports, since a firewall may leave no other open.
 func (c *Cluster) whereToLook(m Member, withSpares bool) (addresses []netip.AddrPort) {
 	for _, a := range m.Addresses {
-		addresses = append(addresses, a.Gossip())
-		if !withSpares {
-			continue
+		ports := []uint16{a.LinkPort}
+		if withSpares {
+			ports = append(ports, a.GossipPort)
+			ports = append(ports, SparePorts(c.config.Cluster, m.Name)...)
 		}
-		for _, port := range SparePorts(c.config.Cluster, m.Name) {
-			if port != a.GossipPort {
-				addresses = append(addresses, netip.AddrPortFrom(a.IP, port))
+		for _, port := range ports {
+			address := netip.AddrPortFrom(a.IP, port)
+			if !slices.Contains(addresses, address) {
+				addresses = append(addresses, address)
 			}
 		}
 	}

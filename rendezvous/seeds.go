@@ -26,6 +26,8 @@ const (
 	maxJoinInterval = 4 * time.Second
 	// joinFanout is how many addresses of one seed, and how many lost nodes, are tried in a round.
 	joinFanout = 4
+	// gossipPortLead is the head start of a bare host's gossip port over its link port. It allows for a join across an ocean.
+	gossipPortLead = 500 * time.Millisecond
 
 	// A lost node is listed and tried for this long. After that it is up to the seeds.
 	lostRetention = 24 * time.Hour
@@ -35,21 +37,27 @@ const (
 // ErrWrongKey means that another node could not decrypt this one's gossip, or the reverse.
 var ErrWrongKey = errors.New("the two nodes hold different cluster keys: copy one key file to both")
 
-var errWrongCluster = errors.New("the two nodes name different clusters")
+var (
+	errWrongCluster = errors.New("the two nodes name different clusters")
+	errHungUp       = errors.New("it hung up: it names another --cluster, or that is neither the link port nor the gossip port of a p2pd")
+)
 
 type seed struct {
 	text, host string
-	port       uint16
+	ports      []uint16 // to try, in order
 }
 
 func parseSeeds(texts []string) ([]seed, error) {
 	var seeds []seed
 	for _, text := range texts {
-		host, ports, err := hostport.Parse(text, DefaultGossipPort)
+		host, ports, err := hostport.Parse(text, 0)
 		if err != nil {
 			return nil, fmt.Errorf("seed %w", err)
 		}
-		seeds = append(seeds, seed{text, host, ports[0]})
+		if ports[0] == 0 {
+			ports = []uint16{DefaultGossipPort, DefaultLinkPort}
+		}
+		seeds = append(seeds, seed{text, host, ports})
 	}
 	return seeds, nil
 }
@@ -77,19 +85,16 @@ func (c *Cluster) keepJoining() {
 	c.workers.Go(c.searchRemembered)
 	c.repeat(maxJoinInterval, func() {
 		if changed, _ := c.refreshAddresses(); changed { // with no address for now, the old ones are the best guess
-			_ = c.list.UpdateNode(leaveTimeout) // the next sync carries it otherwise
+			c.announce()
 		}
 	})
 }
 
 func (c *Cluster) repeat(interval time.Duration, f func()) {
-	for ; ; interval = min(2*interval, maxJoinInterval) {
+	f()
+	for c.pause(interval) {
 		f()
-		select {
-		case <-c.ctx.Done():
-			return
-		case <-time.After(interval):
-		}
+		interval = min(2*interval, maxJoinInterval)
 	}
 }
 
@@ -121,15 +126,19 @@ func (c *Cluster) joinSeed(s seed) joinRound {
 		return round
 	}
 
-	var targets []netip.AddrPort
+	var targets []netip.Addr
 	for _, ip := range ips {
-		address := netip.AddrPortFrom(ip.Unmap(), s.port)
-		if !known[address] && !c.isOwnUnboundLoopback(address) {
-			targets = append(targets, address)
+		ip = ip.Unmap()
+		needsNoJoin := func(port uint16) bool {
+			address := netip.AddrPortFrom(ip, port)
+			return known[address] || c.isOwnUnboundLoopback(address)
+		}
+		if !slices.ContainsFunc(s.ports, needsNoJoin) {
+			targets = append(targets, ip)
 		}
 	}
 
-	round.answers = c.joinAll(few(targets))
+	round.answers = c.joinAll(few(targets), s.ports)
 	round.allAnswered = len(targets) <= joinFanout
 	round.leadsToMember = len(targets) < len(ips)
 	for _, address := range slices.SortedFunc(maps.Keys(round.answers), netip.AddrPort.Compare) {
@@ -155,7 +164,10 @@ func (c *Cluster) joinSeed(s seed) joinRound {
 // isOwnUnboundLoopback recognises the half of "localhost" that a node bound to the other half does not listen on.
 func (c *Cluster) isOwnUnboundLoopback(address netip.AddrPort) bool {
 	ip, bound := address.Addr(), c.config.Bind
-	return address.Port() == c.Port() && ip.IsLoopback() && bound.IsLoopback() && ip.Is4() != bound.Is4()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	isOwnPort := c.self.listensAt(netip.AddrPortFrom(bound, address.Port()))
+	return isOwnPort && ip.IsLoopback() && bound.IsLoopback() && ip.Is4() != bound.Is4()
 }
 
 func (c *Cluster) recordSeed(s seed, round joinRound) {
@@ -188,9 +200,11 @@ func (c *Cluster) knownAddresses(s seed) map[netip.AddrPort]bool {
 	known := map[netip.AddrPort]bool{}
 	for _, m := range c.live {
 		for _, a := range m.Addresses {
-			_, refused := c.refusals[a.Gossip()]
+			_, atGossip := c.refusals[a.Gossip()]
+			_, atLink := c.refusals[a.Link()]
+			refused := atGossip || atLink
 			if tried && !refused || m.Name == c.config.Node {
-				known[a.Gossip()] = true
+				known[a.Gossip()], known[a.Link()] = true, true
 			}
 		}
 	}
@@ -218,6 +232,14 @@ func (c *Cluster) rejoinSome() {
 	attempts.Wait()
 }
 
+// rejoin joins a node by name, and so never another cluster that has the same key and has been given its address.
+func (c *Cluster) rejoin(m Member) {
+	err := c.join(m.Name + "/0.0.0.0:0")
+	if err != nil { // it is tried again in the next round
+		c.searchMoved(m)
+	}
+}
+
 func few[T any](items []T) []T {
 	rand.Shuffle(len(items), func(i, j int) { items[i], items[j] = items[j], items[i] })
 	return items[:min(len(items), joinFanout)]
@@ -231,7 +253,8 @@ func (c *Cluster) lostMembers() []Member {
 	for name, m := range c.lost {
 		if awake.Since(m.since) > lostRetention || len(c.lost) > maxLost || len(m.Addresses) == 0 {
 			delete(c.lost, name)
-			delete(c.transport.working, name)
+			delete(c.routes.byNode, name)
+			maps.DeleteFunc(c.entrances, func(_ netip.AddrPort, node string) bool { return node == name })
 			c.notify()
 			continue
 		}
@@ -240,19 +263,52 @@ func (c *Cluster) lostMembers() []Member {
 	return members
 }
 
-// joinAll tries the targets at once.
-func (c *Cluster) joinAll(targets []netip.AddrPort) map[netip.AddrPort]error {
-	results := make([]error, len(targets))
-	var attempts sync.WaitGroup
-	for i, target := range targets {
-		attempts.Go(func() { results[i] = c.join(target.String()) })
+// outcome is what came of joining one address.
+type outcome struct {
+	at  netip.AddrPort
+	err error
+}
+
+// joinAll tries the hosts at once.
+func (c *Cluster) joinAll(hosts []netip.Addr, ports []uint16) map[netip.AddrPort]error {
+	results := make(chan outcome)
+	for _, host := range hosts {
+		go func() { results <- c.joinHost(host, ports) }()
 	}
-	attempts.Wait()
 	answers := map[netip.AddrPort]error{}
-	for i, target := range targets {
-		answers[target] = results[i]
+	for range hosts {
+		a := <-results
+		answers[a.at] = a.err
 	}
 	return answers
+}
+
+// joinHost returns what the first port that is open says. If none is, it returns the first port's failure.
+func (c *Cluster) joinHost(host netip.Addr, ports []uint16) (failure outcome) {
+	answers := make(chan outcome, len(ports))
+	for tried, pending := 0, 0; pending > 0 || tried < len(ports); {
+		var nextIsDue <-chan time.Time
+		if tried < len(ports) {
+			at := netip.AddrPortFrom(host, ports[tried])
+			tried++
+			pending++
+			c.workers.Go(func() { answers <- outcome{at, c.enter(at)} })
+			nextIsDue = time.After(gossipPortLead)
+		}
+
+		select {
+		case <-nextIsDue:
+		case a := <-answers:
+			pending--
+			if a.err == nil || errors.Is(a.err, ErrWrongKey) || errors.Is(a.err, errHungUp) {
+				return a
+			}
+			if a.at.Port() == ports[0] {
+				failure = a
+			}
+		}
+	}
+	return failure
 }
 
 func (c *Cluster) join(target string) error {
@@ -266,7 +322,7 @@ func (c *Cluster) join(target string) error {
 	case explainGossip(text) != nil:
 		return explainGossip(text)
 	case strings.HasSuffix(text, io.EOF.Error()), strings.HasSuffix(text, syscall.ECONNRESET.Error()):
-		return errors.New("it hung up: it names another --cluster, or that is not a p2pd gossip port")
+		return errHungUp
 	}
 	return errors.New(strings.TrimPrefix(text, "failed to join "+target+": "))
 }

@@ -101,6 +101,7 @@ func (c *Cluster) noteMember(m Member) {
 	}
 	for _, a := range m.Addresses {
 		delete(c.refusals, a.Gossip())
+		delete(c.refusals, a.Link())
 	}
 }
 

@@ -2,11 +2,9 @@ package rendezvous
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"strings"
-	"sync/atomic"
 	"testing"
 
 	"github.com/hashicorp/memberlist"
@@ -41,18 +39,16 @@ func TestANodeKnowsWhetherItHasMetItsSeeds(t *testing.T) {
 func TestAMemberWhosePingComesFromAnotherRunIsJoinedAgain(t *testing.T) {
 	t.Parallel()
 	a := start(t, onLoopback("a"))
-	var asked atomic.Bool
-	config := onLoopback("b", a)
-	config.Identify = func(context.Context, Address) (string, uint64, error) {
-		asked.Store(true)
-		return "a", 0, nil
-	}
-	b := start(t, config)
+	b := start(t, onLoopback("b", a))
 	await(t, "the two to meet", func() bool { return b.sees(a) })
+	b.crash()
 
-	nextRun := start(t, onLoopback("a"))
-	delegate{b}.NotifyPingComplete(&memberlist.Node{Name: "a"}, 0, delegate{nextRun}.AckPayload())
-	await(t, "the member to be sought", asked.Load)
+	// With no seeds, and in its old place, it is missed by nobody.
+	config := onLoopback("b")
+	config.Port = b.Port()
+	nextRun := start(t, config)
+	delegate{a}.NotifyPingComplete(&memberlist.Node{Name: "b"}, 0, delegate{nextRun}.AckPayload())
+	await(t, "the member to be joined", func() bool { return nextRun.sees(a) })
 }
 
 // trySeeds spares a test the wait for the next rounds. It makes two, since one that finds members settles nothing.

@@ -10,7 +10,7 @@ func (c *Cluster) SetVicinity(v site.Vicinity) {
 	c.mu.Unlock()
 
 	if changed {
-		_ = c.list.UpdateNode(1) // It would only wait for the news to be sent, which happens in any case.
+		c.announce()
 	}
 }
 
@@ -21,4 +21,11 @@ func Locations(members []Member) []site.Node {
 		nodes[i] = site.Node{Name: m.Name, Incarnation: m.Incarnation, Site: m.Site, Vicinity: m.Vicinity}
 	}
 	return nodes
+}
+
+// Vicinity returns that of a live member, or else the zero value.
+func (c *Cluster) Vicinity(node string) site.Vicinity {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.live[node].Vicinity
 }

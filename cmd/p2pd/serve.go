@@ -29,7 +29,7 @@ import (
 	"p2pd/rendezvous"
 )
 
-const defaultLinkPort, defaultHTTPPort = 7460, 7462
+const defaultHTTPPort = 7462
 
 // ownKey is the default key file, within the user's configuration folder.
 const ownKey = "p2pd/key"
@@ -97,7 +97,7 @@ func (s *serveSettings) declareAll(flags *pflag.FlagSet) {
 	flags.SortFlags = false
 	declarePath(flags, &s.file, "config", "TOML `file` of settings")
 	declarePath(flags, &s.keyFile, "key-file", "`file` of cluster keys (default: your own, made if it is missing)")
-	declareList(flags, &c.Seeds, "join", nil, checkSeed, "`host[:port]` of a node to join; may be repeated")
+	declareList(flags, &c.Seeds, "join", nil, checkSeed, "`host[:port]` of a node to join, with either of its ports; may be repeated")
 	flags.StringVar(&c.Name, "name", "", "this node's `name` (default: the hostname)")
 	flags.StringVar(&c.Cluster, "cluster", "", "`name` that keeps apart clusters that share a key")
 	flags.Var(parsed(&c.Site, parseSite, ""), "site", "`name` of this node's site, so that reductions cross between sites once")
@@ -109,7 +109,7 @@ func (s *serveSettings) declareAll(flags *pflag.FlagSet) {
 	declareList(flags, &c.Advertise, "advertise", nil, checkAdvertised, "`host[:link_port[:gossip_port]]` at which this node can also be reached; may be repeated")
 	flags.BoolVar(&s.relays, "relay", true, "pass sealed bytes between members that cannot dial each other")
 	flags.Var(parsed(&c.Bind, parseBind, ""), "bind", "the one `address` to listen on (default: all)")
-	flags.Var(parsed(&c.LinkPort, parsePort, fmt.Sprint(defaultLinkPort)), "link-port", "TCP and UDP `port` for links")
+	flags.Var(parsed(&c.LinkPort, parsePort, fmt.Sprint(rendezvous.DefaultLinkPort)), "link-port", "TCP and UDP `port` for links")
 	flags.Var(parsed(&c.GossipPort, parsePort, fmt.Sprint(rendezvous.DefaultGossipPort)), "gossip-port", "TCP and UDP `port` for gossip")
 	flags.Var(parsed(&c.HTTPPort, parsePort, fmt.Sprint(defaultHTTPPort)), "http-port", "`port` for /metrics, /healthz and /readyz")
 	flags.Var(parsed(&c.Grace, parseDuration, "30s"), "grace", "`time` for which a peer may be out of reach before operations with it fail")

@@ -135,6 +135,7 @@ func (d *Daemon) listenLinks(port uint16) (err error) {
 		Bind: config.Bind, Port: port, Interfaces: config.Interfaces, Transports: config.Transports,
 		Links: config.Links, Plaintext: config.Plaintext, NoRelay: config.NoRelay, Grace: config.Grace, Idle: config.Idle, Log: config.Log,
 		Compress: config.Compress, Trace: d.observer.Recorder.Crossed, Admit: d.descriptors.Check,
+		Gossip: func(conn net.Conn) { d.cluster.Adopt(conn) },
 	})
 	return err
 }
@@ -145,9 +146,7 @@ func (d *Daemon) join(port uint16, given []advertised) (err error) {
 		Node: config.Name, Incarnation: d.incarnation(), Keys: config.Keys, Cluster: config.Cluster, Site: config.Site,
 		Bind: config.Bind, Port: port, Seeds: config.Seeds, Remembered: config.remembered(), Log: config.Log,
 		Addresses: func(gossipPort uint16) ([]rendezvous.Address, error) { return d.addresses(given, gossipPort) },
-		Identify: func(ctx context.Context, at rendezvous.Address) (string, uint64, error) {
-			return d.links.Identify(ctx, at.Link())
-		},
+		Links:     d.links, HasSpares: config.Note != nil,
 	})
 	return err
 }
@@ -171,6 +170,7 @@ func (d *Daemon) serve(web net.Listener) {
 
 	d.links.Start(handler{d})
 	known := d.learnMembers(nil)
+	d.links.KeepAnchors(d.cluster.SetAnchors)
 	d.workers.Go(func() { d.followMembers(known) })
 	d.workers.Go(d.surveyVicinity)
 	d.workers.Go(d.watchDescriptors)

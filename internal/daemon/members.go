@@ -42,6 +42,9 @@ func (d *Daemon) learnMembers(before members) members {
 		case !seen || !slices.Equal(old.Addresses, m.Addresses):
 			d.links.SetPeer(m.Name, linkAddresses(m))
 		}
+		if m.Name != d.config.Name && !slices.Equal(old.Anchors, m.Anchors) {
+			d.links.SetAnchors(m.Name, m.Anchors)
+		}
 	}
 	for name := range before {
 		if _, still := known[name]; !still {

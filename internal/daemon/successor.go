@@ -5,6 +5,7 @@ package daemon
 import (
 	"errors"
 	"os"
+	"slices"
 	"syscall"
 
 	"p2pd/internal/handover"
@@ -61,7 +62,7 @@ func (d *Daemon) updateNote(live []rendezvous.Member) {
 
 	for _, m := range live {
 		peer := handover.Peer{Name: m.Name}
-		for _, a := range m.Addresses {
+		for _, a := range slices.Concat(d.cluster.Entrances(m.Name), m.Addresses) {
 			peer.Addresses = append(peer.Addresses, handover.Address(a))
 		}
 		if m.Name != d.config.Name && err == nil {

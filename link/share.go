@@ -1,0 +1,41 @@
+package link
+
+// The link port also takes gossip, and the gossip port links, so that a node needs only one of them open.
+
+import (
+	"errors"
+	"net"
+
+	"p2pd/internal/ports"
+)
+
+// errGossip stands in for the hello of a connection that is meant for gossip.
+var errGossip = errors.New("it speaks gossip")
+
+// Adopt takes over a TCP connection that has come to another port of this node. Before Start it closes it.
+func (e *Endpoint) Adopt(socket net.Conn) {
+	if !e.started.Load() || e.ctx.Err() != nil {
+		socket.Close()
+		return
+	}
+	tcp, err := newTCPConn(socket)
+	if err == nil {
+		e.acceptSocket(tcp)
+	}
+}
+
+// speaksGossip waits for a connection's first byte. If none comes, the handshake reports that.
+func (e *Endpoint) speaksGossip(tcp *tcpConn) bool {
+	if e.config.Gossip == nil {
+		return false
+	}
+	protocol, _ := ports.Sniff(tcp.socket)
+	return protocol == ports.Gossip
+}
+
+// passToGossip is a taker.
+func (e *Endpoint) passToGossip(c conn) {
+	if c != nil {
+		e.config.Gossip(socketOf(c).socket)
+	}
+}
