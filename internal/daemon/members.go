@@ -33,18 +33,22 @@ func (d *Daemon) learnMembers(before members) members {
 	d.updateNote(live)
 
 	known := members{}
-	for _, m := range slices.Concat(live, lost) {
+	for i, m := range slices.Concat(live, lost) {
 		known[m.Name] = m
-		old, seen := before[m.Name]
-		switch {
-		case m.Name == d.config.Name:
+		if m.Name == d.config.Name {
 			d.links.Advertise(linkAddresses(m))
-		case !seen || !slices.Equal(old.Addresses, m.Addresses):
+			continue
+		}
+
+		old, seen := before[m.Name]
+		if !seen || !slices.Equal(old.Addresses, m.Addresses) {
 			d.links.SetPeer(m.Name, linkAddresses(m))
 		}
-		if m.Name != d.config.Name && !slices.Equal(old.Anchors, m.Anchors) {
+		if !slices.Equal(old.Anchors, m.Anchors) {
 			d.links.SetAnchors(m.Name, m.Anchors)
 		}
+		isLive := i < len(live)
+		d.links.SetRelay(m.Name, isLive && !m.NoRelay)
 	}
 	for name := range before {
 		if _, still := known[name]; !still {

@@ -140,7 +140,9 @@ class _Forming:
         meeting = self._meeting
         seed = meeting.decide(lambda: self._attach_with(secrets), _choose_seed)
         if seed:
-            meeting.decide(lambda: _private.introduce(self._own, seed, meeting.deadline), lambda _: None)
+            # Every rank has reached the store, and in these groups that is usually on the seed's host.
+            host = _host_of(meeting.store) if self._is_default_group or self._spans_jobs else None
+            meeting.decide(lambda: _private.introduce(self._own, seed, host, meeting.deadline), lambda _: None)
         if meeting.rank == 0 and root_of(meeting.store).add("p2pd/announced", 1) == 1:
             _announce(secrets, obstacle)
         return self._own
@@ -169,6 +171,11 @@ def _connection(name: str, attach: Callable[[], Daemon]) -> Daemon:
 
 def _members(daemon: Daemon) -> dict[str, Any]:
     return {member["name"]: member for member in daemon.status()["members"]}
+
+
+def _host_of(store: Store) -> str | None:
+    """Return the name by which this rank reaches the store, if that is a TCPStore."""
+    return getattr(root_of(store), "host", None)
 
 
 def _machine() -> str:

@@ -31,6 +31,7 @@ _TAKEN_PATIENCE = 5.0
 _INTRODUCTION_PATIENCE = 10.0
 # The daemon gives up each attempt after this long.
 _INTRODUCTION_ATTEMPT = 5.0
+_MOST_ADDRESSES = 64  # that the daemon takes for one node
 _STDERR = 2
 _HANDED_OVER = 2  # descriptors: the note and the socket
 _LONGEST_ANSWER = 256
@@ -144,15 +145,35 @@ def _user_behind(connection: socket.socket) -> int:
     return int(_CREDENTIALS.unpack(credentials)[1])
 
 
-def introduce(daemon: Daemon, seed: dict[str, Any], deadline: float) -> None:
-    """Make the daemon join the node that `seed` describes."""
+def introduce(daemon: Daemon, seed: dict[str, Any], also_at: str | None, deadline: float) -> None:
+    """Make the daemon join the node that `seed` describes. That node's host may have another name, `also_at`."""
+    addresses = _ways_to(seed, also_at)
     for _ in retries(Patience(_INTRODUCTION_PATIENCE, longest_turn=_INTRODUCTION_ATTEMPT), deadline):
         try:
             timeout = max(deadline - time.monotonic(), _INTRODUCTION_ATTEMPT)
-            return daemon._channel.meet(seed["name"], seed["gossip"], f"node {daemon.node!r}", timeout)
+            return daemon._channel.meet(seed["name"], addresses, f"node {daemon.node!r}", timeout)
         except PeerLostError as error:
             failure = error
-    raise DaemonError(f"{failure}; behind a firewall, set P2PD_LINK_PORT and P2PD_GOSSIP_PORT to ports that are open")
+    raise DaemonError(
+        f"{failure}. One TCP port of that host must be open to the others: name it there in P2PD_LINK_PORT, "
+        "and if it is forwarded under another number, also set P2PD_ADVERTISE=HOST:PORT"
+    )
+
+
+def _ways_to(seed: dict[str, Any], host: str | None) -> list[str]:
+    """A host behind a forwarded port or a tunnel does not know the address at which the others reach it."""
+    addresses: list[str] = seed["addresses"]
+    if host is None:
+        return addresses
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except OSError:
+        return addresses
+
+    ips = [f"[{where[0]}]" if family == socket.AF_INET6 else where[0] for family, _, _, _, where in found]
+    ports = [address.rpartition(":")[2] for address in addresses]
+    guessed = [f"{ip}:{port}" for ip in ips for port in ports]
+    return list(dict.fromkeys(addresses + guessed))[:_MOST_ADDRESSES]
 
 
 def _serve_command(job: str, key: bytes | None, share_key: bool) -> list[str]:
