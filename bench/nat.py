@@ -20,6 +20,8 @@ HOSTS = 4
 SIZE = 8 << 20
 FORMING = 10
 _PATIENCE = 60
+# torch's store looks up its clients' names. The lab has no name server, and its NATs would leave it waiting for one.
+NO_DNS = {"RES_OPTIONS": "attempts:0"}
 
 
 def start(lab: Lab) -> Cluster:
@@ -80,7 +82,7 @@ def _elastic_job(cluster: Cluster) -> float:
 def _ddp_job(lab: Lab, cluster: Cluster | None) -> tuple[float, int]:
     """Return the seconds that the group took to form, and the count of wrong gradients."""
     variables = {"MASTER_ADDR": address(1), "MASTER_PORT": "29500", "WORLD_SIZE": str(HOSTS)}
-    variables |= {"P2PD_BINARY": str(lab.binary), "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    variables |= {"P2PD_BINARY": str(lab.binary), "TORCH_CPP_LOG_LEVEL": "ERROR", **NO_DNS}
     ranks = []
     for host in range(1, HOSTS + 1):
         own = {"RANK": str(host - 1)} | ({"P2PD_SOCKET": str(cluster.socket(host))} if cluster else {})

@@ -146,7 +146,7 @@ func (d *Daemon) join(port uint16, given []advertised) (err error) {
 		Node: config.Name, Incarnation: d.incarnation(), Keys: config.Keys, Cluster: config.Cluster, Site: config.Site,
 		Bind: config.Bind, Port: port, Seeds: config.Seeds, Remembered: config.remembered(), Log: config.Log,
 		Addresses: func(gossipPort uint16) ([]rendezvous.Address, error) { return d.addresses(given, gossipPort) },
-		Links:     d.links, HasSpares: config.Note != nil,
+		Links:     d.links, HasSpares: config.Note != nil, NoRelay: config.NoRelay,
 	})
 	return err
 }

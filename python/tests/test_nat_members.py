@@ -118,7 +118,7 @@ def in_a_job(rank, _, master, size, body, *args):
 
 
 def own_job(lab, hosts, master, body, *args, of_rank_0=None):
-    variables = [{"P2PD_BINARY": str(lab.binary), "HOST": f"{lab.name}-{host}"} for host in hosts]
+    variables = [{"P2PD_BINARY": str(lab.binary), "HOST": f"{lab.name}-{host}", **nat.NO_DNS} for host in hosts]
     variables[0] |= of_rank_0 or {}
     return run(variables, on_a_host, in_a_job, master, len(hosts), body, *args, backend=None)
 
