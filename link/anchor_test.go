@@ -14,6 +14,7 @@ import (
 
 var exampleSignal = signal{
 	kind: cannotDial, token: 2, caller: "a", callee: "b", addresses: []netip.AddrPort{netip.MustParseAddrPort("192.0.2.1:7460")}, reason: "why",
+	rail: netip.MustParseAddr("192.0.2.1"),
 }
 
 func TestASignalIsReadWholeOrNotAtAll(t *testing.T) {

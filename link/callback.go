@@ -13,6 +13,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -100,8 +101,8 @@ func nudge(wake chan<- struct{}) {
 	}
 }
 
-// awaitCallBack returns a connection that the callee has dialled, and on which it waits for a hello.
-func (e *Endpoint) awaitCallBack(ctx context.Context, callee string) (conn, error) {
+// awaitCallBack returns a connection that the callee has dialled, at rail if that is valid, and on which it waits for a hello.
+func (e *Endpoint) awaitCallBack(ctx context.Context, callee string, rail netip.Addr) (conn, error) {
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
@@ -111,7 +112,7 @@ func (e *Endpoint) awaitCallBack(ctx context.Context, callee string) (conn, erro
 		callee: callee, done: ctx.Done(), answer: make(chan *tlsConn),
 		failures: make(chan signal, maxAnchors), anchored: make(chan struct{}, 1),
 	}
-	request := signal{kind: call, token: e.calls.add(pending), caller: e.config.Node, callee: callee, addresses: e.introduce().addresses}
+	request := signal{kind: call, token: e.calls.add(pending), caller: e.config.Node, callee: callee, addresses: e.introduce().addresses, rail: rail}
 	defer e.calls.take(request.token, callee)
 
 	for {
@@ -120,7 +121,7 @@ func (e *Endpoint) awaitCallBack(ctx context.Context, callee string) (conn, erro
 		for _, way := range ways {
 			c, err := e.callBy(ctx, way, request, pending)
 			if heard(err) {
-				e.noteCall(callee, way, err)
+				e.noteCall(request, way, err)
 				return c, err
 			}
 			delivered = delivered || errors.Is(err, errNoCallBack)
@@ -204,11 +205,11 @@ func (p *pendingCall) wait(ctx context.Context, patience time.Duration) (conn, e
 }
 
 // noteCall remembers a way by which the callee has heard a call, and what it said.
-func (e *Endpoint) noteCall(callee, way string, err error) {
-	p := e.lockPeer(callee)
+func (e *Endpoint) noteCall(request signal, way string, err error) {
+	p := e.lockPeer(request.callee)
 	defer p.mu.Unlock()
 	p.goBetween = way
-	if failure, ok := errors.AsType[*DialError](err); ok {
+	if failure, ok := errors.AsType[*DialError](err); ok && !request.rail.IsValid() {
 		p.hasDialled, p.inbound = false, failure
 	}
 }
@@ -297,9 +298,7 @@ func (e *Endpoint) callBack(request signal) error {
 	}
 	p.mu.Unlock()
 
-	h := e.introduceFor(forCallBack)
-	h.token = request.token
-	won, err := e.reach(e.ctx, request.caller, h, tunnelTier)
+	won, err := e.dialCaller(p, request)
 	if err != nil {
 		return err
 	}
@@ -307,6 +306,29 @@ func (e *Endpoint) callBack(request signal) error {
 	// What came in answer is the caller's own hello.
 	e.welcome(won.conn, socketOf(won.conn).socket.RemoteAddr(), func(context.Context) (hello, error) { return won.reply, nil })
 	return nil
+}
+
+func (e *Endpoint) dialCaller(caller *peer, request signal) (greeting, error) {
+	h := e.introduceFor(forCallBack)
+	h.peerNode, h.token = caller.name, request.token
+	if !request.rail.IsValid() {
+		return e.reach(e.ctx, caller.name, h, tunnelTier)
+	}
+
+	routes, err := e.directRoutes(caller, []Transport{TCP})
+	if err != nil {
+		return greeting{}, err
+	}
+	routes = slices.DeleteFunc(routes, func(r route) bool { return r.remote.Addr() != request.rail })
+	won, lost := e.race(e.ctx, routes, h)
+	if won.conn != nil {
+		return won, nil
+	}
+	failure := &DialError{From: e.config.Node, To: caller.name, Cause: causeNoAddress}
+	for _, g := range lost {
+		failure.Address, failure.Cause = g.route.remote, briefly(g.err)
+	}
+	return greeting{}, failure
 }
 
 // hearFailure hands it to the call that it is about, or passes it back to the caller.

@@ -257,7 +257,7 @@ func (e *Endpoint) connect(ctx context.Context, r route) (conn, error) {
 	dial := dialTCP
 	switch {
 	case r.kind() == Reverse:
-		return e.awaitCallBack(ctx, r.peer)
+		return e.awaitCallBack(ctx, r.peer, r.local)
 	case r.kind() == Relayed:
 		dial = e.dialRelayed
 	case r.transport == QUIC:

@@ -248,7 +248,7 @@ func (p *peer) noPath(failed []greeting) *NoPathError {
 		switch {
 		case gotThrough(g.err):
 			return nil
-		case g.route.kind() == Reverse:
+		case g.route.tier() == reverseTier:
 			noPath.Inbound, _ = errors.AsType[*DialError](g.err)
 		case g.route.kind() == Relayed:
 			noPath.Relay = g.err

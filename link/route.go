@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -20,7 +21,7 @@ const (
 // sharedSpace is RFC 6598, which overlay networks and some clouds use as private.
 var sharedSpace = netip.MustParsePrefix("100.64.0.0/10")
 
-// route is one way that might reach a peer. Only a direct one has an interface and addresses.
+// route is one way that might reach a peer. Only a direct one has a remote address.
 type route struct {
 	transport Transport
 	nic       string
@@ -55,7 +56,8 @@ const (
 	privateTier tier = iota
 	publicTier
 	tunnelTier
-	reverseTier
+	reverseRailTier // to one interface of this node
+	reverseTier     // to wherever the peer can
 	relayedTier
 )
 
@@ -63,6 +65,8 @@ func (r route) tier() tier {
 	switch {
 	case r.relay != "":
 		return relayedTier
+	case r.reverse && r.local.IsValid():
+		return reverseRailTier
 	case r.reverse:
 		return reverseTier
 	case r.tunnel:
@@ -79,7 +83,7 @@ func (r route) describe() string {
 	case Relayed:
 		return fmt.Sprintf("through node %q", r.relay)
 	case Reverse:
-		return "dialled in reverse"
+		return "dialled in reverse to " + cmp.Or(r.nic, "this node")
 	default:
 		return fmt.Sprintf("from %s to %v", r.nic, r.remote)
 	}
@@ -118,6 +122,21 @@ func (e *Endpoint) indirectRoutes(p *peer) []route {
 		routes = append(routes, reverseRoute(p.name))
 	}
 	return append(routes, e.relayRoutes(p)...)
+}
+
+// reverseRails returns a reverse route for each interface that shares a subnet with the peer, if several do.
+// Left to itself, the peer would dial the same one each time.
+func reverseRails(peer string, direct []route) (rails []route) {
+	for _, r := range direct {
+		listed := slices.ContainsFunc(rails, func(rail route) bool { return rail.nic == r.nic })
+		if r.neighbor && !listed {
+			rails = append(rails, route{transport: TCP, peer: peer, reverse: true, nic: r.nic, local: r.local})
+		}
+	}
+	if len(rails) < 2 {
+		return nil
+	}
+	return rails
 }
 
 func reverseRoute(peer string) route { return route{transport: TCP, peer: peer, reverse: true} }

@@ -34,10 +34,12 @@ type signal struct {
 	// addresses are the caller's: all of them in a call, and in cannotDial the one that came nearest to working.
 	addresses []netip.AddrPort
 	reason    string
+	// rail, if valid, is the only address of the caller's that a call may be answered at.
+	rail netip.Addr
 }
 
 func (s signal) encode() []byte {
-	body := wire.Writer(nil).U8(uint8(s.kind)).U64(s.token).Text(s.caller).Text(s.callee).Addresses(s.addresses).Text(s.reason)
+	body := wire.Writer(nil).U8(uint8(s.kind)).U64(s.token).Text(s.caller).Text(s.callee).Addresses(s.addresses).Text(s.reason).Bytes(s.rail.AsSlice())
 	return wire.Writer(nil).Bytes(body)
 }
 
@@ -48,6 +50,7 @@ func readSignal(from io.Reader) (signal, error) {
 	}
 	r := wire.NewReader(body)
 	s := signal{kind: signalKind(r.U8()), token: r.U64(), caller: r.Text(), callee: r.Text(), addresses: r.Addresses(), reason: r.Text()}
+	s.rail, _ = netip.AddrFromSlice(r.Bytes())
 	if r.Err() == nil && s.kind == call && (s.caller == "" || s.caller == s.callee) {
 		return signal{}, errors.New("a call does not name two nodes")
 	}

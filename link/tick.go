@@ -100,7 +100,12 @@ func (b *bundle) survey() {
 
 	b.peer.mu.Lock()
 	defer b.peer.mu.Unlock()
-	b.paths.update(append(routes, e.indirectRoutes(b.peer)...))
+	indirect := e.indirectRoutes(b.peer)
+	if b.peer.anchored() {
+		indirect = append(indirect, reverseRails(b.peer.name, routes)...)
+	}
+	routes = append(routes, indirect...)
+	b.paths.update(routes[:min(len(routes), maxPaths)])
 	b.noteDirectPaths()
 	for _, p := range b.paths.all {
 		p.unlikely = !p.proven && b.peer.unlikely(p.route)
