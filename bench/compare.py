@@ -15,6 +15,7 @@ import churn
 import collectives
 import compression
 import costs
+import detours
 import elastic
 import endurance
 import locks
@@ -46,6 +47,9 @@ CASES: dict[str, Callable[[Path, int, Report], None]] = {
     "wide": functools.partial(speed.long_path, "wide"),
     "recording": recording.cost,
     "cut": endurance.cut_rail,
+    "reverse": detours.reverse,
+    "relay": detours.relayed,
+    "relay-lost": detours.relay_lost,
     "beside-bulk": endurance.beside_bulk,
     "footprint": endurance.footprint,
     "frames": costs.frames,
