@@ -328,6 +328,7 @@ func (e *Endpoint) tellVerdict(a *anchor, verdict signalKind) {
 // Without that, this node learns that it cannot dial it only by trying, and may know nobody who can pass a call on.
 func (e *Endpoint) SetAnchors(name string, holders []string) {
 	holders = holders[:min(len(holders), maxAnchors)]
+	e.members.setHidden(name, len(holders) > 0)
 	p := e.lockPeer(name)
 	defer p.mu.Unlock()
 	if slices.Equal(p.anchors, holders) {

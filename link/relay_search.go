@@ -45,6 +45,10 @@ func (m *members) has(name string) (known bool) {
 	return known
 }
 
+func (m *members) setHidden(name string, hidden bool) {
+	m.with(func(d *relay.Directory) { d.SetHidden(name, hidden) })
+}
+
 // SetRelay says whether a node that SetPeer has named may be asked to relay, as by default it may.
 func (e *Endpoint) SetRelay(name string, offered bool) {
 	e.members.with(func(d *relay.Directory) { d.SetOffered(name, offered) })
@@ -57,7 +61,7 @@ func (e *Endpoint) rankRelays(now time.Time, p *peer) (ranked []string) {
 	if advertised != nil {
 		own = *advertised
 	}
-	self := relay.End{Name: e.config.Node, Addresses: own, Anchors: e.keeper.holders(awake.Now())}
+	self := relay.End{Name: e.config.Node, Addresses: own, Anchors: e.keeper.holders(now)}
 	other := relay.End{Name: p.name, Addresses: p.addresses, Anchors: p.anchors}
 	e.members.with(func(d *relay.Directory) { ranked = d.Rank(now, self, other) })
 	return ranked
@@ -129,7 +133,7 @@ func (b *bundle) needForRelays(now time.Time) (need relay.Need, delay time.Durat
 	}
 
 	// Two nodes that both hold anchors need not wait for their dials to time out.
-	bothHidden := len(b.peer.anchors) > 0 && len(b.endpoint.keeper.holders(awake.Now())) > 0
+	bothHidden := len(b.peer.anchors) > 0 && len(b.endpoint.keeper.holders(now)) > 0
 	var failures []error
 	for _, p := range b.paths.all {
 		switch {

@@ -232,3 +232,30 @@ func TestTheErrorForARelayedPeerIsWhatItsRelaySees(t *testing.T) {
 		t.Fatal(cause)
 	}
 }
+
+func TestHiddenNodesMeetAtTheOneMemberThatCanBeDialledAlsoAfterARestart(t *testing.T) {
+	t.Parallel()
+	members := newCluster(t, Config{})
+	members.add("public")
+	for i := range 8 {
+		members.add(fmt.Sprint("hidden", i), closedPort(t))
+	}
+	hidden := silentPort(t)
+	a, b := members.add("a", silentPort(t)), members.add("b", hidden)
+	members.awaitHolders("a", "public")
+	members.awaitHolders("b", "public")
+
+	a.begin(b, 8)()
+	b.begin(a, 8)()
+	if reach := a.Reach("b"); reach.Kind != Relayed || !slices.Equal(reach.Relays, []string{"public"}) {
+		t.Fatalf("%+v", reach)
+	}
+
+	must(t, b.Close())
+	a.Watch("b", true)
+	b = members.add("b", hidden)
+	if cause := next(t, a.down); !errors.Is(cause, ErrRestarted) {
+		t.Fatal(cause)
+	}
+	a.exchange(b)
+}

@@ -49,6 +49,9 @@ func kindOf(reverse bool, relay string) Kind {
 
 func (r route) kind() Kind { return kindOf(r.reverse, r.relay) }
 
+// proxied reports whether the route's socket may end long before the peer.
+func (r route) proxied() bool { return r.relay != "" || r.tunnel }
+
 // tier ranks routes. One carries data only while none of a lower tier works.
 type tier int
 

@@ -121,7 +121,7 @@ func (ps *paths) problem(p *path) string {
 		return fmt.Sprintf("is down: %v", p.err)
 	case p.err != nil && p.transport == QUIC && !p.forced && slices.ContainsFunc(ps.all, tcpWorks):
 		return fmt.Sprintf("carries TCP but not QUIC: UDP port %d seems to be blocked (%v)", p.remote.Port(), p.err)
-	case p.works() && p.transport == TCP && p.rtt >= stripe.FarRTT && p.congestion != "bbr":
+	case p.works() && p.transport == TCP && !p.proxied() && p.rtt >= stripe.FarRTT && p.congestion != "bbr":
 		return fmt.Sprintf("is long, but the kernel refused BBR, so %s will slow it at any loss: "+
 			"run `modprobe tcp_bbr` and add bbr to net.ipv4.tcp_allowed_congestion_control", p.congestion)
 	}
