@@ -53,7 +53,7 @@ func startWith(t *testing.T, config Config, change func(*Config, *link.Endpoint)
 	var c *Cluster
 	links, err := link.Listen(link.Config{
 		Node: config.Node, Incarnation: config.Incarnation, Keys: config.Keys, Cluster: config.Cluster, Bind: loopback,
-		Gossip: func(conn net.Conn) { c.Adopt(conn) },
+		NoRelay: config.NoRelay, Gossip: func(conn net.Conn) { c.Adopt(conn) },
 	})
 	if err != nil {
 		t.Fatal(err)
@@ -86,6 +86,7 @@ func follow(c *Cluster, links *link.Endpoint) {
 		for _, m := range live {
 			if m.Name != c.config.Node {
 				links.SetPeer(m.Name, []netip.AddrPort{m.Addresses[0].Link()})
+				links.SetAnchors(m.Name, m.Anchors)
 			}
 		}
 		select {

@@ -7,6 +7,15 @@
 // so nodes may start in any order and a split heals. Close stops it. Gossip is a hint: a node that it
 // has lost may still be in reach over links, so its verdict never removes a rank.
 //
+// One open TCP port in the cluster is enough. Gossip uses UDP where that passes, and [Links] elsewhere:
+//
+//	seeds.go       keeps joining the seeds and the lost nodes
+//	entrance.go    tells the links of a forwarded port or a tunnel by which a node was joined
+//	transport.go   finds each packet's way, by UDP or through a tunnel
+//	duplicate.go   stops the later of two nodes with one name
+//	standing.go    decides which side has the wrong key
+//	remembered.go  finds the members again after a restart with no seeds
+//
 // # Groups
 //
 // Groups is a state machine. It does no I/O and reads no clock: its caller carries its messages, hands it
