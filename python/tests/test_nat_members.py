@@ -111,7 +111,8 @@ def test_of_two_hidden_nodes_with_one_name_and_one_address_the_later_stops(binar
 
 
 def in_a_job(rank, _, master, size, body, *args):
-    init(rank, f"tcp://{master}:{STORE_PORT}", size)
+    host = master if rank else "127.0.0.1"  # A NAT does not lead back to its own host.
+    init(rank, f"tcp://{host}:{STORE_PORT}", size)
     result = body(rank, *args)
     dist.barrier()
     return result
