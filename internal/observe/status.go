@@ -49,6 +49,7 @@ func (o *Observer) GroupStatus(ctx context.Context, group string) (proto.StatusR
 func (o *Observer) describe(ranks []Rank) proto.StatusResult {
 	s := o.subject
 	live, lost := s.Cluster.Members()
+	links := s.Links.Links()
 	savings := s.Links.Savings()
 	status := proto.StatusResult{
 		Node:        o.name,
@@ -56,7 +57,7 @@ func (o *Observer) describe(ranks []Rank) proto.StatusResult {
 		Members:     describeMembers(live),
 		Lost:        describeMembers(lost),
 		Groups:      []proto.GroupStatus{},
-		Links:       describeLinks(s.Links.Links()),
+		Links:       describeLinks(links),
 		Elastic:     describeJobs(s.Node.Jobs()),
 		Connections: []proto.ConnectionStatus{},
 		Holdups:     []proto.Holdup{},
@@ -73,6 +74,7 @@ func (o *Observer) describe(ranks []Rank) proto.StatusResult {
 	status.Problems = append(status.Problems, s.Node.Problems()...)
 	status.Problems = append(status.Problems, s.Links.Problems()...)
 	o.addPaths(&status, live)
+	addProposedSites(status.Members, live, links)
 
 	slices.SortFunc(ranks, func(a, b Rank) int { return cmp.Or(cmp.Compare(a.Group, b.Group), cmp.Compare(a.Rank, b.Rank)) })
 	for _, r := range ranks {

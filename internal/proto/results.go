@@ -60,6 +60,9 @@ type Member struct {
 	// Site is its --site. If some nodes are far apart, Near names the first of those that measure a short round trip to this one.
 	Site string `json:"site"`
 	Near string `json:"near"`
+	// ProposedSite is the name that the advice on sites has for it, if there is any. Measuring says that it is too early to tell.
+	ProposedSite string `json:"proposed_site"`
+	Measuring    bool   `json:"measuring"`
 }
 
 // Location is the member's site as it is shown: by name, or else as measured. It is empty if nothing sets the member apart.

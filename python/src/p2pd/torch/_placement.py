@@ -18,7 +18,7 @@ from .._errors import DaemonError, Error
 from .._group import Group
 from .._patience import Patience
 from .._torch_internals import Store, root_of
-from . import _devices, _private, _secrets
+from . import _devices, _private, _secrets, _sites
 from ._meeting import Meeting, retries
 from ._secrets import Secrets
 
@@ -91,6 +91,10 @@ class _Forming:
         name, token = f"{name}-{meeting.id[:8]}", secrets.token(meeting)
         left = max(0.0, meeting.deadline - time.monotonic())
         group, cuda_group = join(daemon, name, meeting.rank, meeting.size, token, survey["all_have_gpus"], left)
+        if meeting.rank == 0:
+            # The names of a job's own nodes are new in each run, and the ranks of a subgroup mean little to a user.
+            is_own = bool(obstacle)
+            _sites.propose_names(meeting.store, daemon, group.nodes, is_own and self._is_default_group, is_own)
         return Placement(group, cuda_group, survey["shares_hosts"])
 
     def close(self) -> None:
