@@ -35,4 +35,4 @@ def test_a_cut_path_is_relayed_by_the_members_that_are_willing_until_it_heals(bi
         assert cluster.status(4)["relay"]["bytes"] == 0
 
         lab.run(2, "nft", "delete table ip wall")
-        until(lambda: relays_of_a_send() == {""})
+        until(lambda: relays_of_a_send() == {""}, "the direct path to take over")
