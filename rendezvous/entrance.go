@@ -31,28 +31,44 @@ func (c *Cluster) enter(at netip.AddrPort) error {
 	return err
 }
 
-// settleIn follows a join. Where the address is the node's own and UDP passes, it opens no connection.
+// settleIn follows a join. Where the node is as easy to reach as it says, this opens no connection.
 func (c *Cluster) settleIn(at netip.AddrPort) {
 	live, _ := c.Members()
 	owners := listeningAt(live, at)
-	isAdvertised := len(owners) == 1
 
 	var node string
-	if isAdvertised {
+	var isGossipPort bool
+	if len(owners) == 1 {
 		node = owners[0].Name
+		isGossipPort = !slices.ContainsFunc(owners[0].Addresses, func(a Address) bool { return a.Link() == at })
 	} else {
 		node = c.learnEntrance(at)
 	}
-	if node == "" || node == c.config.Node || c.passesUDP(node) {
+	if node == "" || node == c.config.Node {
 		return
 	}
 
-	// A network that blocks UDP may block the link port too.
-	if isAdvertised && !slices.ContainsFunc(owners[0].Addresses, func(a Address) bool { return a.Link() == at }) {
+	if !c.passesUDP(node) {
+		// The news of nodes that joined at about the same time was sent by UDP.
+		_ = c.join(at.String()) // the next sync brings it otherwise
+	}
+	if isGossipPort && c.linkPortFails(node) {
 		c.learnEntrance(at)
 	}
-	// The news of nodes that joined at about the same time was sent by UDP.
-	_ = c.join(at.String()) // the next sync brings it otherwise
+}
+
+// linkPortFails watches the links' first dials of a node, which follow a join in any case.
+func (c *Cluster) linkPortFails(node string) bool {
+	const looks = 20
+	for range looks {
+		if c.config.Links.Reach(node).Outbound != nil {
+			return true
+		}
+		if !c.pause(gossipTimeout / looks) {
+			break
+		}
+	}
+	return false
 }
 
 // learnEntrance returns the name of the node at an address, or nothing if none answers.

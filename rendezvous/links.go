@@ -11,6 +11,8 @@ import (
 	"net"
 	"net/netip"
 	"time"
+
+	"p2pd/link"
 )
 
 // Links is what gossip needs of a link.Endpoint.
@@ -23,6 +25,8 @@ type Links interface {
 	DialAddress(ctx context.Context, at netip.AddrPort) (conn net.Conn, node string, err error)
 	// Accept returns the next one that another node has opened. It fails only when ctx or the endpoint has ended.
 	Accept(ctx context.Context) (conn net.Conn, node string, err error)
+	// Reach says what is known of the paths to a node, and does no I/O.
+	Reach(node string) link.Reach
 	// Adopt takes over a connection that has come to the gossip port, and is meant for the links.
 	Adopt(conn net.Conn)
 }

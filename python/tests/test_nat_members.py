@@ -65,6 +65,18 @@ def test_one_forwarded_port_is_enough_though_its_node_does_not_know_of_it(binary
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("port", [7460, 7461])
+def test_a_bare_host_is_enough_whichever_of_its_ports_is_open(binary, port):
+    with Lab("open", binary, hosts=3) as lab, contextlib.ExitStack() as clients:
+        only_open(lab, 1, port)
+        for host in (2, 3):
+            only_open(lab, host, OPEN_PORT)
+        cluster = nat.start(lab)
+        daemons = [clients.enter_context(p2pd.connect(cluster.socket(host))) for host in cluster.daemons]
+        assert nat.wrong_sends(nat.form(daemons, "job"), 1 << 20) == 0
+
+
+@pytest.mark.slow
 def test_no_member_flaps_when_a_nat_changes_its_address(binary):
     with Lab("nat", binary, hosts=4) as lab:
         cluster = nat.start(lab)
