@@ -130,6 +130,9 @@ func (c *Cluster) sendPacket(node string, packet []byte) {
 	}
 	r := c.routeTo(m)
 	overLinks, retry := r.way == byLinks, r.retryIsDue(awake.Now())
+	if _, live := c.live[node]; !live && !m.hidden() && !c.tunnels.isOpen(node) {
+		overLinks = false // rejoining it is enough of an attempt to dial
+	}
 	addresses := c.gossipAddresses(m)
 	c.mu.Unlock()
 

@@ -28,7 +28,7 @@ const (
 	// tunnelIdle is how long its dialler keeps a tunnel that carries no packets.
 	tunnelIdle = 30 * time.Second
 	// redialPause follows a dial that has failed.
-	redialPause = 250 * time.Millisecond
+	redialPause = time.Second
 
 	// Beyond these, the tunnel that has gone longest without a packet is closed.
 	maxDialledTunnels  = 64
