@@ -38,6 +38,8 @@ type anchor struct {
 	incarnation uint64 // of a node that has dialled
 	dialled     bool   // by this end
 	rtt         time.Duration
+	// fromElsewhere says that it has come through a NAT or a tunnel, from an address that its node does not advertise.
+	fromElsewhere bool
 
 	out      chan signal
 	verdicts chan signalKind // the holder's, for the keeper
@@ -154,8 +156,11 @@ func (e *Endpoint) admitAnchor(h hello) (taker, error) {
 		return nil, errors.New("the node has reached its limit of anchors")
 	}
 	return overTLS(func(c *tlsConn) {
-		e.startAnchor(&anchor{conn: c, node: h.node, incarnation: h.incarnation})
-		e.noteAnchorFrom(h.node, c.describe().remote.Addr())
+		source := c.describe().remote.Addr()
+		isSource := func(a netip.AddrPort) bool { return a.Addr() == source }
+		fromElsewhere := !slices.ContainsFunc(h.ends[:min(len(h.ends), 1)], isSource) && !slices.ContainsFunc(h.addresses, isSource)
+		e.startAnchor(&anchor{conn: c, node: h.node, incarnation: h.incarnation, fromElsewhere: fromElsewhere})
+		e.noteAnchorFrom(h.node, source)
 	}), nil
 }
 
@@ -288,7 +293,7 @@ func (e *Endpoint) startVerdict(a *anchor) {
 func (e *Endpoint) giveVerdict(a *anchor) {
 	p := e.lockPeer(a.node)
 	patience := verdictPatience + 4*a.rtt
-	if p.anchored() {
+	if p.anchored() || a.fromElsewhere {
 		patience = 0
 	}
 	p.mu.Unlock()

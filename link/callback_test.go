@@ -188,3 +188,27 @@ func TestATunnelIsAPathBothWaysAndIsTimedFromEndToEnd(t *testing.T) {
 		}
 	}
 }
+
+func TestARouteThatLosesARaceIsNotCountedAsAStranger(t *testing.T) {
+	t.Parallel()
+	a, b := startPair(t, Config{})
+	won, passed := make(chan struct{}), make(chan struct{})
+	slow := &proxy{admit: func(int) { <-won }}
+	slow.alter = func(piece []byte) {
+		if len(piece) == 0 {
+			close(passed)
+		}
+	}
+	slow.between(a, b)
+	a.SetPeer("b", []netip.AddrPort{slow.address, b.address()})
+
+	side, err := a.Dial(t.Context(), "b")
+	must(t, err)
+	defer side.Close()
+	close(won)
+	next(t, passed)
+	time.Sleep(50 * time.Millisecond) // for the acceptor to see the end too
+	if refused := b.Endpoint.Refused(); refused > 0 {
+		t.Fatalf("%d handshakes failed", refused)
+	}
+}

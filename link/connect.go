@@ -177,9 +177,14 @@ func (e *Endpoint) race(ctx context.Context, routes []route, h hello) (won greet
 }
 
 // greetPeer has a conn only if the node that h names has welcomed it.
+// ctx can stop it only from connecting, since the acceptor would take a handshake that is broken off for a stranger's.
 func (e *Endpoint) greetPeer(ctx context.Context, r route, h hello) greeting {
 	h.reverse, h.relay = r.reverse, r.relay
-	c, reply, err := e.greet(ctx, r, h)
+	c, err := e.connect(ctx, r)
+	var reply hello
+	if err == nil {
+		c, reply, err = e.shakeHands(e.ctx, c, h)
+	}
 	switch {
 	case err != nil:
 		return greeting{route: r, err: err}
@@ -210,7 +215,11 @@ func (e *Endpoint) greet(ctx context.Context, r route, h hello) (conn, hello, er
 	if err != nil {
 		return nil, hello{}, explainTLS(err)
 	}
+	return e.shakeHands(ctx, c, h)
+}
 
+// shakeHands closes c if it fails.
+func (e *Endpoint) shakeHands(ctx context.Context, c conn, h hello) (conn, hello, error) {
 	ctx, cancel := awake.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
 	disarm := context.AfterFunc(ctx, func() { c.Close() })

@@ -3,6 +3,7 @@ package link
 // Who can dial whom: what an endpoint has learned of that, and how it says so.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -381,9 +382,12 @@ func (e *Endpoint) check(ctx context.Context, node string, worst tier) error {
 func (e *Endpoint) checkCallBack(ctx context.Context, node string) error {
 	h := e.introduceFor(forCheck)
 	h.peerNode = node
-	g := e.greetPeer(ctx, reverseRoute(node), h)
-	if g.err != nil {
-		return g.err
+	won, lost := e.race(ctx, []route{reverseRoute(node)}, h)
+	switch {
+	case won.conn != nil:
+		return won.conn.Close()
+	case len(lost) > 0:
+		return lost[0].err
 	}
-	return g.conn.Close()
+	return cmp.Or(won.err, context.Cause(ctx))
 }
