@@ -193,7 +193,7 @@ func (d *download) joinChain(ctx context.Context, f *fetch.Fetch, keeper string,
 	}
 	crosses := len(sources.Abroad) > 0
 
-	q := followQuestion{Version: d.replica.ID, Follower: f.Follower(crosses), Site: self.Site, Vicinity: self.Vicinity}
+	q := followQuestion{Version: d.replica.ID, Follower: f.Follower(crosses), location: locationOf(self)}
 	ahead, err := followTopic.Ask(ctx, d.store.exchange, keeper, q)
 	if err != nil && crosses {
 		return sources, fetch.SourceError(keeper, peer.Cause(err))

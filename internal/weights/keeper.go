@@ -6,7 +6,6 @@ import (
 	"context"
 
 	"p2pd/internal/proto"
-	"p2pd/internal/site"
 	"p2pd/internal/weights/fetch"
 )
 
@@ -14,9 +13,7 @@ import (
 type followQuestion struct {
 	Version uint64
 	fetch.Follower
-	// Site and Vicinity say where the asker is.
-	Site     string `json:",omitzero"`
-	Vicinity site.Vicinity
+	location
 }
 
 // claimQuestion asks a node that has given the asker a place who is to bring some pieces into the asker's site.
@@ -37,16 +34,12 @@ func (s *Store) answerFollow(_ context.Context, asker string, q followQuestion) 
 		return nil, proto.Errorf(proto.Invalid, "the version has only %d pieces", len(r.layout.sizes))
 	}
 
-	if r.followers == nil {
-		r.followers = map[string]site.Node{}
-	}
-	r.followers[asker] = site.Node{Name: asker, Site: q.Site, Vicinity: q.Vicinity}
-
+	r.noteLocation(asker, q.location)
 	q.Node = asker
 	if s.replicas[q.Base] == nil {
 		q.Base = 0
 	}
-	return r.chain.Join(q.Follower, neighboursOf(asker, withNewcomers(members, r.followers))), nil
+	return r.chain.Join(q.Follower, neighboursOf(asker, withNewcomers(members, r.located))), nil
 }
 
 func (s *Store) answerClaim(_ context.Context, asker string, q claimQuestion) (fetch.Answer, error) {
@@ -59,7 +52,7 @@ func (s *Store) answerClaim(_ context.Context, asker string, q claimQuestion) (f
 	}
 
 	version := fetch.Version{Pieces: len(r.layout.sizes), Publisher: r.layout.publisher}
-	return r.chain.Direct(asker, q.Claim, version, neighboursOf(asker, withNewcomers(members, r.followers)))
+	return r.chain.Direct(asker, q.Claim, version, neighboursOf(asker, withNewcomers(members, r.located)))
 }
 
 // chooseKeeper takes the origin, or if that has lost the version, the first node that is not still fetching it, or else the first.

@@ -169,7 +169,7 @@ func (s *Store) obtain(ctx context.Context, rec record) (*replica, error) {
 			return r, nil
 		}
 		_, err := detached(ctx, s, fmt.Sprint("load ", rec.ID), func() (any, error) {
-			return nil, s.persist(s.ctx, rec, []string{rec.Origin}, func(holders []holding) (bool, error) { return s.loadFromAny(rec, holders) })
+			return nil, s.loadManifest(rec)
 		})
 		if err != nil && ctx.Err() != nil {
 			return nil, fmt.Errorf("the manifest of version %d has not arrived from node %q", rec.Number, rec.Origin)

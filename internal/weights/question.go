@@ -54,6 +54,8 @@ func (s *Store) serveTopics() {
 	learnTopic.Serve(s.exchange, s.answerLearn)
 	followTopic.Serve(s.exchange, s.answerFollow)
 	claimTopic.Serve(s.exchange, s.answerClaim)
+	parentTopic.Serve(s.exchange, s.answerParent)
+	loadedTopic.Serve(s.exchange, s.answerLoaded)
 	adoptTopic.Serve(s.exchange, s.answerAdopt)
 	abortTopic.Serve(s.exchange, s.answerAbort)
 	catchUpTopic.Serve(s.exchange, s.answerCatchUp)

@@ -13,7 +13,6 @@ import (
 
 	"p2pd/internal/awake"
 	"p2pd/internal/peer"
-	"p2pd/internal/site"
 	"p2pd/internal/weights/fetch"
 )
 
@@ -43,9 +42,10 @@ type replica struct {
 
 	download *download
 
-	// If this node keeps its chain, followers has where each of those nodes said that it is.
-	chain     fetch.Chain
-	followers map[string]site.Node
+	// These are for other nodes, if this one is the version's origin or has taken over its chain.
+	chain   fetch.Chain
+	readers []string            // of its manifest, in the order in which they asked
+	located map[string]location // where each of those nodes has said that it is
 }
 
 // hold adds a replica with no pieces, unless there is one. Either way it has one more user.

@@ -17,6 +17,22 @@ const (
 	vicinityPoll     = 5 * time.Millisecond
 )
 
+// location is where the asker of a question says that it is.
+type location struct {
+	Site     string `json:",omitzero"`
+	Vicinity site.Vicinity
+}
+
+func locationOf(n site.Node) location { return location{n.Site, n.Vicinity} }
+
+// noteLocation needs Store.mu.
+func (r *replica) noteLocation(node string, l location) {
+	if r.located == nil {
+		r.located = map[string]location{}
+	}
+	r.located[node] = l
+}
+
 // locations returns where each member is, by gossip. Lost ones count, since links may still reach them.
 func (s *Store) locations() (nodes []site.Node) {
 	live, lost := s.network.Members()
@@ -48,7 +64,7 @@ func indexOf(nodes []site.Node, name string) int {
 
 // withNewcomers corrects gossip by what nodes have said of themselves. Gossip takes a moment to bring a new node's vicinity,
 // and a worker's node often fetches as soon as it has started.
-func withNewcomers(members []site.Node, told map[string]site.Node) []site.Node {
+func withNewcomers(members []site.Node, told map[string]location) []site.Node {
 	listed := map[string]bool{}
 	for i, m := range members {
 		listed[m.Name] = true
@@ -58,7 +74,7 @@ func withNewcomers(members []site.Node, told map[string]site.Node) []site.Node {
 	}
 	for name, own := range told {
 		if !listed[name] {
-			members = append(members, own)
+			members = append(members, site.Node{Name: name, Site: own.Site, Vicinity: own.Vicinity})
 		}
 	}
 	return members

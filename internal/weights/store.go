@@ -8,6 +8,7 @@
 //	newest.go     before that, and before a fetch, the node asks the others which version is the newest
 //	wait.go       a worker that waits for a version is told of it
 //	open.go       its node gets the manifest, and finds which pieces the worker needs
+//	readers.go    from a neighbour, if the manifest is large and its origin is in another site
 //	download.go   it finds who has those, and drives package fetch to bring them
 //	keeper.go     one node puts those that fetch it in a chain, and shares out what crosses between sites
 //	view.go       the worker reads whole tensors, however they were sharded
@@ -87,10 +88,11 @@ type Store struct {
 	used       int64
 	drafts     map[uint64]*Draft
 	histories  map[Key]*history
-	replicas   map[uint64]*replica // by their record's ID
-	named      map[Key][]*replica  // newest first
-	lastHeard  map[string]bool     // the nodes that answered when last a majority did; nil until then
-	lastNumber int64               // the last that this node gave to a version
+	replicas   map[uint64]*replica      // by their record's ID
+	named      map[Key][]*replica       // newest first
+	loading    map[uint64]chan struct{} // by ID: closed when the download of that manifest has ended
+	lastHeard  map[string]bool          // the nodes that answered when last a majority did; nil until then
+	lastNumber int64                    // the last that this node gave to a version
 
 	members  map[string]uint64   // the incarnation of each live node, at the last MembersChanged
 	awaited  map[Key]int         // how many fetches wait for a version of each name
@@ -109,6 +111,7 @@ func New(config Config, network Network, exchange *peer.Exchange, layer *flow.La
 		histories: map[Key]*history{},
 		replicas:  map[uint64]*replica{},
 		named:     map[Key][]*replica{},
+		loading:   map[uint64]chan struct{}{},
 		awaited:   map[Key]int{},
 		catchUps:  map[string]*catchUp{},
 		changed:   make(chan struct{}),

@@ -86,6 +86,16 @@ def test_workers_that_start_late_or_need_other_tensors_take_what_their_site_has(
 
 
 @pytest.mark.slow
+def test_a_large_manifest_crosses_once_too(sites):
+    sites.daemons[1].publish("m", weights := {f"layers.{i}.weight": b"x" for i in range(20_000)})
+    sites.fetch([3], {"layers.0.weight": b"x"}, keys=["layers.0.weight"])
+    manifest = sum(link["received_bytes"] for link in sites.daemons[3].status()["links"] if link["role"] == "control")
+    assert manifest > MIB
+    with sites.crossing(manifest):
+        sites.fetch(ABROAD, only(weights, ["layers.1.weight"]), keys=["layers.1.weight"])
+
+
+@pytest.mark.slow
 def test_only_the_shards_of_the_other_site_cross(sites):
     weights = noise("abc", 8 * MIB)
     trainers = [sites.daemons[host] for host in (1, 2, 3)]

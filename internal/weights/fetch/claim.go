@@ -109,7 +109,7 @@ type director struct {
 	neighbours []*Follower // latest first
 	suppliers  []*Follower // those of them that hold or import anything
 	avoided    []*Follower
-	// leader, if there is one, is a neighbour on which the asker waits for what nobody has taken yet.
+	// leader, if there is one, is a neighbour that will have every piece that the asker wants, so that the asker imports none.
 	leader string
 }
 
@@ -160,12 +160,15 @@ func (d *director) sourceOf(piece int, publisher string) string {
 	if d.isUsable(publisher) {
 		return publisher
 	}
+	if d.leader != "" {
+		return d.leader
+	}
 	for _, f := range d.suppliers {
 		if f.Held.has(piece) || f.imports.has(piece) {
 			return f.Node
 		}
 	}
-	return d.leader
+	return ""
 }
 
 // grant makes the asker a piece's importer, in place of any that has failed it.
