@@ -183,7 +183,7 @@ func (e *Endpoint) takerFor(ctx context.Context, h hello) (taker, error) {
 	case forLeg:
 		return e.admitLeg(ctx, h)
 	case forCheck:
-		return overTLS(func(c *tlsConn) { c.Close() }), nil
+		return overTLS(e.answerCheck), nil
 	default:
 		return nil, fmt.Errorf("purpose %d is unknown", h.purpose)
 	}

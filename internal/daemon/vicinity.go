@@ -15,9 +15,9 @@ const probeTimeout = 5 * time.Second
 
 // probed is the outcome of one probe.
 type probed struct {
-	node      site.Node
-	roundTrip time.Duration
-	err       error
+	node   site.Node
+	sample site.Sample
+	err    error
 }
 
 // surveyVicinity makes the probes that the survey asks for, and gossips what it finds, until the daemon stops.
@@ -45,7 +45,7 @@ func (d *Daemon) surveyVicinity() {
 		case <-d.stopping:
 			return
 		case p := <-outcomes:
-			survey.Record(p.node, p.roundTrip, p.err)
+			survey.Record(p.node, p.sample, p.err)
 		case <-d.membersLearned:
 		case <-due:
 		}
@@ -55,11 +55,11 @@ func (d *Daemon) surveyVicinity() {
 func (d *Daemon) probe(ctx context.Context, node site.Node, outcomes chan<- probed) {
 	bounded, cancel := awake.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	roundTrip, err := d.links.Measure(bounded, node.Name)
-	d.config.Log.Debug("measured a round trip", "peer", node.Name, "time", roundTrip, "cause", err)
+	roundTrip, queueing, err := d.links.Measure(bounded, node.Name)
+	d.config.Log.Debug("measured a round trip", "peer", node.Name, "time", roundTrip, "queueing", queueing, "cause", err)
 
 	select {
-	case outcomes <- probed{node, roundTrip, err}:
+	case outcomes <- probed{node, site.Sample{RoundTrip: roundTrip, Queueing: queueing}, err}:
 	case <-ctx.Done():
 	}
 }

@@ -20,20 +20,27 @@ const (
 // Near reports whether one round trip proves two nodes to be in one vicinity. A long one proves nothing by itself.
 func Near(roundTrip time.Duration) bool { return roundTrip < FarRoundTrip }
 
-// distance is the round trips that have been measured to one node.
-//
-// Load only ever adds to a round trip. So one short sample settles the matter, while long ones count only if they agree:
-// the delay of a cable is the same each time, and that of a queue is not.
-type distance struct {
-	shortest time.Duration // of all time
-	recent   []time.Duration
+// Sample is what one probe has measured.
+type Sample struct {
+	RoundTrip time.Duration
+	// Queueing is the delay that the two nodes' own transfers were meeting in queues. The probe may have met it too.
+	Queueing time.Duration
 }
 
-func (d *distance) add(roundTrip time.Duration) {
-	if len(d.recent) == 0 || roundTrip < d.shortest {
-		d.shortest = roundTrip
+// distance is the round trips that have been measured to one node.
+//
+// Load only ever adds to a round trip. So one short sample settles the matter, while long ones count only if they agree,
+// as the delay of a cable does, and are longer than the queues that are known of would explain.
+type distance struct {
+	shortest time.Duration // of all time
+	recent   []Sample
+}
+
+func (d *distance) add(s Sample) {
+	if len(d.recent) == 0 || s.RoundTrip < d.shortest {
+		d.shortest = s.RoundTrip
 	}
-	d.recent = append(d.recent, roundTrip)
+	d.recent = append(d.recent, s)
 	d.recent = d.recent[max(0, len(d.recent)-maxSamples):]
 }
 
@@ -43,14 +50,22 @@ func (d *distance) isFar() bool {
 	if len(d.recent) < minSamples {
 		return false
 	}
-	median := slices.Sorted(slices.Values(d.recent))[len(d.recent)/2]
-	scatter := median - d.shortest
+	var roundTrips []time.Duration
+	var queueing time.Duration
+	for _, s := range d.recent {
+		roundTrips = append(roundTrips, s.RoundTrip)
+		queueing = max(queueing, s.Queueing)
+	}
+	slices.Sort(roundTrips)
+	scatter := roundTrips[len(roundTrips)/2] - d.shortest
 
-	// A queue may have added to the shortest too, and the more the samples scatter, the more.
+	// A queue that nobody knows of may have added to the shortest too, and the more the samples scatter, the more.
 	allowance := 2 * scatter
 	if d.mayBeQueue() {
 		allowance *= 2
 	}
+	// The figure for the known ones is an average, which lags behind a queue that is growing.
+	allowance = max(allowance, queueing*3/2)
 	return !Near(d.shortest - allowance)
 }
 

@@ -57,7 +57,7 @@ func (s *Survey) Step(now time.Time, members []Node) (probe *Node, again time.Ti
 }
 
 // Record takes the outcome of a probe. Each that Step has asked for must have one.
-func (s *Survey) Record(probed Node, roundTrip time.Duration, err error) {
+func (s *Survey) Record(probed Node, sample Sample, err error) {
 	w := s.witnesses[probed.Name]
 	if w == nil || w.incarnation != probed.Incarnation || w.probing == 0 {
 		return
@@ -65,7 +65,7 @@ func (s *Survey) Record(probed Node, roundTrip time.Duration, err error) {
 	w.probing--
 	w.failed = err != nil
 	if err == nil {
-		w.add(roundTrip)
+		w.add(sample)
 	}
 }
 

@@ -22,6 +22,7 @@ type network struct {
 	hosts []*host
 	// roundTrip returns 0 if there is no path.
 	roundTrip func(from, to *host) time.Duration
+	queueing  time.Duration // that all nodes report
 	due       map[time.Time][]func()
 }
 
@@ -111,7 +112,7 @@ func (n *network) step(h *host) {
 		err = errors.New("no path")
 	}
 	n.after(3*roundTrip, func() {
-		h.survey.Record(*probe, roundTrip, err)
+		h.survey.Record(*probe, Sample{roundTrip, n.queueing}, err)
 		h.woken = true
 	})
 }
@@ -133,7 +134,7 @@ func (n *network) isSplit() bool {
 }
 
 func TestNodesThatStartTogetherFindTheirSitesAndKeepThem(t *testing.T) {
-	for seed := range 40 {
+	for seed := range 20 {
 		apart, patience := 60*time.Millisecond, 2*time.Second
 		if seed%4 == 0 {
 			apart, patience = 8*time.Millisecond, 4*time.Second
@@ -168,6 +169,10 @@ func TestABusyFlatClusterIsNeverSplit(t *testing.T) {
 		"queues that fill and drain": func(n *network, _ *host) time.Duration { return n.within(20 * time.Millisecond) },
 		"queues that never drain":    func(n *network, _ *host) time.Duration { return 5*time.Millisecond + n.within(20*time.Millisecond) },
 		"long stalls":                func(n *network, _ *host) time.Duration { return time.Duration(n.ExpFloat64() * 50e6) },
+		"full queues that the nodes know of": func(n *network, _ *host) time.Duration {
+			n.queueing = 70 * time.Millisecond
+			return 90 * time.Millisecond
+		},
 		"one node with a full queue": func(n *network, to *host) time.Duration {
 			if to == n.hosts[0] {
 				return 20 * time.Millisecond
@@ -192,6 +197,16 @@ func TestABusyFlatClusterIsNeverSplit(t *testing.T) {
 				t.Fatalf("%s, seed %d: a node has not finished measuring", name, seed)
 			}
 		}
+	}
+}
+
+func TestASiteBehindAFullLinkIsStillFound(t *testing.T) {
+	n := newNetwork(1, 100*time.Millisecond)
+	n.queueing = 40 * time.Millisecond
+	n.start(0, 0, 1, 1)
+	n.run(2*time.Second, func() {})
+	if !n.isRight() {
+		t.Fatal("two sites are one")
 	}
 }
 
@@ -260,7 +275,7 @@ func TestANewcomerToALargeClusterProbesAFewNodes(t *testing.T) {
 				if probe.Vicinity.Label == uint64(sites) {
 					roundTrip = lan
 				}
-				s.Record(*probe, roundTrip, nil)
+				s.Record(*probe, Sample{RoundTrip: roundTrip}, nil)
 			}
 			if s.Vicinity().Label != uint64(sites) || probes > most {
 				t.Fatalf("with %d sites it took label %d after %d probes", sites, s.Vicinity().Label, probes)

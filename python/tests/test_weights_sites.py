@@ -1,6 +1,7 @@
 """Measured sites and the fetches that follow them. Odd hosts are at one site, and even ones 60 ms away at another."""
 
 import contextlib
+import re
 import signal
 import subprocess
 import time
@@ -166,7 +167,7 @@ def test_sites_are_measured_with_no_udp_and_from_behind_a_firewall(binary):
 def test_nodes_that_join_a_lan_with_full_queues_do_not_split_it(binary):
     with Lab("open", binary, hosts=6) as lab, ThreadPoolExecutor() as pool:
         lab.limit("50mbit")
-        cluster = Cluster(lab)
+        cluster = Cluster(lab, "--log-level=debug")
         for host in (1, 2):
             cluster.serve(host, f"--join={address(1)}")
         cluster.await_members()
@@ -177,6 +178,6 @@ def test_nodes_that_join_a_lan_with_full_queues_do_not_split_it(binary):
         for host in range(3, 7):
             cluster.serve(host, f"--join={address(1)}")
         while not all(load.done() for load in loads):
-            assert not any(vicinities(cluster, 1).values())
+            assert not any(vicinities(cluster, 1).values()), re.findall("measured.*", cluster.log(3))
             time.sleep(0.1)
         assert [member["measuring"] for member in cluster.status(1)["members"]] == [False] * 6
