@@ -30,6 +30,8 @@ type FetchOptions struct {
 	Keys []string
 	// Delete, for [Store.FetchPath], removes whatever the folder holds and the version does not.
 	Delete bool
+	// Progress, for [Store.FetchPath], is called as bytes are written. It must be quick. It starts again if the version is opened again.
+	Progress func(done, total int64)
 }
 
 // Weights are the tensors of one version.
@@ -151,15 +153,6 @@ func outlast(ctx context.Context, afterCancel time.Duration) (context.Context, c
 		cancel()
 		release()
 	}
-}
-
-// peek waits for a version as a fetch does, and returns its number, metadata and listing. None of its bytes cross the network.
-func (s *Store) peek(ctx context.Context, name string, o FetchOptions) (peeked proto.Opened, err error) {
-	peeked.Version, err = s.open(ctx, ctx, o, proto.StoreRequest{Name: name, Files: true, Peek: true}, func(opened proto.Opened, _ window) error {
-		peeked = opened
-		return nil
-	})
-	return peeked, err
 }
 
 // open opens a version for read. If the daemon restarts under that, it opens the same one again, for as long as reopening lasts.

@@ -1,208 +1,223 @@
 package client
 
+// How a version gets into files:
+//
+//	open     it is opened as a stream, so that the destination is checked before any of its bytes cross the network
+//	compare  what an earlier fetch has kept goes to the daemon, which checks it against the version's hashes
+//	drain    the daemon fetches the rest, and each range is written as it arrives, so that it outlasts the daemon
+//	commit   the files appear
+
 import (
 	"cmp"
 	"context"
-	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"time"
 
 	"p2pd/internal/folder"
 	"p2pd/internal/proto"
-	"p2pd/internal/safetensors"
 )
 
 // tensorsFile is where tensors go in a folder, if they were not published as files.
 const tensorsFile = "model.safetensors"
 
-// FetchPath is Fetch into a file or a folder, which appears as with [Daemon.RecvPath]. What [Store.PublishPath] published comes
-// byte for byte. Any other version, or some keys of one, becomes a safetensors file: model.safetensors, if path is a folder.
+// FetchPath is Fetch into a file or a folder, which appears, and goes on after an interruption, as with [Daemon.RecvPath].
+// What [Store.PublishPath] published comes byte for byte. Any other version, or some keys of one, becomes a safetensors file:
+// model.safetensors, if path is a folder.
 func (s *Store) FetchPath(ctx context.Context, name, path string, options FetchOptions) (version int64, summary FileSummary, err error) {
 	started := time.Now()
-	explain := func(err error) error { return fmt.Errorf("fetch %q: %w", name, classify(err)) }
 	if options.Delete && options.Keys != nil {
-		return 0, summary, explain(&failure{ErrInvalid, "--delete is refused with --tensor: it would remove a whole checkpoint for some of its tensors"})
+		err = &failure{ErrInvalid, "--delete is refused with --tensor: it would remove a whole checkpoint for some of its tensors"}
+	} else {
+		err = prepareDestination(ctx, path, options.Delete)
 	}
-	err = prepareDestination(ctx, path, options.Delete)
 	if err != nil {
-		return 0, summary, explain(err)
+		return 0, summary, fmt.Errorf("fetch %q: %w", name, classify(err))
 	}
 	info, err := os.Stat(path)
 	if options.Keys != nil && err == nil && info.IsDir() {
 		path += "/" + tensorsFile // a refusal of a named file does not advise --delete
 	}
 
-	// The folder is checked before the version crosses the network, and again for the version that did.
-	peeked, err := s.peek(ctx, name, options)
+	f := &pathFetch{store: s, name: name, path: path, options: options}
+	version, err = f.run(ctx)
 	if err != nil {
-		return peeked.Version, summary, err
+		return version, summary, withLeftovers(err, path, f.origin())
 	}
-	expected := tensorsListing(0, 0)
-	if options.Keys == nil && peeked.Listing != nil {
-		expected, err = parseListing(peeked.Listing)
-	}
-	if err == nil {
-		err = folder.Check(ctx, path, expected, options.Delete)
-	}
-	if err != nil {
-		return 0, summary, explain(err)
-	}
-
-	version, err = s.open(ctx, ctx, options, proto.StoreRequest{Name: name, Files: true}, func(opened proto.Opened, w window) (err error) {
-		summary, err = writeVersion(ctx, path, options.Delete, opened, w)
-		return err
-	})
+	summary = f.summary
 	summary.Elapsed = time.Since(started)
-	return version, summary, err
+	summary.Notes = append(summary.Notes, describeLeftovers(folder.Leftovers(path, f.origin()))...)
+	return version, summary, nil
 }
 
-func writeVersion(ctx context.Context, path string, prune bool, opened proto.Opened, w window) (FileSummary, error) {
+// pathFetch is one call of FetchPath.
+type pathFetch struct {
+	store      *Store
+	name, path string
+	options    FetchOptions
+
+	summary FileSummary
+}
+
+func (f *pathFetch) origin() string { return "version " + f.name }
+
+// run opens again if a version is lost on its way, since it may have made way for another.
+func (f *pathFetch) run(ctx context.Context) (int64, error) {
+	losses := map[int64]error{}
+	for {
+		known := len(losses)
+		request := proto.StoreRequest{Name: f.name, Files: true, Stream: true}
+		version, err := f.store.open(ctx, ctx, f.options, request, func(opened proto.Opened, w window) error {
+			if losses[opened.Version] != nil {
+				return losses[opened.Version]
+			}
+			err := f.write(ctx, opened, w)
+			if errors.Is(err, ErrLost) {
+				losses[opened.Version] = err
+			}
+			return err
+		})
+		isNewLoss := errors.Is(err, ErrLost) && len(losses) > known
+		if !isNewLoss || f.options.Version != 0 {
+			return version, err
+		}
+	}
+}
+
+func (f *pathFetch) write(ctx context.Context, opened proto.Opened, w window) error {
 	explain := func(err error) error { return fmt.Errorf("%s: %w", w.what, classify(err)) }
 	layout, err := layOut(opened)
 	if err != nil {
-		return FileSummary{}, explain(err)
+		return explain(err)
 	}
-	arrival, err := folder.Begin(ctx, path, layout.listing, prune)
+	arrival, err := folder.Begin(ctx, f.path, layout.listing, folder.Options{Prune: f.options.Delete, Origin: f.origin()})
 	if err != nil {
-		return FileSummary{}, explain(err)
+		return explain(err)
 	}
 	defer arrival.Close()
 
-	files := &filesWriter{arrival: arrival, entries: layout.listing.Entries, rest: layout.extents}
-	if layout.header != nil {
-		err = files.writeTo(0, layout.header, 0)
-	}
-	if err == nil {
-		err = w.move(ctx, 0, layout.size, nil, files.write)
-	}
+	files := &versionFiles{layout: layout}
+	files.open = func(entry int) (*folder.Writer, error) { return arrival.Open(layout.listing.Entries[entry]) }
+	reused, err := f.fill(ctx, w, files, arrival.Kept())
 	err = cmp.Or(err, files.close())
 	if err != nil {
-		return FileSummary{}, err
+		return err
 	}
 	deleted, err := arrival.Commit(ctx)
 	if err != nil {
-		return FileSummary{}, explain(err)
+		return explain(err)
 	}
 
-	summary := summarize(layout.listing, arrival.Path(), time.Now())
-	summary.Deleted, summary.Metadata = deleted, opened.Metadata
-	return summary, nil
+	f.summary = summarize(layout.listing, arrival.Path(), time.Now())
+	f.summary.Reused, f.summary.Deleted, f.summary.Metadata = reused, deleted, opened.Metadata
+	return nil
 }
 
-// fileLayout says where each byte of an open version goes.
-type fileLayout struct {
-	listing folder.Listing
-	header  []byte   // of the safetensors file, if one is being made
-	extents []extent // in the order of the version's bytes
-	size    int64    // of them all
+func (f *pathFetch) fill(ctx context.Context, w window, files *versionFiles, kept []folder.Span) (reused int64, err error) {
+	err = files.writeHeader()
+	if err != nil {
+		return 0, err
+	}
+	err = f.compare(ctx, w, files, files.layout.rangesIn(kept))
+	if err != nil {
+		return 0, err
+	}
+	return f.drain(ctx, w, files)
 }
 
-// extent is a range of the file that is one of a listing's entries.
-type extent struct {
-	entry        int
-	offset, size int64
-}
+func (f *pathFetch) compare(ctx context.Context, w window, files *versionFiles, kept []proto.Range) error {
+	if len(kept) == 0 {
+		return nil
+	}
+	handle, err := f.store.ask(ctx, w.what, proto.StoreRequest{Action: proto.StoreCompare, Name: f.name, Handle: w.handle}, new(any))
+	if err != nil {
+		return err
+	}
+	defer w.daemon.write(proto.Release{Handle: handle})
 
-func (l *fileLayout) add(next extent) {
-	l.size += next.size
-	if len(l.extents) > 0 {
-		last := &l.extents[len(l.extents)-1]
-		if last.entry == next.entry && last.offset+last.size == next.offset {
-			last.size += next.size
-			return
+	w.handle = handle
+	for _, r := range kept {
+		read := func(p []byte, at int64) (int, error) { return files.access(p, r.Offset+at, (*folder.Writer).ReadAt) }
+		err = w.move(ctx, r.Offset, r.Size, read, nil)
+		if err != nil {
+			return err
 		}
 	}
-	if next.size > 0 {
-		l.extents = append(l.extents, next)
-	}
+	return nil
 }
 
-func parseListing(encoded []byte) (l folder.Listing, err error) {
-	err = json.Unmarshal(encoded, &l)
-	return l, err
-}
+// drain returns how many bytes the daemon has left out, because they matched.
+func (f *pathFetch) drain(ctx context.Context, w window, files *versionFiles) (reused int64, err error) {
+	meter := &progress{report: f.options.Progress, total: files.layout.size}
+	for first := true; ; first = false {
+		var available proto.Available
+		_, err = f.store.ask(ctx, w.what, proto.StoreRequest{Action: proto.StoreNext, Name: f.name, Handle: w.handle}, &available)
+		if err != nil {
+			return 0, err
+		}
+		if available.Lost != "" {
+			return 0, &failure{ErrLost, w.what + ": " + available.Lost}
+		}
+		if first {
+			reused = files.layout.size - available.Left
+			for _, r := range available.Ranges {
+				reused -= r.Size
+			}
+			meter.add(reused)
+		}
 
-func tensorsListing(tensors int, size int64) folder.Listing {
-	return folder.Listing{Name: []byte(tensorsFile), Entries: []folder.Entry{{Size: size, Mode: 0o666, Tensors: tensors}}}
-}
-
-func layOut(opened proto.Opened) (l fileLayout, err error) {
-	if opened.Listing != nil {
-		l.listing, err = parseListing(opened.Listing)
-		for i, e := range l.listing.Entries {
-			if !e.Folder {
-				l.add(extent{i, 0, e.Size})
+		for _, r := range available.Ranges {
+			err = w.move(ctx, r.Offset, r.Size, nil, func(p []byte, at int64) (int, error) {
+				n, err := files.access(p, r.Offset+at, (*folder.Writer).WriteAt)
+				meter.add(int64(n))
+				return n, err
+			})
+			if err != nil {
+				return 0, err
 			}
 		}
-		return l, err
+		if available.Left == 0 {
+			return reused, nil
+		}
 	}
+}
 
-	tensors := make([]safetensors.Tensor, len(opened.Entries))
-	for i, e := range opened.Entries {
-		tensors[i] = safetensors.Tensor{Name: e.Name, DType: e.DType, Shape: e.Shape, Size: e.Size}
+// versionFiles spreads a version's bytes over its files, so that many small ones share a trip to the daemon.
+type versionFiles struct {
+	layout fileLayout
+	openFile[*folder.Writer]
+}
+
+func (v *versionFiles) writeHeader() error {
+	if v.layout.header == nil {
+		return nil
 	}
-	header, size, err := safetensors.Lay(tensors)
+	file, err := v.get(0)
 	if err != nil {
-		return l, err
+		return err
 	}
-	l.listing, l.header = tensorsListing(len(tensors), size), header
-	for _, t := range tensors {
-		l.add(extent{0, t.Offset, t.Size})
-	}
-	return l, nil
+	_, err = file.WriteAt(v.layout.header, 0)
+	return err
 }
 
-// filesWriter spreads a version's bytes over its files, so that many small ones share a trip to the daemon.
-type filesWriter struct {
-	arrival *folder.Arrival
-	entries []folder.Entry
-	rest    []extent // what has not been written
-
-	open      *folder.Writer
-	openEntry int
-}
-
-// write must be called in order of offset.
-func (w *filesWriter) write(p []byte, _ int64) (n int, err error) {
+// access reads or writes the files for the version's bytes at offset.
+func (v *versionFiles) access(p []byte, offset int64, do func(*folder.Writer, []byte, int64) (int, error)) (n int, err error) {
 	for n < len(p) {
-		next := &w.rest[0]
-		length := min(int64(len(p)-n), next.size)
-		err = w.writeTo(next.entry, p[n:][:length], next.offset)
+		span, found := v.layout.locate(offset + int64(n))
+		if !found {
+			return n, errors.New("the version has more bytes than its files")
+		}
+		file, err := v.get(span.Entry)
+		if err != nil {
+			return n, err
+		}
+		length := min(int64(len(p)-n), span.Size)
+		_, err = do(file, p[n:][:length], span.Offset)
 		if err != nil {
 			return n, err
 		}
 		n += int(length)
-		next.offset += length
-		next.size -= length
-		if next.size == 0 {
-			w.rest = w.rest[1:]
-		}
 	}
 	return n, nil
-}
-
-func (w *filesWriter) writeTo(entry int, p []byte, offset int64) error {
-	if w.open == nil || w.openEntry != entry {
-		err := w.close()
-		if err != nil {
-			return err
-		}
-		w.open, err = w.arrival.Open(w.entries[entry])
-		if err != nil {
-			return err
-		}
-		w.openEntry = entry
-	}
-	_, err := w.open.WriteAt(p, offset)
-	return err
-}
-
-func (w *filesWriter) close() error {
-	open := w.open
-	if open == nil {
-		return nil
-	}
-	w.open = nil
-	return open.Close()
 }

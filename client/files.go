@@ -2,7 +2,11 @@ package client
 
 // Files cross in a group of two that is named after the nodes and the label:
 //
-//	sender    the listing, then each file as one message
+//	sender    the listing
+//	receiver  the spans that it has kept from an earlier transfer. If there are any (files_resume.go):
+//	sender      their hashes
+//	receiver    the spans that it reuses
+//	sender    the rest of each file, in parts (files_parts.go)
 //	receiver  a receipt, once every file is in its place
 //	either    why it failed, at any time
 
@@ -14,10 +18,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"p2pd/internal/awake"
 	"p2pd/internal/folder"
@@ -27,11 +28,9 @@ import (
 const (
 	senderRank, receiverRank = 0, 1
 
-	// File i has tag i, so the other messages take negative ones.
+	// Part i has tag i, so the other messages take negative ones.
 	listingTag, receiptTag, failureTag = -1, -2, -3
-
-	// filesInFlight hides round trips when files are small.
-	filesInFlight = 16
+	keptTag, hashesTag, reusedTag      = -4, -5, -6
 
 	// partingTimeout is how long an end that has failed tries to tell the other why.
 	partingTimeout = 2 * time.Second
@@ -47,7 +46,7 @@ type FileOptions struct {
 	Label string
 	// Timeout is how long to wait for the other end, or with no progress. The default is 30 minutes.
 	Timeout time.Duration
-	// Progress is called as bytes move. It must be quick.
+	// Progress is called as bytes move. It must be quick. Each byte counts once, and those that are reused count too.
 	Progress func(done, total int64)
 	// Delete, for RecvPath, removes whatever the folder holds and the source does not.
 	Delete bool
@@ -60,11 +59,14 @@ type FileSummary struct {
 	// Tensors counts those in safetensors files.
 	Files, Tensors int
 	Bytes          int64
+	// Reused counts those of Bytes that an interrupted transfer had brought, and that did not cross again.
+	Reused int64
 	// Elapsed leaves out the wait for the other end.
 	Elapsed time.Duration
 	// Deleted counts the files that Delete removed.
 	Deleted int
 	// Notes name what the source holds that did not cross, such as a socket or a dangling link, or that is not what it seems.
+	// A receiver's also name what other transfers that were interrupted have kept nearby.
 	Notes []string
 	// Metadata, after [Store.FetchPath], is the version's, or nil.
 	Metadata json.RawMessage
@@ -102,11 +104,8 @@ type fileTransfer struct {
 	group    *Group
 	peer     int
 	options  FileOptions
-	watchdog *time.Timer
+	progress *progress
 	started  time.Time
-
-	mu          sync.Mutex
-	done, total int64
 }
 
 // meet runs one end of a transfer, once the other end is there.
@@ -137,8 +136,9 @@ func (d *Daemon) meet(ctx context.Context, rank int, node string, options FileOp
 	ctx, expire := context.WithCancelCause(context.WithValue(ctx, patient{}, true))
 	defer expire(nil)
 	t := &fileTransfer{group: group, peer: 1 - rank, options: options, started: time.Now()}
-	t.watchdog = time.AfterFunc(options.Timeout, func() { expire(context.DeadlineExceeded) })
-	defer t.watchdog.Stop()
+	watchdog := time.AfterFunc(options.Timeout, func() { expire(context.DeadlineExceeded) })
+	defer watchdog.Stop()
+	t.progress = &progress{report: options.Progress, alive: func() { watchdog.Reset(options.Timeout) }}
 	return t.converse(ctx, func(ctx context.Context) error { return run(ctx, t) })
 }
 
@@ -160,16 +160,6 @@ func (d *Daemon) awaitNode(ctx context.Context, node string) error {
 	}
 }
 
-func (t *fileTransfer) advance(bytes int) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.watchdog.Reset(t.options.Timeout)
-	t.done = min(t.done+int64(bytes), t.total) // the daemon may ask for the same bytes twice
-	if t.options.Progress != nil {
-		t.options.Progress(t.done, t.total)
-	}
-}
-
 func (t *fileTransfer) tell(ctx context.Context, tag int64, value any) error {
 	encoded, err := json.Marshal(value)
 	if err != nil {
@@ -187,22 +177,6 @@ func (t *fileTransfer) hear(ctx context.Context, tag int64, value any) error {
 		return errors.New("the other end is not p2pd's file transfer")
 	}
 	return json.Unmarshal(m.Tensors[0].Data, value)
-}
-
-// eachFile moves the listing's files, several at a time. The first to fail cancels the rest.
-func (t *fileTransfer) eachFile(ctx context.Context, l folder.Listing, move func(ctx context.Context, index int) error) error {
-	_, _, t.total = l.Totals()
-	moving, working := errgroup.WithContext(ctx)
-	moving.SetLimit(filesInFlight)
-	for i, e := range l.Entries {
-		if working.Err() != nil {
-			return cmp.Or(moving.Wait(), ctx.Err())
-		}
-		if !e.Folder {
-			moving.Go(func() error { return move(working, i) })
-		}
-	}
-	return moving.Wait()
 }
 
 // converse runs this end's part. Meanwhile it listens for the other end's failure, which explains any that follows here;

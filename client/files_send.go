@@ -11,7 +11,7 @@ import (
 )
 
 // SendPath sends a file or a folder to a [Daemon.RecvPath] on another node, and returns once it is in place there.
-// A .safetensors file is checked, and travels as its tensors. Symbolic links are followed.
+// A .safetensors file is checked. Symbolic links are followed. What the receiver has kept from an interrupted transfer does not cross again.
 // What cannot be sent, such as a socket, is left out and named in [FileSummary.Notes].
 func (d *Daemon) SendPath(ctx context.Context, path, node string, options FileOptions) (FileSummary, error) {
 	if options.Delete {
@@ -26,8 +26,9 @@ func (d *Daemon) SendPath(ctx context.Context, path, node string, options FileOp
 		if unlisted != nil {
 			return unlisted
 		}
-		err := t.send(ctx, source)
+		reused, err := t.send(ctx, source)
 		summary = summarize(source.Listing, path, t.started)
+		summary.Reused = reused
 		return err
 	})
 	err = cmp.Or(classify(unlisted), err)
@@ -37,53 +38,50 @@ func (d *Daemon) SendPath(ctx context.Context, path, node string, options FileOp
 	return summary, nil
 }
 
-func (t *fileTransfer) send(ctx context.Context, source folder.Source) error {
+// send returns how many bytes the receiver had already.
+func (t *fileTransfer) send(ctx context.Context, source folder.Source) (int64, error) {
+	_, _, t.progress.total = source.Listing.Totals()
 	err := t.tell(ctx, listingTag, source.Listing)
 	if err != nil {
-		return err
+		return 0, err
 	}
-	err = t.eachFile(ctx, source.Listing, func(ctx context.Context, index int) error { return t.sendFile(ctx, int64(index), source.Files[index]) })
+	reused, err := t.learnReusable(ctx, source)
 	if err != nil {
-		return err
+		return 0, err
 	}
-	return t.hear(ctx, receiptTag, new(bool))
+	err = t.eachPart(ctx, source.Listing, reused, func(ctx context.Context, tag int64, p part, m *meter) error {
+		return t.sendPart(ctx, tag, source.Files[p.entry()], p, m)
+	})
+	if err != nil {
+		return 0, err
+	}
+	return folder.TotalSize(reused), t.hear(ctx, receiptTag, new(bool))
 }
 
-// describeFile gives a file's tensors, if it has any. Otherwise it crosses as bytes.
-func describeFile(f *folder.File) description {
-	plain := description{Entries: []entry{plainEntry("", f.Size())}}
-	if len(f.Tensors) == 0 {
-		return plain
-	}
-	typed := description{Batch: true, Entries: []entry{plainEntry("__metadata__", f.Header)}}
-	for _, t := range f.Tensors {
-		typed.Entries = append(typed.Entries, entry{t.Name, "", t.DType, t.Shape, t.Size})
-	}
-	return typed
-}
-
-// tap is the payload of a file on its way out.
+// tap is the payload of a part on its way out.
 type tap struct {
-	file    *folder.Reader
-	advance func(bytes int)
+	file  *folder.Reader
+	part  part
+	meter *meter
 }
 
 func (t tap) ReadAt(p []byte, offset int64) (int, error) {
-	n, err := t.file.ReadAt(p, offset)
-	t.advance(n)
+	n, err := t.part.access(p, offset, t.file.ReadAt)
+	t.meter.note(offset, n)
 	return n, err
 }
 
 func (t tap) WriteAt([]byte, int64) (int, error) { return 0, errors.ErrUnsupported }
 
-func (t *fileTransfer) sendFile(ctx context.Context, tag int64, f *folder.File) error {
+func (t *fileTransfer) sendPart(ctx context.Context, tag int64, f *folder.File, p part, m *meter) error {
 	file, err := f.Open()
 	if err != nil {
 		return err
 	}
 	defer file.Close()
-	op := &operation{what: func() string { return "sending " + f.Path() }, payload: tap{file, t.advance}}
-	t.group.send(ctx, op, proto.Send{Dst: t.peer, Tag: tag, Size: f.Size()}, describeFile(f), nil)
+	op := &operation{what: func() string { return "sending " + f.Path() }, payload: tap{file, p, m}}
+	bytes := description{Entries: []entry{plainEntry("", p.size())}}
+	t.group.send(ctx, op, proto.Send{Dst: t.peer, Tag: tag, Size: p.size()}, bytes, nil)
 	<-op.done
 	return op.err
 }

@@ -69,7 +69,10 @@ func describeFiles(s client.FileSummary) string {
 	if s.Tensors > 0 {
 		text += ", " + count(s.Tensors, "tensor")
 	}
-	text = fmt.Sprintf("%s, %s in %.2f s (%s)", text, bytesText(s.Bytes), s.Elapsed.Seconds(), rateText(s.Bytes, s.Elapsed))
+	text = fmt.Sprintf("%s, %s in %.2f s (%s)", text, bytesText(s.Bytes), s.Elapsed.Seconds(), rateText(s.Bytes-s.Reused, s.Elapsed))
+	if s.Reused > 0 {
+		text += "; reused " + bytesText(s.Reused) + " that had arrived before"
+	}
 	if s.Deleted > 0 {
 		text += "; deleted " + count(s.Deleted, "file")
 	}

@@ -63,7 +63,8 @@ func printMoved(cmd *cobra.Command, asJSON bool, verb, name string, version int6
 	if asJSON {
 		return printJSON(out, map[string]any{
 			"name": name, "version": version, "metadata": s.Metadata, "path": s.Path,
-			"files": s.Files, "tensors": s.Tensors, "bytes": s.Bytes, "deleted": s.Deleted, "notes": append([]string{}, s.Notes...),
+			"files": s.Files, "tensors": s.Tensors, "bytes": s.Bytes, "reused": s.Reused, "deleted": s.Deleted,
+			"notes": append([]string{}, s.Notes...),
 		})
 	}
 	fmt.Fprintf(out, "%s %s version %d %s %s: %s\n", verb, printable(name), version, direction, printable(s.Path), describeFiles(s))
@@ -97,12 +98,15 @@ func fetchCommand() *cobra.Command {
 	declareDelete(cmd, &options.Delete)
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	return onStore(cmd, func(ctx context.Context, s *client.Store, args []string) error {
-		if _, _, watched := terminalSize(cmd.ErrOrStderr()); watched {
-			fmt.Fprintf(cmd.ErrOrStderr(), "waiting for %s\r", printable(args[0]))
+		bar := &progress{out: cmd.ErrOrStderr()}
+		_, _, watched := terminalSize(bar.out)
+		if watched {
+			options.Progress = bar.update
+			fmt.Fprintf(bar.out, "waiting for %s\r", printable(args[0]))
 		}
 		version, summary, err := s.FetchPath(ctx, args[0], args[1], options)
-		if _, _, watched := terminalSize(cmd.ErrOrStderr()); watched {
-			(&progress{out: cmd.ErrOrStderr()}).clear()
+		if watched {
+			bar.clear()
 		}
 		if err != nil {
 			return err

@@ -25,14 +25,24 @@ type Arrival struct {
 	*draft
 	// fresh means that the folder does not exist, so that the draft is beside it and not inside.
 	fresh bool
+	// kept has the entries whose files resume has made, with the spans that they came with.
+	kept map[int][]Span
+}
+
+// Options are what a receiver says of an arrival.
+type Options struct {
+	// Prune deletes what the folder holds under other names than the source's.
+	Prune bool
+	// Origin is the same for each run of one command, such as the sender's name. A run supersedes what earlier ones have kept.
+	Origin string
 }
 
 // Begin checks that the listed source can go to path, and reserves its space. The caller must Close the arrival.
 //
 // A file replaces path, or goes into it if that is a folder or ends in a slash. A folder becomes path. What the folder holds under
-// other names stays, or with prune is deleted.
-func Begin(ctx context.Context, path string, l Listing, prune bool) (*Arrival, error) {
-	to, err := locate(path, l, prune)
+// other names stays. The files start with what interrupted arrivals at path have [Arrival.Kept].
+func Begin(ctx context.Context, path string, l Listing, o Options) (*Arrival, error) {
+	to, err := locate(path, l, o)
 	if err != nil {
 		return nil, err
 	}
@@ -40,10 +50,7 @@ func Begin(ctx context.Context, path string, l Listing, prune bool) (*Arrival, e
 	if err != nil {
 		return nil, err
 	}
-	err = a.check(ctx)
-	if err == nil {
-		err = a.reserve(ctx)
-	}
+	err = a.prepare(ctx)
 	if err != nil {
 		a.Close()
 		return nil, err
@@ -51,23 +58,25 @@ func Begin(ctx context.Context, path string, l Listing, prune bool) (*Arrival, e
 	return a, nil
 }
 
-// Check refuses what Begin would, but for a lack of space.
-func Check(ctx context.Context, path string, l Listing, prune bool) error {
-	to, err := locate(path, l, prune)
-	if err != nil || !isFolder(to.folder) {
-		return err
-	}
-	a, err := open(ctx, to)
+func (a *Arrival) prepare(ctx context.Context) error {
+	err := a.check(ctx)
 	if err != nil {
 		return err
 	}
-	defer a.Close()
-	return a.check(ctx)
+	err = a.makeFolders(ctx)
+	if err != nil {
+		return err
+	}
+	err = a.resume(ctx)
+	if err != nil {
+		return err
+	}
+	return a.reserve(ctx)
 }
 
 // open makes an empty draft.
 func open(ctx context.Context, to destination) (*Arrival, error) {
-	a := &Arrival{destination: to, fresh: to.listing.Folder && !isFolder(to.folder)}
+	a := &Arrival{destination: to, fresh: to.listing.Folder && !isFolder(to.folder), kept: map[int][]Span{}}
 	folder := to.folder
 	if a.fresh {
 		folder = filepath.Dir(folder)
@@ -84,7 +93,7 @@ func open(ctx context.Context, to destination) (*Arrival, error) {
 	if err != nil {
 		return nil, err
 	}
-	a.draft, err = newDraft(home)
+	a.draft, err = newDraft(home, a.target(), to.origin)
 	if err != nil {
 		home.Close()
 		return nil, a.wrap(a.listing.Entries[0], err)
@@ -94,6 +103,7 @@ func open(ctx context.Context, to destination) (*Arrival, error) {
 
 func (a *Arrival) check(ctx context.Context) error {
 	if a.fresh {
+		_, _ = repairFolder(a.home, a.name, "") // it keeps a killed receiver's draft; no other matters to a new folder
 		return nil
 	}
 	defer a.endTurn()
@@ -121,6 +131,14 @@ func (a *Arrival) enter(ctx context.Context) error {
 // Path is what the arrival writes: the file, or the folder.
 func (a *Arrival) Path() string { return a.shown(a.file) }
 
+// target is Path, from the folder that holds the draft.
+func (a *Arrival) target() string {
+	if a.fresh {
+		return filepath.Base(a.folder)
+	}
+	return cmp.Or(a.file, ".")
+}
+
 func (a *Arrival) drafted(e Entry) string { return a.path(newName, a.place(e)) }
 
 func (a *Arrival) wrap(e Entry, err error) error {
@@ -130,22 +148,15 @@ func (a *Arrival) wrap(e Entry, err error) error {
 	return fmt.Errorf("writing %s: %w", a.shown(a.place(e)), withoutPath(err))
 }
 
-// reserve makes every folder and file at its full size, so that a full disk shows before any byte moves.
-func (a *Arrival) reserve(ctx context.Context) error {
+func (a *Arrival) makeFolders(ctx context.Context) error {
 	if !a.listing.Folder {
-		err := a.home.Mkdir(a.path(newName), 0o700)
-		if err != nil {
-			return a.wrap(a.listing.Entries[0], err)
-		}
+		return a.wrap(a.listing.Entries[0], a.home.Mkdir(a.path(newName), 0o700))
 	}
 	for _, e := range a.listing.Entries {
-		var err error
-		if e.Folder {
-			err = a.home.Mkdir(a.drafted(e), e.permissions())
-		} else {
-			err = a.reserveFile(e)
+		if !e.Folder {
+			continue
 		}
-		err = cmp.Or(err, ctx.Err())
+		err := cmp.Or(a.home.Mkdir(a.drafted(e), e.permissions()), ctx.Err())
 		if err != nil {
 			return a.wrap(e, err)
 		}
@@ -153,8 +164,27 @@ func (a *Arrival) reserve(ctx context.Context) error {
 	return nil
 }
 
-func (a *Arrival) reserveFile(e Entry) error {
-	file, err := a.home.OpenFile(a.drafted(e), os.O_WRONLY|os.O_CREATE|os.O_EXCL, e.permissions())
+// reserve makes every file at its full size, so that a full disk shows before any byte moves.
+func (a *Arrival) reserve(ctx context.Context) error {
+	for i, e := range a.listing.Entries {
+		if e.Folder {
+			continue
+		}
+		_, resumed := a.kept[i]
+		err := cmp.Or(a.reserveFile(e, resumed), ctx.Err())
+		if err != nil {
+			return a.wrap(e, err)
+		}
+	}
+	return nil
+}
+
+func (a *Arrival) reserveFile(e Entry, resumed bool) error {
+	flags := os.O_WRONLY
+	if !resumed {
+		flags |= os.O_CREATE | os.O_EXCL
+	}
+	file, err := a.home.OpenFile(a.drafted(e), flags, e.permissions())
 	if err != nil {
 		return err
 	}
@@ -180,7 +210,7 @@ type Writer struct {
 
 // Open returns a writer for one of the listing's files.
 func (a *Arrival) Open(e Entry) (*Writer, error) {
-	file, err := a.home.OpenFile(a.drafted(e), os.O_WRONLY, 0)
+	file, err := a.home.OpenFile(a.drafted(e), os.O_RDWR, 0)
 	if err != nil {
 		return nil, a.wrap(e, err)
 	}
@@ -189,6 +219,15 @@ func (a *Arrival) Open(e Entry) (*Writer, error) {
 
 // Path is where the file will be.
 func (w *Writer) Path() string { return w.arrival.shown(w.arrival.place(w.entry)) }
+
+// ReadAt implements [io.ReaderAt], for what was kept.
+func (w *Writer) ReadAt(p []byte, offset int64) (int, error) {
+	n, err := w.file.ReadAt(p, offset)
+	if err != nil {
+		return n, fmt.Errorf("reading what was kept of %s: %w", w.Path(), withoutPath(err))
+	}
+	return n, nil
+}
 
 // WriteAt implements [io.WriterAt].
 func (w *Writer) WriteAt(p []byte, offset int64) (int, error) {
@@ -226,11 +265,16 @@ func (a *Arrival) sync(e Entry) error {
 	if err != nil {
 		return err
 	}
-	return cmp.Or(a.wrap(e, w.file.Sync()), w.Close())
+	err = w.file.Sync()
+	if err != nil {
+		// Pages that failed to reach the disk stay in the cache, where the next run would find them right.
+		_ = unix.Fadvise(int(w.file.Fd()), 0, 0, unix.FADV_DONTNEED)
+	}
+	return cmp.Or(a.wrap(e, err), w.Close())
 }
 
-// Close removes the draft, and with it whatever was not committed.
+// Close keeps what has arrived and was not committed, unless that is little. [Leftovers] finds it.
 func (a *Arrival) Close() {
-	_ = a.remove() // it is hidden, and the next receiver tries again
+	_ = a.retire() // it is hidden, and the next receiver tries again
 	a.home.Close()
 }

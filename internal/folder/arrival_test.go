@@ -163,6 +163,6 @@ func TestWhatAppearsDuringTheTransferIsCheckedToo(t *testing.T) {
 
 func TestASenderCannotPlantADraft(t *testing.T) {
 	l := folder.Listing{Folder: true, Entries: []folder.Entry{{Folder: true}, {Path: []byte(draftPrefix + "x"), Folder: true}}}
-	_, err := folder.Begin(t.Context(), t.TempDir(), l, false)
+	_, err := folder.Begin(t.Context(), t.TempDir(), l, folder.Options{})
 	fails(t, err, "is not inside the folder")
 }

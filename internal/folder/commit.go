@@ -22,9 +22,14 @@ func (a *Arrival) Commit(ctx context.Context) (deleted int, err error) {
 	}
 	defer a.endTurn()
 	if a.fresh {
-		return a.commitFresh(ctx)
+		deleted, err = a.commitFresh(ctx)
+	} else {
+		deleted, err = a.commitInto()
 	}
-	return a.commitInto()
+	if err == nil {
+		a.dropSuperseded()
+	}
+	return deleted, err
 }
 
 func (a *Arrival) commitFresh(ctx context.Context) (deleted int, err error) {

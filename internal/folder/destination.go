@@ -19,8 +19,9 @@ type destination struct {
 	// file is the name in it of a source that is one file, and namedFile means that the user gave that name.
 	file      string
 	namedFile bool
-	// prune means that whatever else the folder holds is deleted.
-	prune bool
+	// prune and origin are as in Options.
+	prune  bool
+	origin string
 }
 
 // CheckPath refuses what could be the destination of no source, so that nobody waits for one in vain.
@@ -65,12 +66,12 @@ func checkPrunable(path string, info fs.FileInfo) error {
 	return nil
 }
 
-func locate(path string, l Listing, prune bool) (destination, error) {
+func locate(path string, l Listing, o Options) (destination, error) {
 	cleaned, err := clean(path)
 	if err != nil {
 		return destination{}, err
 	}
-	to := destination{listing: l, folder: cleaned, prune: prune}
+	to := destination{listing: l, folder: cleaned, prune: o.Prune, origin: o.Origin}
 	err = l.validate()
 	if err != nil {
 		return to, err
@@ -82,7 +83,7 @@ func locate(path string, l Listing, prune bool) (destination, error) {
 	switch {
 	case l.Folder && occupied:
 		return to, fmt.Errorf("a folder is coming, but %s is a file, or a link to no folder", path)
-	case prune && files == 0:
+	case o.Prune && files == 0:
 		return to, proto.Errorf(proto.Invalid, "the source holds no files, so --delete is refused: it would only empty %s", path)
 	case l.Folder:
 	case isFolder(path) || strings.HasSuffix(path, "/"):
@@ -92,7 +93,7 @@ func locate(path string, l Listing, prune bool) (destination, error) {
 		to.folder, to.file = filepath.Dir(to.folder), filepath.Base(to.folder)
 		to.namedFile, to.prune = true, false
 	}
-	if isDraft(to.file) || isDraft(filepath.Base(to.folder)) {
+	if isReserved(to.file) || isReserved(filepath.Base(to.folder)) {
 		return to, proto.Errorf(proto.Invalid, "names that start with %s are kept for drafts", draftPrefix)
 	}
 	return to, nil

@@ -126,6 +126,21 @@ func makeWritable(root *os.Root, folder string) {
 	}
 }
 
+// renameAcross moves a file from under one root to under another.
+func renameAcross(fromRoot *os.Root, from string, toRoot *os.Root, to string) error {
+	fromFolder, err := fromRoot.Open(filepath.Dir(from))
+	if err != nil {
+		return err
+	}
+	defer fromFolder.Close()
+	toFolder, err := toRoot.Open(filepath.Dir(to))
+	if err != nil {
+		return err
+	}
+	defer toFolder.Close()
+	return unix.Renameat(int(fromFolder.Fd()), filepath.Base(from), int(toFolder.Fd()), filepath.Base(to))
+}
+
 // syncFolder returns no error, since some file systems cannot sync a folder.
 func syncFolder(root *os.Root, path string) {
 	folder, err := root.Open(path)

@@ -2,14 +2,13 @@ package folder
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
-	mathrand "math/rand/v2"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
-	"strings"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,11 +16,10 @@ import (
 
 // A draft is a hidden folder that one receiver works in. These are the names inside it.
 const (
-	draftPrefix = ".p2pd-partial-"
-
 	lockName    = "lock"    // locked while the receiver lives; a file, since NFS does not lock folders
 	turnName    = "turn"    // exists while the receiver may change the folder that holds the draft
 	newName     = "new"     // what is arriving
+	keptName    = "kept"    // exists once the receiver has ended, and what is in new waits for the next
 	oldName     = "old"     // what has made way for it
 	journalName = "journal" // exists while only part of the change may have been made
 	standInName = "stand-in"
@@ -36,9 +34,7 @@ var (
 	errNoLocks = errors.New("the file system has no locks")
 )
 
-func isDraft(name string) bool { return strings.HasPrefix(name, draftPrefix) }
-
-// draft is one whose lock this process holds.
+// draft is changed only by the process that holds its lock.
 type draft struct {
 	home *os.Root // the folder that holds it; no name or link leads out of that
 	name string
@@ -49,10 +45,13 @@ func (d *draft) path(inner ...string) string { return filepath.Join(d.name, file
 
 func (d *draft) has(inner ...string) bool { return exists(d.home, d.path(inner...)) }
 
-func newDraft(home *os.Root) (*draft, error) {
+func newDraft(home *os.Root, target, origin string) (*draft, error) {
 	for {
-		d := &draft{home: home, name: draftPrefix + rand.Text()}
+		d := &draft{home: home, name: newDraftName(target, origin)}
 		err := home.Mkdir(d.name, 0o700)
+		if errors.Is(err, fs.ErrExist) {
+			continue
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -105,19 +104,27 @@ func (d *draft) release() {
 	}
 }
 
-// remove deletes the draft, unless it is still needed to undo a change. The next receiver deletes whatever this leaves.
-func (d *draft) remove() error {
-	defer d.release()
-	if d.has(journalName) || d.has(recordName) {
-		return nil
-	}
-	d.endTurn()
+func (d *draft) isNeededToUndo() bool { return d.has(journalName) || d.has(recordName) }
+
+// clear deletes all that the draft holds under other names than these.
+func (d *draft) clear(spared ...string) error {
 	children, err := readFolder(d.home, d.name)
 	for _, child := range children {
-		if child.Name() != lockName {
+		if !slices.Contains(spared, child.Name()) {
 			err = errors.Join(err, removeTree(d.home, d.path(child.Name())))
 		}
 	}
+	return err
+}
+
+// remove deletes the draft, unless it is still needed to undo a change. The next receiver deletes whatever this leaves.
+func (d *draft) remove() error {
+	defer d.release()
+	if d.isNeededToUndo() {
+		return nil
+	}
+	d.endTurn()
+	err := d.clear(lockName)
 	if err != nil {
 		return err
 	}
@@ -158,7 +165,7 @@ func (d *draft) endTurn() {
 // pause is of random length, so that two receivers do not keep stepping back together.
 func pause(ctx context.Context, rival string) error {
 	select {
-	case <-time.After(mathrand.N(turnPoll)): //nolint:gosec // nothing depends on guessing it
+	case <-time.After(rand.N(turnPoll)): //nolint:gosec // nothing depends on guessing it
 		return nil
 	case <-ctx.Done():
 		return fmt.Errorf("waiting for the receiver that has %s: %w", rival, context.Cause(ctx))

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 
 	"p2pd/internal/safetensors"
 )
@@ -19,6 +20,10 @@ type File struct {
 	path    string
 	info    fs.FileInfo
 	invalid error // why it is no safetensors file, although it is named like one
+
+	// first is the file that was first opened. Its parts are read through several opens, and must not come from two files.
+	first     fs.FileInfo
+	firstOnce sync.Once
 }
 
 func inspect(path string) (*File, error) {
@@ -80,7 +85,9 @@ func (r *Reader) checkUnchanged() error {
 	if err != nil {
 		return err
 	}
-	if now.Size() != r.listed.Size() || !now.ModTime().Equal(r.listed.info.ModTime()) {
+	r.listed.firstOnce.Do(func() { r.listed.first = now })
+	asListed := now.Size() == r.listed.Size() && now.ModTime().Equal(r.listed.info.ModTime())
+	if !asListed || !os.SameFile(now, r.listed.first) {
 		return fmt.Errorf("%s changed while it was being sent", r.listed.path)
 	}
 	return nil

@@ -7,6 +7,7 @@
 //   - Anything else takes many, so a journal is written first, by which they can be undone (journal.go).
 //   - Where the file system allows, a stand-in shows the old contents meanwhile, so that all change at once (standin.go).
 //
+// An arrival that is interrupted keeps its draft (keep.go), and the next one for that place starts with those files (resume.go).
 // A receiver holds a lock on its draft, by which the next one tells a live draft from one that needs [Repair].
 // Refusals are of type [proto.Error], whose code gives their kind.
 package folder
@@ -86,5 +87,5 @@ func (l Listing) validate() error {
 
 func isInside(path string) bool {
 	plain := filepath.IsLocal(path) && filepath.Clean(path) == path && path != "."
-	return plain && !slices.ContainsFunc(strings.Split(path, "/"), isDraft)
+	return plain && !slices.ContainsFunc(strings.Split(path, "/"), isReserved)
 }

@@ -78,7 +78,7 @@ func mirror(root *os.Root, from, to string, tree []mirrored) error {
 		if !m.Folder {
 			continue
 		}
-		err := copyRights(root, filepath.Join(from, m.Path), filepath.Join(to, m.Path))
+		err := copyFolderRights(root, filepath.Join(from, m.Path), filepath.Join(to, m.Path))
 		if err != nil {
 			return err
 		}
@@ -86,8 +86,7 @@ func mirror(root *os.Root, from, to string, tree []mirrored) error {
 	return nil
 }
 
-// copyRights gives a folder the owner, the access control lists and the mode of another.
-func copyRights(root *os.Root, fromPath, toPath string) error {
+func copyFolderRights(root *os.Root, fromPath, toPath string) error {
 	from, err := root.Open(fromPath)
 	if err != nil {
 		return err
@@ -98,6 +97,11 @@ func copyRights(root *os.Root, fromPath, toPath string) error {
 		return err
 	}
 	defer to.Close()
+	return cmp.Or(copyRights(from, to), to.Sync())
+}
+
+// copyRights gives a file or a folder the owner, the access control lists and the mode of another.
+func copyRights(from, to *os.File) error {
 	info, err := from.Stat()
 	if err != nil {
 		return err
@@ -106,7 +110,6 @@ func copyRights(root *os.Root, fromPath, toPath string) error {
 		to.Chown(int(statOf(info).Uid), int(statOf(info).Gid)),
 		copyACLs(int(from.Fd()), int(to.Fd())),
 		to.Chmod(info.Mode()),
-		to.Sync(),
 	)
 }
 

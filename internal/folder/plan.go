@@ -97,7 +97,7 @@ func (p *plan) merge(folder string) error {
 	for _, info := range present {
 		name := info.Name()
 		switch {
-		case others[name] == nil || isDraft(name):
+		case others[name] == nil || isReserved(name):
 		case p.prune && !spared[name]:
 			err = p.delete(filepath.Join(folder, name), info)
 		case !info.IsDir():
@@ -191,6 +191,10 @@ func (p *plan) checkDeletable(path string, info fs.FileInfo) error {
 		return p.wrap(path, err)
 	}
 	for _, child := range children {
+		inner := &draft{home: p.home, name: filepath.Join(path, child.Name())}
+		if isDraft(child.Name()) && inner.has(keptName) {
+			continue
+		}
 		if isDraft(child.Name()) {
 			return proto.Errorf(proto.Refused, "%s cannot be deleted while another receiver has a draft in it, %s", p.shown(path), child.Name())
 		}

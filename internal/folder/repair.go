@@ -9,7 +9,7 @@ import (
 	"path/filepath"
 )
 
-// Repair puts right what killed receivers have left at path and beside it, and removes their drafts.
+// Repair puts right what killed receivers have left at path and beside it, and keeps or removes their drafts.
 func Repair(ctx context.Context, path string) error {
 	path, err := clean(path)
 	if err != nil {
@@ -103,10 +103,10 @@ func repairFolder(home *os.Root, own, sign string) (rival string, err error) {
 		return "", err
 	}
 	for _, name := range names {
-		if name == own {
+		d := &draft{home: home, name: name}
+		if name == own || d.isKept() {
 			continue
 		}
-		d := &draft{home: home, name: name}
 		shown := filepath.Join(home.Name(), name)
 		lockErr := d.acquire()
 		switch {
@@ -146,13 +146,19 @@ func draftsIn(home *os.Root) (drafts []string, err error) {
 		switch {
 		case err != nil: // it has just been removed
 		case statOf(info).Uid != uint32(os.Geteuid()) && statOf(info).Uid != statOf(homeInfo).Uid:
-		case info.IsDir():
+		case info.IsDir() && !isBare(home, name):
 			drafts = append(drafts, name)
 		default:
-			_ = home.Remove(name) // a file has no lock, and nothing to undo
+			_ = removeTree(home, name) // it has no lock, and nothing to undo
 		}
 	}
 	return drafts, err
+}
+
+// isBare recognises the folder that an earlier release was receiving. Its names are the source's, even one such as "journal".
+func isBare(home *os.Root, name string) bool {
+	d := &draft{home: home, name: name}
+	return earlierForm.MatchString(name) && (!d.has(lockName) || !isFolderIn(home, d.path(newName)))
 }
 
 // repair ends what the draft's receiver began, and releases the draft.
@@ -161,7 +167,7 @@ func (d *draft) repair() error {
 	if err == nil {
 		err = d.repairJournal(false)
 	}
-	_ = d.remove() // what cannot be deleted is hidden, and in nobody's way
+	_ = d.retire() // what cannot be deleted is hidden, and in nobody's way
 	return err
 }
 

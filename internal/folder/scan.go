@@ -80,7 +80,7 @@ func (s *scanner) add(relative string, parents []fs.FileInfo) error {
 		return proto.Errorf(proto.Limit, "%s holds more than %d files", s.root, maxEntries)
 	}
 	path := filepath.Join(s.root, relative)
-	if isDraft(filepath.Base(relative)) {
+	if isReserved(filepath.Base(relative)) {
 		s.leaveOut(relative, "a receiver's draft")
 		return checkNoJournal(path)
 	}
@@ -132,7 +132,7 @@ func describeSpecial(mode fs.FileMode) string {
 
 func checkNoJournal(draft string) error {
 	_, err := os.Lstat(filepath.Join(draft, journalName))
-	if err == nil {
+	if err == nil && arrivalForm.MatchString(filepath.Base(draft)) {
 		return fmt.Errorf("%s is half written: a receiver is changing it, or was killed doing so; the next `recv` or `fetch` into it puts it right", filepath.Dir(draft))
 	}
 	return nil

@@ -13,13 +13,10 @@ package folder
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
-
-	"github.com/zeebo/xxh3"
 )
 
 // standIn is a draft in a folder's parent.
@@ -41,7 +38,7 @@ func newStandIn(path string, limit int) (*standIn, error) {
 	if err != nil {
 		return nil, err
 	}
-	d, err := newDraft(parent)
+	d, err := newDraft(parent, "", "")
 	if err != nil {
 		parent.Close()
 		return nil, err
@@ -57,11 +54,6 @@ func newStandIn(path string, limit int) (*standIn, error) {
 
 // hidden is the path of whichever of the two is not in place.
 func (s *standIn) hidden() string { return s.path(standInName, s.Folder) }
-
-// standInDraft names the draft of a folder's stand-in, so that others can look for one without listing the parent.
-func standInDraft(folder string) string {
-	return fmt.Sprintf("%s%016x", draftPrefix, xxh3.HashString(folder))
-}
 
 func (s *standIn) build(limit int) error {
 	err := s.home.Rename(s.name, standInDraft(s.Folder))
@@ -229,7 +221,7 @@ func (s *standIn) undoUnseen() error {
 			continue
 		}
 		err = d.repairJournal(true)
-		_ = d.remove() // as in repair
+		_ = d.retire() // as in repair
 		if err != nil {
 			return err
 		}

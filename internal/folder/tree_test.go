@@ -104,7 +104,7 @@ func begin(ctx context.Context, from, to string, prune bool) (*folder.Arrival, e
 	if err != nil {
 		return nil, err
 	}
-	arrival, err := folder.Begin(ctx, to, source.Listing, prune)
+	arrival, err := folder.Begin(ctx, to, source.Listing, folder.Options{Prune: prune})
 	if err != nil {
 		return nil, err
 	}

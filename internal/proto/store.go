@@ -16,13 +16,13 @@ const (
 	MaxListedMetadata = 256
 )
 
-// Store carries a StoreRequest as JSON. After a draft, an open or an upload, its Op is the handle that Move and Release name.
+// Store carries a StoreRequest as JSON. After a draft, an open, a compare or an upload, its Op is the handle that Move and Release name.
 type Store struct {
 	Op      uint64
 	Request string
 }
 
-// Move copies Length bytes between Slot, which counts from the start of a work area or a bank, and Offset in a handle's bytes: into a draft or an upload, in order, or out of an open version.
+// Move copies Length bytes between Slot, which counts from the start of a work area or a bank, and Offset in a handle's bytes: into a draft, an upload or a comparison, in order, or out of an open version.
 // It is Aborted if the handle is from before the daemon's restart.
 type Move struct {
 	Op, Handle, Region   uint64
@@ -56,6 +56,10 @@ const (
 	StoreList   = "list"   // Inventory
 	StoreDelete = "delete" // Inventory, of what was deleted
 
+	// What is moved into a comparison is checked against a stream's hashes. The first next fetches all that did not match.
+	StoreCompare = "compare" // null
+	StoreNext    = "next"    // Available; both are Aborted if the stream is gone
+
 	// A request above MaxMeta is moved into an upload, which StoreUploaded then carries out and releases.
 	StoreUpload   = "upload"   // null
 	StoreUploaded = "uploaded" // that of the uploaded request; Aborted if the upload is gone
@@ -82,8 +86,9 @@ type StoreRequest struct {
 	// Keys are the tensors to open, or null for all. With Files, a version that has a listing opens as it was written.
 	Keys  []string `json:"keys"`
 	Files bool     `json:"files,omitempty"`
-	// Peek opens a version with no entries and no bytes, so that none cross the network.
-	Peek bool `json:"peek,omitempty"`
+	// Stream opens a version before its bytes are on the node. Handle, in a compare or a next, is that of such an open.
+	Stream bool   `json:"stream,omitempty"`
+	Handle uint64 `json:"handle,omitempty"`
 
 	// Size is that of an upload, and Upload the handle of one that has been written.
 	Size   int64  `json:"size,omitempty"`
@@ -113,7 +118,7 @@ type Draft struct {
 	ID   uint64 `json:"id"`
 }
 
-// Opened describes a version whose bytes are all on the node. Move reads those of Entries, end to end, or the files of Listing.
+// Opened describes a version whose bytes are all on the node, unless it is a stream. Move reads those of Entries, end to end, or the files of Listing.
 type Opened struct {
 	Version int64           `json:"version"`
 	Entries []Entry         `json:"entries"`
@@ -130,6 +135,28 @@ type Opened struct {
 type Range struct {
 	Offset int64 `json:"offset"`
 	Size   int64 `json:"size"`
+}
+
+// End is the offset of the first byte after it.
+func (r Range) End() int64 { return r.Offset + r.Size }
+
+// AppendRange adds a range to a list, as part of the last one if it continues that.
+func AppendRange(ranges []Range, next Range) []Range {
+	last := len(ranges) - 1
+	if last < 0 || ranges[last].End() != next.Offset {
+		return append(ranges, next)
+	}
+	ranges[last].Size += next.Size
+	return ranges
+}
+
+// Available is more of a stream, which Move can now read.
+type Available struct {
+	Ranges []Range `json:"ranges"`
+	// Left is the bytes that later answers will have.
+	Left int64 `json:"left"`
+	// Lost, unless it is empty, says why those cannot be had.
+	Lost string `json:"lost,omitempty"`
 }
 
 // Inventory lists versions, by name and then oldest first.

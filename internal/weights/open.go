@@ -23,7 +23,7 @@ func (l *Lost) Error() string { return fmt.Sprintf("version %d is lost: %s", l.V
 
 var errDeleted = errors.New("it was deleted")
 
-// open waits for the newest version that the request allows, and until this node holds every piece that it needs.
+// open waits for the newest version that the request allows, and until this node holds every piece that it needs, unless it is to stream them.
 // If ctx ends, the error says what it was waiting for, and the pieces keep coming.
 func (s *Store) open(ctx context.Context, key Key, w proto.StoreRequest) (*View, error) {
 	if w.Keys != nil && len(w.Keys) == 0 {
@@ -141,10 +141,7 @@ func (s *Store) openVersion(ctx context.Context, rec record, w proto.StoreReques
 		s.leave(r)
 		return nil, err
 	}
-	if w.Peek {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		r.unclaimed = !r.settled // the fetch that follows needs the same manifest
+	if w.Stream {
 		return v, nil
 	}
 	if err := s.complete(ctx, r, piecesOf(v.tensors)); err != nil {

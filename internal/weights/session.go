@@ -19,7 +19,7 @@ const privatePublication = "these weights went to the job's own daemons, and end
 // restarted is the reason for a handle that is not known.
 const restarted = "the daemon has restarted meanwhile"
 
-// handle is a draft, an upload or an open version.
+// handle is a draft, an upload, an open version or a comparison.
 type handle interface {
 	Move(p []byte, offset int64) error
 	Release()
@@ -109,15 +109,26 @@ func (s *Session) takeUpload(number uint64) (*Upload, error) {
 	return upload, nil
 }
 
+func (s *Session) stream(number uint64) (*Stream, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	stream, found := s.handles[number].(*Stream)
+	if !found {
+		return nil, proto.Errorf(proto.Aborted, restarted)
+	}
+	return stream, nil
+}
+
 // Request is one request of a client. Call Run, answer the client, and then call End.
 type Request struct {
 	session *Session
 	frame   proto.Store
 	body    proto.StoreRequest
 
-	hasHandle bool
-	lost      bool  // the version that it was to open
-	size      int64 // of what it published or opened
+	hasHandle  bool
+	lost       bool  // the version that it was to open
+	unfinished bool  // a stream has more to give
+	size       int64 // of what it published or opened
 }
 
 // Request prepares to serve a frame.
@@ -189,7 +200,22 @@ func (r *Request) serve(ctx context.Context) (any, handle, error) {
 			return nil, nil, err
 		}
 		r.size = view.Size()
+		if body.Stream {
+			r.unfinished = true
+			return view.Opened, s.stream(view), nil
+		}
 		return view.Opened, view, nil
+
+	case proto.StoreCompare:
+		stream, err := r.session.stream(body.Handle)
+		if err != nil {
+			return nil, nil, err
+		}
+		return nil, stream.Compare(), nil
+
+	case proto.StoreNext:
+		available, err := r.next(ctx)
+		return available, nil, err
 
 	case proto.StoreCommit:
 		rec, err := s.commit(ctx, key, body)
@@ -210,6 +236,21 @@ func (r *Request) serve(ctx context.Context) (any, handle, error) {
 	return nil, nil, proto.Errorf(proto.Invalid, "the store has no action %q", body.Action)
 }
 
+func (r *Request) next(ctx context.Context) (proto.Available, error) {
+	stream, err := r.session.stream(r.body.Handle)
+	if err != nil {
+		return proto.Available{}, err
+	}
+	available, err := stream.Next(ctx)
+	if lost, isLost := errors.AsType[*Lost](err); isLost {
+		r.lost = true
+		return proto.Available{Lost: lost.Error()}, nil
+	}
+	r.size = stream.Size()
+	r.unfinished = available.Left > 0
+	return available, err
+}
+
 // End takes the code that the client got, which may be a failure although Run succeeded.
 func (r *Request) End(code proto.Code) {
 	failed := code != proto.OK
@@ -219,10 +260,10 @@ func (r *Request) End(code proto.Code) {
 
 	count := r.session.store.config.Count
 	switch r.body.Action {
-	case proto.StoreOpen:
+	case proto.StoreOpen, proto.StoreNext:
 		if r.lost && !failed {
 			count("fetch", proto.PeerLost, 0)
-		} else if failed || !r.body.Peek { // A peek is followed by the fetch itself.
+		} else if failed || !r.unfinished {
 			count("fetch", code, r.size)
 		}
 	case proto.StoreCommit:

@@ -44,9 +44,6 @@ func (s *Store) view(r *replica, w proto.StoreRequest) (*View, error) {
 			return nil, proto.Errorf(proto.Mismatch, "version %d holds files, and no safetensors among them: get it with `p2pd fetch`", r.Number)
 		}
 	}
-	if w.Peek {
-		v.tensors = nil
-	}
 	var end int64
 	for _, t := range v.tensors {
 		end += t.Size
@@ -112,7 +109,11 @@ func (v *View) Move(p []byte, offset int64) error {
 		i, _ := slices.BinarySearch(v.ends, offset+1)
 		t := v.tensors[i]
 		s, at, run := t.locate(offset - (v.ends[i] - t.Size))
-		piece := v.replica.pieces.Memory(s.first + int(at/pieceSize))
+		number := s.first + int(at/pieceSize)
+		if !v.replica.pieces.Has(number) {
+			return fmt.Errorf("the byte at offset %d has not arrived", offset)
+		}
+		piece := v.replica.pieces.Memory(number)
 		n := copy(p[:min(run, int64(len(p)))], piece[at%pieceSize:])
 		p = p[n:]
 		offset += int64(n)

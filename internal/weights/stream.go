@@ -1,0 +1,197 @@
+package weights
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"p2pd/internal/proto"
+)
+
+const (
+	// streamPoll is how often a stream looks for new pieces. Waking for each piece would cost the client a trip for each.
+	streamPoll = 10 * time.Millisecond
+	// maxRanges keeps an answer well inside a frame.
+	maxRanges = 4096
+)
+
+// Stream is a view that is read while its pieces arrive, by a client that stores them:
+//
+//	open ── the client shows what it has (compare.go) ── the first Next fetches the rest ──▶ Next, until nothing is left
+type Stream struct {
+	*View
+
+	// mu guards the rest. It is taken after Session.mu, and before Store.mu.
+	mu       sync.Mutex
+	segments []segment // in the view's order; once it has started, those that Next has yet to give, as they will arrive
+	left     int64     // their bytes, once it has started
+	started  bool
+
+	unreserve func() // lets the publishers give the version up
+	ctx       context.Context
+	cancel    context.CancelFunc
+	fetched   chan struct{} // closed once err is set
+	err       error
+}
+
+// segment is the least range of a view that consists of whole pieces: one piece, or all of a tensor whose shards interleave.
+type segment struct {
+	proto.Range
+	tensor  *tensor
+	start   int64 // of the tensor, in the view
+	last    int   // the piece that arrives last
+	pieces  int
+	matched int // how many of them the client has shown that it has
+}
+
+func (t *tensor) isInterleaved() bool { return len(t.bounds) > 1 }
+
+func (v *View) segments() (segments []segment) {
+	for i, t := range v.tensors {
+		start := v.ends[i] - t.Size
+		if t.isInterleaved() {
+			pieces := piecesOf([]*tensor{t})
+			segments = append(segments, segment{Range: proto.Range{Offset: start, Size: t.Size}, tensor: t, start: start, last: slices.Max(pieces), pieces: len(pieces)})
+			continue
+		}
+
+		offset := start
+		for _, s := range t.shards {
+			for k := range countPieces(s.size) {
+				size := int64(v.replica.layout.sizes[s.first+k])
+				segments = append(segments, segment{Range: proto.Range{Offset: offset, Size: size}, tensor: t, start: start, last: s.first + k, pieces: 1})
+				offset += size
+			}
+		}
+	}
+	return segments
+}
+
+func (s segment) appendPieces(pieces []int) []int {
+	if s.tensor.isInterleaved() {
+		return append(pieces, piecesOf([]*tensor{s.tensor})...)
+	}
+	return append(pieces, s.last)
+}
+
+// stream takes the view over.
+func (s *Store) stream(v *View) *Stream {
+	st := &Stream{View: v, segments: v.segments(), unreserve: func() {}, fetched: make(chan struct{})}
+	st.ctx, st.cancel = context.WithCancel(s.ctx)
+
+	s.mu.Lock()
+	whole := v.replica.isWhole()
+	s.mu.Unlock()
+	if !whole {
+		// Comparing can take minutes, in which newer versions must not displace this one.
+		st.unreserve = sync.OnceFunc(s.reserve(v.replica.layout.publishers(), v.replica.ID, 0))
+	}
+	return st
+}
+
+// start fetches what the client does not have. It needs st.mu.
+func (st *Stream) start() {
+	st.started = true
+	st.segments = slices.DeleteFunc(st.segments, func(s segment) bool { return s.matched == s.pieces })
+	slices.SortStableFunc(st.segments, func(a, b segment) int { return cmp.Compare(a.last, b.last) })
+
+	var pieces []int
+	for _, s := range st.segments {
+		pieces = s.appendPieces(pieces)
+		st.left += s.Size
+	}
+	slices.Sort(pieces)
+	go func() {
+		st.err = st.store.complete(st.ctx, st.replica, slices.Compact(pieces))
+		st.unreserve()
+		close(st.fetched)
+	}()
+}
+
+// Next waits for ranges that it has not given before, and that can be read now. If ctx ends, the pieces keep coming.
+func (st *Stream) Next(ctx context.Context) (proto.Available, error) {
+	for ended := false; ; {
+		available, err := st.take()
+		switch {
+		case err != nil:
+			return available, err
+		case len(available.Ranges) > 0 || available.Left == 0:
+			return available, nil
+		case ended:
+			return available, st.failure()
+		}
+
+		select {
+		case <-st.fetched:
+			ended = true
+		case <-time.After(streamPoll):
+		case <-ctx.Done():
+			return available, errors.New(st.describe())
+		}
+	}
+}
+
+// take removes the first segments, as far as their pieces are held.
+func (st *Stream) take() (available proto.Available, err error) {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	if st.ctx.Err() != nil {
+		return available, proto.Errorf(proto.Aborted, "the version has been closed")
+	}
+	if !st.started {
+		st.start()
+	}
+
+	for len(st.segments) > 0 && len(available.Ranges) < maxRanges && st.isHeld(st.segments[0]) {
+		next := st.segments[0].Range
+		st.segments = st.segments[1:]
+		st.left -= next.Size
+		available.Ranges = proto.AppendRange(available.Ranges, next)
+	}
+	available.Left = st.left
+	return available, nil
+}
+
+func (st *Stream) isHeld(s segment) bool {
+	pieces := st.replica.pieces
+	if !pieces.Has(s.last) {
+		return false
+	}
+	return s.pieces == 1 || !slices.ContainsFunc(s.appendPieces(nil), func(i int) bool { return !pieces.Has(i) })
+}
+
+// failure is why the fetch has ended with pieces missing.
+func (st *Stream) failure() error {
+	_, final := errors.AsType[*proto.Error](st.err)
+	if final {
+		return st.err
+	}
+	return &Lost{st.replica.Number, st.err.Error()}
+}
+
+func (st *Stream) describe() string {
+	st.store.mu.Lock()
+	current := st.replica.download
+	st.store.mu.Unlock()
+	if current == nil {
+		return fmt.Sprintf("version %d is waiting for room in the store", st.replica.Number)
+	}
+	return current.describe()
+}
+
+// Release must be called once. A download that has begun goes on.
+func (st *Stream) Release() {
+	st.mu.Lock()
+	st.cancel()
+	started := st.started
+	st.mu.Unlock()
+	if started {
+		<-st.fetched
+	}
+	st.unreserve()
+	st.View.Release()
+}
