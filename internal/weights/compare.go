@@ -13,7 +13,6 @@ import (
 // The bytes themselves go nowhere, so a client can mislead nobody but itself.
 type Comparison struct {
 	stream *Stream
-	next   int64 // the least offset that may come
 
 	// A shard's bytes come in order, even where a tensor's shards interleave. So each shard of one tensor has one piece under way.
 	start   int64                 // of that tensor, in the view
@@ -38,8 +37,8 @@ func (c *Comparison) Move(p []byte, offset int64) error {
 	if st.started {
 		return errors.New("the fetch has begun, so it is too late to compare")
 	}
-	if offset < c.next || int64(len(p)) > st.Size()-offset {
-		return fmt.Errorf("%d bytes at offset %d are not between %d and %d", len(p), offset, c.next, st.Size())
+	if offset < st.compared || int64(len(p)) > st.Size()-offset {
+		return fmt.Errorf("%d bytes at offset %d are not between %d and %d", len(p), offset, st.compared, st.Size())
 	}
 
 	for len(p) > 0 {
@@ -48,7 +47,7 @@ func (c *Comparison) Move(p []byte, offset int64) error {
 		p = p[n:]
 		offset += n
 	}
-	c.next = offset
+	st.compared = offset
 	return nil
 }
 

@@ -15,8 +15,8 @@ import (
 const (
 	// streamPoll is how often a stream looks for new pieces. Waking for each piece would cost the client a trip for each.
 	streamPoll = 10 * time.Millisecond
-	// maxRanges keeps an answer well inside a frame.
-	maxRanges = 4096
+	// lookahead is the segments that one look goes through. It exceeds what is on its way, and keeps an answer well inside a frame.
+	lookahead = 4096
 )
 
 // Stream is a view that is read while its pieces arrive, by a client that stores them:
@@ -29,7 +29,9 @@ type Stream struct {
 	mu       sync.Mutex
 	segments []segment // in the view's order; once it has started, those that Next has yet to give, as they will arrive
 	left     int64     // their bytes, once it has started
+	compared int64     // the least offset that a comparison may still get
 	started  bool
+	scratch  []segment // saves an allocation for each look
 
 	unreserve func() // lets the publishers give the version up
 	ctx       context.Context
@@ -135,7 +137,7 @@ func (st *Stream) Next(ctx context.Context) (proto.Available, error) {
 	}
 }
 
-// take removes the first segments, as far as their pieces are held.
+// take removes the segments whose pieces are held. A piece on a slow link does not keep those behind it from the disk.
 func (st *Stream) take() (available proto.Available, err error) {
 	st.mu.Lock()
 	defer st.mu.Unlock()
@@ -146,12 +148,20 @@ func (st *Stream) take() (available proto.Available, err error) {
 		st.start()
 	}
 
-	for len(st.segments) > 0 && len(available.Ranges) < maxRanges && st.isHeld(st.segments[0]) {
-		next := st.segments[0].Range
-		st.segments = st.segments[1:]
-		st.left -= next.Size
-		available.Ranges = proto.AppendRange(available.Ranges, next)
+	waiting := st.scratch[:0]
+	ahead := st.segments[:min(lookahead, len(st.segments))]
+	for _, s := range ahead {
+		if !st.isHeld(s) {
+			waiting = append(waiting, s)
+			continue
+		}
+		available.Ranges = proto.AppendRange(available.Ranges, s.Range)
+		st.left -= s.Size
 	}
+	st.segments = st.segments[len(ahead)-len(waiting):]
+	copy(st.segments, waiting)
+	st.scratch = waiting
+
 	available.Left = st.left
 	return available, nil
 }
