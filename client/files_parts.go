@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"io"
+	"math"
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
@@ -15,9 +16,11 @@ const (
 	// partSize bounds a message, since one that a daemon's restart interrupts starts over.
 	partSize = 64 << 20
 
-	// partsInFlight hides round trips when files are small, and bytesInFlight when they are large.
+	// partsInFlight hides round trips when files are small.
 	partsInFlight = 16
-	bytesInFlight = 4 * partSize
+	// sendAhead bounds the bytes of a sender's parts that it has yet to copy. So a large part starts while the last ones are
+	// still on their way, which keeps the links busy, and few are under way at once.
+	sendAhead = 2 * partSize
 )
 
 // part is the spans of one file that cross as one message, end to end.
@@ -74,14 +77,16 @@ func (p part) access(buffer []byte, offset int64, file func([]byte, int64) (int,
 func (t *fileTransfer) eachPart(ctx context.Context, l folder.Listing, reused []folder.Span, move func(context.Context, int64, part, *meter) error) error {
 	moving, working := errgroup.WithContext(ctx)
 	moving.SetLimit(partsInFlight)
-	window := semaphore.NewWeighted(bytesInFlight)
+	window := semaphore.NewWeighted(math.MaxInt64)
+	if t.peer == receiverRank {
+		window = semaphore.NewWeighted(sendAhead)
+	}
 	for tag, p := range cutParts(l.Without(reused)) {
-		m := &meter{progress: t.progress, size: p.size()}
+		m := &meter{progress: t.progress, size: p.size(), release: window.Release}
 		if window.Acquire(working, m.size) != nil {
 			return cmp.Or(moving.Wait(), ctx.Err())
 		}
 		moving.Go(func() error {
-			defer window.Release(m.size)
 			err := move(working, int64(tag), p, m)
 			if err == nil {
 				m.delivered()

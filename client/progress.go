@@ -30,6 +30,7 @@ func (p *progress) add(bytes int64) {
 type meter struct {
 	progress *progress
 	size     int64
+	release  func(bytes int64) // is told of each byte as it is counted
 
 	// The client's reader owns these until the message has ended.
 	copied  []interval // in order and apart
@@ -52,6 +53,7 @@ func (m *meter) delivered() { m.count(m.size) }
 
 func (m *meter) count(bytes int64) {
 	m.progress.add(bytes - m.counted)
+	m.release(bytes - m.counted)
 	m.counted = bytes
 }
 

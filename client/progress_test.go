@@ -8,7 +8,7 @@ import (
 )
 
 func TestAMessageThatStartsOverCountsOnceAndIsWholeOnlyWhenDelivered(t *testing.T) {
-	m := meter{progress: new(progress), size: 100}
+	m := meter{progress: new(progress), size: 100, release: func(int64) {}}
 	for _, step := range []struct {
 		offset int64
 		length int

@@ -4,6 +4,7 @@ import (
 	"context"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"testing"
 
@@ -138,5 +139,43 @@ func TestAFetchOfTensorsGoesOnThoughTheFileHasThemInAnotherOrder(t *testing.T) {
 	tree{"whole": string(whole), "resumed": string(whole)}.expect(t, to)
 	if summary.Reused < 3*mib {
 		t.Fatalf("%d bytes were reused", summary.Reused)
+	}
+}
+
+func TestProgressStaysTrueAcrossADaemonsRestart(t *testing.T) {
+	t.Parallel()
+	c := Start(t, 2, daemon.Config{})
+	kill := c.Spawn(1)
+	files := tree{"big": string(Noise(24*mib, 1))}
+	from, to := files.write(t), t.TempDir()
+
+	var sender sync.WaitGroup
+	var sendErr error
+	var steps []int64
+	a, b, killed := c.Connect(0), c.Connect(1), make(chan struct{})
+	killOnce := sync.OnceFunc(func() {
+		kill()
+		close(killed)
+	})
+	received := make(chan error)
+	sender.Go(func() { _, sendErr = a.SendPath(Context(t), from, "n1", client.FileOptions{}) })
+	go func() {
+		_, err := b.RecvPath(Context(t), to, "n0", client.FileOptions{Progress: func(done, _ int64) {
+			steps = append(steps, done)
+			if done >= 4*mib {
+				killOnce()
+			}
+		}})
+		received <- err
+	}()
+	<-killed
+	c.Spawn(1)
+	Must(t, <-received)
+	sender.Wait()
+	Must(t, sendErr)
+
+	files.expect(t, to)
+	if !slices.IsSorted(steps) || slices.Index(steps, 24*mib) != len(steps)-1 {
+		t.Fatal("it went back, or was whole early:", steps)
 	}
 }

@@ -202,7 +202,8 @@ func (r *Request) serve(ctx context.Context) (any, handle, error) {
 		r.size = view.Size()
 		if body.Stream {
 			r.unfinished = true
-			return view.Opened, s.stream(view), nil
+			stream, err := s.stream(view)
+			return view.Opened, stream, err
 		}
 		return view.Opened, view, nil
 

@@ -17,6 +17,8 @@ const (
 	streamPoll = 10 * time.Millisecond
 	// lookahead is the segments that one look goes through. It exceeds what is on its way, and keeps an answer well inside a frame.
 	lookahead = 4096
+	// segmentCost is the memory of one, which counts against the store's limit.
+	segmentCost = 64
 )
 
 // Stream is a view that is read while its pieces arrive, by a client that stores them:
@@ -80,19 +82,28 @@ func (s segment) appendPieces(pieces []int) []int {
 	return append(pieces, s.last)
 }
 
-// stream takes the view over.
-func (s *Store) stream(v *View) *Stream {
-	st := &Stream{View: v, segments: v.segments(), unreserve: func() {}, fetched: make(chan struct{})}
-	st.ctx, st.cancel = context.WithCancel(s.ctx)
-
+// stream takes the view over, even if it fails.
+func (s *Store) stream(v *View) (*Stream, error) {
+	var most int64 // segments
+	for _, t := range v.tensors {
+		most += int64(countPieces(t.Size) + len(t.shards))
+	}
 	s.mu.Lock()
+	err := s.charge(&v.allowance, most*segmentCost)
 	whole := v.replica.isWhole()
 	s.mu.Unlock()
+	if err != nil {
+		v.Release()
+		return nil, err
+	}
+
+	st := &Stream{View: v, segments: v.segments(), unreserve: func() {}, fetched: make(chan struct{})}
+	st.ctx, st.cancel = context.WithCancel(s.ctx)
 	if !whole {
 		// Comparing can take minutes, in which newer versions must not displace this one.
 		st.unreserve = sync.OnceFunc(s.reserve(v.replica.layout.publishers(), v.replica.ID, 0))
 	}
-	return st
+	return st, nil
 }
 
 // start fetches what the client does not have. It needs st.mu.

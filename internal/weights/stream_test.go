@@ -55,7 +55,8 @@ func TestAStreamGivesJustWhatTheClientHasNotShownToBeRight(t *testing.T) {
 	} {
 		view, err := s.open(t.Context(), policy, proto.StoreRequest{Stream: true})
 		must(t, err)
-		stream := s.stream(view)
+		stream, err := s.stream(view)
+		must(t, err)
 		kept := bytes.Clone(right)
 		if c.wrong > 0 {
 			kept[c.wrong]++

@@ -22,9 +22,9 @@ SLACK = 16 * MIB
 class Transfer:
     """Moves a folder with one large file from host 1 to host 2."""
 
-    def __init__(self, lab, folder, kind, size=SIZE):
+    def __init__(self, lab, folder, kind, *flags, size=SIZE):
         self.lab, self.kind = lab, kind
-        self.cluster = Cluster(lab, "--grace=3s" if size == SIZE else "--grace=60s").start()
+        self.cluster = Cluster(lab, *flags).start()
         self.source, self.copy = folder / "source", folder / "copy"
         self.source.mkdir()
         (self.source / "config").write_text("small")
@@ -102,7 +102,7 @@ def cut_the_network(transfer, commands):
 def test_the_same_command_moves_only_the_rest(binary, tmp_path, kind, interrupt):
     with Lab("open", binary) as lab:
         lab.limit("200mbit")
-        transfer = Transfer(lab, tmp_path, kind)
+        transfer = Transfer(lab, tmp_path, kind, "--grace=3s")
         commands = transfer.start()
         transfer.await_crossed(SIZE // 2)
         interrupt(transfer, commands)
@@ -111,7 +111,6 @@ def test_the_same_command_moves_only_the_rest(binary, tmp_path, kind, interrupt)
 
         first = lab.sent_bytes(1)
         printed = transfer.assert_whole(transfer.start())
-        print(first // MIB, (lab.sent_bytes(1) - first) // MIB, printed)
         assert lab.sent_bytes(1) - first < SIZE // 2 + SLACK
         if kind == "fetch":
             assert json.loads(printed[0])["reused"] > SIZE // 2 - SLACK
@@ -124,10 +123,33 @@ def test_a_daemons_restart_in_a_large_file_costs_only_what_was_under_way(binary,
     size, under_way = 640 * MIB, {"send": 256 * MIB, "fetch": 64 * MIB}[kind]
     with Lab("open", binary) as lab:
         lab.limit("800mbit")
-        transfer = Transfer(lab, tmp_path, kind, size)
+        transfer = Transfer(lab, tmp_path, kind, size=size)
         commands = transfer.start()
         transfer.await_crossed(size * 3 // 4)
         transfer.restart(2)
         transfer.assert_whole(commands)
-        print(lab.sent_bytes(1) // MIB)
         assert lab.sent_bytes(1) < size + under_way + SLACK
+
+
+def test_a_disk_that_fills_up_between_two_runs_costs_nothing_that_was_kept(binary, tmp_path):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={2 * SIZE + SLACK}", "none", tmp_path], check=True)
+    try:
+        with Lab("open", binary) as lab:
+            lab.limit("200mbit")
+            transfer = Transfer(lab, tmp_path, "send")
+            commands = transfer.start()
+            transfer.await_crossed(SIZE // 2)
+            ctrl_c(transfer, commands)
+            commands[1].wait()
+
+            (tmp_path / "other").write_bytes(bytes(2 * SLACK))
+            receiver, sender = (command.communicate()[0] for command in transfer.start())
+            assert "no space left on device" in sender
+            assert "had arrived" in receiver
+
+            (tmp_path / "other").unlink()
+            first = lab.sent_bytes(1)
+            transfer.assert_whole(transfer.start())
+            assert lab.sent_bytes(1) - first < SIZE // 2 + SLACK
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
