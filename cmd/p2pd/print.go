@@ -143,7 +143,7 @@ func printShares(out io.Writer, links []client.LinkStatus) {
 	rows := [][]string{{"LINK", "TRANSPORT", "INTERFACE", "CONGESTION", "CHUNKS", "SENT", "SHARE"}}
 	for _, l := range links {
 		share := fmt.Sprintf("%4.1f%% %s", 100*float64(l.SentBytes)/float64(max(total, 1)), strings.Repeat("█", int(l.SentBytes*shareBarWidth/most)))
-		rows = append(rows, []string{strconv.Itoa(l.Tag), l.Transport, l.Interface, l.Congestion, strconv.FormatInt(l.SentChunks, 10), bytesText(l.SentBytes), share})
+		rows = append(rows, []string{strconv.Itoa(l.Tag), carrierText(l), l.Interface, l.Congestion, strconv.FormatInt(l.SentChunks, 10), bytesText(l.SentBytes), share})
 	}
 	if len(links) == 0 {
 		fmt.Fprintln(out, "  That was small enough to ride on the control link.")
