@@ -74,6 +74,7 @@ func TestDoctorTellsApartWhyAJoinFailsAndLeavesNoTrace(t *testing.T) {
 	finds(t, join(gossip, "--socket", cluster.Daemons[1].Socket()), "in a cluster of 2 nodes")
 	finds(t, join(gossip, "--key-file", keyFileOf(t, keyfile.NewKey())), "fail gossip", "another cluster key", "Copy one key file")
 	finds(t, join(gossip, "--key-file", SocketPath(t)), "ok gossip", "need the key")
+	finds(t, join(gossip, "--cluster=other"), "fail gossip", `cluster name "other"`, "same --cluster")
 	finds(t, join(links), "ok join", "node n0")
 	finds(t, join(links, "--key-file", keyFileOf(t, keyfile.NewKey())), "fail gossip", "another cluster key")
 	finds(t, join(web), "fail gossip", "gossip port")

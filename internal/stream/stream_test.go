@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"p2pd/internal/proto"
+	"p2pd/link"
 )
 
 var seeds = flag.Int("seeds", 24, "how many runs with random faults")
@@ -254,6 +255,13 @@ func TestACallWaitsForItsReceiverButNotForever(t *testing.T) {
 	w.mustCarry(early, reader, 1)
 	unanswered.mustHaveEnded(proto.PeerLost, `the receiver on node "b" could not be reached`, "its daemon is up")
 	astray.mustHaveEnded(proto.PeerLost, `node "c"`, "one cluster")
+}
+
+func TestACallWithNoPathFailsAtOnce(t *testing.T) {
+	w := newWorld(t, 1)
+	writer := w.nodes[0].call(1)
+	w.nodes[0].lose(&link.NoPathError{Outbound: &link.DialError{From: "a", To: "b"}, Inbound: &link.DialError{From: "b", To: "a"}})
+	writer.mustHaveEnded(proto.PeerLost, `node "a" cannot dial node "b"`)
 }
 
 func TestAnIDAdmitsOneSenderAndOneReceiver(t *testing.T) {

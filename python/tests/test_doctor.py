@@ -75,7 +75,7 @@ def test_the_seeds_of_a_failed_join_are_told_apart_with_no_daemon(lab):
     found = doctor(lab, f"--socket={cluster.socket(1)}", *(f"--join={seed}" for seed in seeds))
     has(found, "this host: ok ports: free")
     has(found, f"seed {address(2)}: ok join: it is node h2")
-    has(found, f"seed {address(2)}: fail link", "it is filtered", "Allow TCP port 7460")
+    has(found, f"seed {address(2)}: ok path: through {address(2)}:7461 alone", "allow TCP port 7460")
     has(found, ":9000: fail gossip", "filtered, or the host is down", "allow TCP port 9000")
     has(found, ":9001: fail gossip", "refused", "Start `p2pd serve`")
     has(found, "203.0.113.1: fail gossip", "has no route", "ip route get")

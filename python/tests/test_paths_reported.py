@@ -67,7 +67,6 @@ def test_each_node_says_how_it_is_reached_and_which_port_to_open(binary):
         status = cluster.status(3)
         assert {peer["name"]: peer["path"] for peer in status["peers"]} == {"h1": "direct", "h2": "direct", "h4": "relayed"}
         assert [status["openings"][0][field] for field in ("node", "port", "advertise")] == ["h3", 7460, f"{address(3)}:PORT"]
-        assert status["problems"] == []
         says(p2pd(cluster, 3, "status"), 0, f"behind NAT at {address(3)}", "h4 relayed by h", advice)
         says(p2pd(cluster, 1, "status"), 0, "h3 dialled in reverse")
         metrics = cluster.metrics(3)

@@ -54,15 +54,6 @@ func (e *exam) visitMember(ctx context.Context, v *visit, m rendezvous.Member) {
 	e.judgeNode(v, m.Name, paths, gossip)
 }
 
-func (e *exam) visitNode(ctx context.Context, v *visit, m rendezvous.Member, gossip []gossiped) {
-	paths, gossip, err := e.probeNode(ctx, m, gossip)
-	if err != nil {
-		v.cannotProbe(err)
-		return
-	}
-	e.judgeNode(v, m.Name, paths, gossip)
-}
-
 // probeNode probes a node's ports. A seed's gossip port has been tried already, and is passed in.
 func (e *exam) probeNode(ctx context.Context, m rendezvous.Member, gossip []gossiped) ([]probe.Path, []gossiped, error) {
 	onThisHost := len(gossip) > 0 && e.isLocal(gossip[0].at.Addr())
@@ -88,7 +79,12 @@ func (v *visit) cannotProbe(err error) {
 
 // visitLost only warns, since a node that was stopped on purpose is listed for a day.
 func (e *exam) visitLost(ctx context.Context, v *visit, m rendezvous.Member) {
-	e.visitNode(ctx, v, m, nil)
+	paths, gossip, err := e.probeNode(ctx, m, nil)
+	if err != nil {
+		v.cannotProbe(err)
+		return
+	}
+	e.judgeNode(v, m.Name, paths, gossip)
 	for i := range v.findings {
 		if v.findings[i].Level == proto.LevelFail {
 			v.findings[i].Level = proto.LevelWarn

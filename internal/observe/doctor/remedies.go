@@ -51,7 +51,7 @@ func (e *exam) explain(a attempt) (text, remedy string) {
 			fmt.Sprintf("Check that this is the daemon's %s port, and that the daemon is not stopped or overloaded: run `p2pd status` there.", a.service)
 	case probe.HungUp:
 		return fmt.Sprintf("%v hangs up on cluster name %q: it has another", a.at, e.Cluster),
-			"Give both nodes the same --cluster. If they have it, that is not a p2pd gossip port."
+			"Give both nodes the same --cluster. If they have it, that is neither the link port nor the gossip port of a p2pd."
 	case probe.OtherNode:
 		return fmt.Sprintf("%s reaches node %q instead", where, a.path.Node),
 			"Give each node an address of its own: correct --advertise and any port forwarding, or leave that network out with --interface."

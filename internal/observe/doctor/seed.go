@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -10,24 +9,21 @@ import (
 	"time"
 
 	"p2pd/internal/hostport"
+	"p2pd/internal/observe/advice"
 	"p2pd/internal/probe"
 	"p2pd/internal/proto"
 	"p2pd/rendezvous"
 )
 
-const (
-	// resolveTimeout is what joining allows.
-	resolveTimeout = 5 * time.Second
-	// maxLinkPorts bounds the ports at which a seed is asked for its name. A cluster usually has one.
-	maxLinkPorts = 4
-)
+// resolveTimeout is what joining allows.
+const resolveTimeout = 5 * time.Second
 
 func (e *exam) visitSeed(ctx context.Context, v *visit, seed string) {
 	addresses := resolve(ctx, v, seed)
 	if len(addresses) == 0 {
 		return
 	}
-	others := slices.DeleteFunc(slices.Clone(addresses), func(at netip.AddrPort) bool { return e.isOwn(at, e.GossipPort) })
+	others := slices.DeleteFunc(slices.Clone(addresses), func(at netip.AddrPort) bool { return e.isOwn(at, e.GossipPort) || e.isOwn(at, e.LinkPort) })
 	gossip, err := e.probeGossip(ctx, addresses)
 	if err != nil {
 		v.cannotProbe(err)
@@ -50,7 +46,7 @@ func (e *exam) visitSeed(ctx context.Context, v *visit, seed string) {
 }
 
 func resolve(ctx context.Context, v *visit, seed string) (addresses []netip.AddrPort) {
-	host, ports, err := hostport.Parse(seed, rendezvous.DefaultGossipPort)
+	host, ports, err := hostport.Parse(seed, 0)
 	if err != nil {
 		v.findings.fail("name", err.Error(), "Correct --join.")
 		return nil
@@ -61,8 +57,13 @@ func resolve(ctx context.Context, v *visit, seed string) (addresses []netip.Addr
 	if err != nil {
 		v.findings.fail("name", "the name does not resolve: "+err.Error(), "Correct --join, add the name to DNS or /etc/hosts, or give the address.")
 	}
-	for _, ip := range ips {
-		addresses = append(addresses, netip.AddrPortFrom(ip.Unmap(), ports[0]))
+	if ports[0] == 0 { // Joining tries both.
+		ports = []uint16{rendezvous.DefaultGossipPort, rendezvous.DefaultLinkPort}
+	}
+	for _, port := range ports {
+		for _, ip := range ips {
+			addresses = append(addresses, netip.AddrPortFrom(ip.Unmap(), port))
+		}
 	}
 	return addresses
 }
@@ -71,11 +72,8 @@ func (e *exam) explainSeed(ctx context.Context, v *visit, g gossiped) {
 	if g.TCP.Outcome == probe.Silent && e.reportBlackHole(ctx, v, g.at.Addr()) {
 		return
 	}
-	if g.TCP.Outcome == probe.HungUp && e.visitLinkPort(ctx, v, g.at) {
-		return
-	}
-	switch outcome := g.TCP.Outcome; {
-	case outcome == probe.WrongKey && e.keyless:
+	switch {
+	case g.TCP.Outcome == probe.WrongKey && e.keyless:
 		v.findings.ok("gossip", fmt.Sprintf("%v answers; the other checks need the key", g.at))
 	default:
 		text, remedy := e.explain(attempt{Result: g.TCP, service: "gossip", protocol: "TCP", at: g.at})
@@ -96,38 +94,16 @@ func (e *exam) reportBlackHole(ctx context.Context, v *visit, seed netip.Addr) b
 	return false
 }
 
-// visitLinkPort reports whether a seed is a link port, as a forwarded port or the end of a tunnel usually is.
-func (e *exam) visitLinkPort(ctx context.Context, v *visit, at netip.AddrPort) bool {
-	paths, _ := e.probeLinks(ctx, at) // with none, the failure at the gossip port is reported as it is
-	if len(paths) == 0 {
-		return false
-	}
-	best := slices.MaxFunc(paths, func(a, b probe.Path) int { return cmp.Compare(a.TCP.Outcome, b.TCP.Outcome) })
-
-	switch outcome := best.TCP.Outcome; {
-	case outcome < probe.WrongKey:
-		return false
-	case outcome == probe.WrongKey && e.keyless:
-		v.findings.ok("link", fmt.Sprintf("%v answers; the other checks need the key", at))
-	case outcome != probe.Works:
-		e.reportPath(v, proto.LevelFail, best, true)
-	case e.isLive(best.Node):
-		v.findings.ok("join", fmt.Sprintf("it is the link port of node %s, a member", best.Node)) // and is probed as one
-	default:
-		v.findings.ok("join", "it is the link port of node "+best.Node)
-		e.judgeNode(v, best.Node, paths, nil)
-	}
-	return true
-}
-
-func (e *exam) isLive(node string) bool {
-	return slices.ContainsFunc(e.Live, func(m rendezvous.Member) bool { return m.Name == node })
-}
-
+// visitJoinable takes a seed at either of its ports, each of which serves both gossip and links over TCP.
 func (e *exam) visitJoinable(ctx context.Context, v *visit, g gossiped) {
-	m := e.whoIs(ctx, g)
+	joined, err := e.probeLinks(ctx, g.at)
+	if err != nil {
+		v.cannotProbe(err)
+		return
+	}
+	m := whoIs(g, joined)
 	switch {
-	case e.isLive(m.Name):
+	case slices.ContainsFunc(e.Live, func(live rendezvous.Member) bool { return live.Name == m.Name }):
 		v.findings.ok("join", fmt.Sprintf("it is node %s, a member", m.Name)) // and is probed as one
 		return
 	case m.Name == "":
@@ -135,42 +111,35 @@ func (e *exam) visitJoinable(ctx context.Context, v *visit, g gossiped) {
 	default:
 		v.findings.ok("join", fmt.Sprintf("it is node %s, in a cluster of %s", m.Name, count(len(g.Members), "node")))
 	}
-	e.visitNode(ctx, v, m, []gossiped{g})
+
+	paths, gossip, err := e.probeNode(ctx, m, []gossiped{g})
+	if err != nil {
+		v.cannotProbe(err)
+		return
+	}
+	// A tunnel or a forwarded port is a path too, although the node does not advertise it.
+	isThatNode := func(p probe.Path) bool { return reachesDaemon(p) && (p.Node == "" || p.Node == m.Name) }
+	if !slices.ContainsFunc(paths, isThatNode) && slices.ContainsFunc(joined, isThatNode) {
+		v.findings.tip("path", fmt.Sprintf("through %v alone, since none of the addresses that it advertises leads to it", g.at),
+			"For nodes that join elsewhere to dial it too, "+advice.Open(advice.Node{Member: m}).Text+".")
+		paths = joined
+	}
+	e.judgeNode(v, m.Name, paths, gossip)
 }
 
-// whoIs finds a seed among the members that it lists. Gossip does not say which is the speaker, so if the address does
-// not settle it, the link ports that the members use are asked. If that fails too, the result has those and no name.
-func (e *exam) whoIs(ctx context.Context, g gossiped) rendezvous.Member {
+// whoIs finds a seed among the members that it lists. Gossip does not say which is the speaker, but a link's hello does.
+// If none got through and the address does not settle it, the result has that address and no name.
+func whoIs(g gossiped, joined []probe.Path) rendezvous.Member {
+	for _, m := range g.Members {
+		if slices.ContainsFunc(joined, func(p probe.Path) bool { return p.Node == m.Name }) {
+			return m
+		}
+	}
 	holders := slices.DeleteFunc(slices.Clone(g.Members), func(m rendezvous.Member) bool {
-		return !slices.ContainsFunc(m.Addresses, func(a rendezvous.Address) bool { return a.Gossip() == g.at })
+		return !slices.ContainsFunc(m.Addresses, func(a rendezvous.Address) bool { return a.Gossip() == g.at || a.Link() == g.at })
 	})
 	if len(holders) == 1 {
 		return holders[0]
 	}
-	if len(g.Members) == 1 {
-		return g.Members[0]
-	}
-	var all []rendezvous.Address
-	for _, m := range g.Members {
-		all = append(all, m.Addresses...)
-	}
-	samePort := slices.DeleteFunc(slices.Clone(all), func(a rendezvous.Address) bool { return a.GossipPort != g.at.Port() })
-	var unnamed rendezvous.Member
-	var links []netip.AddrPort
-	if len(samePort) > 0 { // otherwise the port is a forwarded one
-		all = samePort
-	}
-	for _, a := range all {
-		a.IP = g.at.Addr()
-		if len(links) < maxLinkPorts && !slices.Contains(links, a.Link()) {
-			unnamed.Addresses, links = append(unnamed.Addresses, a), append(links, a.Link())
-		}
-	}
-	paths, _ := e.probeLinks(ctx, links...) // visitNode meets the same error
-	for _, m := range g.Members {
-		if slices.ContainsFunc(paths, func(p probe.Path) bool { return p.Node == m.Name }) {
-			return m
-		}
-	}
-	return unnamed
+	return rendezvous.Member{Addresses: []rendezvous.Address{{IP: g.at.Addr(), LinkPort: g.at.Port(), GossipPort: g.at.Port()}}}
 }
