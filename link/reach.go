@@ -364,10 +364,13 @@ func (e *Endpoint) Explore(ctx context.Context, peer string) Reach {
 	both.Go(func() { outbound = e.check(ctx, peer, tunnelTier) })
 	both.Go(func() { inbound = e.checkCallBack(ctx, peer) })
 	both.Wait()
-	if outbound != nil && inbound != nil {
-		_ = e.check(ctx, peer, relayedTier) // Reach tells what came of it
+	answers := outbound == nil || inbound == nil || e.check(ctx, peer, relayedTier) == nil
+
+	reach := e.Reach(peer)
+	if !answers { // What worked earlier is no path to a peer that has stopped since.
+		reach.Kind, reach.Relays = "", nil
 	}
-	return e.Reach(peer)
+	return reach
 }
 
 // check opens a connection only to see whether it can.

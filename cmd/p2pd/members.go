@@ -52,7 +52,7 @@ func pathText(path string, relays ...string) string {
 	case proto.PathNone:
 		return "no path"
 	case proto.PathUnknown:
-		return "-"
+		return "not known yet"
 	}
 	return path
 }

@@ -77,6 +77,32 @@ def test_each_node_says_how_it_is_reached_and_which_port_to_open(binary):
         assert sum(pair["bytes"] for pair in carried if {pair["from"], pair["to"]} == {"h3", "h4"}) > 1 << 20
 
 
+@pytest.mark.slow
+def test_a_node_behind_nat_that_has_died_does_not_pass_for_its_last_path(binary):
+    with Lab("nat", binary) as lab:
+        cluster = start(lab, [], [SEED])
+        says(p2pd(cluster, 1, "doctor"), 0, "dialled in reverse")
+        cluster.daemons[2].kill()
+        assert "does not dial back" in p2pd(cluster, 1, "doctor")[1]
+
+
+@pytest.mark.slow
+def test_a_send_whose_data_links_are_blocked_blames_the_network(binary):
+    with Lab("open", binary) as lab:
+        cluster = start(lab, [], [SEED])
+        says(p2pd(cluster, 1, "status", "--group=none"), 1)  # This opens the control link, and no other.
+        chain = "add table inet cut; add chain inet cut in { type filter hook input priority 0; }"
+        for host in (1, 2):
+            lab.run(host, "nft", f"{chain}; add rule inet cut in tcp flags == syn drop")
+        file = lab.folder / "file"
+        file.write_bytes(bytes(1 << 20))
+        for result in together(
+            (p2pd, cluster, 1, "send", file, "--to=h2", "--timeout=4s"),
+            (p2pd, cluster, 2, "recv", lab.folder / "copy", "--from=h1", "--timeout=4s"),
+        ):
+            says(result, 1, 'held up by the network: from node "h1" to node "h2", no chunk has got through')
+
+
 @pytest.fixture(scope="module")
 def unrelayed(binary, namespaces):
     """Hosts 2 and 3 have no path. The grace is far beyond the tests' patience, so whatever fails does not wait for it."""

@@ -51,6 +51,13 @@ func (e *exam) judgeDetour(v *visit) {
 	}
 }
 
+// judgeSilentHidden is for a peer that nobody expects to dial, so that a route or a firewall is not to blame.
+func judgeSilentHidden(v *visit) {
+	anchors := strings.Join(v.peer.Member.Anchors, ", ")
+	v.findings.fail("path", "it cannot be dialled, and does not dial back when it is asked to through "+anchors,
+		"Check that its daemon runs, and run `p2pd doctor` there.")
+}
+
 func because(path string, failures ...*link.DialError) string {
 	var causes []string
 	for _, failure := range failures {

@@ -79,6 +79,7 @@ func (v *visit) cannotProbe(err error) {
 
 // visitLost only warns, since a node that was stopped on purpose is listed for a day.
 func (e *exam) visitLost(ctx context.Context, v *visit, m rendezvous.Member) {
+	v.peer.Member = m
 	paths, gossip, err := e.probeNode(ctx, m, nil)
 	if err != nil {
 		v.cannotProbe(err)
@@ -110,6 +111,8 @@ func (e *exam) judgeNode(v *visit, name string, paths []probe.Path, gossip []gos
 		judgeRelease(v, v.paths[0].Release)
 	case v.peer.Path() != proto.PathUnknown && !slices.ContainsFunc(paths, reachesDaemon):
 		e.judgeDetour(v)
+	case len(v.peer.Member.Anchors) > 0 && !slices.ContainsFunc(paths, reachesDaemon):
+		judgeSilentHidden(v)
 	case len(paths) == 0:
 		v.findings.fail("link", "no interface in use here has a route to an address of that node",
 			"Add a route, widen --interface here, or give that node an address that this host can reach with --advertise.")
