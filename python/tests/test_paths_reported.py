@@ -139,7 +139,8 @@ def test_with_no_path_pytorch_fails_on_every_rank(unrelayed):
 @pytest.mark.slow
 def test_the_doctor_finds_a_nat_with_no_daemon(unrelayed):
     lab = unrelayed.lab
-    says(p2pd(unrelayed, 3, "doctor", SEED, f"--key-file={lab.key}", "--socket=@none"), 0, f"peers see it at {address(3)}")
+    flags = [SEED, f"--key-file={lab.key}", "--socket=@none", "--link-port=0", "--gossip-port=0", "--http-port=0"]
+    says(p2pd(unrelayed, 3, "doctor", *flags), 0, f"peers see it at {address(3)}")
 
 
 @pytest.mark.slow
