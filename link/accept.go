@@ -17,6 +17,9 @@ var ErrRestarted = errors.New("its daemon has restarted")
 
 var errBundleGone = errors.New("it had given up on this node")
 
+// errWithdrawn means that a member has closed a connection before its hello, which is no failed handshake.
+var errWithdrawn = errors.New("the dialler has withdrawn")
+
 // whyGone explains that the peer, in the given incarnation, no longer has this bundle.
 func (b *bundle) whyGone(incarnation uint64) error {
 	if incarnation != b.theirIncarnation {
@@ -41,12 +44,16 @@ func (e *Endpoint) acceptSocket(tcp *tcpConn) {
 		if e.speaksGossip(tcp) {
 			return hello{}, errGossip
 		}
-		err := c.handshake()
-		if err != nil {
-			return hello{}, err
-		}
-		return readHello(c)
+		return hearOverTLS(c)
 	})
+}
+
+func hearOverTLS(c *tlsConn) (hello, error) {
+	err := c.handshake()
+	if err != nil {
+		return hello{}, err
+	}
+	return readHello(c)
 }
 
 func (e *Endpoint) acceptQUIC() {
@@ -109,6 +116,9 @@ func (e *Endpoint) refuse(from net.Addr, cause error) {
 // answer hears a hello and replies. ready is nil if either end does not want the connection, which is no failed handshake.
 func (e *Endpoint) answer(ctx context.Context, c conn, hear func(context.Context) (hello, error)) (ready conn, take taker, err error) {
 	h, err := hear(ctx)
+	if errors.Is(err, errWithdrawn) {
+		return nil, nil, nil
+	}
 	if errors.Is(err, errGossip) {
 		return c, e.passToGossip, nil
 	}

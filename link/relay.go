@@ -12,8 +12,10 @@ package link
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"slices"
 	"sync"
@@ -161,20 +163,16 @@ func (e *Endpoint) forward(c *circuit, near, far *tcpConn) {
 	relay.Forward(near.socket, far.socket, &c.bytes)
 }
 
-// endCircuit waits for TLS to begin. A node that only asks whether there is a way closes the circuit unused, which is no failed handshake.
+// endCircuit does not wait. A member may close a circuit unused, because it only asked whether there is a way or has found a better one.
 func (e *Endpoint) endCircuit(leg *tcpConn) {
-	leave := e.gate.Enter(leg)
-	ctx, cancel := awake.WithTimeout(e.ctx, handshakeTimeout)
-	defer cancel()
-	disarm := context.AfterFunc(ctx, func() { leg.Close() })
-	used := relay.Used(leg.socket)
-
-	evicted, late := leave(), !disarm()
-	if !used || evicted || late {
-		leg.Close()
-		return
-	}
-	e.acceptSocket(leg)
+	c := newTLSConn(leg, e.serverTLS(), tls.Server)
+	e.welcome(c, leg.socket.RemoteAddr(), func(context.Context) (hello, error) {
+		h, err := hearOverTLS(c)
+		if errors.Is(err, io.EOF) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE) {
+			return h, errWithdrawn
+		}
+		return h, err
+	})
 }
 
 // open returns nil if there is no room.

@@ -23,9 +23,10 @@ const (
 	// enoughRounds is how many must fail before the peer counts as having no relay. The search goes on even so.
 	enoughRounds = 3
 
-	// A relay on trial is judged once it has carried data for trialTime, and replaces one that it beats by worthwhileGain.
+	// A relay on trial is judged once it has carried data for trialTime, and replaces the slowest
+	// if that adds worthwhileGain to the speed of them all.
 	trialTime      = 2 * time.Second
-	worthwhileGain = 1.25
+	worthwhileGain = 0.1
 
 	// The pause between trials doubles between these bounds.
 	minTrialPause = time.Second
@@ -259,13 +260,15 @@ func (c *Choice) Measured(now time.Time, name string, rate float64) bool {
 // endTrial drops the slowest of more relays than the stripe has room for. The newest must be clearly faster to stay.
 func (c *Choice) endTrial(now time.Time) {
 	var used []*candidate
+	var total float64
 	for _, name := range c.InUse() {
 		used = append(used, c.candidates[name])
+		total += c.candidates[name].rate
 	}
 
 	newest := c.newest
 	loser := slices.MinFunc(used, func(a, b *candidate) int { return cmp.Compare(a.rate, b.rate) })
-	if newest.rate < loser.rate*worthwhileGain {
+	if newest.rate-loser.rate < (total-newest.rate)*worthwhileGain {
 		loser = newest
 	}
 	loser.state = idle

@@ -95,6 +95,14 @@ func TestTrialsFindTheFastestRelays(t *testing.T) {
 	}
 }
 
+func TestAGainThatIsSmallBesideTheWholeReplacesNoRelay(t *testing.T) {
+	s := search{members: 4, speeds: map[string]float64{"m0": 300, "m1": 200, "m2": 20, "m3": 30}}
+	s.run(NeverReached, time.Minute)
+	if !slices.Equal(s.InUse(), []string{"m0", "m1", "m2"}) {
+		t.Fatalf("%v are in use", s.InUse())
+	}
+}
+
 func TestARelayedPeerThatRestartsIsFoundAgainAtOnce(t *testing.T) {
 	s := search{members: 1000, speeds: map[string]float64{"m2": 1}}
 	s.run(NeverReached, time.Second)

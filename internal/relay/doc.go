@@ -5,5 +5,5 @@
 // At the ends, [Directory] ranks the members by how likely they are to reach both, and [Choice] decides, for one peer, whom to
 // ask and when, and which relays to use. At the relay, [Circuits] decides whether there is room, and [Forward] moves the bytes.
 //
-// Only Forward and Used do I/O, and nothing here locks or reads a clock.
+// Only Forward does I/O, and nothing here locks or reads a clock.
 package relay

@@ -68,29 +68,11 @@ func pump(from, to *net.TCPConn, forwarded *atomic.Int64) error {
 	return err
 }
 
-// Used waits for a leg's first byte, and leaves it there. It reports false if the leg ends first.
-func Used(leg *net.TCPConn) (used bool) {
-	raw, err := leg.SyscallConn()
-	if err != nil {
-		return false
-	}
-	_ = raw.Read(func(fd uintptr) (ready bool) { // it fails only on a closed socket
-		used, ready = peek(fd)
-		return ready
-	})
-	return used
-}
-
 // readable reports whether a read would return at once, with bytes or with the stream's end.
 func readable(fd uintptr) bool {
-	_, ready := peek(fd)
-	return ready
-}
-
-func peek(fd uintptr) (hasBytes, ready bool) {
 	var one [1]byte
-	n, _, err := unix.Recvfrom(int(fd), one[:], unix.MSG_PEEK)
-	return n > 0, !errors.Is(err, unix.EAGAIN)
+	_, _, err := unix.Recvfrom(int(fd), one[:], unix.MSG_PEEK)
+	return !errors.Is(err, unix.EAGAIN)
 }
 
 // drain writes all that has arrived. It reports false if it must be called again when the socket has room.
