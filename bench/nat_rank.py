@@ -1,4 +1,4 @@
-"""A rank of a small DDP job. It prints when it began to join, when its group had formed, and how many gradients were wrong."""
+"""A rank of a small DDP job. It prints when it began to join, when it had joined, and how many gradients were wrong."""
 
 import time
 
