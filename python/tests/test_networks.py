@@ -103,13 +103,15 @@ def test_a_rail_cut_in_the_middle_of_a_collective_changes_no_bit(lab):
 def test_losing_the_path_that_gossip_uses_ends_nothing(lab):
     cluster = Cluster(lab).start()
     waiting = (job := Job(cluster)).ranks[0].irecv(1, tag=9)
-    lab.netlab("cut", 1, 1)
+    job.both_ways()
     for host in (1, 2):
         drop(lab, host, f"th dport {cluster.gossip_port}")
+        drop(lab, host, "tcp flags == syn")  # Gossip can then open no tunnel, while the open links go on.
     until(lambda: cluster.status(1)["lost"] and cluster.status(2)["lost"], "gossip's verdict")
     Job(cluster, "new").both_ways()
     job.ranks[1].send(b"alive", 0, tag=9)
     assert waiting.result() == b"alive"
+    lab.netlab("cut", 1, 1)
     for host in (1, 2):
         sh(lab, host, "nft delete table inet cut")
     cluster.await_members()  # over the other rails
