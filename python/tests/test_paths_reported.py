@@ -65,8 +65,16 @@ def test_each_node_says_how_it_is_reached_and_which_port_to_open(binary):
         says(bench, 0, "via h")
 
         status = cluster.status(3)
-        assert {peer["name"]: peer["path"] for peer in status["peers"]} == {"h1": "direct", "h2": "direct", "h4": "relayed"}
-        assert [status["openings"][0][field] for field in ("node", "port", "advertise")] == ["h3", 7460, f"{address(3)}:PORT"]
+        assert {peer["name"]: peer["path"] for peer in status["peers"]} == {
+            "h1": "direct",
+            "h2": "direct",
+            "h4": "relayed",
+        }
+        assert [status["openings"][0][field] for field in ("node", "port", "advertise")] == [
+            "h3",
+            7460,
+            f"{address(3)}:PORT",
+        ]
         says(p2pd(cluster, 3, "status"), 0, f"behind NAT at {address(3)}", "h4 relayed by h", advice)
         says(p2pd(cluster, 1, "status"), 0, "h3 dialled in reverse")
         metrics = cluster.metrics(3)
@@ -120,7 +128,6 @@ def test_with_no_path_every_operation_fails_and_says_who_cannot_dial_whom(unrela
         (python, cluster, 3, "daemon.fetch('policy', version=1)"),
         (p2pd, cluster, 2, "send", file, "--to=h3"),
         (p2pd, cluster, 2, "bench", "h3"),
-        (p2pd, cluster, 2, "doctor"),
     )
     for result in results:
         says(result, 1, *NO_PATH)
@@ -137,9 +144,20 @@ def test_with_no_path_pytorch_fails_on_every_rank(unrelayed):
 
 
 @pytest.mark.slow
+def test_with_no_path_the_doctor_fails(unrelayed):
+    says(p2pd(unrelayed, 2, "doctor"), 1, "FAIL path", *NO_PATH)
+
+
+@pytest.mark.slow
 def test_the_doctor_finds_a_nat_with_no_daemon(unrelayed):
-    lab = unrelayed.lab
-    flags = [SEED, f"--key-file={lab.key}", "--socket=@none", "--link-port=0", "--gossip-port=0", "--http-port=0"]
+    flags = [
+        SEED,
+        f"--key-file={unrelayed.lab.key}",
+        "--socket=@none",
+        "--link-port=0",
+        "--gossip-port=0",
+        "--http-port=0",
+    ]
     says(p2pd(unrelayed, 3, "doctor", *flags), 0, f"peers see it at {address(3)}")
 
 

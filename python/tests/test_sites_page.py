@@ -43,7 +43,9 @@ class Terminal:
         }
         self._log = home / "output"
         with self._log.open("a") as log:
-            self._shell = lab.spawn(HOSTS[name], "bash", env=variables, cwd=ROOT, stdin=subprocess.PIPE, stdout=log, stderr=log)
+            self._shell = lab.spawn(
+                HOSTS[name], "bash", env=variables, cwd=ROOT, stdin=subprocess.PIPE, stdout=log, stderr=log
+            )
         self.run(f'scp() {{ cp "{lab.folder}/a/${{1#*:}}" "$2"; }}')  # the lab has no SSH server
 
     def type(self, command):
