@@ -13,13 +13,14 @@ import torch.distributed as dist
 
 import p2pd.torch
 import rounds
-from tensors import addends, fill, repeats, ways
+from tensors import addends, fill, repeats, ways, wrapping_addends
 
 
 class Torch:
     def __init__(self, backend: str, rank: int, ranks: int, connections: int | None) -> None:
         dist.init_process_group(backend, rank=rank, world_size=ranks)
         self.barrier, self.reduce_scatter = dist.barrier, dist.reduce_scatter_tensor
+        self.broadcast = dist.broadcast
         self.all_reduce = functools.partial(_striped_all_reduce, connections) if connections else dist.all_reduce
 
 
@@ -27,6 +28,10 @@ def _striped_all_reduce(connections: int, tensor: torch.Tensor) -> None:
     """Gloo gives its connections to collectives in turn."""
     for work in [dist.all_reduce(part, async_op=True) for part in ways(tensor, connections)]:
         work.wait()
+
+
+def _from_rank_0(broadcast: Callable[[torch.Tensor, int], None], tensor: torch.Tensor) -> None:
+    broadcast(tensor, 0)
 
 
 def beside_python(rank: int, flag_file: Path) -> Callable[[torch.Tensor], None]:
@@ -50,12 +55,15 @@ def beside_python(rank: int, flag_file: Path) -> Callable[[torch.Tensor], None]:
 
 def prepare(args: argparse.Namespace, group: Any, size: int) -> rounds.Round:
     operation = beside_python(args.rank, args.beside_python) if args.beside_python else getattr(group, args.operation)
-    own, expected = addends(args.rank), addends(*range(args.ranks))
-    tensors = [torch.empty(size // own.itemsize)]
+    sum_of = wrapping_addends if args.random_bits else addends
+    own, expected = sum_of(args.rank), sum_of(*range(args.ranks))
+    tensors = [own.new_empty(size // own.itemsize)]
+    if args.operation == "broadcast":
+        operation, expected = functools.partial(_from_rank_0, operation), sum_of(0)
     if args.operation == "reduce_scatter":
         share = len(tensors[0]) // args.ranks
         expected = expected.roll(-args.rank * share)
-        tensors.insert(0, torch.empty(share))
+        tensors.insert(0, own.new_empty(share))
 
     def run(_last: bool) -> float:
         for output in tensors[:-1]:
@@ -77,10 +85,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=["p2pd", "gloo"])
     parser.add_argument("rank", type=int)
-    parser.add_argument("operation", choices=["all_reduce", "reduce_scatter"])
+    parser.add_argument("operation", choices=["all_reduce", "reduce_scatter", "broadcast"])
     parser.add_argument("--ranks", type=int, required=True)
     parser.add_argument("--group", required=True)
     parser.add_argument("--torch", action="store_true", help="use p2pd through torch.distributed")
+    parser.add_argument("--random-bits", action="store_true", help="use int32, whose sums are exact for any ranks")
     parser.add_argument("--ways", type=int, help="stripe by hand over this many of Gloo's connections")
     parser.add_argument("--beside-python", type=Path, metavar="FILE", help="keep rank 1 busy; FILE holds one zero byte")
     args = parser.parse_args()

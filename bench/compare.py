@@ -24,6 +24,7 @@ import nccl_speed
 import pytorch
 import recording
 import restarts
+import site_collectives
 import speed
 import sweep
 import torch_sizes
@@ -62,6 +63,8 @@ CASES: dict[str, Callable[[Path, int, Report], None]] = {
     "reduce-wan": collectives.wan,
     "reduce-open": collectives.unshaped,
     "reduce-latency": collectives.latency,
+    "sites-reduce": site_collectives.all_reduce,
+    "sites-broadcast": site_collectives.broadcast,
     "kernels": collectives.kernels,
     **{f"torch-sizes-{profile}": functools.partial(torch_sizes.compare, profile) for profile in torch_sizes.SIZES},
     "torch-cloud": pytorch.cloud,

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from contenders import Job, Rank
-from netlab import Lab, address
+from netlab import Lab
 
 HERE = Path(__file__).resolve().parent
 
@@ -36,7 +36,7 @@ class Mpi(Job):
             "mpi_yield_when_idle": 1,  # the hosts share their cores
             **self._tuning,
         }
-        hosts = ",".join(address(host) for host in range(1, lab.hosts + 1))
+        hosts = ",".join(lab.address(host) for host in range(1, lab.hosts + 1))
         command = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "-H", hosts]
         mca = [word for setting in settings.items() for word in ("--mca", *setting)]
         # A FIFO for each, since mpirun's --stdin all leaves the local rank with nothing.

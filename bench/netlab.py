@@ -58,6 +58,10 @@ class Lab:
         environment = {**os.environ, "LAB": self.name, "LOSS": str(self._loss), "TMPDIR": str(self.folder)}
         subprocess.run([NETLAB, *map(str, arguments)], env=environment, check=True)
 
+    def address(self, host: int) -> str:
+        """Return a host's first address. In the profile "sites", even hosts have a subnet of their own."""
+        return address(host, 2 - host % 2 if self.profile == "sites" else 1)
+
     def limit(self, rate: str) -> None:
         """Hold every host's first rail to a rate, such as "1gbit"."""
         for host in range(1, self.hosts + 1):

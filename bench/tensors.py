@@ -29,6 +29,12 @@ def addends(*ranks: int) -> torch.Tensor:
     return torch.ldexp(mantissas.float(), _draw(-126, 103, 0))
 
 
+@functools.cache
+def wrapping_addends(*ranks: int) -> torch.Tensor:
+    """Return a tile of the sum of these ranks' int32 values, of which every bit is random."""
+    return torch.stack([_draw(-(2**31), 2**31, 1 + rank) for rank in ranks]).sum(0).int()
+
+
 def fill(tensor: torch.Tensor, tile: torch.Tensor) -> None:
     for part in torch.split(tensor, _TILE):
         part.copy_(tile[: len(part)])
