@@ -241,6 +241,12 @@ func (e *Endpoint) InFlight(peer string) (bytes int64) {
 	return bytes
 }
 
+// BandwidthDelay returns what the paths to the peer have been measured to carry in a round trip, or 0.
+func (e *Endpoint) BandwidthDelay(peer string) (bytes int64) {
+	e.ifOpen(peer, func(b *bundle) { bytes = b.scheduler.BandwidthDelay() })
+	return bytes
+}
+
 // RoundTrip returns that of the control link to the peer, when nothing is queued on the way. It is 0 if there is none.
 func (e *Endpoint) RoundTrip(peer string) (rtt time.Duration) {
 	e.ifOpen(peer, func(b *bundle) { rtt = b.roundTrip() })

@@ -255,6 +255,7 @@ func (r *run) verdict() vote {
 	verdict.final, verdict.near = slices.Clone(verdict.final), slices.Clone(verdict.near)
 	for _, v := range r.heard {
 		verdict.final = verdict.final.AddAll(v.final, 0)
+		verdict.distant = verdict.distant || v.distant
 		verdict.near = append(verdict.near, v.near...)
 		verdict.balance += v.balance
 		verdict.carried = verdict.carried && v.carried

@@ -39,7 +39,7 @@ func (r *run) packForEach() {
 	r.ours.carried = payloads != nil
 	if !r.ours.carried {
 		r.ours.width = g.width()
-		r.ours.near = r.ownNearPairs()
+		r.ours.distant, r.ours.near = g.hasDistantNeighbor(), r.ownNearPairs()
 	}
 	for edge, node := range g.neighbors {
 		r.said[edge] = r.ours
@@ -138,12 +138,13 @@ func (r *run) gatherSubtree() {
 	size := r.spec().Whole(len(g.NodeOf))
 	r.ours.carried = r.kind() != schedule.AllToAll && size <= proto.MaxInline
 	if !r.ours.carried {
-		r.ours.near = r.ownNearPairs()
+		r.ours.distant, r.ours.near = g.hasDistantNeighbor(), r.ownNearPairs()
 	}
 
 	children := r.heard[g.above:]
 	for _, child := range children {
 		r.ours.balance += child.balance
+		r.ours.distant = r.ours.distant || child.distant
 		r.ours.near = append(r.ours.near, child.near...)
 		r.ours.final = r.ours.final.AddAll(child.final, 0)
 		// Only a node that breaks the protocol can differ. The collective then fails in its plan.

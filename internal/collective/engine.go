@@ -13,7 +13,8 @@
 // When a daemon ends, restart.go takes the group up with the next, and retry.go has every node start the open collectives over.
 // What they need for that is in stable.go, keep.go and final.go.
 //
-// Votes travel along the edges of topology.go, and chunks in the flows of exchange.go. sites.go says which nodes a plan takes to be near.
+// Votes travel along the edges of topology.go, and chunks in the flows of exchange.go. sites.go says which nodes a plan takes to be near,
+// and crossing.go paces what goes to distant ones.
 //
 // All state belongs to a group, and is guarded by that group's lock, which every exported method takes.
 // A [Client] is called under it, and never calls back. The package reads no clock and starts no goroutine.

@@ -139,11 +139,12 @@ func (n *node) Backlog(string) int {
 	return 2 * crowdedBacklog
 }
 
-func (*node) Unreachable(string) error   { return nil }
-func (*node) Flush(string)               {}
-func (n *node) Width(string) int         { return 1 << n.world.random.IntN(5) }
-func (*node) Window(string, int64) int64 { return 0 }
-func (n *node) InFlight(string) int64    { return n.world.random.Int64N(2) << 20 }
+func (*node) Unreachable(string) error      { return nil }
+func (*node) Flush(string)                  {}
+func (n *node) Width(string) int            { return 1 << n.world.random.IntN(5) }
+func (*node) Window(string, int64) int64    { return 0 }
+func (n *node) InFlight(string) int64       { return n.world.random.Int64N(2) << 20 }
+func (n *node) BandwidthDelay(string) int64 { return n.world.random.Int64N(2) << 20 }
 
 func (n *node) measuresNear(other string) bool {
 	return n.world.isNear == nil || n.world.isNear(n.name, other)
@@ -306,7 +307,7 @@ func (w *world) postAverage(kind schedule.Kind, count, odd int) (want [][]byte) 
 
 func (w *world) checkNothingIsLeft() {
 	for _, n := range w.nodes {
-		if len(n.put)+len(n.expected)+n.flows.Open()+int(n.flows.SpareBytes())+n.Stored()+int(n.group(9).held)+n.group(9).live != 0 {
+		if len(n.put)+len(n.expected)+n.flows.Open()+int(n.flows.SpareBytes())+n.Stored()+int(n.group(9).held+n.group(9).crossing)+n.group(9).live != 0 {
 			w.t.Fatalf("node %s is left with %d loans and %d bytes", n.name, len(n.put)+len(n.expected), n.Stored())
 		}
 	}

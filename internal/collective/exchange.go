@@ -92,7 +92,7 @@ func (x *exchange) send(t *task, index int64) {
 	chunksInAll := x.numbered * int64(e.plan.Levels) / int64(e.level)
 	chunk.Behind = (chunksInAll - index - 1) * int64(len(chunk.Data))
 	// While the work area has room to spare, the end of the collective is receipt enough.
-	chunk.Prompt = g.held > promptAbove || e.cramped
+	chunk.Prompt = g.held > promptAbove || e.cramped || t.crosses
 
 	// On a long path, chunks run ahead of their credit, so that slots do not wait for its trip.
 	if index >= advanceChunks {

@@ -26,6 +26,7 @@ const (
 type execution struct {
 	*run
 	plan    schedule.Plan
+	sites   []int           // see schedule.Spec
 	level   int             // the next to be listed
 	steps   []schedule.Step // of the level before that
 	begun   int             // how many of them
@@ -58,8 +59,8 @@ func (r *run) execute(verdict vote) {
 		return
 	}
 	spec.Width, spec.Final = verdict.width, verdict.final
-	spec.Sites = r.sites(verdict.near)
-	e := &execution{run: r, plan: schedule.Bulk(spec, g.Placement, g.node), tasks: map[*task]bool{}, resumes: len(spec.Final) > 0}
+	spec.Sites, spec.Distant = r.sites(verdict.near), verdict.distant
+	e := &execution{run: r, plan: schedule.Bulk(spec, g.Placement, g.node), sites: spec.Sites, tasks: map[*task]bool{}, resumes: len(spec.Final) > 0}
 	for _, rank := range slices.Backward(g.local()) {
 		c := r.calls[rank]
 		if c.work != nil {
@@ -105,7 +106,7 @@ func (g *group) pump() {
 			e.credit()
 		}
 		if !e.allBegun() {
-			g.freed, g.cramped = 0, e.cramped
+			g.freed, g.cramped = 0, e.cramped || e.isPaced()
 			return
 		}
 		e.checkRecorded()

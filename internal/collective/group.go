@@ -42,7 +42,8 @@ type group struct {
 
 	executing   []*execution // in order
 	held, freed int64        // bytes of their tasks, and bytes freed since a step last found no room
-	cramped     bool         // that step's execution is
+	cramped     bool         // that step's execution is, or it is paced
+	crossing    int64        // a slot for each of their tasks that sends to a distant site
 
 	// restart.go uses these.
 	frozen    bool

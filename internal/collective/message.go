@@ -43,6 +43,7 @@ type vote struct {
 	width   int          // the most that their paths want as schedule.Spec.Width, or 0 if they do not say
 	latest  int          // the rank that called last
 	final   proto.Ranges // see schedule.Spec
+	distant bool         // see schedule.Spec
 	near    []nearPair   // see sites.go
 }
 
@@ -66,7 +67,7 @@ func (m message) Append(w wire.Writer) wire.Writer {
 	case kindVote:
 		w = m.call.Write(w).U64(m.balance).Sizes(m.counts)
 		w = w.Bool(m.carried).Bytes(m.payload).U8(uint8(m.width)).Int(m.latest).U64(m.complete).Sizes(m.final)
-		w = w.Int(len(m.near))
+		w = w.Bool(m.distant).Int(len(m.near))
 		for _, pair := range m.near {
 			w = w.Int(pair.node).Int(pair.other)
 		}
@@ -92,6 +93,7 @@ func parseMessage(encoded []byte) (message, error) {
 		m.call, m.balance, m.counts = proto.ReadCall(&r), r.U64(), r.Sizes()
 		m.carried, m.payload, m.width = r.Bool(), r.Bytes(), min(int(r.U8()), schedule.MaxWidth)
 		m.latest, m.complete, m.final = r.Int(), r.U64(), r.Sizes()
+		m.distant = r.Bool()
 		for range r.Count(8) {
 			m.near = append(m.near, nearPair{r.Int(), r.Int()})
 		}

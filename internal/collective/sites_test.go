@@ -109,6 +109,33 @@ func TestCollectivesAcrossSitesFinishInAnyOrderOfEvents(t *testing.T) {
 	}
 }
 
+func TestAGatewaySendsNoMoreThanItsWindowToADistantSite(t *testing.T) {
+	w := spreadOut(t, 1, "ABAB")
+	w.postCopy(schedule.Broadcast, 16<<20, 0)
+	var most int64
+	var watch func()
+	watch = func() {
+		var lent int64
+		for loan, data := range w.nodes["a0"].put {
+			if loan.peer[0] == 'b' {
+				lent += int64(len(data))
+			}
+		}
+		most = max(most, lent)
+		if len(w.busy) > 0 {
+			w.later(nil, watch)
+		}
+	}
+	watch()
+	w.run()
+	w.checkLastEnded(proto.OK, w.clients...)
+
+	// The paths of this world carry up to 1 MiB in a round trip.
+	if window := int64(crossingGain << 20); most == 0 || most > window {
+		t.Errorf("%d bytes were on their way at once, with a window of %d", most, window)
+	}
+}
+
 func TestAVoteThatNamesAStrangerAsNearIsRefused(t *testing.T) {
 	for _, pair := range []nearPair{{1, 0}, {1, 2}, {-1, 0}} {
 		w := newWorld(t, 1, []string{"a", "b"})

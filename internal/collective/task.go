@@ -18,6 +18,7 @@ type task struct {
 	execution *execution
 	step      schedule.Step
 	weight    int64
+	crosses   bool // see crossing.go
 	buffers
 
 	indexes  []int64 // by step.Out, for those to other nodes: the chunk's in its flow
@@ -30,8 +31,11 @@ type task struct {
 // start begins a step, unless there is no room.
 func (e *execution) start(step schedule.Step) bool {
 	g := e.group
-	t := &task{execution: e, step: step, weight: e.weigh(step)}
+	t := &task{execution: e, step: step, weight: e.weigh(step), crosses: e.crosses(step)}
 	if g.held+t.weight > proto.WorkSize {
+		return false
+	}
+	if t.crosses && !e.mayCross() {
 		return false
 	}
 	if !t.allocate() {
@@ -43,6 +47,9 @@ func (e *execution) start(step schedule.Step) bool {
 		e.noteStart()
 	}
 	g.held += t.weight
+	if t.crosses {
+		g.crossing += e.plan.Slot
+	}
 	e.tasks[t] = true
 	e.unrecorded++
 
@@ -198,6 +205,9 @@ func (t *task) finishIfDone() {
 func (t *task) finish() {
 	e, g := t.execution, t.execution.group
 	g.held -= t.weight
+	if t.crosses {
+		g.crossing -= e.plan.Slot
+	}
 	g.freed += max(0, t.weight-int64(len(t.slots))*e.plan.Slot)
 	t.freeSlots(0)
 	delete(e.tasks, t)

@@ -11,7 +11,7 @@ import (
 func TestMessagesMatchTheirVectors(t *testing.T) {
 	call := proto.Call{Kind: 4, Reduction: 1, Root: 3, DType: "int8", Element: 1, Size: 5, Blocks: []int64{6}}
 	for title, want := range map[string]message{
-		"vote":      {kind: kindVote, vote: vote{call: call, balance: 7, counts: []int64{8}, carried: true, payload: []byte("data"), width: 2, latest: 9, final: proto.Ranges{0, 4}, near: []nearPair{{2, 1}}}, complete: 1},
+		"vote":      {kind: kindVote, vote: vote{call: call, balance: 7, counts: []int64{8}, carried: true, payload: []byte("data"), width: 2, latest: 9, final: proto.Ranges{0, 4}, distant: true, near: []nearPair{{2, 1}}}, complete: 1},
 		"progress":  {kind: kindProgress, complete: 3, wanted: 4},
 		"fail":      {kind: kindFail, failure: failure{proto.Aborted, "why"}},
 		"break":     {kind: kindBreak, failure: failure{proto.PeerLost, "why"}},

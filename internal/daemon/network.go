@@ -42,6 +42,7 @@ func (n network) Revoke(node string, key link.Key)           { n.via(node).Revok
 func (n network) Width(node string) int                      { return n.via(node).Width(node) }
 func (n network) Window(node string, size int64) int64       { return n.via(node).Window(node, size) }
 func (n network) InFlight(node string) int64                 { return n.via(node).InFlight(node) }
+func (n network) BandwidthDelay(node string) int64           { return n.via(node).BandwidthDelay(node) }
 func (n network) Backlog(node string) int                    { return n.via(node).Backlog(node) }
 func (n network) Open(node string)                           { n.via(node).Open(node) }
 func (n network) Unreachable(node string) error              { return n.via(node).Unreachable(node) }

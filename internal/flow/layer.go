@@ -29,6 +29,8 @@ type Path interface {
 	Window(node string, chunkSize int64) int64
 	// InFlight is twice their rate times the round trip.
 	InFlight(node string) int64
+	// BandwidthDelay is what their paths have been measured to carry in a round trip, or 0.
+	BandwidthDelay(node string) int64
 	// Backlog is how many bytes of control messages the node has not acknowledged.
 	Backlog(node string) int
 	// Unreachable says what is wrong with the way, if anything is.

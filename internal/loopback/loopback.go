@@ -120,12 +120,13 @@ func (b *Bundle) Window(node string, chunkSize int64) int64 { return int64(b.Wid
 
 // Memory has no links to open, flush or watch, no round trip, and is never out of reach.
 
-func (*Bundle) Open(string)              {}
-func (*Bundle) Flush(string)             {}
-func (*Bundle) Watch(string, bool)       {}
-func (*Bundle) InFlight(string) int64    { return 0 }
-func (*Bundle) Backlog(string) int       { return 0 }
-func (*Bundle) Unreachable(string) error { return nil }
+func (*Bundle) Open(string)                 {}
+func (*Bundle) Flush(string)                {}
+func (*Bundle) Watch(string, bool)          {}
+func (*Bundle) InFlight(string) int64       { return 0 }
+func (*Bundle) BandwidthDelay(string) int64 { return 0 }
+func (*Bundle) Backlog(string) int          { return 0 }
+func (*Bundle) Unreachable(string) error    { return nil }
 
 func (b *Bundle) takeBack(from map[stripe.Key][]byte, key stripe.Key) {
 	b.mu.Lock()

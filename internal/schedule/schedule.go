@@ -93,6 +93,8 @@ type Spec struct {
 	Widening int
 	// Sites has a label for each node, which the nodes of one site share. Nil means that all do.
 	Sites []int
+	// Distant says that some nodes have a long round trip between them. It changes no result.
+	Distant bool
 	// Width is how many pieces a direct exchange or a plan for sites cuts a block into at least, or 0 for MaxWidth. It changes no result.
 	Width int
 	// Final is the bytes of a reduction's whole tensor that an earlier attempt has left final on some rank. It changes no result.
@@ -188,4 +190,7 @@ type Plan struct {
 	Level func(steps []Step, level int) []Step
 	// Slot is the size of the largest chunk.
 	Slot int64
+	// LeastCrossing is 0 unless the plan is for distant sites. If it is, a node may limit its unfinished steps that send to
+	// another site, at a slot each, to this or more.
+	LeastCrossing int64
 }

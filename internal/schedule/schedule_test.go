@@ -49,6 +49,9 @@ func simulate(t *testing.T, spec Spec, p *Placement, plan func(node int) Plan) o
 			if steps = steps[:0]; level < plan.Levels {
 				steps = plan.Level(steps, level)
 			}
+			if plan.LeastCrossing > 0 && 2*int64(len(steps))*plan.Slot > plan.LeastCrossing {
+				t.Fatalf("node %d, level %d: two levels of %d steps do not fit the least window", node, level, len(steps))
+			}
 			earlier := unsent[node]
 			unsent[node] = 0
 			for _, step := range steps {

@@ -13,6 +13,10 @@ import (
 	"slices"
 )
 
+// maxDistantPiece is small because a slow link is shared by dozens of connections. With 512 KiB one of them can take a second
+// over a piece, while the others have nothing left to send.
+const maxDistantPiece = 64 << 10
+
 // siteMap is which nodes share a site. Sites are numbered in the order of their first nodes.
 type siteMap struct {
 	nodes   [][]int // by site
@@ -54,6 +58,9 @@ type sitePlanner struct {
 func (p sitePlanner) acrossSites() Plan {
 	c := p.cutter(p.buffers())
 	c.width = cmp.Or(p.Width, c.width)
+	if p.Distant {
+		c.limit = min(c.limit, maxDistantPiece)
+	}
 
 	lanes := p.lanes()
 	shares, stops := make([]share, len(lanes)), make([]stop, len(lanes))
@@ -69,8 +76,11 @@ func (p sitePlanner) acrossSites() Plan {
 	}
 	hops := p.hopsAt(stops, rootHop)
 
-	levels := len(lanes)*mostPieces(shares) + p.lastHop()
-	return Plan{Levels: levels, Slot: c.slot(), Level: func(steps []Step, level int) []Step {
+	plan := Plan{Levels: len(lanes)*mostPieces(shares) + p.lastHop(), Slot: c.slot()}
+	if p.Distant {
+		plan.LeastCrossing = 2 * int64(p.mostSteps()) * plan.Slot
+	}
+	plan.Level = func(steps []Step, level int) []Step {
 		for _, hop := range hops {
 			started := level - hop
 			if started < 0 {
@@ -86,7 +96,8 @@ func (p sitePlanner) acrossSites() Plan {
 			}
 		}
 		return steps
-	}}
+	}
+	return plan
 }
 
 // hopsAt lists the hops at which some piece passes this node. The last comes first, so that at both ends of
@@ -142,17 +153,20 @@ func (p sitePlanner) lastHop() int {
 	return p.height()
 }
 
+// mostSteps bounds those of a level, which has one for each hop at which a piece can be here.
+func (p sitePlanner) mostSteps() int {
+	// Over all routes a node has up to three depths in its site, and its site three among the sites.
+	// Those add up in 8 ways, which an all-reduce passes twice, or in 12 below a terminal.
+	const mostHops = 16
+	return min(p.lastHop()+1, mostHops)
+}
+
 // buffers is the most that a step needs, beside the results of two levels.
 func (p sitePlanner) buffers() int {
-	// A level has a step for each hop at which a piece can be here. Over all routes a node has up to three depths in its site,
-	// and its site three among the sites. Those add up in 8 ways, which an all-reduce passes twice, or in 12 below a terminal.
-	const mostSteps = 16
-	steps := min(p.lastHop()+1, mostSteps)
-
 	arriving := 1
 	if p.Kind.Reduces() {
 		arriving = min(p.sites.largest-1, maxFan) + min(p.sites.count()-1, p.siteFan())
 	}
 	const localInputAndResult = 2
-	return 2*steps + arriving + localInputAndResult
+	return 2*p.mostSteps() + arriving + localInputAndResult
 }

@@ -60,6 +60,7 @@ func drawSites(seed uint64) (Spec, *Placement) {
 	random.Shuffle(len(names), func(i, j int) { names[i], names[j] = names[j], names[i] })
 
 	spec := Spec{Kind: siteKinds[seed%5], Root: random.IntN(len(names)), Width: random.IntN(MaxWidth + 1)}
+	spec.Distant = random.IntN(2) == 0
 	for range nodes - 3 {
 		spec.Sites = append(spec.Sites, random.IntN(shape[1]))
 	}
@@ -209,7 +210,7 @@ func TestAnotherAttemptAddsWhatIsNotFinalInTheSameOrder(t *testing.T) {
 		}
 		random := rand.New(rand.NewPCG(seed, 3))
 		again := spec
-		again.Width = 1 + random.IntN(MaxWidth)
+		again.Width, again.Distant = 1+random.IntN(MaxWidth), !spec.Distant
 		again.Final = proto.Ranges{}
 		var probes []int64
 		for range 20 {

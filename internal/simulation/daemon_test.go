@@ -150,6 +150,7 @@ func (*daemon) Flush(string)                               {}
 func (d *daemon) Width(string) int                         { return 1 + d.job.IntN(4) }
 func (*daemon) Window(_ string, size int64) int64          { return 4 * size }
 func (*daemon) InFlight(string) int64                      { return 0 }
+func (*daemon) BandwidthDelay(string) int64                { return 0 }
 func (*daemon) Backlog(string) int                         { return 0 }
 
 func (d *daemon) Unreachable(node string) error {

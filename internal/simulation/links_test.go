@@ -279,9 +279,12 @@ func (l *dataLink) answered(receipt stripe.Receipt) {
 
 type flowNetwork struct{ *node }
 
-func (n flowNetwork) Send(to string, msg []byte)               { n.bundles[to].send(msg[0], msg[1:]) }
-func (flowNetwork) Flush(string)                               {}
-func (n flowNetwork) InFlight(string) int64                    { return n.world.flowLimits.MinWindow * n.world.Int64N(4) }
+func (n flowNetwork) Send(to string, msg []byte) { n.bundles[to].send(msg[0], msg[1:]) }
+func (flowNetwork) Flush(string)                 {}
+func (n flowNetwork) InFlight(string) int64      { return n.world.flowLimits.MinWindow * n.world.Int64N(4) }
+func (n flowNetwork) BandwidthDelay(string) int64 {
+	return n.world.flowLimits.MinWindow * n.world.Int64N(4)
+}
 func (n flowNetwork) Recall(to string, key stripe.Key)         { n.bundles[to].scheduler.Recall(key) }
 func (n flowNetwork) Expect(to string, k stripe.Key, m []byte) { n.bundles[to].landing.Expect(k, m) }
 func (n flowNetwork) Revoke(to string, key stripe.Key)         { n.bundles[to].landing.Revoke(key) }

@@ -153,6 +153,7 @@ func (*node) Flush(string)                                     {}
 func (*node) Width(string) int                                 { return 8 }
 func (*node) Window(string, int64) int64                       { return 0 }
 func (*node) InFlight(string) int64                            { return 0 }
+func (*node) BandwidthDelay(string) int64                      { return 0 }
 func (*node) Backlog(string) int                               { return 0 }
 func (*node) Unreachable(string) error                         { return nil }
 

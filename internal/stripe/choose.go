@@ -151,7 +151,9 @@ func (s *Scheduler) typicalRate() float64 {
 func (s *Scheduler) dueForTrial(now time.Time, chosen *Lane) *Lane {
 	for _, l := range s.lanes {
 		idle := l.usable() && l.flights() == 0 && now.Sub(l.measured) > staleAfter
-		slow := l.Rate() < chosen.Rate()/2 || l.path.Rate() < chosen.path.Rate()/2
+		// Between sites a lane that has carried little always looks slow, and copies would take from a link that is scarce.
+		slowLane := l.rtt < FarRTT && l.Rate() < chosen.Rate()/2
+		slow := slowLane || l.path.Rate() < chosen.path.Rate()/2
 		if idle && slow && l.Rate() > 0 {
 			return l
 		}

@@ -88,6 +88,19 @@ func (s *Scheduler) InFlight(rtt time.Duration) int64 {
 	return int64(total)
 }
 
+// BandwidthDelay returns what the paths carry in a round trip, or 0 until one has been measured.
+// Where lanes share a bottleneck that is far less than their own rates add up to.
+func (s *Scheduler) BandwidthDelay() int64 {
+	s.surveyPaths()
+	var total float64
+	for _, l := range s.lanes {
+		if l.usable() {
+			total += l.path.Rate() * l.rtt.Seconds() / float64(l.path.lanes)
+		}
+	}
+	return int64(total)
+}
+
 // AddLane starts to use a link whose idle round trip is rtt. It may share its path with others.
 func (s *Scheduler) AddLane(now time.Time, carrier Carrier, rtt time.Duration, path *Path) *Lane {
 	l := &Lane{carrier: carrier, rtt: rtt, path: path}

@@ -64,6 +64,7 @@ func (network) Recall(string, stripe.Key)                   {}
 func (network) Width(string) int                            { return 4 }
 func (network) Window(string, int64) int64                  { return 1 << 30 }
 func (network) InFlight(string) int64                       { return 0 }
+func (network) BandwidthDelay(string) int64                 { return 0 }
 func (network) Unreachable(string) error                    { return nil }
 
 func (n network) Flush(string) {

@@ -86,6 +86,7 @@ func (n *testNode) Window(string, int64) int64                     { return n.wi
 func (n *testNode) Unreachable(node string) error                  { return n.cluster.nodes[node].unreachable }
 func (n *testNode) Find(uint64, uint64) (*Replica, *Replica)       { return n.replica, nil }
 func (*testNode) InFlight(string) int64                            { return 0 }
+func (*testNode) BandwidthDelay(string) int64                      { return 0 }
 func (*testNode) Flush(string)                                     {}
 func (*testNode) SenderEnded(*Replica)                             {}
 
