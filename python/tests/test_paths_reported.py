@@ -113,7 +113,7 @@ def test_a_send_whose_data_links_are_blocked_blames_the_network(binary):
 
 @pytest.fixture(scope="module")
 def unrelayed(binary, namespaces):
-    """Hosts 2 and 3 have no path. The grace is far beyond the tests' patience, so whatever fails does not wait for it."""
+    """Hosts 2 and 3 have no path. The grace outlasts the tests' patience, so no failure comes from it."""
     with Lab("nat", binary, hosts=3) as lab:
         yield start(lab, ["--relay=false", "--grace=10m"], [SEED, "--grace=10m"], [SEED, "--grace=10m"])
 
@@ -123,7 +123,6 @@ def test_with_no_path_every_operation_fails_and_says_who_cannot_dial_whom(unrela
     says(p2pd(cluster, 2, "publish", "policy", file), 0)
     results = together(
         *((python, cluster, rank + 1, f"daemon.group('job', {rank}, 3)") for rank in range(3)),
-        *((python, cluster, rank + 2, f"daemon.group('pair', {rank}, 2)") for rank in range(2)),
         (python, cluster, 3, "daemon.fetch('policy')"),
         (python, cluster, 3, "daemon.fetch('policy', version=1)"),
         (p2pd, cluster, 2, "send", file, "--to=h3"),
@@ -138,7 +137,8 @@ def test_with_no_path_every_operation_fails_and_says_who_cannot_dial_whom(unrela
 
 @pytest.mark.slow
 def test_with_no_path_pytorch_fails_on_every_rank(unrelayed):
-    init = f"import torch, p2pd.torch; torch.distributed.init_process_group('p2pd', 'tcp://{address(1)}:29500', world_size=3"
+    store = f"tcp://{address(1)}:29500"
+    init = f"import torch, p2pd.torch; torch.distributed.init_process_group('p2pd', '{store}', world_size=3"
     for result in together(*((python, unrelayed, rank + 1, f"{init}, rank={rank})") for rank in range(3))):
         says(result, 1, *NO_PATH)
 

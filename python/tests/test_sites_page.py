@@ -91,7 +91,8 @@ def test_the_page_leads_from_two_machines_to_a_job(binary):
                 continue
             while launched:
                 succeeded, output = launched.pop().result()
-                assert succeeded and "its own daemon" not in output, output
+                assert succeeded, output
+                assert "its own daemon" not in output
                 losses += output
             await_output(terminal, command, shown)
             if command.startswith("p2pd serve"):
