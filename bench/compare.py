@@ -20,6 +20,7 @@ import elastic
 import endurance
 import locks
 import middle_sizes
+import nat
 import nccl_speed
 import pytorch
 import recording
@@ -48,6 +49,7 @@ CASES: dict[str, Callable[[Path, int, Report], None]] = {
     "wide": functools.partial(speed.long_path, "wide"),
     "recording": recording.cost,
     "cut": endurance.cut_rail,
+    "nat": nat.everything,
     "reverse": detours.reverse,
     "relay": detours.relayed,
     "relay-lost": detours.relay_lost,
