@@ -29,8 +29,8 @@ type part []folder.Span
 // cutParts gives both ends the same messages for the same spans.
 func cutParts(spans []folder.Span) (parts []part) {
 	var room int64
-	for i, s := range spans {
-		if i > 0 && spans[i-1].Entry != s.Entry {
+	for _, s := range spans {
+		if len(parts) > 0 && parts[len(parts)-1].entry() != s.Entry {
 			room = 0
 		}
 		for s.Size > 0 {

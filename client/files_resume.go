@@ -119,7 +119,7 @@ type readCloserAt interface {
 // hashBlocks returns the hashes end to end.
 func (t *fileTransfer) hashBlocks(ctx context.Context, blocks []folder.Span, open func(entry int) (readCloserAt, error)) (hashes []byte, err error) {
 	files := openFile[readCloserAt]{open: open}
-	defer files.close() //nolint:errcheck // they were only read
+	defer files.close()
 	buffer := make([]byte, blockSize)
 	for _, block := range blocks {
 		if ctx.Err() != nil {

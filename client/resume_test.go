@@ -20,7 +20,7 @@ func crossed(t *testing.T, d *client.Daemon) (bytes int64) {
 	status, err := d.Status(Context(t), "")
 	Must(t, err)
 	for _, link := range status.Links {
-		bytes += int64(link.ReceivedBytes)
+		bytes += link.ReceivedBytes
 	}
 	return bytes
 }
