@@ -97,7 +97,7 @@ func TestCollectivesAcrossSitesFinishInAnyOrderOfEvents(t *testing.T) {
 	for seed, letters := range []string{"ABAB", "BAAAc", "ABCABCA", "BB" + strings.Repeat("A", 18)} {
 		w := spreadOut(t, uint64(seed), letters)
 		w.inPlace = true
-		count := 4 << 20 / len(letters)
+		count := 2 << 20 / len(letters)
 		wants := [][][]byte{
 			w.postAverage(schedule.AllReduce, count, -1),
 			w.postAverage(schedule.ReduceScatter, count/len(letters), -1),

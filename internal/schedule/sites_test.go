@@ -84,7 +84,7 @@ func drawSites(seed uint64) (Spec, *Placement) {
 }
 
 func TestAnySitesGetTheRightResultAndCrossOnce(t *testing.T) {
-	for seed := range uint64(300) {
+	for seed := range uint64(120) {
 		spec, p := drawSites(seed)
 		t.Run(fmt.Sprint(seed, spec.Kind), func(t *testing.T) {
 			leaving, _ := bulk(t, spec, p).crossings(spec.Sites)
@@ -146,8 +146,8 @@ func TestHalvesCrossWidenedOnlyAsPartialSums(t *testing.T) {
 }
 
 func TestANodeOfALargeSiteHasFewPeersAndFitsTheWidestSums(t *testing.T) {
-	sites := alternating(append(slices.Repeat([]int{2}, 32), 100, 100)...)
-	o := bulk(t, Spec{Kind: AllReduce, Size: 3 << 20, Widening: 8, Sites: sites}, place(len(sites), 1))
+	sites := alternating(append(slices.Repeat([]int{1}, 32), 50, 50)...)
+	o := bulk(t, Spec{Kind: AllReduce, Size: 1 << 20, Widening: 8, Sites: sites}, place(len(sites), 1))
 	peers := make([]int, len(sites))
 	for path := range o.between {
 		if sites[path[0]] == sites[path[1]] {

@@ -89,6 +89,9 @@ func (c *Cluster) Add(change func(*daemon.Config)) *daemon.Daemon {
 	return d
 }
 
+// Configure changes the settings of a node's next daemon.
+func (c *Cluster) Configure(node int, change func(*daemon.Config)) { change(&c.configs[node]) }
+
 // Revive starts a daemon that has ended again, where it was.
 func (c *Cluster) Revive(node int) {
 	c.t.Helper()
