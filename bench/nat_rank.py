@@ -20,7 +20,8 @@ def wrong_gradients() -> int:
         inputs = torch.randint(256, (dist.get_world_size(), WIDTH), generator=torch.manual_seed(step)).float()
         model.zero_grad()
         model(inputs[dist.get_rank()]).sum().backward()
-        wrong += int((inputs.mean(0) != layer.weight.grad).sum())
+        assert layer.weight.grad is not None
+        wrong += int(layer.weight.grad.ne(inputs.mean(0)).sum())
     return wrong
 
 
