@@ -95,7 +95,7 @@ func (e *Endpoint) askRelay(p *peer, name string) {
 	if err == nil {
 		p.resurvey()
 	} else {
-		p.relays.noteFailure(name, err)
+		p.relays.noteFailure(newRelayError(name, err))
 	}
 }
 

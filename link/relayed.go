@@ -35,13 +35,15 @@ type relayError struct {
 
 func (e *relayError) Error() string { return fmt.Sprintf("through node %q: %s", e.relay, e.cause) }
 
+func newRelayError(name string, cause error) *relayError {
+	return &relayError{name, cause.Error(), outcomeOf(cause)}
+}
+
 // noteFailure keeps what a relay says of the peer, in preference to why some member could not be asked.
-func (r *peerRelays) noteFailure(name string, err error) *relayError {
-	failure := &relayError{name, err.Error(), outcomeOf(err)}
-	if r.failure == nil || r.failure.relay == name || failure.outcome == relay.NotReached {
+func (r *peerRelays) noteFailure(failure *relayError) {
+	if r.failure == nil || r.failure.relay == failure.relay || failure.outcome == relay.NotReached {
 		r.failure = failure
 	}
-	return failure
 }
 
 // lastFailure returns nil if no member has failed to relay.
@@ -73,7 +75,9 @@ func (e *Endpoint) dialRelayed(ctx context.Context, r route) (*tcpConn, error) {
 		p.relays.choice.Failed(r.relay)
 		p.resurvey()
 	}
-	return nil, p.relays.noteFailure(r.relay, err)
+	failure := newRelayError(r.relay, err)
+	p.relays.noteFailure(failure)
+	return nil, failure
 }
 
 // noteRelay takes a route on which the peer has answered. After any but a relayed one, relays are forgotten.
