@@ -15,6 +15,7 @@ import (
 
 	"p2pd/client"
 	"p2pd/internal/daemon"
+	"p2pd/internal/folder"
 	. "p2pd/internal/testbed"
 )
 
@@ -105,7 +106,7 @@ func TestWhatIsThereAlreadyIsReplacedOnlyByName(t *testing.T) {
 	tree{"x": "new", "sub/y": "new", "sub/z": "old", "sub/x": "new", "made/x": "new", "plain": "old"}.expect(t, to)
 }
 
-func TestAFailureIsToldAtBothEndsAndLeavesNothing(t *testing.T) {
+func TestAFailureIsToldAtBothEndsAndChangesNothing(t *testing.T) {
 	e, whole := twoEnds(t), safetensorsFile()
 	from, before := tree{"cut/m.safetensors": whole[:len(whole)-1], "big": string(Noise(60<<20, 1))}.write(t), tree{"kept": "old"}
 	interruptible, interrupt := context.WithCancel(Context(t))
@@ -123,6 +124,10 @@ func TestAFailureIsToldAtBothEndsAndLeavesNothing(t *testing.T) {
 		_, sendErr, recvErr := e.move(interruptible, from+"/"+c.path, to+"/kept", client.FileOptions{Progress: c.progress})
 		Fails(t, sendErr, nil, c.cause)
 		Fails(t, recvErr, client.ErrAborted, c.cause)
+		for _, kept := range folder.Leftovers(to, "") {
+			Fails(t, recvErr, nil, kept.Path)
+			Must(t, os.RemoveAll(kept.Path))
+		}
 		before.expect(t, to)
 	}
 }
