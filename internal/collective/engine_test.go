@@ -31,7 +31,8 @@ type world struct {
 	quick   bool     // all is over before any timer is due
 	timers  []func() // those that are not due for that reason
 
-	cut map[[2]string]bool // from which node to which no message gets
+	cut    map[[2]string]bool // from which node to which no message gets
+	jammed map[[2]string]bool // likewise, no chunk
 
 	sites  []string                   // by rank
 	isNear func(from, to string) bool // nil if all are
@@ -93,6 +94,9 @@ func (n *node) Send(peer string, msg []byte) {
 func (n *node) Put(peer string, c stripe.Chunk) {
 	out, in, to := loan{peer, c.Key}, loan{n.name, c.Key}, n.world.nodes[peer]
 	n.put[out] = c.Data
+	if n.world.jammed[[2]string{n.name, peer}] {
+		return
+	}
 	sent := bytes.Clone(c.Data)
 	n.world.later(nil, func() {
 		var refused bool

@@ -111,28 +111,17 @@ func TestCollectivesAcrossSitesFinishInAnyOrderOfEvents(t *testing.T) {
 
 func TestAGatewaySendsNoMoreThanItsWindowToADistantSite(t *testing.T) {
 	w := spreadOut(t, 1, "ABAB")
+	w.jammed = map[[2]string]bool{{"a0", "b1"}: true}
 	w.postCopy(schedule.Broadcast, 16<<20, 0)
-	var most int64
-	var watch func()
-	watch = func() {
-		var lent int64
-		for loan, data := range w.nodes["a0"].put {
-			if loan.peer[0] == 'b' {
-				lent += int64(len(data))
-			}
-		}
-		most = max(most, lent)
-		if len(w.busy) > 0 {
-			w.later(nil, watch)
-		}
-	}
-	watch()
 	w.run()
-	w.checkLastEnded(proto.OK, w.clients...)
 
+	var lent int
+	for _, data := range w.nodes["a0"].put {
+		lent += len(data)
+	}
 	// The paths of this world carry up to 1 MiB in a round trip.
-	if window := int64(crossingGain << 20); most == 0 || most > window {
-		t.Errorf("%d bytes were on their way at once, with a window of %d", most, window)
+	if window := crossingGain << 20; lent < minCrossing || lent > window {
+		t.Errorf("%d bytes are on their way, with a window of up to %d", lent, window)
 	}
 }
 
