@@ -13,6 +13,9 @@ import (
 	"slices"
 )
 
+// maxSharers leaves an importer enough to keep a long path of its own busy.
+const maxSharers = 3
+
 // crossing is the part of a round that has sources abroad. The replica's owner guards it.
 type crossing struct {
 	undirected []int          // in rising order
@@ -35,6 +38,13 @@ type crossing struct {
 func newCrossing(pieces []int, limits Limits) *crossing {
 	// The first claim is small, so that even a small version is shared among nodes that start together.
 	return &crossing{undirected: pieces, directed: map[int]string{}, stalled: map[string]bool{}, window: limits.MinWindow / 4}
+}
+
+// setWindow takes a source's window. Neighbours share a path, so they also share the smallest window, which is in each of theirs.
+// With all of it each, their links overfill the path and send chunks twice. What the source has measured beyond that stays.
+func (c *crossing) setWindow(window int64, limits Limits) {
+	sharers := min(1+int64(len(c.neighbours)), maxSharers)
+	c.window = window - limits.MinWindow + limits.MinWindow/sharers
 }
 
 func (c *crossing) isImport(piece int) bool {
