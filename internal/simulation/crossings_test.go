@@ -101,6 +101,7 @@ func (all *weights) pieceAt(node string, memory []byte) int {
 func simulateCrowd(seed uint64) *world {
 	w := &world{Rand: rand.New(rand.NewPCG(seed, 0)), now: time.Unix(1e9, 0), seen: map[string]int{}}
 	w.limits, w.flowLimits = chunk.Limits{Min: 4 << 10, Max: 16 << 10}, flow.DefaultLimits
+	w.geography = newGeography(seed)
 	w.addNodes(3 + w.IntN(12))
 
 	calm, hasVictim := seed%3 == 0, seed%3 == 1
