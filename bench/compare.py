@@ -26,6 +26,7 @@ import pytorch
 import recording
 import restarts
 import site_collectives
+import site_fetches
 import speed
 import sweep
 import torch_sizes
@@ -92,6 +93,7 @@ CASES: dict[str, Callable[[Path, int, Report], None]] = {
     "codec": compression.codec,
     "difference": weight_sync.difference,
     "fan-out": weight_sync.fan_out,
+    "fetch-sites": site_fetches.across_sites,
 }
 
 
