@@ -5,13 +5,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sort"
 
 	"p2pd/internal/folder"
 	"p2pd/internal/proto"
+	"p2pd/internal/safetensors"
 )
 
 // SendPath sends a file or a folder to a [Daemon.RecvPath] on another node, and returns once it is in place there.
-// A .safetensors file is checked. Symbolic links are followed. What the receiver has kept from an interrupted transfer does not cross again.
+// A .safetensors file is checked, and travels as its tensors. Symbolic links are followed.
+// What the receiver has kept from an interrupted transfer does not cross again.
 // What cannot be sent, such as a socket, is left out and named in [FileSummary.Notes].
 func (d *Daemon) SendPath(ctx context.Context, path, node string, options FileOptions) (FileSummary, error) {
 	if options.Delete {
@@ -58,6 +61,44 @@ func (t *fileTransfer) send(ctx context.Context, source folder.Source) (int64, e
 	return folder.TotalSize(reused), t.hear(ctx, receiptTag, new(bool))
 }
 
+// describePart gives the tensors in a part, if its file has any. A tensor that it holds only some of crosses as bytes under its name.
+func describePart(f *folder.File, p part) description {
+	if len(f.Tensors) == 0 {
+		return description{Entries: []entry{plainEntry("", p.size())}}
+	}
+
+	var entries []entry
+	addBytes := func(name string, size int64) {
+		last := len(entries) - 1
+		if last >= 0 && entries[last].name == name {
+			entries[last] = plainEntry(name, entries[last].size+size)
+		} else {
+			entries = append(entries, plainEntry(name, size))
+		}
+	}
+	for _, s := range p {
+		if s.Offset < f.Header {
+			addBytes("__metadata__", min(s.End(), f.Header)-s.Offset)
+		}
+		for _, t := range tensorsIn(f, s) {
+			size := min(t.Offset+t.Size, s.End()) - max(t.Offset, s.Offset)
+			if size == t.Size {
+				entries = append(entries, entry{t.Name, "", t.DType, t.Shape, t.Size})
+			} else {
+				addBytes(t.Name, size)
+			}
+		}
+	}
+	return description{Batch: true, Entries: entries}
+}
+
+// tensorsIn returns those that a span reaches into.
+func tensorsIn(f *folder.File, s folder.Span) []safetensors.Tensor {
+	first := sort.Search(len(f.Tensors), func(i int) bool { return f.Tensors[i].Offset+f.Tensors[i].Size > s.Offset })
+	after := sort.Search(len(f.Tensors), func(i int) bool { return f.Tensors[i].Offset >= s.End() })
+	return f.Tensors[first:after]
+}
+
 // tap is the payload of a part on its way out.
 type tap struct {
 	file  *folder.Reader
@@ -80,8 +121,7 @@ func (t *fileTransfer) sendPart(ctx context.Context, tag int64, f *folder.File, 
 	}
 	defer file.Close()
 	op := &operation{what: func() string { return "sending " + f.Path() }, payload: tap{file, p, m}}
-	bytes := description{Entries: []entry{plainEntry("", p.size())}}
-	t.group.send(ctx, op, proto.Send{Dst: t.peer, Tag: tag, Size: p.size()}, bytes, nil)
+	t.group.send(ctx, op, proto.Send{Dst: t.peer, Tag: tag, Size: p.size()}, describePart(f, p), nil)
 	<-op.done
 	return op.err
 }

@@ -106,6 +106,21 @@ func TestWhatIsThereAlreadyIsReplacedOnlyByName(t *testing.T) {
 	tree{"x": "new", "sub/y": "new", "sub/z": "old", "sub/x": "new", "made/x": "new", "plain": "old"}.expect(t, to)
 }
 
+func TestASafetensorsFileTravelsAsItsTensors(t *testing.T) {
+	const listingTag, keptTag = -1, -4
+	e, ctx := twoEnds(t), Context(t)
+	path := tree{"m.safetensors": safetensorsFile()}.write(t) + "/m.safetensors"
+	go e.a.SendPath(ctx, path, "n1", client.FileOptions{}) //nolint:errcheck // it fails when this receiver leaves
+	g, err := e.b.Group(ctx, "files/n0/n1/", 1, 2)
+	Must(t, err)
+	wait(t, g.Irecv(ctx, 0, listingTag))
+	Must(t, g.Send(ctx, 0, keptTag, client.Tensor{Data: []byte("[]")}))
+	got := wait(t, g.Irecv(ctx, 0, 0)).Tensors
+	if len(got) != 3 || got[1].Name != "w" || got[1].DType != "bfloat16" || !slices.Equal(got[1].Shape, []int64{1000, 1000}) || got[2].DType != "float32" {
+		t.Fatalf("%d tensors, or the wrong ones", len(got))
+	}
+}
+
 func TestAFailureIsToldAtBothEndsAndChangesNothing(t *testing.T) {
 	e, whole := twoEnds(t), safetensorsFile()
 	from, before := tree{"cut/m.safetensors": whole[:len(whole)-1], "big": string(Noise(60<<20, 1))}.write(t), tree{"kept": "old"}
