@@ -49,6 +49,7 @@ type Groups struct {
 
 	claimants  map[string]*claimant // this node's claims, by the group's name
 	registries map[string]*registry // the claims that it has been told of, likewise
+	verdicts   map[string]*verdict  // the groups that have lately been cut off, likewise
 	groups     map[uint64]*group    // by epoch
 	ended      fifo.Queue[*group]   // oldest first
 	attempts   uint64
@@ -69,7 +70,7 @@ func NewGroups(now time.Time, config GroupsConfig, network Network) *Groups {
 	return &Groups{
 		config: config, network: network, started: now, now: now,
 		claimants: map[string]*claimant{}, registries: map[string]*registry{}, groups: map[uint64]*group{},
-		watchers: map[string]int{}, cutOff: map[string]bool{},
+		watchers: map[string]int{}, cutOff: map[string]bool{}, verdicts: map[string]*verdict{},
 		// A client may claim with the same nonce after a restart, so no two runs may number their attempts alike.
 		attempts: config.Incarnation,
 	}
@@ -81,6 +82,7 @@ func (gs *Groups) SetMembers(now time.Time, live, lost []Member) {
 	before := membership{gs.live, gs.lost}
 	gs.live, gs.lost = live, lost
 	maps.DeleteFunc(gs.cutOff, func(node string, _ bool) bool { return !gs.members().of(node).known })
+	gs.reviewVerdicts(before)
 
 	for _, c := range inOrder(gs.claimants) {
 		c.membersChanged(before)

@@ -4,13 +4,27 @@ package rendezvous
 //
 //	no path  a node whose claims wait tells its listeners of a node that the links have found no path to
 //	cut off  a listener that has claims of both for one group tells every node whose claims wait for that group
+//
+// The listener remembers that for a while, since the other ranks have gone by the time that a late one claims.
 
 import (
 	"errors"
 	"slices"
+	"time"
 
 	"p2pd/link"
 )
+
+// verdictMemory covers ranks that start a little apart. It is short because the name may be used again, on other nodes.
+const verdictMemory = time.Minute
+
+// verdict is a listener's memory of a group that was cut off.
+type verdict struct {
+	terms  terms
+	reason string
+	told   map[int]string // the nonce of each rank that has been told
+	expiry *timer
+}
 
 // isNoPath reports whether the links are sure that a node runs, and cannot be reached.
 func isNoPath(cause error) bool {
@@ -37,10 +51,57 @@ func (r *registry) heardNoPath(m message) {
 		return
 	}
 
+	gs := r.groups
+	v := gs.verdicts[r.name]
+	if v == nil || v.terms != reporter.terms {
+		gs.forgetVerdict(r.name)
+		v = &verdict{terms: reporter.terms, reason: m.reason, told: map[int]string{}}
+		v.expiry = gs.after(verdictMemory, func() { gs.forgetVerdict(r.name) })
+		gs.verdicts[r.name] = v
+	}
 	for _, n := range inOrder(r.nodes) {
-		claims := n.waitingOn(reporter.terms)
-		if len(claims) > 0 {
-			r.groups.send(n.node, message{kind: kindCutOff, name: r.name, claims: claims, reason: m.reason})
+		r.cutOff(n, v)
+	}
+}
+
+func (r *registry) cutOff(n *registrant, v *verdict) {
+	claims := n.waitingOn(v.terms)
+	for _, c := range claims {
+		v.told[c.rank] = c.nonce
+	}
+	if len(claims) > 0 {
+		r.groups.send(n.node, message{kind: kindCutOff, name: r.name, claims: claims, reason: v.reason})
+	}
+}
+
+// cutOffLatecomer follows a node's claims. A rank that was told and claims anew begins another try, which is judged afresh.
+func (r *registry) cutOffLatecomer(node string) {
+	v, n := r.groups.verdicts[r.name], r.nodes[node]
+	if v == nil || n == nil {
+		return
+	}
+	triesAgain := func(c claim) bool { return v.told[c.rank] != "" && v.told[c.rank] != c.nonce }
+	if slices.ContainsFunc(n.waitingOn(v.terms), triesAgain) {
+		r.groups.forgetVerdict(r.name)
+		return
+	}
+	r.cutOff(n, v)
+}
+
+func (gs *Groups) forgetVerdict(name string) {
+	v := gs.verdicts[name]
+	if v != nil {
+		gs.cancel(v.expiry)
+		delete(gs.verdicts, name)
+	}
+}
+
+// reviewVerdicts forgets them all when a daemon starts, since it may relay, or advertise a port.
+func (gs *Groups) reviewVerdicts(before membership) {
+	hasStarted := func(m Member) bool { return before.of(m.Name).incarnation != m.Incarnation }
+	if len(gs.verdicts) > 0 && slices.ContainsFunc(gs.live, hasStarted) {
+		for name := range gs.verdicts {
+			gs.forgetVerdict(name)
 		}
 	}
 }

@@ -49,3 +49,57 @@ func TestAGroupFormsWithNoPathToOneOfItsHomes(t *testing.T) {
 	w.runFor(moment)
 	mustHaveFormed(t, first, second)
 }
+
+// cutOffPair returns a cluster in which ranks 0 and 1 of a group of 3 have been told that they have no path.
+func cutOffPair(t *testing.T) *world {
+	t.Helper()
+	w := cluster(t, 8)
+	find := w.sever(w.hosts[0], w.hosts[1])
+	first, second := w.claim(w.hosts[0], 0, 3, ""), w.claim(w.hosts[1], 1, 3, "")
+	w.runFor(moment)
+	find()
+	w.runFor(moment)
+	if !first.noPath || !second.noPath {
+		t.Fatalf("the refusals are %q and %q", first.refusal, second.refusal)
+	}
+	return w
+}
+
+func TestARankThatComesAfterTheOthersWereCutOffIsToldToo(t *testing.T) {
+	w := cutOffPair(t)
+	w.runFor(verdictMemory / 2)
+	late := w.claim(w.hosts[2], 2, 3, "")
+	w.runFor(moment)
+	if !late.noPath || !strings.Contains(late.refusal, "cannot dial") {
+		t.Errorf("the refusal is %q", late.refusal)
+	}
+}
+
+func TestAGroupThatWasCutOffCanBeTriedAgain(t *testing.T) {
+	stories := map[string]struct {
+		event func(w *world)
+		order []int
+	}{
+		"a rank that was told comes first": {func(*world) {}, []int{1, 2, 0}},
+		"time has passed":                  {func(w *world) { w.runFor(verdictMemory) }, []int{2, 1, 0}},
+		"a daemon has restarted": {func(w *world) {
+			w.halt(w.hosts[1], 0)
+			w.boot(w.hosts[1])
+			w.gossip()
+		}, []int{2, 1, 0}},
+	}
+	for name, story := range stories {
+		t.Run(name, func(t *testing.T) {
+			w := cutOffPair(t)
+			w.cut(w.hosts[0], w.hosts[1], false)
+			story.event(w)
+			var clients []*client
+			for _, rank := range story.order {
+				w.runFor(moment)
+				clients = append(clients, w.claim(w.hosts[rank], rank, 3, ""))
+			}
+			w.runFor(10 * moment)
+			mustHaveFormed(t, clients...)
+		})
+	}
+}

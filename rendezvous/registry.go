@@ -56,6 +56,7 @@ func (r *registry) heardClaims(from string, m message) {
 	for _, c := range m.claims {
 		r.contest(r.rivals[c.rank])
 	}
+	r.cutOffLatecomer(from)
 	r.introduceRankZero(from, m.claims)
 
 	if m.wantsAnswer {
