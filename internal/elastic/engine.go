@@ -44,6 +44,8 @@ var (
 	ErrRefused = errors.New("refused")
 	// ErrEnded says that no member with the job's state is left.
 	ErrEnded = errors.New("the job has ended")
+	// ErrNoPath says that a newcomer's node has no path to that of a member.
+	ErrNoPath = errors.New("a newcomer must reach every member")
 	// ErrInvalid is for a bad argument, calls in the wrong order, and a record that cannot be used.
 	ErrInvalid = errors.New("invalid")
 )

@@ -98,6 +98,8 @@ type Member struct {
 	job    *job
 	voter  *voter
 	over   bool
+	// hasWorked says that a step has gone well at it, or may have under an earlier daemon.
+	hasWorked bool
 
 	request request
 	// waitingSince is when it began to wait for the others to regroup or commit, or zero. Asking again does not reset it.
@@ -161,6 +163,7 @@ func (m *Member) resume(now time.Time, recorded *entry) error {
 	if r.name != m.wanted.name || r.token != m.wanted.token {
 		return fmt.Errorf("%w: the member's record is that of another job", ErrInvalid)
 	}
+	m.hasWorked = recorded.veteran
 	// A seat's vote is cast on the seat's node and nowhere else.
 	if recorded.node != m.engine.config.Node {
 		recorded.ledger = m.successor(recorded.ledger, Lost)
@@ -244,6 +247,7 @@ func (m *Member) Regroup(now time.Time, step uint64) {
 func (m *Member) Commit(now time.Time, number, step uint64, ok bool) {
 	m.call(now, func() {
 		m.request = request{kind: commitRequest, number: number, step: step, ok: ok}
+		m.hasWorked = m.hasWorked || ok
 		if m.voter == nil {
 			m.refuse(fmt.Errorf("%w: commit must follow regroup", ErrInvalid))
 		}

@@ -9,6 +9,7 @@ import (
 
 	"p2pd/internal/awake"
 	"p2pd/internal/proto"
+	"p2pd/link"
 	"p2pd/rendezvous"
 )
 
@@ -90,6 +91,11 @@ func (s *Server) Down(node string, cause error, restarted bool) {
 	}
 	// This comes second: the groups have by now told the collectives which nodes are expected back.
 	s.collectives.Down(node, cause)
+
+	noPath, found := errors.AsType[*link.NoPathError](cause)
+	if found {
+		s.jobs.NoPath(awake.Now(), node, noPath)
+	}
 }
 
 // Restarting says why a node is being waited for, if it is. It takes no lock.

@@ -184,7 +184,7 @@ func withCode(err error) error {
 	switch {
 	case errors.Is(err, elastic.ErrRefused):
 		code = proto.Refused
-	case errors.Is(err, elastic.ErrEnded):
+	case errors.Is(err, elastic.ErrEnded), errors.Is(err, elastic.ErrNoPath):
 		code = proto.PeerLost
 	case errors.Is(err, elastic.ErrInvalid):
 		code = proto.Invalid
