@@ -28,3 +28,15 @@ func (f findings) beyondReach(version int64) error {
 	}
 	return f.noPathTo(slices.Min(nodes), version)
 }
+
+func isNoPath(err error) bool {
+	_, is := errors.AsType[*link.NoPathError](err)
+	return is
+}
+
+// askAround learns from the other nodes what a publisher with no path to this one has announced.
+func (s *Store) askAround() {
+	for _, key := range s.awaitedKeys() {
+		_, _ = s.refresh(s.ctx, key) // It fails only when the store closes.
+	}
+}

@@ -7,6 +7,7 @@ package weights
 //	one of the two restarted                                    the other sees a new incarnation, and catches up
 //	the links between them did not work                         the publisher's catch-up waits until they do
 //	the publisher went before they worked again                 the node sees it go, and surveys the others
+//	there is no path between the two                            the node's catch-up fails for that, and it surveys the others
 //
 // To catch up with a node is to tell it that it may have missed a version, and to ask it about the names that are awaited here.
 
@@ -227,18 +228,24 @@ func (s *Store) runCatchUp(node string, c *catchUp) {
 
 func (s *Store) tryCatchUp(node string, missed bool) (succeeded bool) {
 	_, err := catchUpTopic.Within(s.config.Grace).Ask(s.ctx, s.exchange, node, catchUpQuestion{missed})
+	if isNoPath(err) {
+		s.askAround()
+	}
 	if err != nil {
 		return false
 	}
 
-	s.mu.Lock()
-	keys := slices.Collect(maps.Keys(s.awaited))
-	s.mu.Unlock()
-	for _, key := range keys {
+	for _, key := range s.awaitedKeys() {
 		f := s.survey(s.ctx, key, []string{node}, nil)
 		if !f.answered[node] {
 			return false
 		}
 	}
 	return true
+}
+
+func (s *Store) awaitedKeys() []Key {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Keys(s.awaited))
 }

@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
+import numpy as np
 import pytest
 from harness import PATIENCE, until
 
 from netlab import Cluster, Lab, address
+from p2pd import connect
 
 pytestmark = pytest.mark.usefixtures("namespaces")
 
@@ -141,6 +143,40 @@ def test_with_no_path_pytorch_fails_on_every_rank(unrelayed):
     init = f"import torch, p2pd.torch; torch.distributed.init_process_group('p2pd', '{store}', world_size=3"
     for result in together(*((python, unrelayed, rank + 1, f"{init}, rank={rank})") for rank in range(3))):
         says(result, 1, *NO_PATH)
+
+
+@pytest.mark.slow
+def test_with_no_path_a_rank_that_comes_late_is_told_too(unrelayed):
+    for result in together(*((python, unrelayed, rank + 1, f"daemon.group('late', {rank}, 3)") for rank in (1, 2))):
+        says(result, 1, *NO_PATH)
+    says(python(unrelayed, 1, "daemon.group('late', 0, 3)"), 1, "PeerLostError", *NO_PATH)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("published_before", [False, True])
+def test_with_no_path_a_fetch_that_waits_fails_once_a_version_is_published(unrelayed, published_before):
+    name = f"awaited-{published_before}"
+    weights = {"w": np.ones(4)}
+    with connect(unrelayed.socket(1)) as public, connect(unrelayed.socket(2)) as trainer:
+        known = public.publish(name, weights) if published_before else 0
+        with ThreadPoolExecutor(1) as pool:
+            fetch = pool.submit(python, unrelayed, 3, f"daemon.fetch('{name}', newer_than={known})")
+            assert not wait([fetch], timeout=6).done
+            trainer.publish(name, {"w": np.zeros(4)})
+            says(fetch.result(), 1, "PeerLostError", *NO_PATH)
+
+
+@pytest.mark.slow
+def test_with_no_path_a_newcomer_to_an_elastic_job_fails(unrelayed):
+    with connect(unrelayed.socket(1)) as first, connect(unrelayed.socket(2)) as second:
+        jobs = [daemon.elastic("elastic", create=True, min_size=2) for daemon in (first, second)]
+
+        def step(job):
+            return job.regroup().size, job.commit()
+
+        assert together(*((step, job) for job in jobs)) == [(2, True)] * 2
+        says(python(unrelayed, 3, "daemon.elastic('elastic').regroup()"), 1, "PeerLostError", *NO_PATH)
+        assert together(*((step, job) for job in jobs)) == [(2, True)] * 2
 
 
 @pytest.mark.slow
