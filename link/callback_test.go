@@ -181,6 +181,9 @@ func TestATunnelIsAPathBothWaysAndIsTimedFromEndToEnd(t *testing.T) {
 	await(t, "an anchor", func() bool { return seed.Reach("joiner").Kind == Reverse })
 	seed.begin(joiner, 1)()
 	joiner.begin(seed, 1)()
+	if reach := joiner.Reach("seed"); reach.Tunnel != tunnel.address || reach.DialsIn {
+		t.Errorf("the reach is %+v", reach)
+	}
 
 	for _, l := range slices.Concat(seed.Links(), joiner.Links()) {
 		if l.RTT < delay {

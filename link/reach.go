@@ -80,6 +80,10 @@ type Reach struct {
 	NoPath *NoPathError
 	// Outside is the address of the peer's NAT, if it has dialled this node through one.
 	Outside netip.Addr
+	// DialsIn says that the peer has dialled this node, and has not failed to since.
+	DialsIn bool
+	// Tunnel is the port on this host by which the peer was joined, if a direct path last went through that.
+	Tunnel netip.AddrPort
 }
 
 // reachability is a peer's part of this. The peer's lock guards it.
@@ -332,6 +336,11 @@ func (e *Endpoint) Reach(peer string) Reach {
 		reach.Kind = Direct
 	case p.lastRoute.kind() == Relayed && slices.Contains(e.relayRoutes(p), p.lastRoute):
 		reach.Kind, reach.Relays = Relayed, []string{p.lastRoute.relay}
+	}
+
+	reach.DialsIn = p.hasDialled
+	if reach.Kind == Direct && p.lastRoute.tunnel && p.lastRoute.remote.Addr().IsLoopback() {
+		reach.Tunnel = p.lastRoute.remote
 	}
 	return reach
 }

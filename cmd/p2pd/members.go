@@ -21,7 +21,7 @@ func memberRows(s client.Status) (rows [][]string) {
 		paths[s.Node] = "this node, behind NAT at " + s.Outside
 	}
 	for _, p := range s.Peers {
-		paths[p.Name] = pathText(p.Path, p.Relays...)
+		paths[p.Name] = pathText(p)
 	}
 
 	for _, m := range s.Members {
@@ -43,18 +43,21 @@ func lostRows(members []client.Member) (rows [][]string) {
 	return rows
 }
 
-func pathText(path string, relays ...string) string {
-	switch path {
-	case proto.PathReverse:
-		return "dialled in reverse"
-	case proto.PathRelayed:
-		return "relayed by " + strings.Join(relays, ", ")
-	case proto.PathNone:
-		return "no path"
-	case proto.PathUnknown:
-		return "not known yet"
+var pathWords = map[string]string{
+	proto.PathDirect: "direct", proto.PathReverse: "dialled in reverse", proto.PathRelayed: "relayed", proto.PathNone: "no path",
+	proto.PathUnknown: "no answer so far",
+}
+
+func pathText(p client.PeerStatus) string {
+	switch {
+	case p.Expected != "":
+		return "probably " + pathWords[p.Expected]
+	case p.Tunnel != "":
+		return "through the tunnel at " + p.Tunnel
+	case p.Path == proto.PathRelayed:
+		return "relayed by " + strings.Join(p.Relays, ", ")
 	}
-	return path
+	return pathWords[p.Path]
 }
 
 // carrierText names a link's transport, and its path unless that is direct.

@@ -44,7 +44,11 @@ func (o *Observer) addPaths(status *proto.StatusResult, live []rendezvous.Member
 	cutOff := 0
 	for _, p := range peers {
 		described := proto.PeerStatus{
-			Name: p.Name, Path: p.Path(), Relays: append([]string{}, p.Relays...), Outbound: textOf(p.Outbound), Inbound: textOf(p.Inbound),
+			Name: p.Name, Path: p.Path(), Expected: p.Expected(self), Relays: append([]string{}, p.Relays...),
+			Outbound: textOf(p.Outbound), Inbound: textOf(p.Inbound),
+		}
+		if p.Tunnel.IsValid() {
+			described.Tunnel = p.Tunnel.String()
 		}
 		if p.NoPath != nil {
 			described.NoPath = p.NoPath.Error()

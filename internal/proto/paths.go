@@ -13,8 +13,12 @@ const (
 type PeerStatus struct {
 	Name string `json:"name"`
 	Path string `json:"path"`
+	// Expected is the likely path while it is unknown because it has not been tried.
+	Expected string `json:"expected"`
 	// Relays are the members through which it is relayed.
 	Relays []string `json:"relays"`
+	// Tunnel is the address on this host through which a direct path goes, if it does.
+	Tunnel string `json:"tunnel"`
 	// Outbound is why this node cannot dial the peer, and Inbound why the peer cannot dial this node, if the last try failed.
 	Outbound string `json:"outbound"`
 	Inbound  string `json:"inbound"`

@@ -39,17 +39,34 @@ func (p Peer) Path() string {
 	return cmp.Or(string(p.Kind), proto.PathUnknown)
 }
 
+// Expected is what the anchors suggest of a path that has not been tried: a node holds them only if some member cannot dial it.
+// It is empty if the path has been tried.
+func (p Peer) Expected(self Node) string {
+	switch {
+	case p.Path() != proto.PathUnknown || p.Outbound != nil:
+		return ""
+	case len(p.Member.Anchors) == 0:
+		return proto.PathDirect
+	case len(self.Anchors) == 0:
+		return proto.PathReverse
+	}
+	return proto.PathRelayed
+}
+
 // NeedsPort reports whether neither end can dial the other.
 func (p Peer) NeedsPort() bool { return p.NoPath != nil || p.Kind == link.Relayed }
 
 // Openings lists the ports that would make paths direct, those first that gain most.
 func Openings(self Node, peers []Peer) []proto.Opening {
 	openings := []proto.Opening{}
-	var detoured, reversed []Peer
+	var detoured, tunnelled, reversed []Peer
 	for _, p := range peers {
-		if p.NeedsPort() {
+		switch {
+		case p.NeedsPort():
 			detoured = append(detoured, p)
-		} else if p.Kind == link.Reverse {
+		case p.Tunnel.IsValid():
+			tunnelled = append(tunnelled, p)
+		case p.Kind == link.Reverse:
 			reversed = append(reversed, p)
 		}
 	}
@@ -64,6 +81,9 @@ func Openings(self Node, peers []Peer) []proto.Opening {
 	}
 	for _, p := range detoured {
 		openings = append(openings, explained(Open(p.Node()), "Or for one to "+p.Name))
+	}
+	for _, p := range tunnelled {
+		openings = append(openings, explained(Open(p.Node()), "To reach "+p.Name+" without the tunnel, which is usually faster"))
 	}
 	for _, p := range reversed {
 		openings = append(openings, explained(Open(p.Node()), "To dial "+p.Name+" directly, which opens links sooner"))

@@ -51,6 +51,33 @@ func TestOnePortHereIsAdvisedFirstForManyRelayedPeers(t *testing.T) {
 	}
 }
 
+func TestAPortIsAdvisedInPlaceOfATunnel(t *testing.T) {
+	reach := link.Reach{Kind: link.Direct, Tunnel: netip.MustParseAddrPort("127.0.0.1:7470")}
+	openings := Openings(Node{}, []Peer{{member("far", "192.0.2.1:7460"), reach}})
+	if len(openings) != 1 || openings[0].Node != "far" || !strings.Contains(openings[0].Text, "without the tunnel") {
+		t.Fatal(openings)
+	}
+}
+
+func TestAPathThatIsUntriedIsExpectedFromTheAnchors(t *testing.T) {
+	open, hidden := rendezvous.Member{}, rendezvous.Member{Anchors: []string{"holder"}}
+	for _, c := range []struct {
+		self rendezvous.Member
+		peer Peer
+		want string
+	}{
+		{hidden, Peer{Member: open}, "direct"},
+		{open, Peer{Member: hidden}, "reverse"},
+		{hidden, Peer{Member: hidden}, "relayed"},
+		{hidden, Peer{hidden, link.Reach{Kind: link.Direct}}, ""},
+		{open, Peer{open, link.Reach{Outbound: &link.DialError{}}}, ""},
+	} {
+		if got := c.peer.Expected(Node{Member: c.self}); got != c.want {
+			t.Errorf("%+v: %q", c, got)
+		}
+	}
+}
+
 func TestNamesOfSitesAreHeldAgainstTheRoundTrips(t *testing.T) {
 	for names, want := range map[[3]string]string{
 		{"", "", ""}:             "2 sites, 60ms or more apart, and none has a --site => For reductions to cross between the sites only once, set --site site-1 on a, b; --site site-2 on c.",

@@ -87,3 +87,12 @@ func TestAReportOnThousandsOfNodesStaysSmallAndKeepsTheFailures(t *testing.T) {
 		t.Errorf("%d bytes", len(encoded))
 	}
 }
+
+func TestAPeerThatHasNotTriedIsNotSaidToDialThisNode(t *testing.T) {
+	visits := []visit{{finished: true}, {finished: true}}
+	visits[0].peer.Name, visits[0].peer.Reach = "untried", link.Reach{Kind: link.Direct}
+	visits[1].peer.Name, visits[1].peer.Reach = "tried", link.Reach{Kind: link.Direct, DialsIn: true}
+	if in := new(exam).gatherInbound(visits); len(in.dialled) != 1 || in.dialled[0] != "tried" {
+		t.Error(in.dialled)
+	}
+}

@@ -41,6 +41,8 @@ func (e *exam) judgeDetour(v *visit) {
 		v.findings.warn("path", because("relayed by "+strings.Join(p.Relays, ", "), p.Outbound, p.Inbound), "It works. For a direct path, "+either)
 	case p.Kind == link.Reverse:
 		v.findings.tip("path", because("dialled in reverse", p.Outbound), "To dial it directly, which opens links sooner, "+open+".")
+	case p.Tunnel.IsValid():
+		v.findings.tip("path", fmt.Sprintf("through the tunnel at %v", p.Tunnel), "To do without it, which is usually faster, "+open+".")
 	default:
 		v.findings.ok("path", "direct, at the address by which it was joined")
 	}
@@ -55,7 +57,7 @@ func (e *exam) judgeDetour(v *visit) {
 func judgeSilentHidden(v *visit) {
 	anchors := strings.Join(v.peer.Member.Anchors, ", ")
 	v.findings.fail("path", "it cannot be dialled, and does not dial back when it is asked to through "+anchors,
-		"Check that its daemon runs, and run `p2pd doctor` there.")
+		"If this node reaches "+anchors+", check that the daemon of node "+v.peer.Name+" runs, and run `p2pd doctor` there.")
 }
 
 func because(path string, failures ...*link.DialError) string {
@@ -110,7 +112,7 @@ func (e *exam) gatherInbound(visits []visit) inbound {
 			in.tried = append(in.tried, v.peer.Name)
 			in.failure = v.peer.Inbound
 			in.detoured = in.detoured || v.peer.NeedsPort()
-		case !v.peer.NeedsPort():
+		case v.peer.DialsIn:
 			in.dialled = append(in.dialled, v.peer.Name)
 		}
 	}

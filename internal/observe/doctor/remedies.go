@@ -44,6 +44,10 @@ func (e *exam) explain(a attempt) (text, remedy string) {
 		if a.alive {
 			return where + " is refused, though the daemon runs", "Allow " + allow + ", and check its --bind and --advertise."
 		}
+		if a.at.Addr().IsLoopback() {
+			return where + " is refused: nothing listens there",
+				fmt.Sprintf("Start `p2pd serve` there, or the tunnel that should end there. If it runs, check its --%s-port.", a.service)
+		}
 		return where + " is refused: nothing listens there",
 			fmt.Sprintf("Start `p2pd serve` there. If it runs, check its --%s-port and --bind, and that no firewall rejects the port.", a.service)
 	case probe.Silent:
