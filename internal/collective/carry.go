@@ -39,6 +39,8 @@ func (r *run) packForEach() {
 	r.ours.carried = payloads != nil
 	if !r.ours.carried {
 		r.ours.width = g.width()
+	}
+	if !r.ours.carried || r.anotherMayNotCarry() {
 		r.ours.distant, r.ours.near = g.hasDistantNeighbor(), r.ownNearPairs()
 	}
 	for edge, node := range g.neighbors {
@@ -51,6 +53,13 @@ func (r *run) packForEach() {
 	if payloads != nil {
 		r.ours.payload = payloads[g.node]
 	}
+}
+
+// anotherMayNotCarry reports whether a run that follows round trips could be too large for some other node, such as its root.
+// The plan would then need every node's measurements.
+func (r *run) anotherMayNotCarry() bool {
+	g := r.group
+	return r.followsRoundTrips() && r.spec().Whole(len(g.NodeOf))*int64(len(g.neighbors)) > maxCarried
 }
 
 // payloadsByNode returns nil if they are too large.

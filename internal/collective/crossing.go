@@ -17,7 +17,7 @@ const (
 	minCrossing = 1 << 20
 )
 
-// hasDistantNeighbor is this node's part of a vote that is not carried.
+// hasDistantNeighbor is this node's part of a vote on a run that may need a plan.
 func (g *group) hasDistantNeighbor() bool {
 	return slices.ContainsFunc(g.neighbors, func(node int) bool { return !g.engine.isNear(g.Names[node]) })
 }

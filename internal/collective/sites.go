@@ -31,7 +31,7 @@ func (r *run) followsRoundTrips() bool {
 	return r.kind() == schedule.Broadcast || r.kind() == schedule.AllGather
 }
 
-// ownNearPairs is this node's part of a vote that is not carried: the first near node with a name, or else the first with none.
+// ownNearPairs is this node's part of a vote: the first near node with a name, or else the first with none.
 func (r *run) ownNearPairs() []nearPair {
 	g := r.group
 	if !r.followsRoundTrips() || g.siteNames[g.node] != "" {

@@ -71,6 +71,17 @@ func TestCopiesCrossOnceByNamesOrByRoundTrips(t *testing.T) {
 	}
 }
 
+// The root has too much to send with its votes. The others have nothing, so each of them would have carried its own.
+func TestABroadcastThatOnlyItsRootCannotCarryCrossesOnce(t *testing.T) {
+	w := spreadOut(t, 1, strings.Repeat("ab", 6))
+	want := w.postCopy(schedule.Broadcast, proto.MaxInline, 3)
+	w.run()
+	w.checkResults([][][]byte{want})
+	if w.crossed() != proto.MaxInline {
+		t.Errorf("%d bytes crossed, and %d had to", w.crossed(), proto.MaxInline)
+	}
+}
+
 func TestReductionsFollowNamesAndNoRoundTrip(t *testing.T) {
 	const size = 400_000
 	reduce := func(letters string, isNear func(from, to string) bool) *world {
