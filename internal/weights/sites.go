@@ -51,7 +51,9 @@ func (s *Store) locate(ctx context.Context) (self site.Node, members []site.Node
 			self = members[i]
 		}
 
-		known := self.Site != "" || self.Vicinity.Measured() || len(members) < 2
+		// A name alone does not say which of the nodes without one are near.
+		allNamed := !slices.ContainsFunc(members, func(n site.Node) bool { return n.Site == "" })
+		known := allNamed || self.Vicinity.Measured() || len(members) < 2
 		if known || ctx.Err() != nil || awake.Since(began) > vicinityPatience {
 			return self, members
 		}

@@ -41,6 +41,14 @@ class Sites:
         yield lambda size: until(lambda: self.lab.crossed_bytes() - before > size, "the fetch to be under way")
         assert self.lab.crossed_bytes() - before < at_most * OVERHEAD + CHATTER
 
+    def restart(self, host, *flags):
+        self.daemons[host].close()
+        self.cluster.daemons[host].kill()
+        self.cluster.daemons[host].wait()
+        self.cluster.serve(host, f"--join={address(1)}", *flags)
+        self.cluster.await_members()
+        self.daemons[host] = p2pd.connect(self.cluster.socket(host))
+
     def imported(self, host):
         links = self.daemons[host].status()["links"]
         return sum(link["received_bytes"] for link in links if link["role"] == "in" and link["peer"] == "h1")
@@ -137,6 +145,16 @@ def test_neighbours_take_over_the_share_of_one_that_fails(sites, fault, victim):
         assert all(dict(fetching.result()) == weights for fetching in fetches.values())
     sites.cluster.daemons[victim].send_signal(signal.SIGKILL)
     sites.daemons[victim].close()
+
+
+@pytest.mark.slow
+def test_an_importer_that_restarts_takes_the_version_back_from_its_neighbour(sites):
+    sites.daemons[1].publish("m", weights := noise("a", 8 * MIB))
+    sites.fetch([2], weights)
+    sites.fetch([4], weights)
+    sites.restart(2)
+    with sites.crossing(0):
+        sites.fetch([2], weights)
 
 
 @pytest.mark.slow

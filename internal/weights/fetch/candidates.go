@@ -37,7 +37,7 @@ func (r *Round) candidatesFor(piece int) candidates {
 	case c == nil:
 		return candidates{first: ahead, main: publisher, last: r.sources.Holders, patient: len(ahead)}
 	case c.isImport(piece):
-		// A keeper that has taken over from another has not heard of the neighbours that had finished by then.
+		// The keeper may not know all that the site holds: it may have taken over from another, or an importer may have restarted.
 		return candidates{first: r.nearHolders, main: publisher, last: r.farHolders}
 	default:
 		return candidates{first: ahead, main: c.directed[piece], last: c.neighbours, patient: len(ahead) + 1}

@@ -20,7 +20,8 @@ type Follower struct {
 	// Continues says that the round is not the first of its fetch, so that what it has claimed is still to come.
 	Continues bool `json:",omitzero"`
 
-	imports Set // the pieces that it brings into its site
+	imports Set  // the pieces that it brings into its site
+	lost    bool // it has come back without pieces that it may have passed on, as after a restart
 }
 
 // Chain is the nodes that fetch a version, in the order in which they began. One node, its keeper, has it for all.
@@ -35,8 +36,12 @@ func (c *Chain) Join(f Follower, isNeighbour func(node string) bool) (ahead []st
 		place = len(*c)
 		*c = append(*c, f)
 	}
+	before := (*c)[place]
+	f.lost = before.lost
 	if f.Continues {
-		f.imports = (*c)[place].imports
+		f.imports = before.imports
+	} else if !f.Held.hasAll(before.Held) || !f.Held.hasAll(before.imports) {
+		f.lost = true
 	}
 	(*c)[place] = f
 

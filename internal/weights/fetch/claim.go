@@ -35,6 +35,8 @@ type Answer struct {
 	Directions []Direction
 	// Neighbours are other nodes of the site that have fetched the version, or are doing so.
 	Neighbours []string `json:",omitzero"`
+	// Untracked says that those may hold pieces of which the keeper does not know, so an import is to be tried at them first.
+	Untracked bool `json:",omitzero"`
 }
 
 // Direction gives the source of a claim's next pieces: a neighbour that has them or will, or none if the asker is to import them.
@@ -77,6 +79,8 @@ func (c Chain) Direct(asker string, claim Claim, v Version, isNeighbour func(nod
 	for _, f := range d.neighbours[:min(len(d.neighbours), maxNeighbours)] {
 		answer.Neighbours = append(answer.Neighbours, f.Node)
 	}
+	// The keeper knows who has imported a piece, and not who has taken it from that node.
+	answer.Untracked = slices.ContainsFunc(c, func(f Follower) bool { return (f.lost || !f.Claims) && isNeighbour(f.Node) })
 	return answer, nil
 }
 

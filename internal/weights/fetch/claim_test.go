@@ -78,6 +78,29 @@ func TestImportsOutliveARoundButNotAFetch(t *testing.T) {
 	expectSources(t, c, "b2", 1, ".")
 }
 
+func TestASiteIsSearchedOnceAnImporterHasComeBackWithoutItsPieces(t *testing.T) {
+	c := chainOf(Follower{Node: "b1"}, Follower{Node: "b2"}, Follower{Node: "c1"})
+	expectUntracked := func(asker string, want bool) {
+		t.Helper()
+		answer, err := c.Direct(asker, Claim{Pieces: []Run{{0, 10}}}, twoSites, sameSite(asker))
+		if err != nil || answer.Untracked != want {
+			t.Errorf("%s is answered %+v, %v", asker, answer, err)
+		}
+	}
+	expectSources(t, c, "b1", 2, ". .")
+	c.Join(Follower{Node: "b1", Claims: true, Held: setOf(0, 1)}, sameSite("b1"))
+	expectUntracked("b1", false)
+
+	for range 2 {
+		c.Join(Follower{Node: "b1", Claims: true}, sameSite("b1"))
+		expectUntracked("b1", true)
+		expectUntracked("b2", true)
+		expectUntracked("c1", false)
+	}
+	c.Join(Follower{Node: "c2"}, sameSite("c2"))
+	expectUntracked("c1", true)
+}
+
 func TestANodeWithNoBaseLeavesTheImportsToOneThatGetsDifferences(t *testing.T) {
 	c := chainOf(Follower{Node: "b1"}, Follower{Node: "b2", Base: 7, Needs: 1}, Follower{Node: "b3", Wants: 2})
 	expectSources(t, c, "b1", 9, "b2 b2 b2 b2 b2 b2 b2 b2 b0 b0")

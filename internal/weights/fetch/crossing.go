@@ -121,6 +121,9 @@ func (r *Round) Direct(answer Answer, err error) {
 		if len(c.neighbours) < maxNeighbours && !slices.Contains(c.neighbours, node) {
 			c.neighbours = append(c.neighbours, node)
 		}
+		if answer.Untracked && slices.Contains(c.neighbours, node) && !slices.Contains(r.nearHolders, node) {
+			r.nearHolders = append(r.nearHolders, node)
+		}
 	}
 	for _, d := range answer.Directions {
 		for _, piece := range c.undirected[:d.Count] {

@@ -5,6 +5,15 @@ type Set []byte
 
 func (s Set) has(piece int) bool { return piece/8 < len(s) && s[piece/8]&(1<<(piece%8)) != 0 }
 
+func (s Set) hasAll(other Set) bool {
+	for piece := range 8 * len(other) {
+		if other.has(piece) && !s.has(piece) {
+			return false
+		}
+	}
+	return true
+}
+
 func (s *Set) add(piece int) {
 	if short := piece/8 + 1 - len(*s); short > 0 {
 		*s = append(*s, make(Set, short)...)
