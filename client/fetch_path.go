@@ -47,7 +47,7 @@ func (s *Store) FetchPath(ctx context.Context, name, path string, options FetchO
 	}
 	summary = f.summary
 	summary.Elapsed = time.Since(started)
-	summary.Notes = append(summary.Notes, describeLeftovers(folder.Leftovers(path, f.origin()))...)
+	summary.Notes = append(summary.Notes, noteLeftovers(path, f.origin())...)
 	return version, summary, nil
 }
 

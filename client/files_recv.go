@@ -31,7 +31,7 @@ func (d *Daemon) RecvPath(ctx context.Context, path, node string, options FileOp
 	if err != nil {
 		return FileSummary{}, fmt.Errorf("receive from node %q: %w", node, withLeftovers(classify(err), path, origin))
 	}
-	summary.Notes = append(summary.Notes, describeLeftovers(folder.Leftovers(path, origin))...)
+	summary.Notes = append(summary.Notes, noteLeftovers(path, origin)...)
 	return summary, nil
 }
 

@@ -28,6 +28,15 @@ func withLeftovers(err error, path, origin string) error {
 	return fmt.Errorf("%w; %s", err, strings.Join(describeLeftovers(leftovers), "; "))
 }
 
+// noteLeftovers follows a success, after which whatever is still kept is another transfer's.
+func noteLeftovers(path, origin string) []string {
+	leftovers := folder.Leftovers(path, origin)
+	for i := range leftovers {
+		leftovers[i].Own = false
+	}
+	return describeLeftovers(leftovers)
+}
+
 func describeLeftovers(leftovers []folder.Leftover) (notes []string) {
 	for i, l := range leftovers {
 		size := humanize.IBytes(uint64(l.Bytes))
@@ -35,7 +44,7 @@ func describeLeftovers(leftovers []folder.Leftover) (notes []string) {
 		case i == maxLeftoversShown:
 			return append(notes, fmt.Sprintf("and %d more like it", len(leftovers)-i))
 		case l.Own:
-			notes = append(notes, fmt.Sprintf("%s had arrived: run the same command to go on from there, or drop it with `rm -r %s`", size, shellWord(l.Path)))
+			notes = append(notes, fmt.Sprintf("%s is kept: run the same command to go on from there, or drop it with `rm -r %s`", size, shellWord(l.Path)))
 		default:
 			notes = append(notes, fmt.Sprintf("%s is kept for another transfer that was interrupted: run that again, or drop it with `rm -r %s`", size, shellWord(l.Path)))
 		}

@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 
@@ -80,7 +81,7 @@ func TestASendGoesOnFromWhatHasArrivedAndIsStillRight(t *testing.T) {
 	sender.Go(func() { _, _ = e.a.SendPath(Context(t), from, "n1", client.FileOptions{}) })
 	_, err := e.b.RecvPath(ctx, parent+"/copy", "n0", client.FileOptions{Progress: progress})
 	sender.Wait()
-	Fails(t, err, context.Canceled, "MiB had arrived", "rm -r '"+parent+"/.p2pd-partial-")
+	Fails(t, err, context.Canceled, "MiB is kept: run the same command", "rm -r '"+parent+"/.p2pd-partial-")
 
 	flip(t, keptFile(t, parent, "big"), 100)
 	files["big"] = flip(t, from+"/big", mib)
@@ -103,7 +104,7 @@ func TestAFetchGoesOnFromTheDiskOnceItsDaemonHasLostEverything(t *testing.T) {
 
 	ctx, progress := cancelAt(t, 9*mib)
 	_, _, err = c.Connect(1).Store("").FetchPath(ctx, "m", to, client.FetchOptions{Progress: progress})
-	Fails(t, err, context.Canceled, "MiB had arrived")
+	Fails(t, err, context.Canceled, "MiB is kept: run the same command")
 	c.Daemons[1].Close()
 
 	flip(t, keptFile(t, to, "big"), 100)
@@ -139,6 +140,25 @@ func TestAFetchOfTensorsGoesOnThoughTheFileHasThemInAnotherOrder(t *testing.T) {
 	tree{"whole": string(whole), "resumed": string(whole)}.expect(t, to)
 	if summary.Reused < 3*mib {
 		t.Fatalf("%d bytes were reused", summary.Reused)
+	}
+}
+
+func TestATransferThatSucceedsDoesNotAskToBeRunAgain(t *testing.T) {
+	t.Parallel()
+	store := Start(t, 1, daemon.Config{}).Connect(0).Store("")
+	from, to := tree{"big": string(Noise(8*mib, 1)), "small": "small"}.write(t), t.TempDir()
+	_, _, err := store.PublishPath(Context(t), "m", from)
+	Must(t, err)
+	ctx, progress := cancelAt(t, 2*mib)
+	_, _, err = store.FetchPath(ctx, "m", to, client.FetchOptions{Progress: progress})
+	Fails(t, err, context.Canceled)
+
+	_, _, err = store.PublishPath(Context(t), "m", from+"/small")
+	Must(t, err)
+	_, summary, err := store.FetchPath(Context(t), "m", to, client.FetchOptions{})
+	Must(t, err)
+	if len(summary.Notes) != 1 || !strings.Contains(summary.Notes[0], "kept for another transfer") {
+		t.Fatal(summary.Notes)
 	}
 }
 

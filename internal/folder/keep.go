@@ -41,13 +41,13 @@ func (d *draft) retire() error {
 
 	defer d.release()
 	d.endTurn()
+	d.shrink() // first, since no repair looks at a draft that is marked, and a second Ctrl-C may end this process
 	if !d.has(keptName) {
 		err := d.home.WriteFile(d.path(keptName), nil, 0o600)
 		if err != nil {
 			return err
 		}
 	}
-	d.shrink()
 	return d.clear(lockName, keptName, newName)
 }
 

@@ -64,7 +64,7 @@ class Transfer:
 
 def ctrl_c(transfer, commands):
     commands[0].send_signal(signal.SIGINT)
-    assert "had arrived: run the same command" in commands[0].communicate()[0]
+    assert "is kept: run the same command" in commands[0].communicate()[0]
 
 
 def kill_the_receiver(transfer, commands):
@@ -76,7 +76,7 @@ def kill_the_source(transfer, commands):
         commands[1].kill()
     else:
         transfer.restart(1)
-    assert "had arrived" in commands[0].communicate()[0]
+    assert "is kept: run the same command" in commands[0].communicate()[0]
     transfer.publish()
 
 
@@ -88,7 +88,7 @@ def kill_the_receiving_host(transfer, commands):
 
 def cut_the_network(transfer, commands):
     transfer.lab.netlab("cut", 2, 1)
-    assert "had arrived" in commands[0].communicate()[0]
+    assert "is kept: run the same command" in commands[0].communicate()[0]
     for command in commands:
         command.wait()
     transfer.lab.netlab("heal", 2, 1)
@@ -145,7 +145,7 @@ def test_a_disk_that_fills_up_between_two_runs_costs_nothing_that_was_kept(binar
             (tmp_path / "other").write_bytes(bytes(2 * SLACK))
             receiver, sender = (command.communicate()[0] for command in transfer.start())
             assert "no space left on device" in sender
-            assert "had arrived" in receiver
+            assert "is kept: run the same command" in receiver
 
             (tmp_path / "other").unlink()
             first = lab.sent_bytes(1)
