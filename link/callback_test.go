@@ -138,6 +138,24 @@ func TestWithNoPathABundleFailsLongBeforeItsGrace(t *testing.T) {
 	}
 }
 
+func TestExploringTriesTheWayBackWithNoAnchorAndNoGoBetween(t *testing.T) {
+	t.Parallel()
+	for _, dialable := range []bool{true, false} {
+		a, b := startNode(t, "a", Config{}), startNode(t, "b", Config{})
+		advertised := a.address()
+		if !dialable {
+			advertised = closedPort(t)
+		}
+		a.Advertise([]netip.AddrPort{advertised})
+		a.SetPeer("b", []netip.AddrPort{b.address()})
+
+		reach := a.Explore(t.Context(), "b")
+		if reach.DialsIn != dialable || (reach.Inbound == nil) != dialable {
+			t.Errorf("dialable is %v, and the reach %+v", dialable, reach)
+		}
+	}
+}
+
 func TestASideConnectionWorksEitherWay(t *testing.T) {
 	t.Parallel()
 	m := newCluster(t, Config{})

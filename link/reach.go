@@ -373,6 +373,11 @@ func (e *Endpoint) Explore(ctx context.Context, peer string) Reach {
 	both.Go(func() { outbound = e.check(ctx, peer, tunnelTier) })
 	both.Go(func() { inbound = e.checkCallBack(ctx, peer) })
 	both.Wait()
+	if outbound == nil && errors.Is(inbound, errNotAnchored) {
+		// No member could pass the call on, so it goes to the peer itself, on an anchor that closes once it is idle.
+		_, _ = e.dropAnchor(ctx, peer) // If that fails, so does the call.
+		inbound = e.checkCallBack(ctx, peer)
+	}
 	answers := outbound == nil || inbound == nil || e.check(ctx, peer, relayedTier) == nil
 
 	reach := e.Reach(peer)
