@@ -22,9 +22,6 @@ const (
 	// pingInterval keeps a NAT from forgetting an anchor, and is how soon one finds out that its NAT has a new address.
 	pingInterval = time.Second
 
-	// verdictPatience is how long a holder, besides some round trips, tries to dial before it says to keep an anchor for now.
-	verdictPatience = 500 * time.Millisecond
-
 	// maxHeld bounds the anchors that others have dropped here. Each costs a descriptor and two goroutines.
 	maxHeld = 4096
 	// maxSignals is what an anchor queues. More are dropped, and a call that is dropped is made again.
@@ -289,29 +286,18 @@ func (e *Endpoint) startVerdict(a *anchor) {
 }
 
 // giveVerdict dials the node at the other end of an anchor, and tells it whether it needs one here.
-// A dial that fails takes seconds, so it may say keep first, and then release.
+//
+// A dial that fails takes seconds, so a node that is probably hidden is told to keep its anchor meanwhile.
+// A dial that is merely slow is no such sign: busy nodes would take each other for hidden, and make each other busier.
 func (e *Endpoint) giveVerdict(a *anchor) {
 	p := e.lockPeer(a.node)
-	patience := verdictPatience + 4*a.rtt
-	if p.anchored() || a.fromElsewhere {
-		patience = 0
-	}
+	probablyHidden := p.anchored() || a.fromElsewhere
 	p.mu.Unlock()
-
-	ctx, cancel := context.WithCancel(a.ctx)
-	defer cancel()
-	result := make(chan error, 1)
-	e.workers.Go(func() { result <- e.check(ctx, a.node, tunnelTier) })
-	overdue, stop := awake.After(patience)
-	defer stop()
-
-	var err error
-	select {
-	case err = <-result:
-	case <-overdue:
+	if probablyHidden {
 		e.tellVerdict(a, keep)
-		err = <-result
 	}
+
+	err := e.check(a.ctx, a.node, tunnelTier)
 	if err == nil {
 		e.tellVerdict(a, release)
 	} else if a.ctx.Err() == nil {

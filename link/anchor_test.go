@@ -3,6 +3,7 @@ package link
 import (
 	"bytes"
 	"fmt"
+	"net"
 	"net/netip"
 	"reflect"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	"p2pd/internal/awake"
+	"p2pd/internal/netif"
 )
 
 var exampleSignal = signal{
@@ -59,6 +61,27 @@ func TestAFlatClusterKeepsNoAnchor(t *testing.T) {
 	}
 	for _, n := range nodes {
 		await(t, "the anchors to close", func() bool { return n.openAnchors() == 0 })
+	}
+}
+
+func TestANodeThatIsSlowToAnswerIsNotTakenForHidden(t *testing.T) {
+	t.Parallel()
+	door, err := net.ListenTCP("tcp", &net.TCPAddr{IP: localhost.AsSlice()})
+	must(t, err)
+	defer door.Close()
+	open, busy := startNode(t, "open", Config{}), startNode(t, "busy", Config{})
+	busy.Advertise([]netip.AddrPort{netif.AddrOf(door.Addr())})
+	busy.SetPeer("open", []netip.AddrPort{open.address()})
+	a, err := busy.dropAnchor(t.Context(), "open")
+	must(t, err)
+	a.send(signal{kind: ask})
+
+	check, err := door.Accept()
+	must(t, err)
+	time.Sleep(2 * verdictPatience)
+	busy.Adopt(check)
+	if verdict := <-a.verdicts; verdict != release {
+		t.Fatal("the first verdict is", verdict)
 	}
 }
 

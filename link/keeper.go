@@ -27,6 +27,9 @@ const (
 	askStagger = 100 * time.Millisecond
 	maxAsking  = 4
 
+	// verdictPatience is how long a node waits for a member's verdict before it asks another too.
+	verdictPatience = 500 * time.Millisecond
+
 	// A member that cannot be asked is left alone for a pause that doubles, from retryPause.
 	maxAskPause = time.Minute
 
