@@ -34,9 +34,18 @@ func (s side) Close() error { return s.socket.Close() }
 
 // Dial opens a side connection to a node, over any kind of path. The caller closes it.
 func (e *Endpoint) Dial(ctx context.Context, node string) (net.Conn, error) {
+	return e.dialSide(ctx, node, relayedTier)
+}
+
+// DialDirect is like Dial, but asks no other member for help.
+func (e *Endpoint) DialDirect(ctx context.Context, node string) (net.Conn, error) {
+	return e.dialSide(ctx, node, tunnelTier)
+}
+
+func (e *Endpoint) dialSide(ctx context.Context, node string, worst tier) (net.Conn, error) {
 	ctx, cancel := e.untilClose(ctx)
 	defer cancel()
-	c, err := e.open(ctx, node, e.introduceFor(forSide), relayedTier)
+	c, err := e.open(ctx, node, e.introduceFor(forSide), worst)
 	if err != nil {
 		return nil, err
 	}

@@ -21,6 +21,8 @@ type Links interface {
 	Identify(ctx context.Context, at netip.AddrPort) (node string, incarnation uint64, err error)
 	// Dial opens a side connection to a node, over any kind of path.
 	Dial(ctx context.Context, node string) (net.Conn, error)
+	// DialDirect opens one without the help of other members.
+	DialDirect(ctx context.Context, node string) (net.Conn, error)
 	// DialAddress opens one to whichever node listens at an address, which is a path to that node from then on.
 	DialAddress(ctx context.Context, at netip.AddrPort) (conn net.Conn, node string, err error)
 	// Accept returns the next one that another node has opened. It fails only when ctx or the endpoint has ended.
@@ -42,8 +44,15 @@ const (
 const maxSideFrame = 2 << 10
 
 // dialSide opens a side connection to a node.
+//
+// Every member tries a lost node for a day, so they do not ask each other for help with that. One that could relay
+// finds the node itself, and a node that could call back joins by itself.
 func (c *Cluster) dialSide(ctx context.Context, node string, purpose byte) (net.Conn, error) {
-	conn, err := c.config.Links.Dial(ctx, node)
+	dial := c.config.Links.Dial
+	if !c.isLive(node) {
+		dial = c.config.Links.DialDirect
+	}
+	conn, err := dial(ctx, node)
 	if err != nil {
 		return nil, err
 	}

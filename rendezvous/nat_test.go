@@ -148,7 +148,7 @@ func TestTheGossipPortTakesLinksToo(t *testing.T) {
 	}
 }
 
-// countedLinks counts the connections that gossip asks for.
+// countedLinks counts the connections that gossip asks for, apart from those that DialDirect opens.
 type countedLinks struct {
 	Links
 	dials *atomic.Int64
@@ -174,6 +174,19 @@ func TestWhereUDPPassesGossipLeavesTheLinksAlone(t *testing.T) {
 	b.awaitAck(t, a)
 	if !b.passesUDP("a") || dials.Load() > 0 {
 		t.Fatal(dials.Load(), "connections")
+	}
+}
+
+func TestALostNodeIsSoughtWithoutTheHelpOfOtherMembers(t *testing.T) {
+	t.Parallel()
+	var dials atomic.Int64
+	var links *link.Endpoint
+	a := startWith(t, onLoopback("a"), func(config *Config, own *link.Endpoint) { links, config.Links = own, countedLinks{own, &dials} })
+	b := start(t, onLoopback("b"))
+	links.SetPeer("b", []netip.AddrPort{b.linkAddress()})
+	a.rejoin(b.view(b))
+	if !a.sees(b) || dials.Load() > 0 {
+		t.Fatal(a.sees(b), dials.Load())
 	}
 }
 
