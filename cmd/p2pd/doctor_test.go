@@ -77,6 +77,7 @@ func TestDoctorTellsApartWhyAJoinFailsAndLeavesNoTrace(t *testing.T) {
 	finds(t, join(gossip, "--cluster=other"), "fail gossip", `cluster name "other"`, "same --cluster")
 	finds(t, join(links), "ok join", "node n0")
 	finds(t, join(links, "--key-file", keyFileOf(t, keyfile.NewKey())), "fail gossip", "another cluster key")
+	finds(t, join(links, "--cluster=other"), "fail gossip", `cluster name "other"`, "same --cluster")
 	finds(t, join(web), "fail gossip", "gossip port")
 	finds(t, alone(t, "--join=a:b:c"), "fail name", "Correct --join")
 	file := fileWith(t, fmt.Sprintf("join = ['127.0.0.1:%d']\nkey_file = %q\nidle = '1s'", gossip, keyFileOf(t, key)))
