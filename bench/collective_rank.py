@@ -30,8 +30,8 @@ def _striped_all_reduce(connections: int, tensor: torch.Tensor) -> None:
         work.wait()
 
 
-def _from_rank_0(broadcast: Callable[[torch.Tensor, int], None], tensor: torch.Tensor) -> None:
-    broadcast(tensor, 0)
+def _from_rank_0(group: Any, tensor: torch.Tensor) -> None:
+    group.broadcast(tensor, 0)
 
 
 def beside_python(rank: int, flag_file: Path) -> Callable[[torch.Tensor], None]:
@@ -59,7 +59,7 @@ def prepare(args: argparse.Namespace, group: Any, size: int) -> rounds.Round:
     own, expected = sum_of(args.rank), sum_of(*range(args.ranks))
     tensors = [own.new_empty(size // own.itemsize)]
     if args.operation == "broadcast":
-        operation, expected = functools.partial(_from_rank_0, operation), sum_of(0)
+        operation, expected = functools.partial(_from_rank_0, group), sum_of(0)
     if args.operation == "reduce_scatter":
         share = len(tensors[0]) // args.ranks
         expected = expected.roll(-args.rank * share)

@@ -13,33 +13,34 @@ import (
 	. "p2pd/internal/testbed"
 )
 
+const roughSize = 8 << 20
+
 // roughFloats returns numbers whose sum depends on the order of the additions.
-func roughFloats(size int, seed uint64) []byte {
+func roughFloats(seed uint64) []byte {
 	random := rand.New(rand.NewPCG(seed, 0))
 	var tile []byte
 	for range 1024 {
 		tile = binary.LittleEndian.AppendUint32(tile, math.Float32bits(float32(random.NormFloat64())))
 	}
-	return bytes.Repeat(tile, size/len(tile))
+	return bytes.Repeat(tile, roughSize/len(tile))
 }
 
 func TestAReductionAcrossSitesKeepsItsBitsWhenAKilledDaemonComesBackInAnother(t *testing.T) {
 	t.Parallel()
-	const size = 8 << 20
 	cluster, ctx := Start(t, 0, daemon.Config{}), Context(t)
 	for _, name := range []string{"east", "west", "east", "west"} {
 		cluster.Add(func(c *daemon.Config) { c.Site = name })
 	}
 	kill := cluster.Spawn(1)
 
-	memory, err := client.Alloc(size)
+	memory, err := client.Alloc(roughSize)
 	Must(t, err)
 	defer memory.Close()
 
 	// sum reduces in place. The daemon writes rank 0's result itself, so that meanwhile can act in the middle.
 	sum := func(g []*client.Group, meanwhile func()) []byte {
-		tensors := [][]byte{memory.Bytes(), roughFloats(size, 1), roughFloats(size, 2), roughFloats(size, 3)}
-		copy(tensors[0], roughFloats(size, 0))
+		tensors := [][]byte{memory.Bytes(), roughFloats(1), roughFloats(2), roughFloats(3)}
+		copy(tensors[0], roughFloats(0))
 		first := binary.LittleEndian.Uint32(tensors[0])
 		var futures []*client.Future
 		for rank, data := range tensors {
