@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 
 	"p2pd/internal/awake"
 	"p2pd/internal/gate"
@@ -17,7 +18,7 @@ var ErrRestarted = errors.New("its daemon has restarted")
 
 var errBundleGone = errors.New("it had given up on this node")
 
-// errWithdrawn means that a member has closed a connection before its hello, which is no failed handshake.
+// errWithdrawn means that a dialler has closed a connection that it no longer needs, which is no failed handshake.
 var errWithdrawn = errors.New("the dialler has withdrawn")
 
 // whyGone explains that the peer, in the given incarnation, no longer has this bundle.
@@ -41,8 +42,9 @@ func (e *Endpoint) acceptTCP() {
 func (e *Endpoint) acceptSocket(tcp *tcpConn) {
 	c := newTLSConn(tcp, e.serverTLS(), tls.Server)
 	e.welcome(c, tcp.socket.RemoteAddr(), func(context.Context) (hello, error) {
-		if e.speaksGossip(tcp) {
-			return hello{}, errGossip
+		err := e.sniff(tcp)
+		if err != nil {
+			return hello{}, err
 		}
 		return hearOverTLS(c)
 	})
@@ -226,10 +228,12 @@ func (e *Endpoint) place(h, reply hello) (taker, hello) {
 		superseded = p.bundle.whyGone(h.incarnation)
 		p.bundle.end()
 	}
-	if len(h.addresses) > 0 {
+	b := e.bundleFor(p)
+	// A hello that only repeats them may be late, and must not undo newer ones from SetPeer.
+	if len(h.addresses) > 0 && !slices.Equal(h.addresses, b.theirAddresses) {
 		p.setAddresses(h.addresses)
 	}
-	b := e.bundleFor(p)
+	b.theirAddresses = h.addresses
 	b.theirs, b.theirIncarnation, reply.bundle = h.bundle, h.incarnation, b.id
 	p.mu.Unlock()
 

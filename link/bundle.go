@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"time"
 
 	"p2pd/internal/stripe"
@@ -21,9 +22,11 @@ type bundle struct {
 
 	id, theirs       uint64 // each end's name for the bundle; theirs is 0 until the first link
 	theirIncarnation uint64
-	generation       uint64 // the highest seen on any link
+	theirAddresses   []netip.AddrPort // in their last hello
+	generation       uint64           // the highest seen on any link
 	links            map[int]*link
 	paths            paths
+	leastRTT         map[way]time.Duration
 	strandedSince    time.Time // since when it has wanted relays; zero if it does not
 
 	control        stripe.Control
@@ -69,10 +72,11 @@ func (e *Endpoint) bundleFor(p *peer) *bundle {
 	if p.bundle == nil {
 		b := &bundle{
 			endpoint: e, peer: p, id: e.lastBundle.Add(1), timer: time.NewTimer(quietTick),
-			links: map[int]*link{}, dialingTags: map[int]bool{},
+			links: map[int]*link{}, dialingTags: map[int]bool{}, leastRTT: map[way]time.Duration{},
 		}
 		b.ctx, b.cancel = context.WithCancel(e.ctx)
 		p.bundle = b
+		p.relays.choice.Renew()
 		e.workers.Go(b.run)
 	}
 	return p.bundle

@@ -340,6 +340,9 @@ func (e *Endpoint) hearFailure(from *anchor, failure signal) {
 		}
 		return
 	}
+	if failure.kind == cannotDial {
+		e.noteMessenger(failure.callee, from.node)
+	}
 
 	e.calls.mu.Lock()
 	defer e.calls.mu.Unlock()

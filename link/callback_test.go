@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 )
@@ -115,29 +116,6 @@ func TestAHiddenNodeIsReachedAfterEitherEndRestarts(t *testing.T) {
 	}
 }
 
-func TestWithNoPathABundleFailsLongBeforeItsGrace(t *testing.T) {
-	t.Parallel()
-	m := newCluster(t, Config{Grace: time.Hour, NoRelay: true})
-	m.add("holder")
-	portA, portB := closedPort(t), closedPort(t)
-	a := m.add("a", portA)
-	m.add("b", portB)
-	m.awaitHolders("b", "holder")
-
-	a.Send("b", []byte("anyone?"))
-	cause, ok := errors.AsType[*NoPathError](next(t, a.down))
-	if !ok || cause.Outbound.To != "b" || cause.Outbound.Address != portB || cause.Inbound.From != "b" || cause.Inbound.Address != portA {
-		t.Fatal(cause)
-	}
-	_, err := a.Dial(t.Context(), "b")
-	if !errors.As(err, new(*NoPathError)) {
-		t.Fatal(err)
-	}
-	if reach := a.Explore(t.Context(), "b"); reach.Kind != "" || reach.Outbound == nil || reach.Inbound == nil {
-		t.Fatalf("the reach is %+v", reach)
-	}
-}
-
 func TestExploringTriesTheWayBackWithNoAnchorAndNoGoBetween(t *testing.T) {
 	t.Parallel()
 	for _, dialable := range []bool{true, false} {
@@ -207,6 +185,43 @@ func TestATunnelIsAPathBothWaysAndIsTimedFromEndToEnd(t *testing.T) {
 		if l.RTT < delay {
 			t.Errorf("the round trip is the first hop's: %+v", l)
 		}
+	}
+}
+
+func TestALinkWhoseHelloWasHeldUpTakesTheRoundTripOfTheOthers(t *testing.T) {
+	t.Parallel()
+	const holdUp = 100 * time.Millisecond
+	a, b := startParted(t, Config{Links: 1})
+	r := startMember(t, "r", Config{}, a, b)
+	var loaded atomic.Bool
+	wire := proxy{alter: func(piece []byte) {
+		if loaded.Load() && len(piece) < 1000 {
+			time.Sleep(holdUp)
+		}
+	}}
+	wire.between(r, b)
+	a.exchange(b)
+	before := b.Links()[0].RTT
+
+	loaded.Store(true)
+	a.begin(b, 1)()
+	for _, l := range b.Links() {
+		if l.RTT > before {
+			t.Errorf("the round trip was %v, and is now: %+v", before, l)
+		}
+	}
+}
+
+func TestADialThatIsCalledOffAsItConnectsIsNotCountedAsAStranger(t *testing.T) {
+	t.Parallel()
+	b := startNode(t, "b", Config{})
+	c, err := dialTCP(t.Context(), routeTo(b.address(), TCP))
+	must(t, err)
+	defer c.Close()
+	must(t, c.socket.CloseWrite())
+	_, _ = io.ReadAll(c.socket) // until the acceptor has dealt with it
+	if refused := b.Endpoint.Refused(); refused > 0 {
+		t.Fatalf("%d handshakes failed", refused)
 	}
 }
 

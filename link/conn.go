@@ -31,6 +31,7 @@ type connInfo struct {
 	transport     Transport
 	local, remote netip.AddrPort
 	rtt, minRTT   time.Duration
+	proxied       bool // the socket ends at a tunnel or a relay, so minRTT is only what its hello took
 	congestion    string
 	retransmits   int64 // packets
 	// deliveryRate is the bytes a second that the path last carried while it had some to carry, or 0 if the transport cannot tell.

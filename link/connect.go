@@ -114,7 +114,7 @@ func (e *Endpoint) reach(ctx context.Context, node string, h hello, worst tier) 
 			e.awaitRelay(ctx, p, failed)
 		}
 		if len(routes) == 0 && len(e.untriedRoutes(p, direct, worst, failed)) == 0 {
-			return greeting{}, e.explainFailures(p, failed)
+			return greeting{}, e.explainFailures(p, failed, worst)
 		}
 	}
 }

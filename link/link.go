@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"sync"
@@ -32,6 +33,7 @@ type link struct {
 	kind       Kind
 	relay      string
 	rtt        time.Duration
+	proxied    bool            // its socket ends before the peer
 	path       *path           // nil if the peer dialled
 	lane       *stripe.Lane    // for Outgoing
 	receipts   stripe.Receipts // for Incoming
@@ -92,15 +94,16 @@ func (b *bundle) attach(c conn, h hello, p *path) {
 	l := &link{
 		bundle: b, conn: c, role: b.roleOf(h.tag), tag: h.tag, generation: h.generation, plaintext: h.plaintext,
 		transport: info.transport, rtt: info.minRTT, path: p, heard: now, wake: make(chan struct{}, 1),
-		kind: kindOf(h.reverse, h.relay), relay: h.relay,
+		kind: kindOf(h.reverse, h.relay), relay: h.relay, proxied: info.proxied,
 	}
 	if p != nil {
 		l.rtt = p.rtt
 	}
+	b.links[l.tag] = l
+	b.shareRoundTrip(l)
 	if p == nil && l.kind == Relayed {
 		b.peer.adoptRelay(l.relay, l.rtt)
 	}
-	b.links[l.tag] = l
 
 	switch l.role {
 	case Control:
@@ -119,6 +122,24 @@ func (b *bundle) attach(c conn, h hello, p *path) {
 		l.run(l.readChunks)
 	}
 	b.touch(now)
+}
+
+// way is what links have in common that take about the same time, whichever end dialled them.
+type way struct {
+	kind  Kind
+	relay string
+}
+
+// shareRoundTrip gives each proxied link the least round trip seen on its way. Its own is one sample, and too high under load.
+func (b *bundle) shareRoundTrip(added *link) {
+	w := way{added.kind, added.relay}
+	least := min(cmp.Or(b.leastRTT[w], added.rtt), added.rtt)
+	b.leastRTT[w] = least
+	for _, l := range b.links {
+		if l.proxied && (way{l.kind, l.relay}) == w {
+			l.rtt = least
+		}
+	}
 }
 
 // lanesOn returns the scheduler's view of a path. The links that the peer dialled count as one.

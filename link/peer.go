@@ -130,7 +130,7 @@ func (p *peer) setAddresses(addresses []netip.AddrPort) {
 		return
 	}
 	p.addresses = slices.Clone(addresses)
-	p.everDialled, p.outbound, p.verdict = false, nil, nil
+	p.everDialled, p.met, p.outbound, p.verdict = false, false, nil, nil
 	p.resurvey()
 }
 

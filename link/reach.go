@@ -14,15 +14,8 @@ import (
 	"sync"
 	"time"
 
-	"p2pd/internal/awake"
 	"p2pd/internal/descriptors"
 )
-
-// noPathDelay is the least that a new bundle looks for a path, since members that could relay may still be joining.
-const noPathDelay = 2 * time.Second
-
-// verdictLife is for how long a peer with no path counts as unreachable without a new search. It outlasts such a search.
-const verdictLife = 5 * time.Second
 
 // Kind is how a path comes about.
 type Kind string
@@ -47,22 +40,6 @@ func (e *DialError) Error() string {
 		return fmt.Sprintf("node %q cannot dial node %q (%s)", e.From, e.To, e.Cause)
 	}
 	return fmt.Sprintf("node %q cannot dial node %q at %v (%s)", e.From, e.To, e.Address, e.Cause)
-}
-
-// NoPathError means that a peer is running, but that neither node can dial the other and no member relays between them.
-type NoPathError struct {
-	// Outbound is this node's failure, and Inbound the peer's.
-	Outbound, Inbound *DialError
-	// Relay is why a member that was asked did not relay. It may be nil.
-	Relay error
-}
-
-func (e *NoPathError) Error() string {
-	relays := "no member relays between them"
-	if e.Relay != nil {
-		relays = fmt.Sprintf("%s (%v)", relays, e.Relay)
-	}
-	return fmt.Sprintf("there is no path: %v, %v, and %s. Forward a TCP port to the link port of either, and name it with --advertise", e.Outbound, e.Inbound, relays)
 }
 
 // Reach is what is known of the ways to a peer.
@@ -94,8 +71,11 @@ type reachability struct {
 	lastRoute           route
 	outside             netip.Addr
 
-	verdict   *NoPathError // the last, until some path works
-	verdictAt time.Time
+	verdict     *NoPathError // the last, until some path works
+	verdictAt   time.Time
+	met         bool      // some path has worked, at its present addresses
+	partedSince time.Time // when none was first found, since then
+	messenger   string    // the member that brought its last word that it cannot call back
 
 	anchors      []string // the members that it says it holds anchors to
 	anchoredHere bool     // this node last told it to keep one here, which may have broken since
@@ -120,7 +100,8 @@ func (r *reachability) unlikely(to route) bool {
 // reached notes that the peer has answered on a route.
 func (p *peer) reached(r route) {
 	p.noteRelay(r)
-	p.lastRoute, p.verdict = r, nil
+	p.noteMet()
+	p.lastRoute = r
 	if r.kind() != Direct {
 		return
 	}
@@ -134,10 +115,10 @@ func (p *peer) reached(r route) {
 func (e *Endpoint) noteGreeting(h hello) (undialable bool) {
 	p := e.lockPeer(h.node)
 	defer p.mu.Unlock()
-	p.verdict = nil
 	if len(p.addresses) == 0 {
 		p.setAddresses(h.addresses)
 	}
+	p.noteMet()
 	if kindOf(h.reverse, h.relay) != Direct {
 		return false
 	}
@@ -228,89 +209,6 @@ func briefly(err error) string {
 		return op.Err.Error()
 	}
 	return err.Error()
-}
-
-// explainFailures picks the error for a connection that no route gave.
-func (e *Endpoint) explainFailures(p *peer, failed []greeting) error {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for _, g := range failed {
-		if gotThrough(g.err) {
-			return g.err
-		}
-	}
-	noPath := p.noPath(failed)
-	if noPath != nil {
-		return p.conclude(noPath)
-	}
-	return e.dialError(p, failed)
-}
-
-// noPath takes a failure of every route, and returns nil unless the peer has just said itself that it cannot call back.
-func (p *peer) noPath(failed []greeting) *NoPathError {
-	noPath := &NoPathError{Outbound: p.outbound, Relay: p.relays.lastFailure()}
-	for _, g := range failed {
-		switch {
-		case gotThrough(g.err):
-			return nil
-		case g.route.tier() == reverseTier:
-			noPath.Inbound, _ = errors.AsType[*DialError](g.err)
-		case g.route.kind() == Relayed:
-			noPath.Relay = g.err
-		}
-	}
-	if noPath.Outbound == nil || noPath.Inbound == nil {
-		return nil
-	}
-	return noPath
-}
-
-// noPath returns nil while any path works or has yet to be tried. It needs the peer's lock.
-func (b *bundle) noPath() *NoPathError {
-	var failed []greeting
-	for _, p := range b.paths.all {
-		if p.err == nil {
-			return nil
-		}
-		failed = append(failed, greeting{route: p.route, err: p.err})
-	}
-	if !b.relaysTried() {
-		return nil
-	}
-	return b.peer.noPath(failed)
-}
-
-// hopeless says why a bundle that has never had a link should not wait out its grace. It needs the peer's lock.
-func (b *bundle) hopeless(now time.Time) error {
-	since, waiting := b.control.Waiting()
-	if b.theirs != 0 || !waiting || now.Sub(since) < noPathDelay {
-		return nil
-	}
-	noPath := b.noPath()
-	if noPath == nil {
-		return nil
-	}
-	return b.peer.conclude(noPath)
-}
-
-// conclude keeps the verdict beyond the bundle or the dial that has come to it. It needs the peer's lock.
-func (p *peer) conclude(verdict *NoPathError) error {
-	p.verdict, p.verdictAt = verdict, awake.Now()
-	return verdict
-}
-
-// recentVerdict returns nil unless the peer has lately been found to have no path.
-func (e *Endpoint) recentVerdict(peer string) error {
-	p := e.findPeer(peer)
-	if p == nil {
-		return nil
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.verdict == nil || awake.Since(p.verdictAt) > verdictLife {
-		return nil
-	}
-	return fmt.Errorf("out of reach: %w", p.verdict)
 }
 
 // Reach says how the peer is reached, from what has been tried so far.

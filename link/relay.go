@@ -42,8 +42,9 @@ const (
 
 // The refusals that an asker tells apart.
 const (
-	errNotARelay = refusalError("it does not relay")
-	errRelayFull = refusalError("it has reached its limit of relayed connections")
+	errNotARelay   = refusalError("it does not relay")
+	errRelayParted = refusalError("it cannot dial that node either, nor be dialled by it")
+	errRelayFull   = refusalError("it has reached its limit of relayed connections")
 )
 
 // relaying is an endpoint's state as a relay. Its lock is taken last.
@@ -140,8 +141,11 @@ func (e *Endpoint) openFarLeg(ctx context.Context, node string) (*tcpConn, error
 	ctx, cancel := awake.WithTimeout(ctx, farLegTimeout)
 	defer cancel()
 	leg, err := e.openLeg(ctx, node, node)
-	if errors.Is(err, context.DeadlineExceeded) {
+	switch {
+	case errors.Is(err, context.DeadlineExceeded):
 		err = fmt.Errorf("node %q does not answer", node)
+	case isParted(err):
+		err = errRelayParted
 	}
 
 	p.mu.Lock()

@@ -49,9 +49,9 @@ func (m *members) setHidden(name string, hidden bool) {
 	m.with(func(d *relay.Directory) { d.SetHidden(name, hidden) })
 }
 
-// SetRelay says whether a node that SetPeer has named may be asked to relay, as by default it may.
-func (e *Endpoint) SetRelay(name string, offered bool) {
-	e.members.with(func(d *relay.Directory) { d.SetOffered(name, offered) })
+// SetRelay says whether a node that SetPeer has named offers to relay, and whether it is live. By default it does, and is.
+func (e *Endpoint) SetRelay(name string, offered, live bool) {
+	e.members.with(func(d *relay.Directory) { d.SetState(awake.Now(), name, offered, live) })
 }
 
 // rankRelays needs the peer's lock.
@@ -69,6 +69,13 @@ func (e *Endpoint) rankRelays(now time.Time, p *peer) (ranked []string) {
 
 // askRelays starts the asks that are due. It needs the peer's lock.
 func (e *Endpoint) askRelays(now time.Time, p *peer, need relay.Need) {
+	var news uint64
+	e.members.with(func(d *relay.Directory) { news = d.News() })
+	if news != p.relays.news {
+		p.relays.news = news
+		p.relays.choice.Renew()
+	}
+
 	if e.members.asks.Load() >= maxAsks || e.ctx.Err() != nil {
 		return
 	}
@@ -92,6 +99,9 @@ func (e *Endpoint) askRelay(p *peer, name string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.relays.choice.Answer(name, outcome, now.Sub(start))
+	if isParted(err) || errors.Is(err, errNotARelay) || errors.Is(err, errRelayParted) {
+		p.relays.choice.RuleOut(name)
+	}
 	if err == nil {
 		p.resurvey()
 	} else {
@@ -177,9 +187,6 @@ func (p *peer) needAfter(failures []error) (need relay.Need, needed bool) {
 	}
 	return need, true
 }
-
-// relaysTried reports whether the search for a relay has failed. It needs the peer's lock.
-func (b *bundle) relaysTried() bool { return b.peer.relays.choice.Hopeless() }
 
 // awaitRelay is the search for a connection that has no bundle, and whose other routes have failed.
 // It returns once a relay is known, or nobody is being asked.

@@ -23,6 +23,7 @@ const (
 // peerRelays is what is known of the relays to one peer. It outlives the bundle. The peer's lock guards it.
 type peerRelays struct {
 	choice  relay.Choice
+	news    uint64      // the directory's count, when members were last asked
 	used    bool        // a relay has carried a connection since any other path did
 	failure *relayError // the most telling since then
 }

@@ -4,6 +4,7 @@ package link
 
 import (
 	"errors"
+	"io"
 	"net"
 
 	"p2pd/internal/ports"
@@ -24,13 +25,17 @@ func (e *Endpoint) Adopt(socket net.Conn) {
 	}
 }
 
-// speaksGossip waits for a connection's first byte. If none comes, the handshake reports that.
-func (e *Endpoint) speaksGossip(tcp *tcpConn) bool {
-	if e.config.Gossip == nil {
-		return false
+// sniff waits for a connection's first byte, and returns nil if a handshake should follow.
+// A dial that is called off just as it connects sends none.
+func (e *Endpoint) sniff(tcp *tcpConn) error {
+	protocol, err := ports.Sniff(tcp.socket)
+	switch {
+	case errors.Is(err, io.EOF):
+		return errWithdrawn
+	case protocol == ports.Gossip && e.config.Gossip != nil:
+		return errGossip
 	}
-	protocol, _ := ports.Sniff(tcp.socket)
-	return protocol == ports.Gossip
+	return err
 }
 
 // passToGossip is a taker.

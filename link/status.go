@@ -53,6 +53,9 @@ func (e *Endpoint) Links() []Info {
 				Peer: b.peer.name, Tag: l.tag, Role: l.role, Encrypted: !l.plaintext, Kind: l.kind, Relay: l.relay,
 				SentBytes: l.sent.bytes, SentChunks: l.sent.chunks, ReceivedBytes: l.received.bytes, ReceivedChunks: l.received.chunks, SavedBytes: l.saved,
 			}
+			if l.proxied {
+				info.RTT = l.rtt
+			}
 			if l.path != nil {
 				info.Interface = l.path.nic
 			}
@@ -68,7 +71,7 @@ func (e *Endpoint) Links() []Info {
 	addresses, _ := e.interfaces.List() // without them, incoming links have no interface to show
 	for i, c := range conns {
 		info, socket := &infos[i], c.describe()
-		info.Transport, info.Remote, info.Congestion, info.RTT = socket.transport, socket.remote, socket.congestion, socket.rtt
+		info.Transport, info.Remote, info.Congestion, info.RTT = socket.transport, socket.remote, socket.congestion, cmp.Or(info.RTT, socket.rtt)
 		info.Retransmits = socket.retransmits
 		info.Interface = cmp.Or(info.Interface, netif.Owner(addresses, socket.local.Addr()))
 		if info.Interface == "" {

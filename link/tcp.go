@@ -216,7 +216,7 @@ func (c *tcpConn) describe() connInfo {
 	if c.endToEnd > 0 {
 		// The kernel knows only of the first hop.
 		info.rtt, info.minRTT = max(info.rtt, c.endToEnd), c.endToEnd
-		info.deliveryRate, info.unanswered = 0, math.MaxInt64
+		info.proxied, info.deliveryRate, info.unanswered = true, 0, math.MaxInt64
 	}
 	return info
 }

@@ -48,7 +48,7 @@ func (d *Daemon) learnMembers(before members) members {
 			d.links.SetAnchors(m.Name, m.Anchors)
 		}
 		isLive := i < len(live)
-		d.links.SetRelay(m.Name, isLive && !m.NoRelay)
+		d.links.SetRelay(m.Name, !m.NoRelay, isLive)
 	}
 	for name := range before {
 		if _, still := known[name]; !still {

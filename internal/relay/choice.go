@@ -19,6 +19,8 @@ const (
 	// It doubles after every provenTries answers in vain, and at once if the relay itself does not answer.
 	provenPause = 250 * time.Millisecond
 	provenTries = 16
+	// maxProvenPause holds while no relay works, so that one which returns late in the grace is still found within it.
+	maxProvenPause = 2 * time.Second
 
 	// enoughRounds is how many must fail before the peer counts as having no relay. The search goes on even so.
 	enoughRounds = 3
@@ -88,6 +90,7 @@ type candidate struct {
 	asked    time.Time
 	proven   bool // it has reached the peer at some time
 	failures int  // since then
+	ruledOut bool
 	rtt      time.Duration
 
 	rate      float64 // in bytes a second, or 0
@@ -112,7 +115,7 @@ func (c *Choice) Ask(now time.Time, need Need, rank func() []string) []string {
 		return c.askForMore(now, rank)
 	}
 
-	names := c.askProven(now)
+	names := c.askProven(now, maxProvenPause)
 	if now.Before(c.search.until) || c.count(asked) >= 2*Striped {
 		return names
 	}
@@ -126,10 +129,10 @@ func (c *Choice) Ask(now time.Time, need Need, rank func() []string) []string {
 }
 
 // askProven returns the relays that have worked before, and whose pause is over.
-func (c *Choice) askProven(now time.Time) (names []string) {
+func (c *Choice) askProven(now time.Time, maxPause time.Duration) (names []string) {
 	for _, name := range slices.Sorted(maps.Keys(c.candidates)) {
 		m := c.candidates[name]
-		pause := min(provenPause<<min(m.failures/provenTries, 8), maxRoundPause)
+		pause := min(provenPause<<min(m.failures/provenTries, 8), maxPause)
 		if m.proven && m.state == idle && now.Sub(m.asked) >= pause && len(names) < Striped {
 			m.state, m.asked = asked, now
 			names = append(names, name)
@@ -142,7 +145,7 @@ func (c *Choice) askProven(now time.Time) (names []string) {
 func (c *Choice) askForMore(now time.Time, rank func() []string) (names []string) {
 	room := Striped - c.count(inUse)
 	if room > 0 {
-		names = c.askProven(now)
+		names = c.askProven(now, maxRoundPause)
 	}
 	if now.Before(c.trials.until) || room < 0 || c.count(asked) > 0 {
 		return names
@@ -205,7 +208,7 @@ func (c *Choice) Answer(name string, outcome Outcome, rtt time.Duration) {
 	if m.state == inUse {
 		return // it was adopted meanwhile
 	}
-	m.state = idle
+	m.state, m.ruledOut = idle, false
 	switch outcome {
 	case Reached:
 		c.Adopt(name, rtt)
@@ -294,10 +297,28 @@ func (c *Choice) InUse() (names []string) {
 // Searching reports whether no relay is in use, and some member has yet to answer.
 func (c *Choice) Searching() bool { return c.count(inUse) == 0 && c.count(asked) > 0 }
 
-// Hopeless reports whether every member, or enough of the likeliest, have been asked in vain.
-func (c *Choice) Hopeless() bool {
-	if c.count(inUse) > 0 {
-		return false
+// RuleOut follows an Answer which shows that the member will not do later either. Any other failure may pass.
+func (c *Choice) RuleOut(name string) { c.candidate(name).ruledOut = true }
+
+// RuledOut reports whether the member's last answer was such a one.
+func (c *Choice) RuledOut(name string) bool { return c.lookUp(name).ruledOut }
+
+// Renew starts the search afresh, at most minRoundPause after its last round.
+func (c *Choice) Renew() {
+	if c.search.pause > 0 {
+		lastRound := c.search.until.Add(-c.search.pause)
+		c.search = backoff{until: lastRound.Add(minRoundPause)}
 	}
-	return c.exhausted && c.count(asked) == 0 || c.rounds > enoughRounds
+	c.rounds, c.exhausted = 0, false
+}
+
+// Hopeless reports whether every member, or enough of the likeliest, have been asked and ruled out.
+func (c *Choice) Hopeless(now time.Time) bool {
+	for _, m := range c.candidates {
+		inDoubt := !m.ruledOut && now.Sub(m.asked) < absentMemory
+		if m.state != idle || inDoubt {
+			return false
+		}
+	}
+	return c.exhausted || c.rounds > enoughRounds
 }

@@ -1,6 +1,7 @@
 package relay
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"testing"
@@ -14,6 +15,7 @@ type search struct {
 	members int
 	speeds  map[string]float64
 	asks    []string
+	failure Outcome // of the others, if it is not NotReached
 }
 
 func (s *search) rank() (names []string) {
@@ -35,7 +37,7 @@ func (s *search) run(need Need, duration time.Duration) {
 			s.Measured(s.now, name, s.speeds[name])
 		}
 		for _, name := range s.Ask(s.now, current, s.rank) {
-			outcome := NotReached
+			outcome := cmp.Or(s.failure, NotReached)
 			if s.speeds[name] > 0 {
 				outcome = Reached
 			}
@@ -49,8 +51,8 @@ func TestAPeerThatIsGoneCostsFewAsks(t *testing.T) {
 	for need, most := range map[Need]int{Unlikely: 6, Lost: 8, NeverReached: 18} {
 		s := search{members: 1000}
 		s.run(need, 30*time.Second)
-		if len(s.asks) == 0 || len(s.asks) > most || !s.Hopeless() {
-			t.Errorf("need %d: %d asks in 30 s, and hopeless is %v", need, len(s.asks), s.Hopeless())
+		if len(s.asks) == 0 || len(s.asks) > most {
+			t.Errorf("need %d: %d asks in 30 s", need, len(s.asks))
 		}
 	}
 }
@@ -67,17 +69,43 @@ func TestTheSearchMovesOnAndAlsoReturnsToTheLikeliest(t *testing.T) {
 	}
 }
 
-func TestASearchIsHopelessOnlyOnceAllHaveAnswered(t *testing.T) {
+func TestASearchIsHopelessOnlyOnceAllAreRuledOut(t *testing.T) {
 	s := search{members: 2}
 	names := s.Ask(epoch, NeverReached, s.rank)
 	for _, name := range names {
-		if s.Hopeless() {
-			t.Fatalf("it is hopeless before %s has answered", name)
+		s.Answer(name, Unavailable, 0)
+		if s.Hopeless(epoch) {
+			t.Fatalf("it is hopeless while %s may come back", name)
 		}
-		s.Answer(name, NotReached, 0)
+		s.RuleOut(name)
 	}
-	if len(names) != 2 || !s.Hopeless() {
+	if len(names) != 2 || !s.Hopeless(epoch) {
 		t.Fatalf("it is not hopeless after asking %v", names)
+	}
+}
+
+func TestARenewedSearchDoesNotWaitOutItsPause(t *testing.T) {
+	s := search{members: 1}
+	s.run(NeverReached, 40*time.Second)
+	s.speeds = map[string]float64{"m0": 1}
+	s.Renew()
+	s.run(NeverReached, minRoundPause)
+	if len(s.InUse()) != 1 {
+		t.Fatal("the relay was not found")
+	}
+}
+
+func TestTheOnlyRelayIsFoundAgainSoonAfterALongAbsence(t *testing.T) {
+	s := search{members: 1, speeds: map[string]float64{"m0": 1}, failure: Unavailable}
+	s.run(NeverReached, time.Second)
+	s.speeds["m0"] = 0
+	s.Failed("m0")
+	s.run(Lost, 20*time.Second)
+
+	s.speeds["m0"] = 1
+	s.run(Lost, maxProvenPause)
+	if len(s.InUse()) != 1 {
+		t.Fatal("the relay was not found")
 	}
 }
 

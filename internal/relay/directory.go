@@ -18,12 +18,14 @@ const (
 // Directory is what one node knows of the members that might relay for it. The zero value is ready for use.
 type Directory struct {
 	members map[string]*member
+	news    uint64
 }
 
 type member struct {
 	addresses []netip.AddrPort
 	declines  bool
 	hidden    bool
+	lost      time.Time // since when it is not live; zero if it is
 	served    time.Time // when it last reached some peer for this node
 	absent    time.Time // when this node last failed to reach it
 }
@@ -34,15 +36,49 @@ func (d *Directory) Set(name string, addresses []netip.AddrPort) {
 		d.members = map[string]*member{}
 	}
 	m := cmp.Or(d.members[name], &member{})
+	if !d.Has(name) || !slices.Equal(m.addresses, addresses) {
+		d.news++
+	}
 	m.addresses = slices.Clone(addresses)
 	d.members[name] = m
 }
 
-// SetOffered says whether a member relays. One that does not is never ranked.
-func (d *Directory) SetOffered(name string, offered bool) {
-	if d.Has(name) {
-		d.members[name].declines = !offered
+// SetState says whether a member offers to relay, and whether it is live. Only one that is both is ranked.
+func (d *Directory) SetState(now time.Time, name string, offered, live bool) {
+	m := d.members[name]
+	if m == nil {
+		return
 	}
+	if offered && live && !m.available() {
+		d.news++
+		m.absent = time.Time{}
+	}
+
+	m.declines = !offered
+	switch {
+	case live:
+		m.lost = time.Time{}
+	case m.lost.IsZero():
+		m.lost = now
+	}
+}
+
+func (m *member) available() bool { return !m.declines && m.lost.IsZero() }
+
+// News counts the times that a member has come, come back or moved. Each is a reason to search again.
+func (d *Directory) News() uint64 { return d.news }
+
+// Declines reports whether a node is known not to relay.
+func (d *Directory) Declines(name string) bool { return d.Has(name) && d.members[name].declines }
+
+// AwaitsReturn reports whether a member that offers to relay was lost so lately that it may be restarting.
+func (d *Directory) AwaitsReturn(now time.Time) bool {
+	for _, m := range d.members {
+		if !m.declines && now.Sub(m.lost) < absentMemory {
+			return true
+		}
+	}
+	return false
 }
 
 // SetHidden says whether a member has found that others cannot dial it, so that its addresses promise nothing.
@@ -93,7 +129,7 @@ func (d *Directory) Rank(now time.Time, self, peer End) []string {
 	var all []ranked
 	seed := xxh3.HashString(self.Name) ^ xxh3.HashString(peer.Name)
 	for name, m := range d.members {
-		if !m.declines && name != self.Name && name != peer.Name {
+		if m.available() && name != self.Name && name != peer.Name {
 			all = append(all, ranked{name, m.score(now, name, self, peer), xxh3.HashStringSeed(name, seed)})
 		}
 	}

@@ -31,7 +31,7 @@ func TestTheFewMembersThatCanRelayRankFirst(t *testing.T) {
 	d.Set("gateway", at("10.0.9.1", "10.1.9.1"))
 	d.Set("public", at("198.18.0.1"))
 	d.Set("unwilling", at("198.18.0.2"))
-	d.SetOffered("unwilling", false)
+	d.SetState(epoch, "unwilling", false, true)
 	for i := range 50 {
 		name := fmt.Sprint("hidden", i)
 		d.Set(name, at("198.18.0.3"))
@@ -60,6 +60,23 @@ func TestAMemberThatIsOutOfReachRanksLastForAWhile(t *testing.T) {
 	}
 	if d.Rank(epoch.Add(absentMemory), a, b)[0] != first {
 		t.Error("it has not got its place back")
+	}
+}
+
+func TestALostMemberIsAwaitedForAWhileAndItsReturnIsNews(t *testing.T) {
+	d, a, b := twoNetworks()
+	d.SetState(epoch, "n5", true, false)
+	later := epoch.Add(absentMemory)
+	d.SetState(later, "n5", true, false)
+	if slices.Contains(d.Rank(epoch, a, b), "n5") || d.Declines("n5") || !d.AwaitsReturn(epoch) || d.AwaitsReturn(later) {
+		t.Error("it is ranked, taken to decline, or not awaited for just that long")
+	}
+
+	news := d.News()
+	d.SetState(later, "n5", true, true)
+	d.SetState(later, "n6", true, true)
+	if d.News() != news+1 {
+		t.Errorf("there are %d pieces of news", d.News()-news)
 	}
 }
 

@@ -82,11 +82,7 @@ def test_transfers_survive_a_new_address_of_the_nat(lab, flags):
     both_ways(ranks)
     assert kinds_from(cluster, 1, "h2") == {"direct" if flags else "reverse"}
 
-    def move():
-        lab.netlab("move", 2, address(102))
-        lab.run(1, "ip", "neighbour", "flush", "all")  # or the router would go on getting packets for its old address
-
-    interrupt(lab, ranks, move)
+    interrupt(lab, ranks, lambda: lab.netlab("move", 2, address(102)))
     both_ways(ranks)
     assert "reverse" in kinds_from(cluster, 1, "h2")
 
