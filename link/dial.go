@@ -94,18 +94,24 @@ func (b *bundle) dialData(p *path) {
 // dial opens one link and records how its path did.
 func (b *bundle) dial(p *path, tag int, generation uint64) {
 	e := b.endpoint
-	b.peer.mu.Lock()
 	h := e.introduce()
-	h.bundle, h.peerNode, h.peerBundle, h.tag, h.generation = b.id, b.peer.name, b.theirs, tag, generation
+	h.bundle, h.peerNode, h.tag, h.generation = b.id, b.peer.name, tag, generation
 	h.reverse, h.relay = p.reverse, p.relay
 	h.plaintext = e.config.Plaintext && tag != controlTag && p.transport == TCP && p.kind() != Relayed
-	b.peer.mu.Unlock()
 
 	var c conn
 	var reply hello
 	err := e.config.admit()
 	if err == nil {
-		c, reply, err = e.greet(b.ctx, p.route, h)
+		c, err = e.connect(b.ctx, p.route)
+		err = explainTLS(err)
+	}
+	if err == nil {
+		// Not before now: a call back can take seconds, and come from the peer's next run, which must not take this bundle for new.
+		b.peer.mu.Lock()
+		h.peerBundle = b.theirs
+		b.peer.mu.Unlock()
+		c, reply, err = e.shakeHands(b.ctx, c, h)
 	}
 	if err == nil && reply.verdict == welcome {
 		h.plaintext, h.translated = h.plaintext && reply.plaintext, reply.translated
