@@ -210,6 +210,22 @@ func TestASiteBehindAFullLinkIsStillFound(t *testing.T) {
 	}
 }
 
+func TestSitesThatALongLoadHasHiddenAreFoundSoonAfterIt(t *testing.T) {
+	n := newNetwork(1, 60*time.Millisecond)
+	n.queueing = 60 * time.Millisecond
+	n.start(0, 0, 1, 1)
+	n.run(10*time.Minute, func() {})
+	if n.isSplit() {
+		t.Fatal("the load has hidden nothing")
+	}
+
+	n.queueing = 0
+	n.run(75*time.Second, func() {})
+	if !n.isRight() {
+		t.Fatal("two sites are still one")
+	}
+}
+
 func TestNodesMergeOnceThePathBetweenThemProvesShort(t *testing.T) {
 	n := newNetwork(1, 60*time.Millisecond)
 	n.start(0, 0, 1, 1)

@@ -11,6 +11,8 @@ const (
 	// A node that is not near is probed again at intervals that double between these bounds, since one short round trip would overturn that.
 	minRecheck = time.Second
 	maxRecheck = 5 * time.Minute
+	// maxNoisyRecheck is lower, since a far node counts as near until quiet samples have replaced the noisy ones.
+	maxNoisyRecheck = 8 * time.Second
 )
 
 // verdict is what is known of a node, or of a vicinity. That of a vicinity is the highest of its witnesses'.
@@ -52,6 +54,8 @@ func (w *witness) verdict() verdict {
 // nextProbe returns when it is due, unless that depends on a probe that is under way.
 func (w *witness) nextProbe() (due time.Time, known bool) {
 	switch {
+	case w.verdict() == noisy:
+		return w.lastProbe.Add(min(w.recheck, maxNoisyRecheck)), w.probing == 0
 	case w.verdict() != pending:
 		return w.lastProbe.Add(w.recheck), w.probing == 0
 	case w.mayBeQueue():
