@@ -134,6 +134,23 @@ func TestExploringTriesTheWayBackWithNoAnchorAndNoGoBetween(t *testing.T) {
 	}
 }
 
+func TestADialThatBeganBeforeATunnelWasKnownTakesIt(t *testing.T) {
+	t.Parallel()
+	seed, joiner := startNode(t, "seed", Config{}), startNode(t, "joiner", Config{})
+	joiner.SetPeer("seed", []netip.AddrPort{silentPort(t)})
+	dialled := make(chan error, 1)
+	go func() { dialled <- joiner.check(t.Context(), "seed", tunnelTier) }()
+	time.Sleep(connectTimeout / 4)
+
+	joined, _, err := joiner.DialAddress(t.Context(), seed.address())
+	must(t, err)
+	defer joined.Close()
+	must(t, next(t, dialled))
+	if reach := joiner.Reach("seed"); reach.Kind != Direct || reach.Outbound != nil {
+		t.Errorf("the reach is %+v", reach)
+	}
+}
+
 func TestASideConnectionWorksEitherWay(t *testing.T) {
 	t.Parallel()
 	m := newCluster(t, Config{})

@@ -98,8 +98,19 @@ func (e *Endpoint) reach(ctx context.Context, node string, h hello, worst tier) 
 			return greeting{}, context.Cause(ctx)
 		}
 
-		p.mu.Lock()
+		// A direct route that has come meanwhile, such as a tunnel, is tried before the node counts as one that cannot be dialled.
 		answered := won.conn != nil || won.err != nil
+		if !answered {
+			direct, err = e.directRoutes(p, []Transport{TCP})
+			if err != nil {
+				return greeting{}, err
+			}
+			if len(e.untriedRoutes(p, direct, tunnelTier, failed)) > 0 {
+				continue
+			}
+		}
+
+		p.mu.Lock()
 		if answered {
 			p.reached(won.route)
 		} else {
