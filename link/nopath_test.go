@@ -3,6 +3,7 @@ package link
 import (
 	"errors"
 	"net/netip"
+	"strings"
 	"testing"
 	"time"
 
@@ -121,7 +122,8 @@ func TestMembersThatAreHiddenTooAreRuledOut(t *testing.T) {
 	m.add("c", closedPort(t))
 	m.awaitHolders("c", "holder")
 	a.Send("b", []byte("anyone?"))
-	if cause := next(t, a.down); !errors.As(cause, new(*NoPathError)) || a.Reach("c").NoPath != nil {
+	cause, ok := errors.AsType[*NoPathError](next(t, a.down))
+	if !ok || !strings.Contains(cause.Error(), `through node "holder"`) || a.Reach("c").NoPath != nil {
 		t.Fatal(cause, a.Reach("c").NoPath)
 	}
 }

@@ -104,7 +104,7 @@ func (e *Endpoint) askRelay(p *peer, name string) {
 	}
 	if err == nil {
 		p.resurvey()
-	} else {
+	} else if !isParted(err) { // a member that is hidden too explains nothing
 		p.relays.noteFailure(newRelayError(name, err))
 	}
 }
