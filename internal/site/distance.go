@@ -10,8 +10,10 @@ const (
 	FarRoundTrip = 5 * time.Millisecond
 
 	// minSamples are needed to call a node far, and the last maxSamples are kept.
-	minSamples = 4
-	maxSamples = 8
+	// Those that a queue would explain need to be more, lest they agree by chance.
+	minSamples         = 4
+	minDoubtfulSamples = 6
+	maxSamples         = 8
 
 	// longestQueue is about the most that full buffers add to a round trip on a LAN.
 	longestQueue = 30 * time.Millisecond
@@ -47,7 +49,7 @@ func (d *distance) add(s Sample) {
 func (d *distance) isNear() bool { return len(d.recent) > 0 && Near(d.shortest) }
 
 func (d *distance) isFar() bool {
-	if len(d.recent) < minSamples {
+	if len(d.recent) < minSamples || d.mayBeQueue() && len(d.recent) < minDoubtfulSamples {
 		return false
 	}
 	var roundTrips []time.Duration

@@ -302,3 +302,17 @@ func TestANewcomerToALargeClusterProbesAFewNodes(t *testing.T) {
 		}
 	}
 }
+
+func TestAProbeThatIsSlowToReturnIsNotRepeated(t *testing.T) {
+	members := []Node{{Name: "old", Vicinity: Vicinity{Label: 1}}}
+	s, now, probes := NewSurvey("new", 9), time.Unix(1e9, 0), 0
+	for range 100 {
+		now = now.Add(tick)
+		if probe, _ := s.Step(now, members); probe != nil {
+			probes++
+		}
+	}
+	if probes != 1 {
+		t.Fatal(probes, "probes")
+	}
+}

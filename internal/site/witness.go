@@ -3,7 +3,7 @@ package site
 import "time"
 
 const (
-	// burstSpacing is between the probes to a node that is not known yet, or is further off than any queue would explain.
+	// burstSpacing is between the probes to a node that is further off than any queue would explain.
 	burstSpacing = 25 * time.Millisecond
 	// doubtsSpacing spreads the other probes out, to catch a queue when it is empty.
 	doubtsSpacing = 250 * time.Millisecond
@@ -58,6 +58,9 @@ func (w *witness) nextProbe() (due time.Time, known bool) {
 		return w.lastProbe.Add(min(w.recheck, maxNoisyRecheck)), w.probing == 0
 	case w.verdict() != pending:
 		return w.lastProbe.Add(w.recheck), w.probing == 0
+	case len(w.recent) == 0:
+		// A near node needs only the first probe, which is slow when many nodes start at once.
+		return w.lastProbe.Add(burstSpacing), w.probing == 0
 	case w.mayBeQueue():
 		return w.lastProbe.Add(doubtsSpacing), w.probing == 0
 	}
