@@ -25,6 +25,8 @@ const (
 	minAttempts = 3
 )
 
+var errOriginIsBack = errors.New("the node that committed it has only just come back")
+
 // download is the goroutine that drives a replica's fetch, for all the node's workers.
 type download struct {
 	store         *Store
@@ -151,17 +153,26 @@ func (d *download) runRound(ctx context.Context, f *fetch.Fetch, publishers []st
 	})
 	d.round.Store(round)
 
-	var claims sync.WaitGroup
-	defer claims.Wait()
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
+	var questions sync.WaitGroup
+	defer questions.Wait()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+
+	// Neighbours that claim from different keepers can each be told to wait for the other. So all go back to the origin once they can.
+	if len(sources.Abroad) > 0 && keeper != d.replica.Origin {
+		questions.Go(func() {
+			if d.store.awaitOrigin(ctx, d.replica.record) {
+				cancel(errOriginIsBack)
+			}
+		})
+	}
 	watch := time.NewTicker(fetch.WatchInterval)
 	defer watch.Stop()
 
 	for state := fetch.Busy; state != fetch.Ended && ctx.Err() == nil; {
 		state = round.Step(awake.Now())
 		if claim, due := round.NextClaim(); due {
-			claims.Go(func() { round.Direct(d.claim(ctx, keeper, claim)) })
+			questions.Go(func() { round.Direct(d.claim(ctx, keeper, claim)) })
 		}
 		if state == fetch.Waiting {
 			select {
@@ -171,7 +182,26 @@ func (d *download) runRound(ctx context.Context, f *fetch.Fetch, publishers []st
 			}
 		}
 	}
-	return round.Close()
+
+	progress, err = round.Close()
+	if err != nil && errors.Is(context.Cause(ctx), errOriginIsBack) {
+		err = errOriginIsBack
+	}
+	return progress, err
+}
+
+// awaitOrigin waits until a version's origin answers, and reports whether it still holds the version.
+func (s *Store) awaitOrigin(ctx context.Context, rec record) bool {
+	for ; ctx.Err() == nil; sleep(ctx, fetch.WatchInterval) {
+		if s.network.Unreachable(rec.Origin) != nil {
+			continue
+		}
+		answer, err := reportTopic.Ask(ctx, s.exchange, rec.Origin, rec.Key)
+		if err == nil {
+			return slices.ContainsFunc(answer.Holdings, func(h holding) bool { return h.ID == rec.ID })
+		}
+	}
+	return false
 }
 
 // joinChain asks the keeper for a place. A round can do without one, unless some of its sources are in another site.

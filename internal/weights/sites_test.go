@@ -35,3 +35,23 @@ func TestANamedNodeWaitsForItsMeasurementOnlyIfAnotherHasNoName(t *testing.T) {
 		}
 	}
 }
+
+func TestARoundWithASubstituteKeeperLearnsThatTheOriginIsBack(t *testing.T) {
+	c := newTestCluster(t, "trainer", "worker")
+	rec, _ := c.nodes["trainer"].store.holds(policy, c.publish("trainer"))
+	worker := c.nodes["worker"].store
+
+	c.cutLinks()
+	isBack := make(chan bool)
+	go func() { isBack <- worker.awaitOrigin(t.Context(), rec) }()
+	c.awaitSilence(50 * time.Millisecond)
+	c.heal(false)
+	if !<-isBack {
+		t.Error("an origin that was only out of reach is not back")
+	}
+
+	c.start("trainer")
+	if worker.awaitOrigin(t.Context(), rec) {
+		t.Error("an origin that has restarted counts as back")
+	}
+}

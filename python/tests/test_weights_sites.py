@@ -148,6 +148,18 @@ def test_neighbours_take_over_the_share_of_one_that_fails(sites, fault, victim):
 
 
 @pytest.mark.slow
+def test_workers_go_back_to_a_publisher_that_was_frozen(sites):
+    sites.daemons[1].publish("m", weights := noise("a", 64 * MIB))
+    with sites.crossing((64 + 16) * MIB) as await_crossed:
+        fetches = [sites.begin(host) for host in ABROAD]
+        await_crossed(8 * MIB)
+        freeze(sites.cluster.daemons[1])
+        until(lambda: "left or was lost" in sites.cluster.log(2), "gossip to lose the publisher")
+        sites.cluster.daemons[1].send_signal(signal.SIGCONT)
+        assert all(dict(fetching.result()) == weights for fetching in fetches)
+
+
+@pytest.mark.slow
 def test_an_importer_that_restarts_takes_the_version_back_from_its_neighbour(sites):
     sites.daemons[1].publish("m", weights := noise("a", 8 * MIB))
     sites.fetch([2], weights)
