@@ -60,6 +60,6 @@ def across_sites(binary: Path, turns: int, report: Report) -> None:
         report.figure(name, statistics.median(seconds for _, seconds in rows), "s")
     shared = [crossed for crossed, _ in together]
     report.figure("crossed for one worker", statistics.median(crossed for crossed, _ in alone), "versions")
-    report.figure("crossed for three, in the worst turn", max(shared), "versions")
-    report.at_most("three workers: versions that cross", statistics.median(shared), 1.1)
+    report.figure("crossed for three", statistics.median(shared), "versions")
+    report.at_most("three workers: versions that cross, at worst", max(shared), 1.1)
     report.at_most("one whose site holds it: % that crosses, at worst", 100 * max(c for c, _ in later + at_home), 0.5)

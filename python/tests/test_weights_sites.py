@@ -17,8 +17,8 @@ from netlab import Cluster, Lab, address
 pytestmark = pytest.mark.usefixtures("namespaces")
 MIB = 1 << 20
 ABROAD = (2, 4, 6)
-# Headers add a twentieth, and links that overfill the path send some chunks twice. Gossip and questions cross too.
-OVERHEAD, CHATTER = 1.3, MIB // 2
+# Headers and acknowledgements add a twentieth. Gossip, questions and the opening of links cross too.
+OVERHEAD, CHATTER = 1.1, MIB // 2
 
 
 class Sites:
@@ -135,7 +135,7 @@ def test_a_difference_crosses_once_and_serves_a_neighbour_with_no_older_version(
 @pytest.mark.parametrize("fault", [subprocess.Popen.kill, freeze], ids=["killed", "frozen"])
 def test_neighbours_take_over_the_share_of_one_that_fails(sites, fault, victim):
     sites.daemons[1].publish("m", weights := noise("a", 96 * MIB))
-    with sites.crossing((96 + 16) * MIB) as await_crossed:
+    with sites.crossing((96 + 24) * MIB) as await_crossed:
         fetches = {2: sites.begin(2)}
         await_crossed(MIB)  # so that host 2 heads the chain
         fetches |= {host: sites.begin(host) for host in (4, 6)}
@@ -150,7 +150,7 @@ def test_neighbours_take_over_the_share_of_one_that_fails(sites, fault, victim):
 @pytest.mark.slow
 def test_workers_go_back_to_a_publisher_that_was_frozen(sites):
     sites.daemons[1].publish("m", weights := noise("a", 64 * MIB))
-    with sites.crossing((64 + 16) * MIB) as await_crossed:
+    with sites.crossing((64 + 24) * MIB) as await_crossed:
         fetches = [sites.begin(host) for host in ABROAD]
         await_crossed(8 * MIB)
         freeze(sites.cluster.daemons[1])

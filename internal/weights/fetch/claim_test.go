@@ -133,3 +133,16 @@ func TestClaimsAndAnswersThatDoNotFitAreRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestImportersThatShareAPathGoByWhatItCarries(t *testing.T) {
+	const mib = 1 << 20
+	for _, each := range []struct{ neighbours, bandwidthDelay, want int64 }{
+		{0, mib, 64 * mib}, {1, 0, 2 * mib}, {7, mib, 4 * mib}, {2, 10 * mib, 40 * mib}, {2, 99 * mib, 64 * mib},
+	} {
+		c := &crossing{neighbours: make([]string, each.neighbours)}
+		c.setWindow(measures{64 * mib, each.bandwidthDelay}, DefaultLimits)
+		if c.window != each.want {
+			t.Errorf("%+v: the window is %d", each, c.window)
+		}
+	}
+}

@@ -13,8 +13,13 @@ import (
 	"slices"
 )
 
-// maxSharers leaves an importer enough to keep a long path of its own busy.
-const maxSharers = 3
+const (
+	// maxImporters share a site's crossing, and so the smallest window.
+	maxImporters = maxAhead
+	// importGain is a shared window in bandwidth-delay products. A piece takes one round trip to claim and one to fetch,
+	// and twice that leaves room to find that the path can carry more.
+	importGain = 4
+)
 
 // crossing is the part of a round that has sources abroad. The replica's owner guards it.
 type crossing struct {
@@ -37,14 +42,16 @@ type crossing struct {
 
 func newCrossing(pieces []int, limits Limits) *crossing {
 	// The first claim is small, so that even a small version is shared among nodes that start together.
-	return &crossing{undirected: pieces, directed: map[int]string{}, stalled: map[string]bool{}, window: limits.MinWindow / 4}
+	return &crossing{undirected: pieces, directed: map[int]string{}, stalled: map[string]bool{}, window: limits.MinWindow / maxImporters}
 }
 
-// setWindow takes a source's window. Neighbours share a path, so they also share the smallest window, which is in each of theirs.
-// With all of it each, their links overfill the path and send chunks twice. What the source has measured beyond that stays.
-func (c *crossing) setWindow(window int64, limits Limits) {
-	sharers := min(1+int64(len(c.neighbours)), maxSharers)
-	c.window = window - limits.MinWindow + limits.MinWindow/sharers
+// setWindow takes what a source has measured. Its window is for a path that the node has to itself. Neighbours that each
+// asked for as much would overfill the path that they share, and send chunks twice. So they go by what it carries for each.
+func (c *crossing) setWindow(m measures, limits Limits) {
+	c.window = m.window
+	if len(c.neighbours) > 0 {
+		c.window = min(m.window, max(limits.MinWindow/maxImporters, importGain*m.bandwidthDelay))
+	}
 }
 
 func (c *crossing) isImport(piece int) bool {

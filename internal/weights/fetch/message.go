@@ -46,14 +46,22 @@ func parseWant(body []byte) (want, error) {
 
 // status is all that a source says.
 type status struct {
-	window int64   // the bytes that should be asked for at once. Only the source can measure the path
-	lacks  []int64 // chunks that will not come
+	measures
+	lacks []int64 // chunks that will not come
 }
 
-func (m status) Append(w wire.Writer) wire.Writer { return w.I64(m.window).Sizes(m.lacks) }
+// measures are of the path, which only the source can measure.
+type measures struct {
+	window         int64 // the bytes that should be asked for at once
+	bandwidthDelay int64 // the bytes that it carries in a round trip, or 0 if that is not known
+}
+
+func (m status) Append(w wire.Writer) wire.Writer {
+	return w.I64(m.window).I64(m.bandwidthDelay).Sizes(m.lacks)
+}
 
 func parseStatus(body []byte) (status, error) {
 	r := wire.NewReader(body)
-	m := status{window: r.I64(), lacks: r.Sizes()}
+	m := status{measures{window: r.I64(), bandwidthDelay: r.I64()}, r.Sizes()}
 	return m, r.Err()
 }

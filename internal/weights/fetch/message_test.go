@@ -24,7 +24,7 @@ func checkCodec[M interface{ Append(wire.Writer) wire.Writer }](t *testing.T, na
 func TestMessagesMatchTheirVectorsAndAreRefusedWhenCut(t *testing.T) {
 	checkCodec(t, "fetch request", request{version: 2, base: 3}, parseRequest)
 	checkCodec(t, "fetch want", want{{4, NoPiece, false}, {5, 6, true}}, parseWant)
-	checkCodec(t, "fetch status", status{window: 1 << 24, lacks: []int64{7}}, parseStatus)
+	checkCodec(t, "fetch status", status{measures{1 << 24, 1 << 20}, []int64{7}}, parseStatus)
 }
 
 // checkStable holds that whatever is accepted is read the same once it has been written.
@@ -41,7 +41,7 @@ func checkStable[M interface{ Append(wire.Writer) wire.Writer }](t *testing.T, d
 
 func FuzzLists(f *testing.F) {
 	f.Add([]byte(want{{4, NoPiece, false}, {5, 6, true}}.Append(nil)))
-	f.Add([]byte(status{window: 1 << 24, lacks: []int64{7}}.Append(nil)))
+	f.Add([]byte(status{measures{1 << 24, 1 << 20}, []int64{7}}.Append(nil)))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		checkStable(t, data, parseWant)
 		checkStable(t, data, parseStatus)

@@ -256,7 +256,7 @@ func (r *Round) hold(a arrival) {
 	r.gained++
 	delete(r.tries, a.piece)
 	if r.isImport(a.piece) {
-		r.crossing.setWindow(a.source.window, r.fetch.replica.node.limits)
+		r.crossing.setWindow(a.source.measures, r.fetch.replica.node.limits)
 	}
 	if r.crossing != nil {
 		r.settle(a.piece)

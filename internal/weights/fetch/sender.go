@@ -32,7 +32,7 @@ type sender struct {
 	chunks  int64          // how many have been wanted
 	sending int            // of those, how many the flow has
 	parked  map[int]wantAt // by piece: those that are still on their way to this node
-	window  int64          // as the fetcher was last told
+	told    measures       // as the fetcher was last told
 
 	active     bool // something has happened since the last call of expire
 	lastActive time.Time
@@ -122,16 +122,20 @@ func (s *sender) mayPark(i int) bool {
 func (s *sender) measure() bool {
 	n := s.replica.node
 	// Twice what the links hold, because the fetcher asks in batches, and its wants take time to come.
-	window := 2 * n.layer.Path().Window(s.fetcher, n.limits.PieceSize)
-	similar := window <= s.window+s.window/4 && window >= s.window/2
-	if !similar {
-		s.window = window
+	now := measures{window: 2 * n.layer.Path().Window(s.fetcher, n.limits.PieceSize)}
+	now.bandwidthDelay = n.layer.Path().BandwidthDelay(s.fetcher)
+
+	changed := differs(now.window, s.told.window) || differs(now.bandwidthDelay, s.told.bandwidthDelay)
+	if changed {
+		s.told = now
 	}
-	return !similar
+	return changed
 }
 
+func differs(now, before int64) bool { return now > before+before/4 || now < before/2 }
+
 func (s *sender) report(lacks []int64) {
-	s.out.Tell(flow.Encode(s.replica.owner, status{s.window, lacks}))
+	s.out.Tell(flow.Encode(s.replica.owner, status{s.told, lacks}))
 }
 
 func (s *sender) send(w wantAt) {

@@ -26,7 +26,7 @@ type source struct {
 	awaited map[int64]wanted // by chunk
 	batch   want             // those of them that the node has yet to be told of
 	weight  int64            // of all of them
-	window  int64
+	measures
 
 	active     bool // it has answered since the last call of trouble
 	lastActive time.Time
@@ -138,6 +138,7 @@ func (s *source) Heard(body []byte) error {
 		return err
 	}
 	s.setWindow(m.window)
+	s.bandwidthDelay = m.bandwidthDelay
 	for _, chunk := range m.lacks {
 		if _, isAwaited := s.awaited[chunk]; isAwaited {
 			s.in.Revoke(chunk)
