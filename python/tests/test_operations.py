@@ -197,6 +197,7 @@ def test_python_reads_what_go_sends(nodes, tmp_path):
     sender = nodes[0].cli("send", tmp_path / "m.safetensors", "--to=b")
     group = nodes[1].connect().group("files/a/b/", 1, 2)
     group.recv(0, -1)
+    group.send(b"[]", 0, -4)
     tensors = group.recv(0, 0)
     group.send(b"true", 0, -2)
     assert (tensors["w"].tolist(), tensors["b"].item(), sender.wait()) == ([1, 2], 7, 0)

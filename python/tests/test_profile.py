@@ -94,9 +94,11 @@ def test_hta_finds_the_same_queue_lengths(site, tmp_path):
         theirs = series[queue["hta_rank"]].query(f"stream == {queue['hta_stream']}")
         ours = events(trace, "C", f"queue: rank {queue['rank']} of {queue['group']}")
         assert list(theirs["queue_length"]) == [event["args"]["length"] for event in ours]
-        assert list(theirs["ts"] - theirs["ts"].min()) == pytest.approx(
-            [e["ts"] - ours[0]["ts"] for e in ours], abs=len(ours)
-        )
+        their_times, our_times = list(theirs["ts"] - theirs["ts"].min()), [e["ts"] - ours[0]["ts"] for e in ours]
+        # Each dump compares another node's clock anew, which stretches its times a little.
+        stretch = 1 if queue["node"] == "a" else their_times[-1] / our_times[-1]
+        assert stretch == pytest.approx(1, abs=0.1)
+        assert their_times == pytest.approx([stretch * time for time in our_times], abs=len(ours))
         row = table.loc[queue["hta_rank"], queue["hta_stream"]]["queue_length"]
         assert dict(row) == pytest.approx({name: queue[field] for name, field in names.items()})
     kinds = analysis.get_gpu_kernel_breakdown(visualize=False)[0].set_index("kernel_type")["percentage"]
