@@ -17,7 +17,7 @@ export CGO_ENABLED := 0
 # A cached finding names a file of the checkout that made it. In another checkout, its nolint comment would not be found.
 export GOLANGCI_LINT_CACHE := $(abspath .tools/lint-cache)
 
-.PHONY: build native binaries dist test test-native test-go test-arm64 test-python test-python-waiting test-python-rest test-slow lint format simulate fuzz fuzz-briefly bench gpu soak
+.PHONY: build native binaries dist test test-native test-go test-arm64-kernels test-arm64 test-python test-python-waiting test-python-rest test-slow lint format simulate fuzz fuzz-briefly bench gpu soak
 
 build:
 	go build -o bin/p2pd ./cmd/p2pd
@@ -71,22 +71,29 @@ test-go:
 	$(if $(RACE),$(go_test) $(stepped))
 	$(if $(RACE),CGO_ENABLED=1 $(go_test) -race $(filter-out $(stepped),$(shell go list ./...)))
 
-# Needs qemu-user.
-test-arm64:
-	GOARCH=arm64 $(go_test) -exec qemu-aarch64 ./chunk ./internal/reduce ./internal/schedule ./internal/collective
+# Both need qemu-user. The first takes the packages whose code differs between architectures.
+kernels := ./chunk ./internal/reduce
+test-arm64-kernels:
+	GOARCH=arm64 go vet $(kernels)
+	GOARCH=arm64 $(go_test) -exec qemu-aarch64 $(kernels)
+
+test-arm64: test-arm64-kernels
+	GOARCH=arm64 go vet ./...
+	GOARCH=arm64 $(go_test) -exec qemu-aarch64 ./internal/schedule ./internal/collective
 
 test-python: native $(venv)
 	$(MAKE) --no-print-directory --jobs=2 test-python-waiting test-python-rest
 
 # These mostly wait, on hosts of their own, so they run beside the rest. Their output comes in one piece.
-waiting := $(patsubst %,python/tests/test_%.py,networks weights_slow_links pauses black_holes)
+waiting := $(patsubst %,python/tests/test_%.py,networks weights_slow_links pauses black_holes \
+	doctor descriptors nat_links nat_members paths_reported relays weights_sites weights_newest)
 test-python-waiting:
 	out=$$(.venv/bin/pytest $(waiting) 2>&1); status=$$?; echo "$$out"; exit $$status
 
 test-python-rest:
 	.venv/bin/pytest python $(addprefix --ignore=,$(waiting))
 
-test-slow: build native $(venv) $(addprefix test-torch-,$(TORCH_RELEASES))
+test-slow: build native $(venv) test-arm64 $(addprefix test-torch-,$(TORCH_RELEASES))
 	.venv/bin/pytest python -m slow
 	P2PD_BINARY=$(abspath bin/p2pd) P2PD_BIND=127.0.0.1 .venv/bin/python python/tests/pytorch_suite.py
 
@@ -98,7 +105,6 @@ test-torch-%: $(UV)
 
 lint: $(venv) $(golangci_lint)
 	$(golangci_lint) run
-	GOARCH=arm64 go vet ./...
 	go build -o .tools/gen ./internal/reduce/gen && cd .tools && ./gen && for f in loops_amd64.*; do cmp $$f ../internal/reduce/$$f || exit; done
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check

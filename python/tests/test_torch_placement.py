@@ -258,7 +258,7 @@ def test_each_host_gets_one_daemon_which_obeys_the_variables(binary, bare):
         lab.run(1, "nft", "add table ip w; add chain ip w in { type filter hook input priority 0; }")
         lab.run(1, "nft", "add rule ip w in meta l4proto tcp reject with tcp reset")
         errors = run(variables[:2], on_a_host, refused, backend=None)
-        assert all("behind a firewall, set P2PD_LINK_PORT" in error for error in errors), errors
+        assert all("name it there in P2PD_LINK_PORT" in error for error in errors), errors
 
 
 @pytest.mark.usefixtures("namespaces")
