@@ -66,10 +66,11 @@ without_race = $(shell grep -rlx --include='*_test.go' --exclude-dir='.?*' '//go
 only_those = -run '^($(shell grep -ho '^func Test[A-Za-z0-9]*' $(without_race) | cut -c6- | paste -sd'|'))$$' $(sort $(dir $(without_race)))
 # So do these simulations, which start no goroutine. Their code meets the detector in the tests with real daemons.
 stepped := $(addprefix p2pd/internal/,collective elastic schedule simulation stripe transfer)
+# Three packages at a time keep two cores busy, since many tests wait.
 test-go:
 	$(go_test) $(if $(RACE),$(only_those),./...)
 	$(if $(RACE),$(go_test) $(stepped))
-	$(if $(RACE),CGO_ENABLED=1 $(go_test) -race $(filter-out $(stepped),$(shell go list ./...)))
+	$(if $(RACE),CGO_ENABLED=1 $(go_test) -race -p 3 $(filter-out $(stepped),$(shell go list ./...)))
 
 # Both need qemu-user. The first takes the packages whose code differs between architectures.
 kernels := ./chunk ./internal/reduce
