@@ -21,6 +21,7 @@ def launch(command, variables):
     return output(*command, env=os.environ | variables, timeout=150)
 
 
+@pytest.mark.slow
 def test_the_fsdp2_example(bare):
     """The tests of the package run the one for DDP."""
     printed = launch([*TORCHRUN, *ALONE, ROOT / "examples" / "fsdp2.py", *BRIEFLY], bare)
@@ -80,6 +81,7 @@ def test_the_scripts_exit_handler_still_has_its_group(bare):
     assert "reduced None" in launch([sys.executable, "-c", textwrap.dedent(script)], bare)
 
 
+@pytest.mark.slow
 def test_some_of_pytorchs_own_tests(bare):
     some = "test_(all_gather|all_gather_coalesced_simple|all_reduce_sum_async|barrier|all_gather_object_subgroup"
     some += "|scatter_complex|DistributedDataParallelCPU|ddp_logging_data_cpu|send_recv_any_source|reduce_max)$"
