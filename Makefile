@@ -64,13 +64,16 @@ go_test := go test -vet=off
 # RACE=1 adds the race detector, which needs a C compiler. The tests of scale and of allocation run only without it.
 without_race = $(shell grep -rlx --include='*_test.go' --exclude-dir='.?*' '//go:build !race' .)
 only_those = -run '^($(shell grep -ho '^func Test[A-Za-z0-9]*' $(without_race) | cut -c6- | paste -sd'|'))$$' $(sort $(dir $(without_race)))
+# So do the client's slowest, which would take the whole check past its 20 minutes. `go test -race ./client` includes them.
+slowest := '^Test(CollectivesAlongATree|AFetchIntoAFolderOutlivesKills|KillsAtSeededMoments|ACopyWhoseVersionIsGone|ALongDescriptionIsChecked)'
 # So do these simulations and leaves, which start no goroutine. Their code meets the detector in the tests with real daemons.
 stepped := $(addprefix p2pd/internal/,collective elastic reduce safetensors schedule simulation stripe transfer)
 # Three packages at a time keep two cores busy, since many tests wait.
 test-go:
 	$(go_test) $(if $(RACE),$(only_those),./...)
+	$(if $(RACE),$(go_test) -run $(slowest) ./client)
 	$(if $(RACE),$(go_test) $(stepped))
-	$(if $(RACE),CGO_ENABLED=1 $(go_test) -race -p 3 $(filter-out $(stepped),$(shell go list ./...)))
+	$(if $(RACE),CGO_ENABLED=1 $(go_test) -race -p 3 -skip $(slowest) $(filter-out $(stepped),$(shell go list ./...)))
 
 # Both need qemu-user. The first takes the packages whose code differs between architectures.
 kernels := ./chunk ./internal/reduce

@@ -110,6 +110,7 @@ def preloaded(folder, **variables):
     return output(sys.executable, "-S", "-c", script, env=variables, cwd=folder)
 
 
+@pytest.mark.slow
 def test_the_wheel_of_the_source_distribution_trains(built, bare, tmp_path):
     environment = new_environment(tmp_path)
     output(UV, "pip", "install", "--python", environment / "python", f"torch=={version('torch')}")
