@@ -4,7 +4,16 @@ import builtins
 
 
 class Error(RuntimeError):
-    """The base of every error that p2pd raises. Scripts written for Gloo or NCCL catch RuntimeError."""
+    """The base of every error that p2pd raises. Scripts written for Gloo or NCCL catch RuntimeError.
+
+    `rank` is the rank at fault: the one that died, was late, gave up or disagreed. `node` is the name of the node at
+    fault, as `p2pd status` shows it. Each is None if the failure has none, as with a wrong argument.
+    """
+
+    def __init__(self, *args: object, rank: int | None = None, node: str | None = None) -> None:
+        super().__init__(*args)
+        self.rank = rank
+        self.node = node
 
     def __init_subclass__(cls) -> None:
         if cls.__module__ == __name__:
