@@ -88,11 +88,19 @@ type Daemon struct {
 // Node returns the name of the daemon's node.
 func (d *Daemon) Node() string { return d.node }
 
-// Status describes the daemon, with only the named group unless that is empty. That group is also diagnosed, on all its nodes.
-// With no group, it has NCCL's connections too, and asks the nodes that those are waiting for.
+// Status describes the daemon, and asks every node for its groups and for who holds them up. Nodes that do not answer are named.
+// If group is not empty, every rank of that group is described, and other groups are left out.
 func (d *Daemon) Status(ctx context.Context, group string) (Status, error) {
 	var status Status
 	err := d.ask(ctx, "status", &status, func(op uint64) frame { return proto.Status{Op: op, Group: group} })
+	return status, err
+}
+
+// LocalStatus describes the daemon alone, which suits a program that polls.
+// It asks another node only if one of this node's NCCL connections is waiting for that.
+func (d *Daemon) LocalStatus(ctx context.Context) (Status, error) {
+	var status Status
+	err := d.ask(ctx, "status", &status, func(op uint64) frame { return proto.Status{Op: op, Local: true} })
 	return status, err
 }
 

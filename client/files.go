@@ -123,7 +123,7 @@ func (d *Daemon) meet(ctx context.Context, rank int, node string, options FileOp
 	if err := d.awaitPath(waiting, node); err != nil {
 		return err
 	}
-	group, err := d.join(waiting, "waiting for the other end", proto.Join{Name: fmt.Sprintf("files/%s/%s/%s", from, to, options.Label), Rank: rank, Size: 2})
+	group, err := d.join(waiting, "waiting for the other end", proto.Join{Name: fmt.Sprintf("files/%s/%s/%s", from, to, options.Label), Rank: rank, Size: 2}, &Label{Description: "p2pd send"})
 	switch {
 	case errors.Is(err, ErrRefused):
 		return &failure{ErrRefused, "another transfer between these nodes is using this label: wait for it, or give both ends another label"}

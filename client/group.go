@@ -29,6 +29,7 @@ type Group struct {
 	name        string
 	rank        int
 	nodes       []string
+	label       *Label
 	sent        map[int]*outgoing // by destination; guarded by Daemon.mu
 	collectives uint64            // how many have been started; guarded by Daemon.writing
 	left        bool              // though the daemon may have yet to hear it; likewise
@@ -48,10 +49,21 @@ type Group struct {
 // GroupOption changes how [Daemon.Group] works.
 type GroupOption func(*groupOptions)
 
-type groupOptions struct{ token string }
+type groupOptions struct {
+	token string
+	label *Label
+}
+
+// Label is what status says of a group, besides its name.
+type Label = proto.Label
 
 // WithToken keeps out ranks that do not give the same token.
 func WithToken(token string) GroupOption { return func(o *groupOptions) { o.token = token } }
+
+// WithLabel tells status what the group is for.
+func WithLabel(label Label) GroupOption {
+	return func(o *groupOptions) { o.label = new(label.Bounded()) }
+}
 
 // Group claims a rank, and waits until all size ranks have been claimed, on any nodes.
 func (d *Daemon) Group(ctx context.Context, name string, rank, size int, opts ...GroupOption) (*Group, error) {
@@ -60,13 +72,13 @@ func (d *Daemon) Group(ctx context.Context, name string, rank, size int, opts ..
 		opt(&o)
 	}
 	what := fmt.Sprintf("join group %q as rank %d of %d", name, rank, size)
-	return d.join(ctx, what, proto.Join{Name: name, Rank: rank, Size: size, Token: o.token})
+	return d.join(ctx, what, proto.Join{Name: name, Rank: rank, Size: size, Token: o.token}, o.label)
 }
 
-func (d *Daemon) join(ctx context.Context, what string, f proto.Join) (*Group, error) {
+func (d *Daemon) join(ctx context.Context, what string, f proto.Join, label *Label) (*Group, error) {
 	f.Nonce = make([]byte, nonceSize)
 	rand.Read(f.Nonce)
-	op := &operation{what: func() string { return what }}
+	op := &operation{what: func() string { return what }, label: label}
 	d.submit(ctx, op, func() (frame, error) {
 		if f.Rank != int(int32(f.Rank)) || f.Size > math.MaxInt32 || len(f.Name)+len(f.Token) > proto.MaxInline {
 			return nil, &failure{ErrInvalid, "the rank, size, name or token is far too large"}
@@ -78,11 +90,18 @@ func (d *Daemon) join(ctx context.Context, what string, f proto.Join) (*Group, e
 	return op.joined, op.err
 }
 
+// postLabel follows a rank's join or resume, if it has a label. It needs d.writing.
+func (d *Daemon) postLabel(group uint64, label *Label) {
+	if label != nil {
+		d.writeLocked(nil, proto.NewSetLabel(group, *label))
+	}
+}
+
 // joined ends a join that has succeeded.
 func (d *Daemon) joined(op *operation, roster proto.Roster) {
 	f, _ := op.request.(proto.Join)
 	op.joined = &Group{
-		daemon: d, id: f.Op, name: f.Name, rank: f.Rank, nodes: roster.Nodes,
+		daemon: d, id: f.Op, name: f.Name, rank: f.Rank, nodes: roster.Nodes, label: op.label,
 		record: proto.GroupRecord{Name: f.Name, Token: f.Token, Rank: f.Rank, Nonce: f.Nonce, Roster: roster},
 		sent:   map[int]*outgoing{}, ledgers: map[int]*proto.Ledger{}, gone: map[int]proto.Departure{}, confirmed: make(chan struct{}),
 	}

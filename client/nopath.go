@@ -13,7 +13,7 @@ import (
 // out too, but only once the other end has come. A node that merely does not answer is left to the group's timeout.
 func (d *Daemon) awaitPath(ctx context.Context, node string) error {
 	for start := awake.Now(); ctx.Err() == nil && awake.Since(start) < nodeTimeout; {
-		status, _ := d.Status(ctx, "") // The join that follows meets the same error.
+		status, _ := d.LocalStatus(ctx) // The join that follows meets the same error.
 		i := slices.IndexFunc(status.Peers, func(p PeerStatus) bool { return p.Name == node })
 		switch {
 		case i < 0:

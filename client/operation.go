@@ -40,6 +40,7 @@ type operation struct {
 	outgoing   *outgoing   // if it is a send that has its number
 	receive    *receive    // if it is one
 	collective *collective // likewise
+	label      *Label      // if it is a join that has one
 
 	shared  []*Shared // the shared memory that its tensors are in
 	inline  int64     // its part of Daemon.inline
@@ -111,6 +112,7 @@ func (d *Daemon) post(op *operation) {
 	d.ops[op.id] = op
 	d.mu.Unlock()
 	op.posted = d.writeLocked(op.file, request)
+	d.postLabel(op.id, op.label)
 }
 
 func codeFor(ctx context.Context) proto.Code {

@@ -157,6 +157,7 @@ func (d *Daemon) takeUp(c *connection) error {
 	told := map[*Group]uint64{} // for each group that goes on, the last collective of which the daemon knows
 	for _, g := range d.openGroups() {
 		d.writeLocked(nil, proto.Resume{Group: g.id, GroupRecord: g.currentRecord()})
+		d.postLabel(g.id, g.label)
 		if g.left || d.ending() != nil {
 			g.postEnded(g.record.Ended, g.collectives+1)
 			d.writeLocked(nil, proto.Leave{Group: g.id})

@@ -77,7 +77,7 @@ func demo(ctx context.Context, out io.Writer, config daemon.Config, paths []stri
 	if err != nil {
 		return err
 	}
-	status, err := clients[0].Status(ctx, "")
+	status, err := clients[0].LocalStatus(ctx)
 	if err == nil {
 		fmt.Fprintln(out)
 		printShares(out, status.Links)

@@ -31,7 +31,7 @@ var fuzzedRegions = map[proto.Use]int64{
 var fuzzedKinds = []proto.Kind{
 	proto.KindUnmap, proto.KindJoin, proto.KindLeave, proto.KindSend, proto.KindRecv, proto.KindAccept, proto.KindCopied,
 	proto.KindDelivered, proto.KindCancel, proto.KindCollective, proto.KindPush, proto.KindAbstain, proto.KindResume, proto.KindMove,
-	proto.KindSaved, proto.KindSucceeded, proto.KindOpenStream, proto.KindLook, proto.KindCloseStream, proto.KindStep,
+	proto.KindSaved, proto.KindSucceeded, proto.KindOpenStream, proto.KindLook, proto.KindCloseStream, proto.KindStep, proto.KindLabel,
 }
 
 // script is what one client says once it has joined.

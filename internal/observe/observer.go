@@ -38,6 +38,8 @@ type Rank struct {
 	Rank, Size int
 	// Client is the same for all the ranks of one connection.
 	Client  uint64
+	PID     int
+	Label   proto.Label
 	Claimed time.Time
 	// Waiting describes what the rank waits for: its oldest operations, or the other ranks while the group forms.
 	// That is costly, so it is done on demand.

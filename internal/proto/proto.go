@@ -136,6 +136,8 @@ const (
 	KindSucceeded
 	KindEnter
 	KindStep
+	_
+	KindLabel
 )
 
 // Frames from the daemon.

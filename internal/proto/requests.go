@@ -101,10 +101,12 @@ type Cancel struct {
 	Reason string
 }
 
-// Status asks for the daemon's state, with only the named group unless that is empty.
+// Status asks for the state of the daemon and of its cluster's groups, or of only the named group unless that is empty.
 type Status struct {
 	Op    uint64
 	Group string
+	// Local leaves the cluster out.
+	Local bool
 }
 
 // Bench asks the daemon to measure its links to a node.
@@ -190,10 +192,10 @@ func (f Cancel) Append(to []byte) []byte {
 func (f *Cancel) Parse(r *wire.Reader) { *f = Cancel{r.U64(), Code(r.U8()), r.Text()} }
 
 func (f Status) Append(to []byte) []byte {
-	return finish(to, begin(to, KindStatus).U64(f.Op).Text(f.Group))
+	return finish(to, begin(to, KindStatus).U64(f.Op).Text(f.Group).Bool(f.Local))
 }
 
-func (f *Status) Parse(r *wire.Reader) { *f = Status{r.U64(), r.Text()} }
+func (f *Status) Parse(r *wire.Reader) { *f = Status{r.U64(), r.Text(), r.Bool()} }
 
 func (f Bench) Append(to []byte) []byte {
 	return finish(to, begin(to, KindBench).U64(f.Op).Int(f.Milliseconds).Text(f.Node))

@@ -31,6 +31,7 @@ type member struct {
 	session *session
 	op      uint64
 	claim   rendezvous.Claim
+	label   proto.Label
 	claimed *rendezvous.Rank
 	record  *proto.GroupRecord // while it is being resumed
 
@@ -111,6 +112,17 @@ func (s *session) resume(f proto.Resume) error {
 		m.publish()
 	} else {
 		s.unresumed[f.Group] = "the rank could not be taken up after its daemon's restart: " + err.Error()
+	}
+	return nil
+}
+
+// setLabel ignores a group that is not there, since the client may not have heard yet that its join has failed.
+func (s *session) setLabel(f proto.SetLabel) error {
+	label := f.Label()
+	s.server.control.Lock()
+	defer s.server.control.Unlock()
+	if m := s.members[f.Group]; m != nil {
+		m.label = label
 	}
 	return nil
 }

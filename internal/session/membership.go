@@ -81,7 +81,7 @@ func (s *session) parseEnter(text string) (elastic.Options, error) {
 		Name: request.Job, Token: request.Token, Create: request.Create, MinSize: request.MinSize, Step: request.Step,
 		Grace:    time.Duration(request.GraceMilliseconds) * time.Millisecond,
 		Patience: time.Duration(request.StuckMilliseconds) * time.Millisecond,
-		PID:      proto.PeerProcess(s.socket),
+		PID:      s.pid,
 	}, nil
 }
 

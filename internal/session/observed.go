@@ -35,6 +35,8 @@ func (m *member) snapshot() observe.Rank {
 		Rank:    m.claim.Rank,
 		Size:    m.claim.Size,
 		Client:  m.session.number,
+		PID:     m.session.pid,
+		Label:   m.label,
 		Claimed: m.claim.At,
 		Waiting: m.waiting,
 	}

@@ -77,6 +77,8 @@ func (s *session) handleOther(kind proto.Kind, body []byte) error {
 		return parsed(body, s.join)
 	case proto.KindResume:
 		return parsed(body, s.resume)
+	case proto.KindLabel:
+		return parsed(body, s.setLabel)
 	case proto.KindLeave:
 		return parsed(body, s.leave)
 	case proto.KindObserve:

@@ -47,6 +47,7 @@ type session struct {
 	server    *Server
 	number    uint64
 	user      int
+	pid       int // 0 if the client has none in the daemon's namespace
 	allowance int // how many regions of tensors it may map
 	socket    *net.UnixConn
 	conn      *fdio.Conn
@@ -88,7 +89,8 @@ type session struct {
 
 func newSession(server *Server, number uint64, socket *net.UnixConn, conn *fdio.Conn, allowance int) *session {
 	s := &session{
-		server: server, number: number, user: proto.PeerUser(socket), allowance: allowance, socket: socket, conn: conn,
+		server: server, number: number, user: proto.PeerUser(socket), pid: proto.PeerProcess(socket),
+		allowance: allowance, socket: socket, conn: conn,
 		regions: region.NewTable(allowance), ancillary: make([]byte, unix.CmsgSpace(4*maxPassedFiles)),
 		mappings: map[uint64]*shm.Mapping{}, memberships: map[uint64]*membership{},
 		unresumed: map[uint64]string{}, members: map[uint64]*member{}, formed: map[uint64]dataPath{},

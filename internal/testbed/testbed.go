@@ -143,14 +143,14 @@ func (c *Cluster) Group(name string, nodes ...int) []*client.Group {
 	return groups
 }
 
-// AwaitStatus returns the first status of a node that satisfies ok.
+// AwaitStatus returns the first local status of a node that satisfies ok.
 func (c *Cluster) AwaitStatus(node int, what string, ok func(client.Status) bool) (status client.Status) {
 	c.t.Helper()
 	d := c.Connect(node)
 	defer d.Close()
 	Await(c.t, what, func() bool {
 		var err error
-		status, err = d.Status(c.t.Context(), "")
+		status, err = d.LocalStatus(c.t.Context())
 		Must(c.t, err)
 		return ok(status)
 	})

@@ -197,6 +197,11 @@ void p2pd_cuda_trim(void);
 void p2pd_join(p2pd_client *client, p2pd_op op, const char *name, int32_t rank, int32_t size, const char *token,
                double timeout);
 
+/* Says what a group is for, which `p2pd status` shows. The label is JSON of up to 64 KiB, such as
+ * {"description": "gradients"}. It may follow p2pd_join at once, replaces an earlier one, and outlives the daemon.
+ * It returns false if there is no such group, or if the label is too long or cannot be stored. */
+bool p2pd_label(p2pd_client *client, p2pd_group group, const char *label);
+
 /* Gives a rank up, and ends once its operations have been cancelled. It may be repeated. `op` may be 0.
  * It also waits, for up to 4 s, until every rank has the result of the last small collective. */
 void p2pd_leave(p2pd_client *client, p2pd_op op, p2pd_group group);
@@ -289,7 +294,8 @@ void p2pd_abstain(p2pd_client *client, p2pd_op op, p2pd_group group, const char 
 typedef enum p2pd_topic {
     P2PD_STATUS = 1, /* The request is a group's name, or empty. */
     P2PD_PROFILE,
-    P2PD_STORE /* The operation's number is the handle that the request may make. */
+    P2PD_STORE,       /* The operation's number is the handle that the request may make. */
+    P2PD_LOCAL_STATUS /* Like P2PD_STATUS, but the cluster is not searched for groups. */
 } p2pd_topic;
 
 void p2pd_ask(p2pd_client *client, p2pd_op op, p2pd_topic topic, const char *request, double timeout);

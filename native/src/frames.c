@@ -34,6 +34,7 @@ enum request_kind {
     SUCCEEDED,
     ENTER,
     STEP,
+    LABEL = 34,
 };
 
 enum { RANGE_SIZE = 3 * sizeof(int64_t) + 1 };
@@ -292,9 +293,17 @@ void frame_succeeded(struct writer *out, uint64_t group, uint64_t number)
     finish(out, start);
 }
 
-void frame_status(struct writer *out, uint64_t op, const char *group)
+void frame_status(struct writer *out, uint64_t op, const char *group, bool local)
 {
-    frame_of_bytes(out, STATUS, op, bytes_of(group));
+    size_t start = begin(out, STATUS, op);
+    put_bytes(out, bytes_of(group));
+    put_u8(out, local);
+    finish(out, start);
+}
+
+void frame_label(struct writer *out, uint64_t group, const char *label)
+{
+    frame_of_bytes(out, LABEL, group, bytes_of(label));
 }
 
 void frame_meet(struct writer *out, uint64_t op, const char *node, const char *addresses)

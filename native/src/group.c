@@ -59,6 +59,7 @@ static void free_group(struct group *group)
     free(group->peers);
     free(group->name);
     free(group->token);
+    free(group->label);
     free(group->excuse);
     free(group);
 }
@@ -93,10 +94,18 @@ static struct join_frame claim_of(const struct group *group)
     };
 }
 
+static void post_label(p2pd_client *client, const struct group *group)
+{
+    if (group->label) {
+        frame_label(&client->transport.out, group->entry.number, group->label);
+    }
+}
+
 static bool post_join(p2pd_client *client, struct op *op)
 {
     struct join_frame claim = claim_of(op->group);
     frame_join(&client->transport.out, &claim);
+    post_label(client, op->group);
     return true;
 }
 
@@ -186,6 +195,28 @@ void p2pd_join(p2pd_client *client, p2pd_op op, const char *name, int32_t rank, 
     }
     op_start(client, op, &start);
     client_unlock(client);
+}
+
+bool p2pd_label(p2pd_client *client, p2pd_group group, const char *label)
+{
+    char *copy = label && strlen(label) <= MAX_TEXT ? strdup(label) : NULL;
+    if (!copy) {
+        return false;
+    }
+
+    client_lock(client);
+    struct group *found = find(client, group);
+    if (found) {
+        free(found->label);
+        found->label = copy;
+    } else {
+        free(copy);
+    }
+    if (found && is_attached(client)) {
+        post_label(client, found);
+    }
+    client_unlock(client);
+    return found != NULL;
 }
 
 /* ---- Leaving ---- */
@@ -418,6 +449,7 @@ void group_resume_all(p2pd_client *client)
             .peers = group->peers,
         };
         frame_resume(&client->transport.out, &record);
+        post_label(client, group);
         group->told = group->ended;
         group->untold = kept_after(&group->kept, &group->kept);
         if (group->left) {

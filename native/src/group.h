@@ -14,6 +14,7 @@ struct group {
     struct link link;
 
     char *name, *token;
+    char *label; /* Or NULL. */
     char nonce[NONCE_SIZE];
     int32_t rank, size;
 

@@ -20,7 +20,8 @@ static bool post(p2pd_client *client, struct op *op)
     struct writer *out = &client->transport.out;
     switch (question->topic) {
     case P2PD_STATUS:
-        frame_status(out, op->entry.number, question->request);
+    case P2PD_LOCAL_STATUS:
+        frame_status(out, op->entry.number, question->request, question->topic == P2PD_LOCAL_STATUS);
         break;
     case P2PD_PROFILE:
         frame_profile(out, op->entry.number, question->request);
@@ -74,7 +75,7 @@ static void ask(p2pd_client *client, p2pd_op op, int topic, const char *subject,
 void p2pd_ask(p2pd_client *client, p2pd_op op, p2pd_topic topic, const char *request, double timeout)
 {
     struct start start = {.kind = &question_kind, .timeout = timeout};
-    if (topic < P2PD_STATUS || topic > P2PD_STORE) {
+    if (topic < P2PD_STATUS || topic > P2PD_LOCAL_STATUS) {
         fail(&start.failure, P2PD_INVALID, "there is no topic %d", (int)topic);
     }
     ask(client, op, (int)topic, "", or_empty(request), &start);

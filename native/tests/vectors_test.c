@@ -133,8 +133,10 @@ TEST(vectors_of_collectives_and_questions_are_written)
     frame_succeeded(&out, 1, 2);
     check_written(&out, "succeeded");
 
-    frame_status(&out, 8, "jöb");
+    frame_status(&out, 8, "jöb", true);
     check_written(&out, "status");
+    frame_label(&out, 1, "{\"description\":\"tp\"}");
+    check_written(&out, "label");
     frame_meet(&out, 9, "b", "10.0.0.2:7461 [fd00::2]:7461");
     check_written(&out, "meet");
     frame_profile(&out, 9, "{\"action\":\"stop\"}");

@@ -13,6 +13,7 @@ from ._channel import Channel
 from ._elastic import Elastic
 from ._errors import DaemonError, InvalidError, PeerLostError
 from ._group import Group
+from ._label import Label
 from ._operation import Connect, Join, Question
 from ._out import Out
 from ._payload import library
@@ -48,15 +49,25 @@ class Daemon:
         return self._node
 
     def group(
-        self, name: str, rank: int, size: int, *, token: str | None = None, timeout: float | None = DEFAULT_TIMEOUT
+        self,
+        name: str,
+        rank: int,
+        size: int,
+        *,
+        token: str | None = None,
+        description: str = "",
+        timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Group:
         """Claim a rank, and wait until all `size` ranks have been claimed, on any nodes.
 
-        Ranks that do not give the same `token` are kept out.
+        Ranks that do not give the same `token` are kept out. `p2pd status` shows the `description` beside the name.
         """
+        return self._group(name, rank, size, token, timeout, Label(_text("description", description)))
+
+    def _group(self, name: str, rank: int, size: int, token: str | None, timeout: float | None, label: Label) -> Group:
         size = integer("size", size, 1, _MAX_GROUP_SIZE)
         rank = integer("rank", rank, 0, size - 1)
-        op = Join(_text("name", name), rank, size, _text("token", token or ""))
+        op = Join(_text("name", name), rank, size, _text("token", token or ""), label)
         try:
             self._channel.run(op, seconds(timeout))
             return Group(self._channel, self, op.result, rank)
@@ -93,9 +104,16 @@ class Daemon:
         }
         return Elastic(self._channel, self, settings, seconds(timeout))
 
-    def status(self, group: str | None = None, *, timeout: float | None = DEFAULT_TIMEOUT) -> dict[str, Any]:
-        """Return what `p2pd status --json` prints. A named group is diagnosed on all its nodes, and others left out."""
-        op = Question("status", _native.Topic.STATUS, _text("group", group or ""))
+    def status(
+        self, group: str | None = None, *, local: bool = False, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> dict[str, Any]:
+        """Return what `p2pd status --json` prints: this node, and the groups of all nodes with who holds each up.
+
+        With `group`, every rank of that group is described, and other groups are left out.
+        With `local`, the other nodes are not asked for their groups, which suits a program that polls.
+        """
+        topic = _native.Topic.LOCAL_STATUS if local else _native.Topic.STATUS
+        op = Question("status", topic, _text("group", group or ""))
         self._channel.run(op, seconds(timeout))
         return dict(op.result)
 

@@ -107,6 +107,11 @@ class Group(Collectives):
         self._record.left = True
         self._channel.abandon(self._record.number)
 
+    def _stand_by(self, standby: bool) -> None:
+        """Tell status whether this rank's receives are only posted ahead, or whether it needs their messages now."""
+        if standby != self._record.label.standby:
+            self._record.relabel(self._record.label._replace(standby=standby))
+
     def _send(self, tensor: Any, dst: int, tag: int) -> Send:
         dst = integer("dst", dst, 0, len(self._nodes) - 1)
         return Send(self._record, dst, integer("tag", tag, _MIN_TAG, _MAX_TAG), tensor)

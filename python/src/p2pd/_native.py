@@ -31,6 +31,7 @@ class Topic(enum.IntEnum):
     STATUS = 1
     PROFILE = 2
     STORE = 3
+    LOCAL_STATUS = 4
 
 
 ANY_SOURCE = -1
@@ -129,6 +130,7 @@ free = _declare(_quick, "free", None, c_void_p)
 hold_stream = _declare(_slow, "hold_stream", c_bool, *_OP, c_void_p)
 
 join = _declare(_quick, "join", None, *_OP, _TEXT, c_int32, c_int32, _TEXT, _SECONDS)
+label = _declare(_quick, "label", c_bool, _CLIENT, _NUMBER, _TEXT)
 leave = _declare(_quick, "leave", None, *_OP, _NUMBER)
 inspect_group = _declare(_quick, "inspect_group", c_bool, _CLIENT, _NUMBER, POINTER(GroupInfo))
 node = _declare(_quick, "node", c_int64, _CLIENT, _NUMBER, c_int32, *_BUFFER)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from . import _errors, _native
 from ._errors import Error
+from ._label import NO_LABEL, Label
 from ._native import Code, c_text
 from ._payload import Payload
 from ._piece import Gpu
@@ -219,13 +220,18 @@ class Join(Request):
 
     has_answer = True
 
-    def __init__(self, name: str, rank: int, size: int, token: str) -> None:
+    def __init__(self, name: str, rank: int, size: int, token: str, label: Label = NO_LABEL) -> None:
         description = f"join group {name!r} as rank {rank} of {size}"
         super().__init__(description, _native.join, c_text(name), rank, size, c_text(token))
-        self._name, self._token = name, token
+        self._name, self._token, self._label = name, token, label
+
+    def start(self, client: int, timeout: float) -> None:
+        super().start(client, timeout)
+        if self._label != NO_LABEL:
+            _native.label(client, self.number, self._label.encode())
 
     def answer(self, client: int) -> Record:
-        return Record(client, self.number, self._name, self._token)
+        return Record(client, self.number, self._name, self._token, self._label)
 
 
 class Send(Operation):

@@ -1,14 +1,16 @@
 """What Python keeps of a rank. libp2pd has the rest."""
 
 from . import _native
+from ._label import Label
 
 
 class Record:
     """Whoever holds it must also hold its channel."""
 
-    def __init__(self, client: int, number: int, name: str, token: str) -> None:
+    def __init__(self, client: int, number: int, name: str, token: str, label: Label) -> None:
         self._client = client
         self.number, self.name, self.token = number, name, token
+        self.label = label
         self.starter: int | None = None  # the thread that started the last collective
         self.fault = ""  # why this rank may start no more collectives
         self.left = False
@@ -16,6 +18,12 @@ class Record:
         info = self.inspect()
         self.epoch: int = info.epoch
         self.nodes = tuple(_native.read_text(_native.node, client, number, rank) for rank in range(info.size))
+
+    def relabel(self, label: Label) -> None:
+        """Change what status says of this rank. It does not wait."""
+        if label != self.label:
+            self.label = label
+            _native.label(self._client, self.number, label.encode())
 
     def inspect(self) -> _native.GroupInfo:
         """Once the rank has left or the connection has ended, it is empty."""

@@ -174,7 +174,7 @@ def _connection(name: str, attach: Callable[[], Daemon]) -> Daemon:
 
 
 def _members(daemon: Daemon) -> dict[str, Any]:
-    return {member["name"]: member for member in daemon.status()["members"]}
+    return {member["name"]: member for member in daemon.status(local=True)["members"]}
 
 
 def _host_of(store: Store) -> str | None:

@@ -34,7 +34,8 @@ def _proposal(daemon: Daemon, nodes: tuple[str, ...]) -> dict[str, list[str]]:
     """Return the nodes under the name that each should have, or nothing if there is no need."""
     wanted = set(nodes)
     for _ in retries(Patience(_PATIENCE)):
-        members = [member for member in daemon.status(timeout=_PATIENCE)["members"] if member["name"] in wanted]
+        status = daemon.status(local=True, timeout=_PATIENCE)
+        members = [member for member in status["members"] if member["name"] in wanted]
         if all(member["site"] for member in members):
             return {}
         if not any(member["measuring"] for member in members):

@@ -54,5 +54,5 @@ def _connect(address: str, port: int, timeout: float) -> Store:
 
 
 def _addresses_of(daemon: Daemon) -> list[str]:
-    node = next(member for member in daemon.status()["members"] if member["name"] == daemon.node)
+    node = next(member for member in daemon.status(local=True)["members"] if member["name"] == daemon.node)
     return [address.rpartition(":")[0].strip("[]") for address in node["gossip"]]
