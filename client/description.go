@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"p2pd/internal/dtype"
 	"p2pd/internal/proto"
@@ -29,6 +30,9 @@ type entry struct {
 	shape             []int64
 	size              int64
 }
+
+// isSkeleton tells the entry in which Python says how it nests the others. It has no bytes, and Go has no use for it.
+func (e entry) isSkeleton() bool { return e.size == 0 && strings.HasPrefix(e.kind, "skeleton:") }
 
 // minEntrySize is what an entry takes with empty texts and no dimensions.
 const minEntrySize = 24
@@ -102,6 +106,9 @@ func parseDescription(meta []byte, size int64) (description, error) {
 	}
 	if size != 0 || !d.Batch && len(d.Entries) != 1 {
 		return d, errors.New("the message's description does not add up to its size")
+	}
+	if d.Batch {
+		d.Entries = slices.DeleteFunc(d.Entries, entry.isSkeleton)
 	}
 	return d, nil
 }

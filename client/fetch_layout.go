@@ -30,7 +30,7 @@ func layOut(opened proto.Opened) (l fileLayout, err error) {
 		err = json.Unmarshal(opened.Listing, &l.listing)
 		spans = l.listing.Without(nil)
 	} else {
-		spans, err = l.layOutTensors(opened.Entries)
+		spans, err = l.layOutTensors(opened.Entries, opened.Skeleton)
 	}
 	for _, s := range spans {
 		l.extents = append(l.extents, extent{s, l.size})
@@ -39,12 +39,12 @@ func layOut(opened proto.Opened) (l fileLayout, err error) {
 	return l, err
 }
 
-func (l *fileLayout) layOutTensors(entries []proto.Entry) (spans []folder.Span, err error) {
+func (l *fileLayout) layOutTensors(entries []proto.Entry, skeleton string) (spans []folder.Span, err error) {
 	tensors := make([]safetensors.Tensor, len(entries))
 	for i, e := range entries {
 		tensors[i] = safetensors.Tensor{Name: e.Name, DType: e.DType, Shape: e.Shape, Size: e.Size}
 	}
-	header, size, err := safetensors.Lay(tensors)
+	header, size, err := safetensors.Lay(tensors, skeleton)
 	if err != nil {
 		return nil, err
 	}

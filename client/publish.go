@@ -40,6 +40,7 @@ func (s *Store) publish(ctx context.Context, r proto.StoreRequest, write func(wi
 	if err != nil {
 		return 0, fmt.Errorf("%s: %w", what, err)
 	}
+	commit.Skeleton, r.Skeleton = r.Skeleton, ""
 	r.Action = proto.StoreDraft
 	err = again(func() error {
 		var draft proto.Draft

@@ -4,12 +4,15 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"p2pd/internal/folder"
 	"p2pd/internal/proto"
+	"p2pd/internal/safetensors"
 )
 
 // PublishPath is Publish for a file or a folder, which [Store.FetchPath] writes again byte for byte.
@@ -29,8 +32,12 @@ func (s *Store) PublishPath(ctx context.Context, name, path string) (version int
 	if err != nil {
 		return 0, FileSummary{}, err
 	}
+	skeleton, err := skeletonOf(source)
+	if err != nil {
+		return 0, FileSummary{}, fmt.Errorf("publish %q: %w", name, classify(err))
+	}
 
-	request := proto.StoreRequest{Name: name, Entries: storedEntries(source), Listing: listing}
+	request := proto.StoreRequest{Name: name, Entries: storedEntries(source), Listing: listing, Skeleton: skeleton}
 	version, err = s.publish(ctx, request, func(w window) error {
 		files := &filesReader{rest: source.Files}
 		defer files.close()
@@ -38,6 +45,22 @@ func (s *Store) PublishPath(ctx context.Context, name, path string) (version int
 	})
 	summary.Elapsed = time.Since(started)
 	return version, summary, err
+}
+
+// skeletonOf finds how Python nested the tensors, if they are all in one file that a fetch has written.
+func skeletonOf(source folder.Source) (string, error) {
+	indexed := slices.DeleteFunc(slices.Clone(source.Files), func(f *folder.File) bool {
+		return f == nil || !strings.EqualFold(filepath.Ext(f.Path()), ".safetensors")
+	})
+	if len(indexed) != 1 {
+		return "", nil
+	}
+	file, err := indexed[0].Open()
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	return safetensors.Skeleton(file, indexed[0].Header), nil
 }
 
 // storedEntries has each file's bytes that are no tensor, and then its tensors. One whose name several files have is called PATH:NAME.

@@ -72,7 +72,7 @@ func TestManyFilesAndMoreTensorsThanAFrameCanNameArriveBothWays(t *testing.T) {
 		tensors[i] = safetensors.Tensor{Name: name, DType: "float4_e2m1fn_x2", Shape: []int64{0, 2}}
 	}
 	tensors[7].Shape, tensors[7].Size = []int64{3, 2}, 6
-	header, _, err := safetensors.Lay(tensors)
+	header, _, err := safetensors.Lay(tensors, "")
 	Must(t, err)
 	files := tree{"model.safetensors": string(header) + "packed"}
 	for i := range 300 { // of sizes that end anywhere in a slice of the store's

@@ -78,6 +78,8 @@ type StoreRequest struct {
 	Drafts []Draft `json:"drafts,omitempty"`
 	// Metadata is the publisher's own, and is kept with the version.
 	Metadata json.RawMessage `json:"metadata,omitempty"`
+	// Skeleton says how Python nests the version's tensors, and holds the values among them. The daemon does not read it.
+	Skeleton string `json:"skeleton,omitempty"`
 
 	// Version, unless it is 0, is the one to open or to delete.
 	Version int64 `json:"version,omitempty"`
@@ -86,6 +88,8 @@ type StoreRequest struct {
 	// Keys are the tensors to open, or null for all. With Files, a version that has a listing opens as it was written.
 	Keys  []string `json:"keys"`
 	Files bool     `json:"files,omitempty"`
+	// Branches lets a key also stand for every tensor named KEY.*, or for none, if the version has a skeleton.
+	Branches bool `json:"branches,omitempty"`
 	// Stream opens a version before its bytes are on the node. Handle, in a compare or a next, is that of such an open.
 	Stream bool   `json:"stream,omitempty"`
 	Handle uint64 `json:"handle,omitempty"`
@@ -125,6 +129,8 @@ type Opened struct {
 	Listing json.RawMessage `json:"listing,omitempty"`
 	// Metadata is null if the publisher gave none.
 	Metadata json.RawMessage `json:"metadata"`
+	// Skeleton is that of the commit. It is left out if Keys were given without Branches.
+	Skeleton string `json:"skeleton,omitempty"`
 	// Long, if the answer is above MaxMeta, is where Move finds it as JSON. Only Version comes with it.
 	Long *Range `json:"long,omitempty"`
 	// Lost, unless it is empty, says why the version cannot be had.

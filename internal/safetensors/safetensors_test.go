@@ -53,7 +53,7 @@ func TestPackedTypesThatPyTorchLacksAreWrittenAsTheyWereRead(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		header, _, err := Lay(tensors)
+		header, _, err := Lay(tensors, "")
 		if err != nil || !bytes.Contains(header, []byte(entry)) {
 			t.Errorf("%s became %q, %v", entry, header, err)
 		}
@@ -67,7 +67,7 @@ func TestNoFileIsLaidOutThatSafetensorsWouldRefuse(t *testing.T) {
 		"its name is taken":   {Name: "__metadata__", DType: "uint8", Size: 1},
 		"allows 100 MB":       {Name: strings.Repeat("w", maxHeader), DType: "uint8", Size: 1},
 	} {
-		_, _, err := Lay([]Tensor{tensor})
+		_, _, err := Lay([]Tensor{tensor}, "")
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}

@@ -79,12 +79,12 @@ func (s *Store) commit(ctx context.Context, key Key, p proto.StoreRequest) (reco
 	if err != nil {
 		return record{}, err
 	}
-	m := manifest{Key: key, Parts: parts, Metadata: p.Metadata}
+	m := manifest{Key: key, Parts: parts, Metadata: p.Metadata, Skeleton: p.Skeleton}
 	l, err := m.index()
 	if err != nil {
 		return record{}, proto.Errorf(proto.Mismatch, "%v", err)
 	}
-	if len(l.tensors) == 0 {
+	if len(l.tensors) == 0 && l.skeleton == "" {
 		return record{}, proto.Errorf(proto.Invalid, "there is nothing to publish: a version needs a tensor or a file")
 	}
 
@@ -117,13 +117,17 @@ func (s *Store) commit(ctx context.Context, key Key, p proto.StoreRequest) (reco
 // collect gets the drafts' descriptions, and charges them to reserved.
 func (s *Store) collect(ctx context.Context, key Key, p proto.StoreRequest, reserved *allowance) ([]part, error) {
 	var total atomic.Int64
-	total.Store(leastCost + int64(len(p.Metadata))) // what the manifest has besides its parts
+	total.Store(leastCost + int64(len(p.Metadata)+len(p.Skeleton))) // what the manifest has besides its parts
 	admit := func(size int64) error {
 		sum := total.Add(size + 1)
 		if sum > proto.MaxDescription {
 			return errLongDescription
 		}
 		return s.chargeDescription(reserved, size)
+	}
+
+	if err := s.chargeDescription(reserved, int64(len(p.Skeleton))); err != nil {
+		return nil, err
 	}
 
 	parts := make([]part, len(p.Drafts))

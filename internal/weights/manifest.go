@@ -26,6 +26,7 @@ type manifest struct {
 	Number   int64
 	Parts    []part
 	Metadata json.RawMessage `json:",omitempty"`
+	Skeleton string          `json:",omitempty"`
 }
 
 // part is a finished draft.
@@ -45,6 +46,7 @@ type layout struct {
 	hashes   []byte
 	listing  json.RawMessage
 	metadata json.RawMessage
+	skeleton string
 }
 
 type placedPart struct {
@@ -107,7 +109,7 @@ func inside(e proto.Entry) bool {
 }
 
 func (m manifest) index() (*layout, error) {
-	l := &layout{named: map[tensorID]*tensor{}, metadata: m.Metadata}
+	l := &layout{named: map[tensorID]*tensor{}, metadata: m.Metadata, skeleton: m.Skeleton}
 	for rank, p := range m.Parts {
 		if err := l.add(p); err != nil {
 			return nil, fmt.Errorf("rank %d: %w", rank, err)

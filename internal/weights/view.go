@@ -28,6 +28,8 @@ func (s *Store) view(r *replica, w proto.StoreRequest) (*View, error) {
 	v := &View{store: s, replica: r}
 	opened := proto.Opened{Version: r.Number, Metadata: l.metadata}
 	switch {
+	case w.Keys != nil && w.Branches && l.skeleton != "":
+		v.tensors, opened.Skeleton = l.branches(w.Keys), l.skeleton
 	case w.Keys != nil:
 		for _, key := range w.Keys {
 			t := l.named[tensorID{name: key}]
@@ -40,7 +42,8 @@ func (s *Store) view(r *replica, w proto.StoreRequest) (*View, error) {
 		v.tensors, opened.Listing = l.tensors, l.listing
 	default:
 		v.tensors = slices.DeleteFunc(slices.Clone(l.tensors), func(t *tensor) bool { return t.Filler })
-		if len(v.tensors) == 0 && l.listing != nil {
+		opened.Skeleton = l.skeleton
+		if len(v.tensors) == 0 && l.listing != nil && l.skeleton == "" {
 			return nil, proto.Errorf(proto.Mismatch, "version %d holds files, and no safetensors among them: get it with `p2pd fetch`", r.Number)
 		}
 	}
@@ -53,6 +56,21 @@ func (s *Store) view(r *replica, w proto.StoreRequest) (*View, error) {
 		opened.Entries = l.describe(v.tensors)
 	}
 	return v, v.encode(opened)
+}
+
+// branches returns the tensors that the keys name. A key that is no tensor's name takes all those named KEY.*.
+func (l *layout) branches(keys []string) []*tensor {
+	wanted := setOf(keys)
+	isWanted := func(name string) bool {
+		for end := range len(name) {
+			branch := name[:end]
+			if name[end] == '.' && wanted[branch] && l.named[tensorID{name: branch}] == nil {
+				return true
+			}
+		}
+		return wanted[name]
+	}
+	return slices.DeleteFunc(slices.Clone(l.tensors), func(t *tensor) bool { return t.Filler || !isWanted(t.Name) })
 }
 
 // encode sets Opened, and puts a description that no frame can hold behind the tensors.

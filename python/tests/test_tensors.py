@@ -168,8 +168,7 @@ def test_a_tensor_larger_than_4_gib_crosses_in_bounded_memory(site):
     ("value", "cause"),
     [
         (3.5, "cannot move this float"),
-        ({"a": {"b": b""}}, "'a': cannot move this dict"),
-        ({1: b""}, "keys must be strings"),
+        ({"a": object()}, "'a': cannot move this object"),
         (np.array([None]), "holds pointers"),
         (np.ma.array([1]), "lose its mask"),
         (torch.eye(2).to_sparse(), "dense"),

@@ -34,7 +34,7 @@ def piece(value: Any, writable: bool) -> Piece:
         view = memoryview(value)
     except TypeError:
         raise InvalidError(
-            f"cannot move this {type(value).__name__}: use a NumPy array, a PyTorch tensor, a buffer or a flat dict"
+            f"cannot move this {type(value).__name__}: use a NumPy array, a PyTorch tensor, a buffer or a dict"
         ) from None
     dtype = _DTYPES.get(view.format.removeprefix("@"))
     if dtype is None or not view.c_contiguous:

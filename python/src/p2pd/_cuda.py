@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _payload
+from . import _message
 from ._errors import InvalidError
 from ._modes import unobserved
 from ._payload import Payload
@@ -101,9 +101,10 @@ def allocator(device: torch.device) -> Callable[[Any], Payload]:
     @unobserved
     def allocate(described: Any) -> Payload:
         with background(device), torch.cuda.stream(_side_stream(device)):
-            payload = _payload.allocate(described, device)
+            payload = _message.allocate(described, device)
             for made in payload.pieces:
-                made.owner.record_stream(consumer)
+                if isinstance(made.owner, torch.Tensor):  # a nested state also has bytes
+                    made.owner.record_stream(consumer)
         return payload
 
     return allocate

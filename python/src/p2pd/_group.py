@@ -11,8 +11,9 @@ from ._collectives import Collectives
 from ._counting import Attempt, current, reason_of
 from ._errors import InvalidError
 from ._future import Future
+from ._message import allocate
 from ._operation import Operation, Recv, Send
-from ._payload import allocate, library
+from ._payload import library
 from ._record import Record
 
 _MIN_TAG, _MAX_TAG = -(2**63), 2**63 - 1
@@ -21,7 +22,8 @@ _MIN_TAG, _MAX_TAG = -(2**63), 2**63 - 1
 class Group(Collectives):
     """What `Daemon.group` returns. Messages with one source and tag arrive in the order in which they were sent.
 
-    A tensor is a NumPy array, a PyTorch tensor or any buffer, with any strides. A dict of them travels as one message.
+    A tensor is a NumPy array, a PyTorch tensor or any buffer, with any strides. Dicts, lists and tuples of tensors and
+    plain values, such as a checkpoint, travel as one message.
     """
 
     def __init__(self, channel: Channel, owner: object, record: Record, rank: int) -> None:
@@ -72,6 +74,7 @@ class Group(Collectives):
 
         It comes as the sender's kind of array, on the CPU unless `device` is given. With `out`, that is filled
         and returned: its dtype and number of elements must be the sender's, and in a dict its shapes too.
+        A nested `out` has its tensors filled and its other values replaced, and may hold modules and optimizers.
         """
         op = self._recv(src, tag, out, device)
         self._channel.run(op, seconds(timeout))

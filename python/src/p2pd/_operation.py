@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from . import _errors, _native
+from . import _errors, _message, _native, _nested
 from ._errors import Error
 from ._label import NO_LABEL, Label
 from ._native import Code, c_text
@@ -237,7 +237,13 @@ class Join(Request):
 class Send(Operation):
     def __init__(self, record: Record, dst: int, tag: int, value: Any) -> None:
         self._record, self._dst, self._tag = record, dst, tag
-        self.payload = Payload(value, False)
+        try:
+            self.payload = Payload(value, False)
+        except _errors.InvalidError:  # asking first would slow every flat message
+            if not _nested.is_nested(value):
+                raise
+        if not self.payload:
+            self.payload = _message.nested_payload(value)
         self.gpu = self.payload.gpu
 
     def describe(self) -> str:
@@ -255,9 +261,15 @@ class Recv(Operation):
         self._record, self._src, self._tag, self._allocate = record, src, tag, allocate
         if out is None:
             self.needs_memory = True
-        else:
+            return
+        try:
             self.value, self.payload = out, Payload(out, True)
             self.gpu = self.payload.gpu
+        except _errors.InvalidError:
+            if not _nested.is_nested(out):
+                raise
+        if not self.payload:  # where the tensors go depends on what is sent
+            self.needs_memory, self._allocate = True, _message.filler(out)
 
     def describe(self) -> str:
         source = "any rank" if self._src == _native.ANY_SOURCE else f"rank {self._src}"
@@ -278,10 +290,26 @@ class Recv(Operation):
             made = self.payload or self._allocate(described)
         except Exception as error:  # noqa: BLE001 - it becomes the operation's error, at both ends
             self.own_error = error
-            _native.cancel(client, self.number, Code.FAILED, c_text(explain(error)))
+            code = Code.MISMATCH if isinstance(error, _errors.MismatchError) else Code.FAILED
+            _native.cancel(client, self.number, code, c_text(explain(error)))
             return
         payload = vars(self).setdefault("payload", made)
-        if payload:
+        if not payload:
+            return
+        if isinstance(payload, _message.NestedArrival):
+            self._arrival, self.has_answer = payload, True
+        else:
             self.value = payload.value
-            accept = _native.accept_cuda if payload.gpu else _native.accept
-            accept(client, self.number, payload.message())
+        accept = _native.accept_cuda if payload.gpu else _native.accept
+        accept(client, self.number, payload.message())
+
+    def answer(self, client: int) -> Any:
+        return self._arrival.finish()
+
+    def conclude(self, client: int) -> None:
+        try:
+            super().conclude(client)
+        except Error as error:  # the message has arrived, and an object in `out` could not load it
+            failure = self.failure(type(error), error)
+            failure.__cause__ = error.__cause__
+            vars(self).setdefault("outcome", Outcome(failure))

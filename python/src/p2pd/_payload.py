@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import math
 import struct
 import sys
 from collections.abc import Callable, Mapping
@@ -48,6 +49,17 @@ def piece_of(value: Any, writable: bool) -> Piece:
     return _piece_maker(type(value))(value, writable)
 
 
+def is_array(value: Any) -> bool:
+    """Tell whether it is of a class that `piece_of` takes."""
+    if _piece_maker(type(value)) is not _buffer.piece:
+        return True
+    try:
+        memoryview(value)
+    except TypeError:
+        return False
+    return True
+
+
 # Asking an abstract class takes longer than all else that a small message needs here.
 _is_mapping: Callable[[type], bool] = functools.lru_cache(maxsize=256)(lambda kind: issubclass(kind, Mapping))
 
@@ -62,7 +74,7 @@ class Payload:
         self.batch = _is_mapping(type(value))
         if self.batch:
             self.names = list(value)
-            self.pieces = [_named_piece(name, item, writable) for name, item in value.items()]
+            self.pieces = [named_piece(name, item, writable) for name, item in value.items()]
             self._keys = "\0".join(self.names).encode(errors=_KEY_ERRORS)
             self.gpu = gpu_of(self.pieces)
         else:
@@ -117,7 +129,7 @@ class _Joined(Piece):
     dense = False
 
     def __init__(self, arrays: Concatenation, writable: bool) -> None:
-        pieces = [_named_piece(str(index), array, writable) for index, array in enumerate(arrays)]
+        pieces = [named_piece(str(index), array, writable) for index, array in enumerate(arrays)]
         dtypes = sorted({piece.entry[1] for piece in pieces})
         if len(dtypes) != 1:
             raise InvalidError(f"a list's tensors must have one dtype, but this has {' and '.join(dtypes) or 'none'}")
@@ -133,7 +145,7 @@ class _Joined(Piece):
         return b"".join([piece.pack(name, name_size) for piece in self.owner])
 
 
-def _named_piece(name: Any, value: Any, writable: bool) -> Piece:
+def named_piece(name: Any, value: Any, writable: bool) -> Piece:
     if not isinstance(name, str):
         raise InvalidError(f"a dict's keys must be strings, not {name!r}")
     try:
@@ -146,22 +158,21 @@ def _show(entry: Entry) -> str:
     return f"{entry[1]} {list(entry[2])} ({entry[3]} bytes)"
 
 
-def allocate(described: ctypes.Array[ctypes.c_char], device: Any = None) -> Payload:
-    """Make arrays of the kinds, dtypes and shapes that p2pd_incoming has described."""
+def incoming(described: ctypes.Array[ctypes.c_char]) -> tuple[dict[str, Entry], bool]:
+    """Return the arrays that p2pd_incoming has described, and whether they are a dict."""
     memory, base = described.raw, ctypes.addressof(described)
     tensors, count, batch = _MESSAGE.unpack_from(memory)
 
     def text(address: int) -> str:
         return memory[address - base : memory.index(0, address - base)].decode(errors="replace")
 
-    arrays = {}
+    entries = {}
     packed = memory[tensors - base :][: count * _native.TENSOR.size]
-    for _, dtype, _, rank, shape, _, kind, name, name_size, *_ in _native.TENSOR.iter_unpack(packed):
+    for _, dtype, itemsize, rank, lengths, _, kind, name, name_size, *_ in _native.TENSOR.iter_unpack(packed):
         key = memory[name - base : name - base + name_size].decode(errors=_KEY_ERRORS)
-        arrays[key] = allocate_one(
-            text(kind), text(dtype), struct.unpack_from(f"{rank}q", memory, shape - base), device
-        )
-    return Payload(arrays if batch else arrays.popitem()[1], True)
+        shape = struct.unpack_from(f"{rank}q", memory, lengths - base)
+        entries[key] = (text(kind), text(dtype), shape, itemsize * math.prod(shape))
+    return entries, batch
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,10 +7,10 @@ then loads the rest.
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
-from . import _payload, _values
+from . import _nested, _payload, _values
 from ._errors import InvalidError, MismatchError
 from ._piece import Entry, Piece
-from ._values import child
+from ._values import Path, Slot, name_of
 
 Manifest = dict[str, Any]
 
@@ -33,45 +33,56 @@ class State:
         self._modules: list[tuple[Any, Any]] = []  # each with its state_dict
 
         if isinstance(state, (Mapping, list, tuple)):
-            self._add_items("", state)
+            self._add_items((), state)
         elif state is not None:
-            self._add("", state)
+            self._add((), state)
         self._fixed = set(self._tensors)
 
-        self._described_objects = {
-            name: {"type": type(each).__name__, "state": _values.encode(name, each.state_dict(), self._add_tensor)}
-            for name, each in self._objects.items()
-        }
+        self._described_objects = {name: self._describe(name, each) for name, each in self._objects.items()}
         self._ties = self._find_ties()
 
     # ---- Taking apart ----
 
-    def _add(self, name: str, value: Any) -> None:
-        if isinstance(value, (Mapping, list, tuple)):
-            self._add_items(name, value)
-        elif not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
-            self._add_tensor(name, value)
-        elif hasattr(value, "parameters") and hasattr(value, "buffers"):
+    def _add(self, path: Path, value: Any) -> None:
+        if _values.is_container(type(value)):
+            self._add_items(path, value)
+        elif not (_nested.has_state_dict(value) and hasattr(value, "load_state_dict")):
+            self._add_tensor(name_of(path), value)
+        elif _nested.is_module(value):
             items = value.state_dict()
             self._modules.append((value, items))
-            self._add_items(name, items)
+            self._add_items(path, items)
         else:
-            self._check_unused(name)
-            self._objects[name] = value
+            self._check_unused(name_of(path))
+            self._objects[name_of(path)] = value
 
-    def _add_items(self, name: str, container: Any) -> None:
-        for key, item in container.items() if isinstance(container, Mapping) else enumerate(container):
+    def _add_items(self, path: Path, container: Any) -> None:
+        _values.check_depth(path)
+        for key, item in _values.items_of(container):
             if _values.is_plain(item):
-                self._add_value(child(name, key), container, key)
+                self._add_value((*path, key), container)
             else:
-                self._add(child(name, key), item)
+                self._add((*path, key), item)
 
-    def _add_value(self, name: str, container: Any, key: Any) -> None:
+    def _add_value(self, path: Path, container: Any) -> None:
+        name, key = name_of(path), path[-1]
         self._check_unused(name)
         if not isinstance(container, (MutableMapping, list)):
             raise InvalidError(f"{name!r} is in a {type(container).__name__}, so it cannot be replaced: use a dict")
-        self._values[name] = _values.encode(name, container[key])
+        self._values[name] = self._encode(path, container[key])
         self._places[name] = (container, key)
+
+    def _describe(self, name: str, holder: Any) -> dict[str, Any]:
+        return {"type": type(holder).__name__, "state": self._encode((name,) if name else (), holder.state_dict())}
+
+    def _encode(self, path: Path, value: Any) -> Any:
+        return _values.encode(_values.map_leaves(value, self._to_slot, path))
+
+    def _to_slot(self, path: Path, leaf: Any) -> Any:
+        if _values.is_plain(leaf):
+            return leaf
+        self._add_tensor(name_of(path), leaf)
+        return Slot(name_of(path))
 
     def _add_tensor(self, name: str, tensor: Any) -> None:
         self._check_unused(name)
@@ -130,9 +141,8 @@ class State:
 
     def _check(self, manifest: Manifest) -> None:
         values, objects, ties = (manifest.get(key, {}) for key in ("values", "objects", "ties"))
-        of_objects: set[str] = set()
-        for described in objects.values():
-            _values.decode(described["state"], of_objects.add)
+        trees = [_values.decode(described["state"]) for described in objects.values()]
+        of_objects = {slot.name for slot in _nested.slots_in(trees).values()}
 
         entries = entries_of(manifest)
         entries |= {name: entries[first] for name, first in ties.items()}
@@ -154,18 +164,15 @@ class State:
 
     def load(self, manifest: Manifest) -> None:
         """Put the values and objects in place, once the tensors have been filled."""
-        ties = manifest.get("ties", {})
-
-        def tensor_named(name: str) -> Any:
-            return self._tensors[ties.get(name, name)]
-
+        tensors = self._tensors | {name: self._tensors[first] for name, first in manifest.get("ties", {}).items()}
         for name, encoded in manifest.get("values", {}).items():
-            _replace(*self._places[name], _values.decode(encoded, tensor_named))
+            container, key = self._places[name]
+            container[key] = _values.updated(container[key], _values.decode(encoded))
         # A module's state_dict may hold copies and extra state. Loading the tensors that are its own copies nothing.
         for module, items in self._modules:
             module.load_state_dict(items)
         for name, each in self._objects.items():
-            items = _values.decode(manifest["objects"][name]["state"], tensor_named)
+            items = _nested.put_together(_values.decode(manifest["objects"][name]["state"]), tensors)
             try:
                 each.load_state_dict(items)
             except (ValueError, KeyError) as error:
@@ -186,15 +193,3 @@ def _compare_kinds(theirs: Mapping[str, str], ours: Mapping[str, str]) -> None:
         if theirs.get(name) != ours.get(name):
             given, expected = theirs.get(name, "no value or object"), ours.get(name, "none")
             raise MismatchError(f"{_THEIRS} has {given} for {name!r}, but {_OURS} has {expected}")
-
-
-def _replace(container: Any, key: Any, new: Any) -> None:
-    """The program may hold an inner dict or list by another name, so those are changed in place."""
-    old = container[key]
-    if isinstance(old, MutableMapping) and isinstance(new, dict):
-        old.clear()
-        old.update(new)
-    elif isinstance(old, list) and isinstance(new, list):
-        old[:] = new
-    else:
-        container[key] = new

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from . import _cuda, _payload
+from . import _cuda, _message, _payload
 from ._errors import InvalidError
 from ._modes import unobserved
 from ._piece import Piece, StridedPiece, form_of, overlaps_itself
@@ -66,7 +66,7 @@ def check_device(device: Any) -> Any:
 def allocator(device: Any) -> Callable[[Any], _payload.Payload]:
     """Return what makes a receive's tensors on a device."""
     device = check_device(device)
-    return _cuda.allocator(device) if device else _payload.allocate
+    return _cuda.allocator(device) if device else _message.allocate
 
 
 @unobserved
