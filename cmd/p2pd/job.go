@@ -23,8 +23,8 @@ import (
 var sealKEM, sealKDF, sealAEAD = hpke.MLKEM768X25519(), hpke.HKDFSHA256(), hpke.AES256GCM()
 
 func jobCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "job", Short: "Handle a PyTorch job's secrets", Hidden: true, Args: noCommand, RunE: showHelp}
-	cmd.AddCommand(exchangeCommand(), deriveCommand())
+	cmd := &cobra.Command{Use: "job", Short: "Do chores for a job", Hidden: true, Args: noCommand, RunE: showHelp}
+	cmd.AddCommand(exchangeCommand(), deriveCommand(), keepCommand())
 	return cmd
 }
 

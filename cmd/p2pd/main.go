@@ -45,7 +45,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		SilenceErrors:     true,
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error { return applyEnvironment(cmd.Flags()) },
 	}
-	root.AddCommand(demoCommand(), keygenCommand(), serveCommand(), sendCommand(), recvCommand(), publishCommand(), fetchCommand(), storeCommand(),
+	root.AddCommand(demoCommand(), runCommand(), keygenCommand(), serveCommand(), sendCommand(), recvCommand(), publishCommand(), fetchCommand(), storeCommand(),
 		statusCommand(), topCommand(), doctorCommand(), profileCommand(), benchCommand(), versionCommand(), jobCommand(), installCommand())
 	root.SetFlagErrorFunc(explainFlag)
 	root.SetArgs(args)
@@ -53,6 +53,9 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	root.SetErr(stderr)
 	if err := root.ExecuteContext(ctx); err != nil {
 		fmt.Fprintln(stderr, "p2pd:", printable(err.Error()))
+		if failure, ok := errors.AsType[statusError](err); ok {
+			return failure.status
+		}
 		return 1
 	}
 	return 0

@@ -2,8 +2,10 @@ package main
 
 import (
 	"crypto/rand"
+	"errors"
 	"io"
 	"os"
+	"path/filepath"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -32,18 +34,37 @@ func (s *serveSettings) takeHandover() (*handover.Handover, error) {
 // makePrivate sets what keeps a job's own daemon apart from all others, and the defaults that let several share a host.
 func (s *serveSettings) makePrivate(flags *pflag.FlagSet, note *handover.Note) (log io.Writer) {
 	c := &s.config
-	c.Private, c.Socket, c.Seeds = true, proto.PrivatePrefix+s.private, nil
-	c.Cluster, _, _ = strings.Cut(s.private, ".") // what follows a dot tells apart a job's daemons on one host
+	c.Private, c.Socket = true, proto.PrivatePrefix+s.private
 	c.Note = note
 	if s.isSuccessor {
 		c.Name = note.Self().Name
 	}
-	for name, value := range map[string]string{"link-port": "0", "gossip-port": "0", "http-port": "0", "log-level": "warn"} {
+
+	defaults := map[string]string{"http-port": "0", "log-level": "warn"}
+	// The daemons of `p2pd run --join` find each other as deployed ones do, so they keep the usual ports and cluster.
+	if !s.isForRun {
+		c.Seeds = nil
+		c.Cluster, _, _ = strings.Cut(s.private, ".") // what follows a dot tells apart a job's daemons on one host
+		defaults["link-port"], defaults["gossip-port"] = "0", "0"
+	}
+	for name, value := range defaults {
 		if !flags.Changed(name) {
 			_ = flags.Set(name, value) // these values are valid
 		}
 	}
 	return os.Stdout
+}
+
+// errNoSharedKey stops `p2pd run --join` from making a key as `p2pd serve` does, since each node would make another.
+var errNoSharedKey = errors.New("--join needs a key that all the nodes have: make one with `p2pd keygen FILE`, copy it to them, and name it in P2PD_KEY_FILE")
+
+func hasOwnKey() bool {
+	folder, err := os.UserConfigDir()
+	if err != nil {
+		return false
+	}
+	_, err = os.Stat(filepath.Join(folder, ownKey))
+	return err == nil
 }
 
 func privateName(hostname string) string {

@@ -74,6 +74,7 @@ type serveSettings struct {
 	relays        bool
 	sharesKey     bool
 	isSuccessor   bool
+	isForRun      bool
 	file, keyFile string
 	private       string
 	level         slog.Level
@@ -125,6 +126,8 @@ func (s *serveSettings) declareAll(flags *pflag.FlagSet) {
 	_ = flags.MarkHidden("share-key")
 	flags.BoolVar(&s.isSuccessor, "successor", false, "with --private, take the place of the job's last daemon on this host")
 	_ = flags.MarkHidden("successor")
+	flags.BoolVar(&s.isForRun, "for-run", false, "with --private, find the other nodes by --join and not through the job's ranks")
+	_ = flags.MarkHidden("for-run")
 	flags.Var(parsed(&s.level, parseLevel, "info"), "log-level", "least `level` to log: debug, info, warn or error")
 }
 
@@ -168,6 +171,9 @@ func (s *serveSettings) serve(cmd *cobra.Command) error {
 		if config.Private {
 			config.Name = privateName(config.Name)
 		}
+	}
+	if s.keyFile == "" && s.isForRun && !hasOwnKey() {
+		return errNoSharedKey
 	}
 	if s.keyFile == "" {
 		if s.keyFile, err = ownKeyFile(log); err != nil {

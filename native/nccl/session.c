@@ -52,7 +52,8 @@ static struct session *create(struct failure *failure)
         return NULL;
     }
     session->references = 1;
-    p2pd_connect(session->client, session->greeting, NULL, GREETING_TIMEOUT);
+    /* Under `p2pd run`, a rank names the job's own daemon in this. If it is unset, the usual one is found. */
+    p2pd_connect(session->client, session->greeting, getenv("P2PD_NCCL_SOCKET"), GREETING_TIMEOUT);
     return session;
 }
 

@@ -156,6 +156,18 @@ def replace_store_of(group: dist.ProcessGroup, store: Store) -> None:
     groups[group] = (groups[group][0], store)
 
 
+def rename_backend_of(group: dist.ProcessGroup, backend: str, config: str) -> None:
+    """Set what `get_backend` and `get_backend_config` say of a group."""
+    world = dist.distributed_c10d._world
+    world.pg_map[group] = (backend, world.pg_map[group][1])
+    world.pg_backend_config[group] = config
+
+
+def answer_to_name(group: Any, backend: str) -> None:
+    """Set the name that a group's methods give, in Python only. Told "gloo", DDP's C++ would read Gloo's fields."""
+    group.name = group._get_backend_name = lambda: backend
+
+
 def root_of(store: Store) -> Any:
     """Return the store that all of a job's groups share, under no group's prefix."""
     return getattr(store, "_underlying_non_prefix_store", store)

@@ -63,9 +63,10 @@ def shrunk_group() -> tuple[Any, list[int]] | None:
 
 
 def _callers() -> Iterator[FrameType]:
-    """Yield the frames outside this package, from the innermost."""
+    """Yield the frames outside this package and the hook of `p2pd run`, from the innermost."""
     frame = inspect.currentframe()
     while frame:
-        if frame.f_globals.get("__package__") != __package__:
+        is_ours = frame.f_globals.get("__package__") == __package__ or frame.f_globals.get("__name__") == "_p2pd_run"
+        if not is_ours:
             yield frame
         frame = frame.f_back

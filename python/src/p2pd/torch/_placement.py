@@ -24,6 +24,9 @@ from ._secrets import Secrets
 
 # Deployed daemons that started with the job may not have heard of each other yet.
 _GOSSIP_PATIENCE = 3.0
+# Those of `p2pd run --join` always start with the job, and one that came before its seed tries again only every 4 s.
+_GOSSIP_PATIENCE_UNDER_RUN = 10.0
+_NO_DAEMON = "no daemon is listening"
 
 # The groups of a process share a connection, which closes with the last of them.
 _connections: "weakref.WeakValueDictionary[str, Daemon]" = weakref.WeakValueDictionary()
@@ -43,6 +46,12 @@ def form(store: Store, rank: int, size: int, timeout: float, name: str, spans_jo
         return forming.form(name)
 
 
+def find_daemon(store: Store, rank: int, size: int, timeout: float) -> Daemon:
+    """Choose the daemons as for a default group, but form none. Every rank of the job calls this."""
+    with contextlib.closing(_Forming(Meeting(store, rank, size, timeout), spans_jobs=False)) as forming:
+        return forming.choose_daemon().daemon
+
+
 def join(
     daemon: Daemon, name: str, rank: int, size: int, token: str, has_cuda_group: bool, timeout: float
 ) -> tuple[Group, Group | None]:
@@ -56,11 +65,19 @@ def join(
     return group, cuda_group
 
 
+class _Choice(NamedTuple):
+    daemon: Daemon
+    is_own: bool  # it is the job's, and not a deployed one
+    secrets: Secrets
+    survey: dict[str, Any]
+
+
 class _Forming:
     """One rank's part in forming one group: survey the hosts, agree on secrets, attach to a daemon, and join."""
 
     _deployed: Daemon  # set by the survey, unless that finds an obstacle
     _own: Daemon  # set once this rank has attached to a daemon of the job's own
+    _own_socket: str
 
     def __init__(self, meeting: Meeting, spans_jobs: bool) -> None:
         self._meeting, self._spans_jobs = meeting, spans_jobs
@@ -71,7 +88,7 @@ class _Forming:
         # share one daemon on each host, the daemons then have this name, and share their key with the host's ranks.
         self._shared_job: str | None = None
 
-    def form(self, name: str) -> Placement:
+    def choose_daemon(self) -> _Choice:
         meeting = self._meeting
         survey = meeting.decide(self._survey, _conclude_survey)
         obstacle = survey["obstacle"]
@@ -88,12 +105,19 @@ class _Forming:
             _secrets.remember(secrets)
 
         daemon = self._own_daemon(secrets, obstacle) if obstacle else self._deployed
+        if self._is_default_group and _secrets.is_under_run():
+            # NCCL's plugin finds a deployed daemon by itself.
+            os.environ["P2PD_NCCL_SOCKET"] = self._own_socket if obstacle else ""
+        return _Choice(daemon, bool(obstacle), secrets, survey)
+
+    def form(self, name: str) -> Placement:
+        meeting = self._meeting
+        daemon, is_own, secrets, survey = self.choose_daemon()
         name, token = f"{name}-{meeting.id[:8]}", secrets.token(meeting)
         left = max(0.0, meeting.deadline - time.monotonic())
         group, cuda_group = join(daemon, name, meeting.rank, meeting.size, token, survey["all_have_gpus"], left)
         if meeting.rank == 0:
             # The names of a job's own nodes are new in each run, and the ranks of a subgroup mean little to a user.
-            is_own = bool(obstacle)
             _sites.propose_names(meeting.store, daemon, group.nodes, is_own and self._is_default_group, is_own)
         return Placement(group, cuda_group, survey["shares_hosts"])
 
@@ -123,7 +147,7 @@ class _Forming:
         except DaemonError as error:
             if named:
                 raise DaemonError(f"P2PD_SOCKET is set, but {error}") from None
-            found["obstacle"] = "no daemon is listening" if "is listening" in str(error) else str(error)
+            found["obstacle"] = _NO_DAEMON if "is listening" in str(error) else str(error)
         return found
 
     def _fresh_secrets(self, exchange: _secrets.Exchange, dealer: int, needs_own_daemons: bool) -> Secrets:
@@ -164,6 +188,7 @@ class _Forming:
 
     def _attach(self, job: str, key: bytes | None) -> None:
         self._own = _connection(job, lambda: _private.attach(job, key, share_key=job == self._shared_job))
+        self._own_socket = _private.socket_of(job)
 
 
 def _connection(name: str, attach: Callable[[], Daemon]) -> Daemon:
@@ -208,7 +233,8 @@ def _first_obstacle(obstacles: list[str | None]) -> str | None:
 
 def _unseen(daemon: Daemon, daemons: list[list[str]]) -> str | None:
     """Look for the very daemons that the ranks found, since two clusters may have nodes of one name."""
-    for _ in retries(Patience(_GOSSIP_PATIENCE)):
+    patience = _GOSSIP_PATIENCE_UNDER_RUN if _secrets.is_under_run() else _GOSSIP_PATIENCE
+    for _ in retries(Patience(patience)):
         members = _members(daemon)
         unseen = [name for name, incarnation in daemons if members.get(name, {}).get("incarnation") != incarnation]
         if not unseen:
@@ -225,6 +251,9 @@ def _choose_seed(nodes: list[dict[str, Any]]) -> dict[str, Any] | None:
 
 
 def _announce(secrets: Secrets, obstacle: str) -> None:
+    if _secrets.is_under_run() and obstacle == _first_obstacle([_NO_DAEMON]):
+        return  # `p2pd run` found the same on this host, and has said so.
+
     trust = (
         "Someone who writes to torch's store while the job starts could get in: P2PD_KEY_FILE prevents that"
         if secrets.key

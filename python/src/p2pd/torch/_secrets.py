@@ -48,6 +48,10 @@ class Secrets:
 _of_default_group: list[Secrets] = []
 
 
+def is_under_run() -> bool:
+    return bool(os.environ.get("P2PD_RUN"))
+
+
 def fresh_key() -> bytes:
     return secrets.token_bytes(_SIZE)
 
@@ -147,7 +151,10 @@ def _derive(secret: bytes, purpose: str) -> str:
 
 def _is_within_default_group(meeting: Meeting) -> bool:
     """A group with a store of its own, such as one of trainers and inference workers, reaches beyond the job."""
-    if not dist.is_initialized() or ":p2pd" not in dist.get_backend_config():
+    if not dist.is_initialized():
+        return False
+    # Under `p2pd run` the default group goes by another name, and `_run.py` sees to it that the secrets are its own.
+    if ":p2pd" not in dist.get_backend_config() and not is_under_run():
         return False
     return _location(meeting.store) == _location(default_store())
 
