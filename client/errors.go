@@ -32,6 +32,42 @@ var kinds = map[proto.Code]error{
 	proto.PeerLost: ErrPeerLost, proto.Aborted: ErrAborted, proto.Refused: ErrRefused, proto.Limit: ErrLimit, proto.Invalid: ErrInvalid,
 }
 
+// Error says who is at fault for a failure. Find it with errors.As:
+//
+//	var failure *client.Error
+//	if errors.As(err, &failure) && failure.Rank >= 0 {
+//		log.Printf("rank %d on node %q is at fault", failure.Rank, failure.Node)
+//	}
+type Error struct {
+	// Rank is the rank that died, was late, gave up or disagreed, in the group of the operation. It is -1 if there is none.
+	Rank int
+	// Node is the name of the node at fault, as `p2pd status` shows it. It is empty if there is none, or if it is not known.
+	Node string
+
+	err error
+}
+
+func (e *Error) Error() string { return e.err.Error() }
+func (e *Error) Unwrap() error { return e.err }
+
+// blame attaches a culprit to an error.
+func blame(culprit proto.Culprit, err error) error {
+	if culprit.IsNobody() {
+		return err
+	}
+	return &Error{culprit.Rank(), culprit.Node, err}
+}
+
+// restate makes an error of another kind or text that keeps the culprit of its cause.
+func restate(cause, kind error, text string) error {
+	restated := &failure{kind, text}
+	original, found := errors.AsType[*Error](cause)
+	if !found {
+		return restated
+	}
+	return &Error{original.Rank, original.Node, restated}
+}
+
 // failure has a message of its own, and matches its kind without repeating it.
 type failure struct {
 	kind error
@@ -40,6 +76,15 @@ type failure struct {
 
 func (f *failure) Error() string { return f.text }
 func (f *failure) Unwrap() error { return f.kind }
+
+// As makes a failure for which nobody is at fault an [Error] too.
+func (f *failure) As(target any) bool {
+	wanted, ok := target.(**Error)
+	if ok {
+		*wanted = &Error{Rank: proto.NoRank, err: f}
+	}
+	return ok
+}
 
 func errorFor(code proto.Code, cause string) error {
 	lead := map[proto.Code]string{proto.Cancelled: "cancelled", proto.TimedOut: "timed out"}[code]

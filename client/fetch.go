@@ -88,7 +88,7 @@ func (s *Store) Fetch(ctx context.Context, name string, options FetchOptions, ou
 		return w.drainWhole(copying, whole, &touched)
 	})
 	if err != nil && touched {
-		return Weights{}, &failure{ErrAborted, err.Error() + "; out may hold parts of two versions"}
+		return Weights{}, restate(err, ErrAborted, err.Error()+"; out may hold parts of two versions")
 	} else if err != nil {
 		return Weights{Version: version}, err
 	}
@@ -194,7 +194,7 @@ func (s *Store) openOnce(ctx context.Context, what string, r proto.StoreRequest,
 	}
 	defer s.daemon.write(proto.Release{Handle: handle})
 	if opened.Lost != "" {
-		return opened.Version, &failure{ErrLost, what + ": " + opened.Lost}
+		return opened.Version, blame(proto.AtNode(opened.LostNode), &failure{ErrLost, what + ": " + opened.Lost})
 	}
 	return opened.Version, s.daemon.through(what, handle, func(w window) error {
 		whole, err := w.description(ctx, opened)

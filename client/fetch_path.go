@@ -157,7 +157,7 @@ func (f *pathFetch) drain(ctx context.Context, w window, files *versionFiles) (r
 			return 0, err
 		}
 		if available.Lost != "" {
-			return 0, &failure{ErrLost, w.what + ": " + available.Lost}
+			return 0, blame(proto.AtNode(available.LostNode), &failure{ErrLost, w.what + ": " + available.Lost})
 		}
 		if first {
 			reused = files.layout.size - available.Left

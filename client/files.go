@@ -126,7 +126,7 @@ func (d *Daemon) meet(ctx context.Context, rank int, node string, options FileOp
 	group, err := d.join(waiting, "waiting for the other end", proto.Join{Name: fmt.Sprintf("files/%s/%s/%s", from, to, options.Label), Rank: rank, Size: 2}, &Label{Description: "p2pd send"})
 	switch {
 	case errors.Is(err, ErrRefused):
-		return &failure{ErrRefused, "another transfer between these nodes is using this label: wait for it, or give both ends another label"}
+		return restate(err, ErrRefused, "another transfer between these nodes is using this label: wait for it, or give both ends another label")
 	case errors.Is(err, context.DeadlineExceeded):
 		return fmt.Errorf("%w; has node %q run `p2pd %s %s` with the same label?", err, node, command, d.node)
 	case err != nil:
@@ -209,7 +209,8 @@ func (t *fileTransfer) converse(ctx context.Context, part func(context.Context) 
 	}
 	context.AfterFunc(parting, deafen)
 	if reason := <-heard; reason != "" {
-		return &failure{ErrAborted, fmt.Sprintf("node %q gave up: %s", t.group.nodes[t.peer], reason)}
+		node := t.group.nodes[t.peer]
+		return blame(proto.AtNode(node), &failure{ErrAborted, fmt.Sprintf("node %q gave up: %s", node, reason)})
 	}
 	return err
 }

@@ -19,7 +19,7 @@ func (d *Daemon) awaitPath(ctx context.Context, node string) error {
 		case i < 0:
 			return nil
 		case status.Peers[i].Path == proto.PathNone:
-			return &failure{ErrPeerLost, status.Peers[i].NoPath}
+			return blame(proto.AtNode(node), &failure{ErrPeerLost, status.Peers[i].NoPath})
 		case status.Peers[i].Path != proto.PathUnknown:
 			return nil
 		}

@@ -151,10 +151,12 @@ func (d *Daemon) reject(op *operation, err error) {
 
 func (d *Daemon) done(op *operation, f proto.Done) {
 	switch {
+	case errors.Is(op.own, ErrMismatch) && f.Code == proto.Mismatch:
+		d.finish(op, blame(f.Culprit, op.own))
 	case op.own != nil:
 		d.finish(op, op.own)
 	case f.Code != proto.OK:
-		d.finish(op, errorFor(f.Code, f.Text))
+		d.finish(op, blame(f.Culprit, errorFor(f.Code, f.Text)))
 	default:
 		op.result = f.Text
 		d.finish(op, nil)

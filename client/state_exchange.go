@@ -89,7 +89,7 @@ func (x exchange) give(ctx context.Context, newcomers []int) error {
 	}
 	err = tasks.Wait()
 	if err != nil && ctx.Err() == nil {
-		return &failure{ErrAborted, err.Error()}
+		return restate(err, ErrAborted, err.Error())
 	}
 	return err
 }

@@ -16,7 +16,7 @@ import (
 // ErrRestarted is the cause of a [Handler]'s Down when another incarnation of the peer has answered.
 var ErrRestarted = errors.New("its daemon has restarted")
 
-var errBundleGone = errors.New("it had given up on this node")
+var errBundleGone = errors.New("it lost touch with this node for too long, and has dropped the connection")
 
 // errWithdrawn means that a dialler has closed a connection that it no longer needs, which is no failed handshake.
 var errWithdrawn = errors.New("the dialler has withdrawn")

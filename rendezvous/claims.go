@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"time"
 
+	"p2pd/internal/proto"
 	"p2pd/internal/wire"
 )
 
@@ -46,10 +47,14 @@ func (c Claim) validate() error {
 // ErrConflict marks the error of a claim that conflicts with another on this node.
 var ErrConflict = errors.New("refused")
 
-type conflictError string
+type conflictError struct {
+	reason  string
+	culprit proto.Culprit
+}
 
-func (e conflictError) Error() string { return string(e) }
-func (e conflictError) Unwrap() error { return ErrConflict }
+func (e conflictError) Error() string          { return e.reason }
+func (e conflictError) Unwrap() error          { return ErrConflict }
+func (e conflictError) Culprit() proto.Culprit { return e.culprit }
 
 // terms are what all the ranks of a group must agree on.
 type terms struct {
@@ -96,6 +101,14 @@ func (c claim) objection(other claim) string {
 		return fmt.Sprintf("rank %d is held by a live client on node %q", c.rank, c.node)
 	}
 	return ""
+}
+
+// asObjector names c to a claim that it excludes. One with the wrong token learns nothing of the group.
+func (c claim) asObjector(other claim) proto.Culprit {
+	if c.digest != other.digest {
+		return proto.Culprit{}
+	}
+	return proto.AtRank(c.rank, c.node)
 }
 
 // rankSet has a bit for each rank, from the lowest bit of the first byte.

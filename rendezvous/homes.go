@@ -62,19 +62,19 @@ func (gs *Groups) claimantFor(name string) *claimant {
 	return c
 }
 
-// objection says why a claim cannot join those of this node, or returns "".
-func (c *claimant) objection(other claim) string {
+// conflict says why a claim cannot join those of this node, or returns nil.
+func (c *claimant) conflict(other claim) error {
 	holder := c.ranks[other.rank]
 	if holder == nil {
 		holder = c.anyRank()
 	}
 	if holder == nil || holder.claim.objection(other) == "" {
-		return ""
+		return nil
 	}
 	if holder.claim.terms != other.terms {
 		holder = inOrder(c.ranks)[0] // so that the error is always the same
 	}
-	return holder.claim.objection(other)
+	return conflictError{holder.claim.objection(other), holder.claim.asObjector(other)}
 }
 
 func (c *claimant) anyRank() *Rank {
@@ -285,7 +285,7 @@ func (c *claimant) hear(from string, m message) {
 	case kindRefuse:
 		r := c.rankOf(m.claims[0])
 		if r != nil && !r.claim.formed {
-			r.refuse(refusal{reason: m.reason})
+			r.refuse(refusal{reason: m.reason, culprit: m.culprit})
 		}
 	case kindCutOff:
 		c.heardCutOff(m)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"p2pd/internal/proto"
 	"p2pd/internal/site"
 	"p2pd/internal/wire"
 )
@@ -54,6 +55,7 @@ type message struct {
 	waiting     rankSet
 	node        string
 	reason      string
+	culprit     proto.Culprit
 	roster      *roster
 	hasGroup    bool
 
@@ -80,7 +82,7 @@ func (m message) encode() []byte {
 	case kindIntroduce:
 		w = w.Text(m.node)
 	case kindRefuse, kindCutOff:
-		w = appendClaimIDs(w, m.claims).Text(m.reason)
+		w = m.culprit.Write(appendClaimIDs(w, m.claims).Text(m.reason))
 	case kindNoPath:
 		w = appendClaimIDs(w, m.claims).Text(m.node).Text(m.reason)
 	case kindPropose:
@@ -177,6 +179,7 @@ func parseMessage(from string, encoded []byte) (message, error) {
 	case kindRefuse:
 		m.claims = p.claimIDs()
 		m.reason = p.Text()
+		m.culprit = proto.ReadCulprit(&p.Reader)
 		p.require(len(m.claims) == 1 && m.reason != "", "a refusal must name one claim, and give a reason")
 	case kindNoPath:
 		m.claims = p.claimIDs()
@@ -186,6 +189,7 @@ func parseMessage(from string, encoded []byte) (message, error) {
 	case kindCutOff:
 		m.claims = p.claimIDs()
 		m.reason = p.Text()
+		m.culprit = proto.ReadCulprit(&p.Reader)
 		p.require(m.reason != "", "the end of a claim must give a reason")
 	case kindPropose:
 		m.claims = p.claimIDs()

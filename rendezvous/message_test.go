@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"p2pd/internal/proto"
 	"p2pd/internal/site"
 	"p2pd/internal/vectors"
 )
@@ -23,9 +24,9 @@ func examples(node string, id groupID) map[string]message {
 		"withdraw":  {kind: kindWithdraw, name: "job", claims: named},
 		"listed":    {kind: kindListed, name: "job", waiting: rankSet{5}},
 		"introduce": {kind: kindIntroduce, name: "job", node: "b"},
-		"refuse":    {kind: kindRefuse, name: "job", claims: named, reason: "why"},
+		"refuse":    {kind: kindRefuse, name: "job", claims: named, reason: "why", culprit: proto.AtRank(2, "b")},
 		"no path":   {kind: kindNoPath, name: "job", claims: named, node: "b", reason: "why"},
-		"cut off":   {kind: kindCutOff, name: "job", claims: named, reason: "why"},
+		"cut off":   {kind: kindCutOff, name: "job", claims: named, reason: "why", culprit: proto.AtRank(2, "b")},
 		"propose":   {kind: kindPropose, name: "job", id: id, claims: named, roster: proposed},
 		"accept":    {kind: kindAccept, name: "job", id: id},
 		"decline":   {kind: kindDecline, name: "job", id: id, claims: named},

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"time"
 
+	"p2pd/internal/proto"
 	"p2pd/link"
 )
 
@@ -22,8 +23,10 @@ const verdictMemory = time.Minute
 type verdict struct {
 	terms  terms
 	reason string
-	told   map[int]string // the nonce of each rank that has been told
-	expiry *timer
+	// These are a rank on each of the two nodes. Each node is told of the other, and any third node of the unreached one.
+	reporter, unreached proto.Culprit
+	told                map[int]string // the nonce of each rank that has been told
+	expiry              *timer
 }
 
 // isNoPath reports whether the links are sure that a node runs, and cannot be reached.
@@ -47,7 +50,9 @@ func (r *registry) heardNoPath(m message) {
 		return
 	}
 	isPartner := func(other claim) bool { return other.rank != reporter.rank }
-	if !slices.ContainsFunc(r.nodes[m.node].waitingOn(reporter.terms), isPartner) {
+	waiting := r.nodes[m.node].waitingOn(reporter.terms)
+	partner := slices.IndexFunc(waiting, isPartner)
+	if partner < 0 {
 		return
 	}
 
@@ -56,6 +61,8 @@ func (r *registry) heardNoPath(m message) {
 	if v == nil || v.terms != reporter.terms {
 		gs.forgetVerdict(r.name)
 		v = &verdict{terms: reporter.terms, reason: m.reason, told: map[int]string{}}
+		v.reporter = proto.AtRank(reporter.rank, reporter.node)
+		v.unreached = proto.AtRank(waiting[partner].rank, m.node)
 		v.expiry = gs.after(verdictMemory, func() { gs.forgetVerdict(r.name) })
 		gs.verdicts[r.name] = v
 	}
@@ -69,8 +76,13 @@ func (r *registry) cutOff(n *registrant, v *verdict) {
 	for _, c := range claims {
 		v.told[c.rank] = c.nonce
 	}
+
+	culprit := v.unreached
+	if n.node == culprit.Node {
+		culprit = v.reporter
+	}
 	if len(claims) > 0 {
-		r.groups.send(n.node, message{kind: kindCutOff, name: r.name, claims: claims, reason: v.reason})
+		r.groups.send(n.node, message{kind: kindCutOff, name: r.name, claims: claims, reason: v.reason, culprit: culprit})
 	}
 }
 
@@ -127,7 +139,7 @@ func (c *claimant) heardCutOff(m message) {
 			r.group.dissolve()
 		}
 		if r.State() != Ended {
-			r.refuse(refusal{reason: m.reason, noPath: true})
+			r.refuse(refusal{reason: m.reason, culprit: m.culprit, noPath: true})
 		}
 	}
 }

@@ -1,6 +1,10 @@
 package rendezvous
 
-import "time"
+import (
+	"time"
+
+	"p2pd/internal/proto"
+)
 
 // Holder is the client that has claimed a rank. Neither it nor its DataPath may call back into Groups.
 type Holder interface {
@@ -87,8 +91,9 @@ type Rank struct {
 
 // refusal is why a claim must end.
 type refusal struct {
-	reason string
-	noPath bool
+	reason  string
+	culprit proto.Culprit
+	noPath  bool
 }
 
 // Claim starts to claim a rank. While the node drains, a claim is taken and never answered.
@@ -112,9 +117,9 @@ func (gs *Groups) newRank(c Claim, holder Holder) (*Rank, error) {
 	}
 	r := &Rank{claimant: gs.claimantFor(c.Group), claim: publish(gs.config.Node, c), holder: holder}
 	r.claim.run, r.claim.site = gs.config.Incarnation, gs.config.Site
-	objection := r.claimant.objection(r.claim)
-	if objection != "" {
-		return nil, conflictError(objection)
+	err = r.claimant.conflict(r.claim)
+	if err != nil {
+		return nil, err
 	}
 	return r, nil
 }
@@ -156,6 +161,12 @@ func (r *Rank) Missing() []int {
 		}
 	}
 	return missing
+}
+
+// Objector returns the rank and the node on whose account the claim was refused or cut off. They are -1 and "" if there is none.
+// The holder may call it when it is told.
+func (r *Rank) Objector() (rank int, node string) {
+	return r.refusal.culprit.Rank(), r.refusal.culprit.Node
 }
 
 func (r *Rank) refuse(why refusal) {

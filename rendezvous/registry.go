@@ -270,7 +270,10 @@ func (r *registry) refuse(loser, own *entry) {
 		return // its withdrawal is on the way, and starts another contest
 	}
 	loser.refused = true
-	gs.send(loser.node, message{kind: kindRefuse, name: r.name, claims: []claim{loser.claim}, reason: own.objection(loser.claim)})
+	gs.send(loser.node, message{
+		kind: kindRefuse, name: r.name, claims: []claim{loser.claim},
+		reason: own.objection(loser.claim), culprit: own.asObjector(loser.claim),
+	})
 }
 
 func (r *registry) refer(loser, winner *entry) {

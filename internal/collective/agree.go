@@ -27,6 +27,7 @@ const (
 // join adds a local rank's call.
 func (r *run) join(c *call, made proto.Call) {
 	g := r.group
+	c.made = made
 	r.arrived++
 	r.begun = r.begun || c.kept || len(c.final) > 0
 	if r.begun && r.failure != nil {
@@ -56,7 +57,7 @@ func (r *run) join(c *call, made proto.Call) {
 // forLateRank keeps a timeout from a rank that was not waiting.
 func (f failure) forLateRank() failure {
 	if f.code == proto.TimedOut {
-		return failure{proto.Aborted, "this rank came too late: " + f.reason}
+		return failure{code: proto.Aborted, reason: "this rank came too late: " + f.reason, culprit: f.culprit}
 	}
 	return f
 }
@@ -67,7 +68,7 @@ func (r *run) compare(rank int, made proto.Call) {
 		r.first, r.firstRank, r.known = made, rank, true
 	case !sameCall(r.first, made):
 		r.disputed = true
-		r.fail(failure{proto.Mismatch, r.group.contrast(r.firstRank, r.first, rank, made)})
+		r.fail(r.group.mismatch(r.firstRank, r.first, rank, made))
 	}
 }
 

@@ -66,8 +66,10 @@ func (r *run) checkCounts(node int, counts []int64) {
 		src, dst := senders[i/len(receivers)], receivers[i%len(receivers)]
 		c := r.calls[dst]
 		if c != nil && c.receives != nil && c.receives[src] != size {
-			r.fail(failure{proto.Mismatch, fmt.Sprintf("%s sends %d %s to %s, which expects %d",
-				g.who(src), size/r.first.Element, r.first.DType, g.who(dst), c.receives[src]/r.first.Element)})
+			sent, expected := size/r.first.Element, c.receives[src]/r.first.Element
+			f := g.rankFailure(proto.Mismatch, src, fmt.Sprintf("sends %d %s to %s, which expects %d", sent, r.first.DType, g.who(dst), expected))
+			f.opponent = g.atRank(dst)
+			r.fail(f)
 			return
 		}
 	}

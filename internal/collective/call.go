@@ -28,6 +28,7 @@ type call struct {
 	rank   *Rank
 	run    *run // nil once it has ended
 	kind   schedule.Kind
+	made   proto.Call
 	traced trace.Op
 
 	sends, receives []int64
@@ -104,7 +105,7 @@ func (r *Rank) take(seq uint64) {
 func (r *Rank) skip(through uint64, cause string) {
 	for g := r.group; g.called[r.number] < through; {
 		g.called[r.number]++
-		g.abstain(g.called[r.number], failure{proto.Aborted, g.who(r.number) + " " + cause})
+		g.abstain(g.called[r.number], g.rankFailure(proto.Aborted, r.number, cause))
 	}
 }
 
@@ -220,7 +221,7 @@ func (c *call) finish(f failure) {
 	c.traced.End(f.code)
 	switch {
 	case f.code != proto.OK:
-		c.tell().Done(proto.Done{Op: c.id, Code: f.code, Text: f.reason})
+		c.tell().Done(proto.Done{Op: c.id, Code: f.code, Text: f.reason, Culprit: f.culpritFor(c)})
 	case carried:
 		c.tell().Result(proto.Result{Op: c.id, Data: c.out.Memory, Carried: true, Stable: c.rank.group.stable})
 	default:

@@ -25,7 +25,7 @@ func (r *run) unpack(verdict vote) {
 		err = r.unpackFromEach()
 	}
 	if err != nil {
-		r.fail(failure{proto.Aborted, err.Error()})
+		r.fail(failure{code: proto.Aborted, reason: err.Error()})
 		return
 	}
 	r.carried = true

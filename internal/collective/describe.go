@@ -59,14 +59,23 @@ func (r *run) unheard(in round) (named []string) {
 	if !in.own {
 		named = append(named, g.describeNode(g.node))
 	}
+	for _, node := range r.unheardNodes(in) {
+		named = append(named, g.describeNode(node))
+	}
+	return named
+}
+
+// unheardNodes returns the neighbours among those.
+func (r *run) unheardNodes(in round) (nodes []int) {
+	g := r.group
 	for edge, node := range g.neighbors {
 		// A parent has nothing to say before it has heard from this node.
 		due := !g.tree || g.isChild(edge) || in.toldUp
 		if due && !in.heard.has(edge) {
-			named = append(named, g.describeNode(node))
+			nodes = append(nodes, node)
 		}
 	}
-	return named
+	return nodes
 }
 
 // awaited names what an execution is waiting for.
@@ -81,7 +90,7 @@ func (r *run) awaited() (named []string) {
 		}
 	}
 	for _, node := range slices.Sorted(maps.Keys(r.exchanges)) {
-		if x := r.exchanges[node]; len(x.landing)+len(x.sending) > 0 {
+		if r.exchanges[node].isBusy() {
 			named = append(named, g.describeNode(node))
 		}
 	}

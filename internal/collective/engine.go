@@ -165,7 +165,7 @@ func (g *group) down(name string, cause error) {
 	switch {
 	case g.lost[node]:
 	case len(g.runs) > 0:
-		g.fail(failure{proto.PeerLost, fmt.Sprintf("%s was lost with its node: %v", g.who(g.Ranks[node][0]), cause)})
+		g.fail(g.rankFailure(proto.PeerLost, g.Ranks[node][0], fmt.Sprintf("was lost with its node: %v", cause)))
 	case !g.tree && g.stoppedAt != 0:
 		// The others may still reach that node, and would then wait for this one.
 		g.tellNeighbors(g.stopMessage())

@@ -479,7 +479,7 @@ func TestMalformedCallsAreRefused(t *testing.T) {
 func FuzzMessages(f *testing.F) {
 	call := proto.Call{Kind: uint8(schedule.AllReduce), Reduction: uint8(reduce.Avg), DType: "int16", Element: 2, Size: 6}
 	voted := message{kind: kindVote, epoch: 9, seq: 1, vote: vote{call: call, carried: true, payload: make([]byte, 6), latest: 1}}
-	f.Add([]byte(voted.Append(nil)), []byte(message{kind: kindFail, epoch: 9, seq: 1, failure: failure{proto.Aborted, "why"}}.Append(nil)))
+	f.Add([]byte(voted.Append(nil)), []byte(message{kind: kindFail, epoch: 9, seq: 1, failure: failure{code: proto.Aborted, reason: "why"}}.Append(nil)))
 	voted.carried = false
 	f.Add([]byte(voted.Append(nil)), []byte(message{kind: kindRecorded, epoch: 9, seq: 1}.Append(nil)))
 	f.Fuzz(func(t *testing.T, first, second []byte) {

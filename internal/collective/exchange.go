@@ -130,3 +130,6 @@ func (*exchange) Refused(int64)          {}
 func (*exchange) Credited()              {}
 func (*exchange) Withdrawn(flow.Outcome) {}
 func (*exchange) Finished(flow.Outcome)  {}
+
+// isBusy reports whether chunks are on their way in either direction.
+func (x *exchange) isBusy() bool { return len(x.landing)+len(x.sending) > 0 }

@@ -55,7 +55,7 @@ func (g *group) width() (widest int) {
 func (r *run) execute(verdict vote) {
 	g, spec := r.group, r.spec()
 	if !r.canBeFinal(verdict.final) {
-		r.fail(failure{proto.Aborted, "some rank's record of what is final does not fit the call"})
+		r.fail(failure{code: proto.Aborted, reason: "it cannot go on after a daemon's restart: some rank's record of its finished parts does not fit the call"})
 		return
 	}
 	spec.Width, spec.Final = verdict.width, verdict.final

@@ -131,7 +131,8 @@ func (r *Rank) unlock() { r.group.owner.Unlock() }
 func (r *Rank) Close(reason, farewell string) {
 	g := r.lock()
 	defer r.unlock()
-	own, others := failure{proto.Cancelled, reason}, failure{proto.PeerLost, g.who(r.number) + " " + farewell}
+	own := failure{code: proto.Cancelled, reason: reason}
+	others := g.rankFailure(proto.PeerLost, r.number, farewell)
 	for _, c := range r.sortedCalls() {
 		if c.run != nil {
 			c.giveUp(own, others)
@@ -168,7 +169,7 @@ func (r *Rank) sortedCalls() (calls []*call) {
 func (r *Rank) Gone(rank int, cause string) {
 	g := r.lock()
 	defer r.unlock()
-	f := failure{proto.PeerLost, g.who(rank) + " " + cause}
+	f := g.rankFailure(proto.PeerLost, rank, cause)
 	g.stop(g.announced+1, f)
 
 	edge, isNeighbor := g.edgeTo[g.NodeOf[rank]]
@@ -185,10 +186,10 @@ func (r *Rank) Gone(rank int, cause string) {
 }
 
 // Fail ends the group's collectives for good, on every node.
-func (r *Rank) Fail(reason string) {
+func (r *Rank) Fail(reason string, culprit proto.Culprit) {
 	g := r.lock()
 	defer r.unlock()
-	g.fail(failure{proto.PeerLost, reason})
+	g.fail(failure{code: proto.PeerLost, reason: reason, culprit: culprit})
 }
 
 // stop says that no collective from the given one on can be agreed. Earlier ones go on.
@@ -257,7 +258,8 @@ func (g *group) collapse(f failure) {
 	case f.code == proto.PeerLost:
 		g.fault = &f
 	default:
-		g.fault = &failure{proto.Aborted, "an earlier collective failed midway, so " + mustRejoin + ": " + f.reason}
+		reason := "an earlier collective failed midway, so " + mustRejoin + ": " + f.reason
+		g.fault = &failure{code: proto.Aborted, reason: reason, culprit: f.culprit}
 	}
 	g.releaseRanks()
 

@@ -28,11 +28,6 @@ const (
 // perAttempt reports whether a message holds only in the attempt in which it was said.
 func (k kind) perAttempt() bool { return k == kindVote || k == kindRecorded || k == kindOpen }
 
-type failure struct {
-	code   proto.Code
-	reason string
-}
-
 // vote is what some nodes say of a collective, once their ranks have all called it.
 type vote struct {
 	call    proto.Call
@@ -79,7 +74,7 @@ func (m message) Append(w wire.Writer) wire.Writer {
 	case kindAbsent:
 		return w.Int(m.absent.count).Sizes(m.absent.lowest)
 	case kindFail, kindBreak, kindStop:
-		return w.U8(uint8(m.code)).Text(m.reason)
+		return m.write(w)
 	default:
 		return w
 	}
@@ -104,7 +99,7 @@ func parseMessage(encoded []byte) (message, error) {
 	case kindAbsent:
 		m.absent = absence{count: r.Int(), lowest: r.Sizes()}
 	case kindFail, kindBreak, kindStop:
-		m.code, m.reason = proto.Code(r.U8()), proto.Clip(r.Text())
+		m.failure = readFailure(&r)
 		if m.code == proto.OK {
 			return m, errors.New("a failure has no code")
 		}

@@ -136,19 +136,23 @@ func (g *group) repeatFailures(node int, settled uint64) {
 func (r *Rank) Forsake(rank int, cause string) {
 	g := r.lock()
 	defer r.unlock()
-	g.fail(failure{proto.PeerLost, g.who(rank) + " " + cause})
+	g.fail(g.rankFailure(proto.PeerLost, rank, cause))
 }
 
 func (g *group) interrupted(nodes ...int) failure {
 	named := fmt.Sprintf("%q", g.Names[nodes[0]])
+	culprit := g.atNode(nodes[0])
 	if len(nodes) > 1 {
+		culprit = proto.Culprit{} // either may be the one that was away
 		named += fmt.Sprintf(" or %q", g.Names[nodes[1]])
 	}
-	return failure{proto.PeerLost, fmt.Sprintf("a collective was given up midway while the daemon of node %s was away, so %s", named, mustRejoin)}
+	reason := fmt.Sprintf("a collective was given up midway while the daemon of node %s was away, so %s", named, mustRejoin)
+	return failure{code: proto.PeerLost, reason: reason, culprit: culprit}
 }
 
 func (g *group) missed(node int) failure {
-	return failure{proto.Aborted, fmt.Sprintf("another rank had given it up by the time that node %q was back in touch", g.Names[node])}
+	reason := fmt.Sprintf("another rank cancelled this collective or timed out in it while the daemon of node %q was away", g.Names[node])
+	return failure{code: proto.Aborted, reason: reason, culprit: g.atNode(node)}
 }
 
 // replayed returns a failure as it is repeated to a node that was out of touch when it happened.

@@ -77,7 +77,8 @@ func (r *run) charge(cost int) bool {
 	if modest || g.stored <= maxGroupStore && total <= MaxStore {
 		return true
 	}
-	g.fail(failure{proto.Limit, fmt.Sprintf("node %q has no memory for more collectives in flight", g.Names[g.node])})
+	node := g.Names[g.node]
+	g.fail(failure{code: proto.Limit, reason: fmt.Sprintf("node %q has no memory for more collectives in flight", node), culprit: proto.AtNode(node)})
 	return false
 }
 

@@ -1,7 +1,6 @@
 package collective
 
 import (
-	"fmt"
 	"sync"
 
 	"p2pd/internal/flow"
@@ -99,14 +98,17 @@ func (s *Session) Copied(f proto.Copied) bool {
 // Cancel ends a collective at once, for every rank. It reports false if the operation is not one.
 func (s *Session) Cancel(f proto.Cancel) bool {
 	return s.withCall(f.Op, func(c *call) {
-		who, own := c.rank.group.who(c.rank.number), failure{f.Code, f.Reason}
-		others := failure{proto.Aborted, fmt.Sprintf("%s gave it up: %s", who, f.Reason)}
+		g, rank := c.rank.group, c.rank.number
+		own := failure{code: f.Code, reason: f.Reason}
+		others := g.rankFailure(proto.Aborted, rank, "gave it up: "+f.Reason)
 		if f.Reason == "" {
 			own.reason = c.run.describe()
-			others.reason = fmt.Sprintf("%s cancelled it: %s", who, own.reason)
+			others = g.rankFailure(proto.Aborted, rank, "cancelled it: "+own.reason)
 		}
 		if f.Code == proto.TimedOut {
-			others = failure{proto.TimedOut, fmt.Sprintf("%s timed out: %s", who, own.reason)}
+			// The rank whose patience ran out first is not the one at fault.
+			own.culprit = c.run.holdup()
+			others = failure{code: proto.TimedOut, reason: g.who(rank) + " timed out: " + own.reason, culprit: own.culprit}
 		}
 		c.giveUp(own, others)
 	})

@@ -13,9 +13,9 @@ func TestMessagesMatchTheirVectors(t *testing.T) {
 	for title, want := range map[string]message{
 		"vote":      {kind: kindVote, vote: vote{call: call, balance: 7, counts: []int64{8}, carried: true, payload: []byte("data"), width: 2, latest: 9, final: proto.Ranges{0, 4}, distant: true, near: []nearPair{{2, 1}}}, complete: 1},
 		"progress":  {kind: kindProgress, complete: 3, wanted: 4},
-		"fail":      {kind: kindFail, failure: failure{proto.Aborted, "why"}},
-		"break":     {kind: kindBreak, failure: failure{proto.PeerLost, "why"}},
-		"stop":      {kind: kindStop, failure: failure{proto.PeerLost, "why"}},
+		"fail":      {kind: kindFail, failure: failure{proto.Mismatch, "why", proto.AtRank(2, "b"), proto.AtRank(0, "a"), 7}},
+		"break":     {kind: kindBreak, failure: failure{code: proto.PeerLost, reason: "why", culprit: proto.AtNode("b")}},
+		"stop":      {kind: kindStop, failure: failure{code: proto.PeerLost, reason: "why", culprit: proto.AtNode("b")}},
 		"recorded":  {kind: kindRecorded},
 		"succeeded": {kind: kindSucceeded},
 		"open":      {kind: kindOpen},

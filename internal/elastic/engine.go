@@ -151,7 +151,7 @@ func (e *Engine) Tick(now time.Time) {
 }
 
 // Abandoned reports whether a group is that of a step which a member on this node has been told to abandon, and why.
-func (e *Engine) Abandoned(group string) (cause string, ok bool) {
+func (e *Engine) Abandoned(group string) (cause Reason, ok bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for _, j := range e.jobs {
@@ -161,7 +161,7 @@ func (e *Engine) Abandoned(group string) (cause string, ok bool) {
 			}
 		}
 	}
-	return "", false
+	return Reason{}, false
 }
 
 // Needed reports whether live members elsewhere still count on this node's vote for a member that has gone.

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"p2pd/internal/proto"
 )
 
 // phase is how far a seat has come under one roster. The package's doc has the diagram.
@@ -60,10 +62,11 @@ type job struct {
 	epochSince time.Time
 	voters     []*voter
 	standings  []standing // by rank
-	// broken is why this node has given up the epoch's group, or "".
-	broken string
-	// lastChange is why the last epoch ended.
-	lastChange string
+	// broken is why this node has given up the epoch's group. Until it has, the text is empty.
+	broken Reason
+	// lastChange is why the last epoch, lastEpoch, ended.
+	lastChange Reason
+	lastEpoch  uint64
 	// absentSince is when this node began to wait for records of its seats, or zero.
 	absentSince time.Time
 
@@ -147,7 +150,10 @@ func (j *job) install(now time.Time, r *roster) {
 
 	if old == nil || old.epoch != r.epoch {
 		j.epochSince = now
-		j.lastChange, j.broken = describeChange(old, r, j.broken), ""
+		j.lastChange, j.broken = describeChange(old, r, j.broken), Reason{}
+		if old != nil {
+			j.lastEpoch = old.epoch
+		}
 		j.news = j.news || old == nil || old.joins != r.joins || old.departures != r.departures
 		j.seatPeers(now)
 	}
@@ -160,16 +166,17 @@ func (j *job) install(now time.Time, r *roster) {
 }
 
 // describeChange says why a step under one roster cannot go on under the next. seen is what this node had noticed, if anything.
-func describeChange(old, next *roster, seen string) string {
+func describeChange(old, next *roster, seen Reason) Reason {
 	switch {
 	case old != nil && next.departures > old.departures && len(next.departed) > 0:
-		return next.departed[len(next.departed)-1].String()
-	case seen != "":
+		last := next.departed[len(next.departed)-1]
+		return Reason{last.String(), proto.AtRank(old.rankOf(last.ID), last.Node)}
+	case seen.Text != "":
 		return seen
 	case next.overdue:
-		return fmt.Sprintf("a member has kept the others waiting for %v", next.patience)
+		return Reason{Text: fmt.Sprintf("a member has kept the others waiting for %v", next.patience)}
 	}
-	return "the step has failed at another member"
+	return Reason{Text: "the step has failed at another member"}
 }
 
 // reseat brings a voter from an older roster to the present one.

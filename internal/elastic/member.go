@@ -32,7 +32,7 @@ type Client interface {
 	// LeftOut says that the others have gone on without the member. Its next Regroup joins them as a newcomer.
 	LeftOut(cause string)
 	// Abandon says that the group of the step which the member is in must fail now, formed or not.
-	Abandon(group, cause string)
+	Abandon(group string, cause Reason)
 	// Ended says that the membership is over, and answers any request. The error is nil after Leave. Nothing follows it.
 	Ended(error)
 }
@@ -106,7 +106,10 @@ type Member struct {
 	waitingSince time.Time
 	// blocked is how long an operation of its step has waited.
 	blocked   time.Duration
-	abandoned struct{ group, cause string }
+	abandoned struct {
+		group string
+		cause Reason
+	}
 }
 
 func (c *charter) check() error {

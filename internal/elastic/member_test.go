@@ -33,7 +33,7 @@ func alone(node string) *Engine {
 
 func (c *caller) Joined(Info)                    {}
 func (c *caller) LeftOut(string)                 {}
-func (c *caller) Abandon(string, string)         {}
+func (c *caller) Abandon(string, Reason)         {}
 func (c *caller) Regrouped(r Round, err error)   { c.round, c.err = r, err }
 func (c *caller) Committed(o Outcome, err error) { c.outcome, c.err = o, err }
 func (c *caller) Ended(err error)                { c.ended = err }

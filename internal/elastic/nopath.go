@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"p2pd/internal/proto"
 )
 
 // NoPath says that a node runs, and that no path leads to it. It ends the newcomers that would have to share a step with that node.
@@ -20,7 +22,8 @@ func (e *Engine) NoPath(now time.Time, node string, cause error) {
 			m := v.member
 			if m != nil && !m.hasWorked && j.givesWay(v, node) {
 				m.retire(now, leaving)
-				m.end(fmt.Errorf("%w, and one is on node %q, but %w", ErrNoPath, node, cause))
+				err := fmt.Errorf("%w, and one is on node %q, but %w", ErrNoPath, node, cause)
+				m.end(proto.Blame(proto.AtNode(node), err))
 				j.advance(now)
 			}
 		}

@@ -45,7 +45,7 @@ type attempt struct {
 
 // voteInFirstBallot votes for the step once every member has succeeded, and installs it once a majority has.
 func (j *job) voteInFirstBallot(now time.Time) {
-	if j.broken == "" && j.all(succeeded, succeeded) {
+	if j.broken.Text == "" && j.all(succeeded, succeeded) {
 		for _, v := range j.voters {
 			if !j.hasVote(v) || v.promised != 0 {
 				continue

@@ -151,7 +151,7 @@ func (j *job) flags(now time.Time) reportFlags {
 }
 
 func (j *job) ownFlags(now time.Time) (flags reportFlags) {
-	if j.broken != "" {
+	if j.broken.Text != "" {
 		flags |= broken
 	}
 	for _, v := range j.voters {

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"p2pd/internal/proto"
 )
 
 // refuse answers a Regroup or a Commit with an error.
@@ -136,7 +138,7 @@ func (m *Member) answer(now time.Time) {
 // abandonStep tells the client, once, that the step which it is in cannot go on.
 func (m *Member) abandonStep() {
 	j, epoch := m.job, m.voter.stepping
-	if epoch == 0 || (epoch == j.roster.epoch && j.broken == "" && m.voter.rank >= 0) {
+	if epoch == 0 || (epoch == j.roster.epoch && j.broken.Text == "" && m.voter.rank >= 0) {
 		return
 	}
 	group := j.roster.group(epoch)
@@ -147,9 +149,12 @@ func (m *Member) abandonStep() {
 	cause := j.broken
 	switch {
 	case m.voter.since == 0 || m.voter.since > epoch:
-		cause = m.leftOut()
-	case epoch < j.roster.epoch:
+		cause = Reason{Text: m.leftOut()}
+	case epoch == j.lastEpoch:
 		cause = j.lastChange
+	case epoch < j.roster.epoch:
+		// The ranks have changed since this step's group.
+		cause = Reason{j.lastChange.Text, proto.AtNode(j.lastChange.Culprit.Node)}
 	}
 	m.abandoned.group, m.abandoned.cause = group, cause
 	m.client.Abandon(group, cause)
@@ -166,7 +171,7 @@ func (m *Member) answerRegroup(now time.Time) {
 	if v.rank < 0 || v.phase != ready {
 		return
 	}
-	if j.broken != "" || !j.all(ready, succeeded) {
+	if j.broken.Text != "" || !j.all(ready, succeeded) {
 		m.wait(now)
 		return
 	}

@@ -6,6 +6,8 @@ import (
 	"maps"
 	"slices"
 	"time"
+
+	"p2pd/internal/proto"
 )
 
 const (
@@ -245,7 +247,8 @@ func (s *search) join(now time.Time, jobs []found) {
 	first := jobs[0]
 	jobs = slices.DeleteFunc(jobs, func(f found) bool { return f.roster.token != m.wanted.token })
 	if len(jobs) == 0 {
-		s.fail(fmt.Errorf("%w: job %q, which %s knows, has another token", ErrRefused, m.wanted.name, first.node))
+		err := fmt.Errorf("%w: job %q, which %s knows, has another token", ErrRefused, m.wanted.name, first.node)
+		s.fail(proto.Blame(proto.AtNode(first.node), err))
 		return
 	}
 

@@ -214,18 +214,25 @@ func (j *job) whyWaiting(v *voter, kind requestKind) string {
 		return j.whyNoSeat()
 	}
 
-	call, done := "regroup", ready
+	call := "regroup"
 	if kind == commitRequest {
-		call, done = "commit", succeeded
+		call = "commit"
 	}
-	late := j.nodesOf(func(rank int) bool {
-		phase := j.standings[rank].phase
-		return phase < done || phase == absent
-	})
+	late := j.nodesOf(func(rank int) bool { return j.isLate(rank, kind) })
 	if late == "" {
 		return "the members are deciding on the next step"
 	}
 	return fmt.Sprintf("members on %s have yet to %s", late, call)
+}
+
+// isLate reports whether a member has yet to make the request that another is waiting in.
+func (j *job) isLate(rank int, kind requestKind) bool {
+	done := ready
+	if kind == commitRequest {
+		done = succeeded
+	}
+	phase := j.standings[rank].phase
+	return phase < done || phase == absent
 }
 
 func (s *search) why() string {

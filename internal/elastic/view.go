@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"p2pd/internal/proto"
 )
 
 // observe works out this node's view: its own seats, who is silent, and whether the step can still count.
@@ -18,7 +20,7 @@ func (j *job) observe(now time.Time) {
 		if j.canVote(rank) {
 			votes++
 		}
-		if j.broken == "" {
+		if j.broken.Text == "" {
 			j.broken = j.spoils(rank)
 		}
 	}
@@ -80,20 +82,21 @@ func (j *job) canVote(rank int) bool {
 	return j.hosts[rank].isLinked() && phase != absent && phase != lost
 }
 
-// spoils returns why a seat keeps the step from going on in this epoch's group, or "".
-func (j *job) spoils(rank int) string {
+// spoils returns why a seat keeps the step from going on in this epoch's group. The text is empty if it does not.
+func (j *job) spoils(rank int) Reason {
 	seat := j.roster.seats[rank]
+	culprit := proto.AtRank(rank, seat.Node)
 	cause, gone := j.standings[rank].phase.cause()
 	if host := j.hosts[rank]; host != nil && host.silent {
 		cause, gone = Silent, true
 	}
 	switch {
 	case gone:
-		return seat.departure(cause).String()
+		return Reason{seat.departure(cause).String(), culprit}
 	case j.standings[rank].phase == failed:
-		return fmt.Sprintf("the step failed at the member on %s (pid %d)", seat.Node, seat.PID)
+		return Reason{fmt.Sprintf("the step failed at the member on %s (pid %d)", seat.Node, seat.PID), culprit}
 	}
-	return ""
+	return Reason{}
 }
 
 func (s Seat) departure(cause Cause) Departure {

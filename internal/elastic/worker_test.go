@@ -302,7 +302,8 @@ func (s *session) LeftOut(cause string) {
 	s.answer(func() { s.leftOut = append(s.leftOut, cause) })
 }
 
-func (s *session) Abandon(group, cause string) {
+func (s *session) Abandon(group string, why Reason) {
+	cause := why.Text
 	if cause == "" {
 		s.world.fail("a group is abandoned for no reason")
 	}

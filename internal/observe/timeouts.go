@@ -2,6 +2,7 @@ package observe
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -108,8 +109,24 @@ func (t *Timeouts) explain(stream *trace.Stream, waited time.Duration) {
 		if diagnosis.Cause != "" {
 			done.Text += ". In the group, " + diagnosis.Cause
 		}
+		done.Culprit = rootCulprit(diagnosis, stream.Rank, done.Culprit)
 		t.deliver(done)
 	}
+}
+
+// rootCulprit returns the rank at the end of the chain of waits that starts with the waiter.
+// That is the one to look at, since the rank that an operation has awaited may itself be waiting for another.
+func rootCulprit(d proto.Diagnosis, waiter int, awaited proto.Culprit) proto.Culprit {
+	if slices.Contains(d.Roots, awaited.Rank()) {
+		return awaited
+	}
+	for _, root := range d.Roots {
+		// A rank that the network holds up is a victim too.
+		if root != waiter && d.Ranks[root].State != "blocked" {
+			return proto.AtRank(root, d.Ranks[root].Node)
+		}
+	}
+	return awaited
 }
 
 func (t *Timeouts) release(stream *trace.Stream) []proto.Done {

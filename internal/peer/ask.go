@@ -44,6 +44,9 @@ type Error struct {
 func (e *Error) Error() string { return fmt.Sprintf("node %q: %v", e.Node, e.Cause) }
 func (e *Error) Unwrap() error { return e.Cause }
 
+// Culprit is for [proto.CulpritOf].
+func (e *Error) Culprit() proto.Culprit { return proto.AtNode(e.Node) }
+
 // Cause returns err without the name of the node, for a caller that gives that itself.
 func Cause(err error) error {
 	if failure, ok := errors.AsType[*Error](err); ok {

@@ -65,7 +65,7 @@ var examples = map[string]frame{
 	"gone":            &Gone{1, Departure{2, true, "why"}},
 	"parting":         &Parting{120000},
 	"fatal":           &Fatal{"why"},
-	"done":            &Done{5, PeerLost, "why"},
+	"done":            &Done{5, PeerLost, "why", AtRank(2, "b")},
 	"matched":         &Matched{6, 2, 9, 4, DataInline, []byte("meta"), []byte("data"), 8},
 	"arrived":         &Arrived{6},
 	"open":            &OpenStream{7, true, []byte("0123456789abcdef"), 1 << 40, "bö", -1, "python, pid 12", []byte("record")},

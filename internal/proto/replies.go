@@ -20,6 +20,8 @@ type Done struct {
 	Op   uint64
 	Code Code
 	Text string
+	// Culprit is in the frame only if the operation has failed.
+	Culprit Culprit
 }
 
 // Joined ends a Join that has succeeded.
@@ -70,10 +72,19 @@ func (f Fatal) Append(to []byte) []byte { return finish(to, begin(to, KindFatal)
 func (f *Fatal) Parse(r *wire.Reader) { *f = Fatal{r.Text()} }
 
 func (f Done) Append(to []byte) []byte {
-	return finish(to, begin(to, KindDone).U64(f.Op).U8(uint8(f.Code)).Text(f.Text))
+	w := begin(to, KindDone).U64(f.Op).U8(uint8(f.Code)).Text(f.Text)
+	if f.Code != OK {
+		w = f.Culprit.Write(w)
+	}
+	return finish(to, w)
 }
 
-func (f *Done) Parse(r *wire.Reader) { *f = Done{r.U64(), Code(r.U8()), r.Text()} }
+func (f *Done) Parse(r *wire.Reader) {
+	*f = Done{Op: r.U64(), Code: Code(r.U8()), Text: r.Text()}
+	if f.Code != OK {
+		f.Culprit = ReadCulprit(r)
+	}
+}
 
 func (f Joined) Append(to []byte) []byte {
 	return finish(to, f.write(begin(to, KindJoined).U64(f.Op)))

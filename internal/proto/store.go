@@ -135,6 +135,8 @@ type Opened struct {
 	Long *Range `json:"long,omitempty"`
 	// Lost, unless it is empty, says why the version cannot be had.
 	Lost string `json:"lost,omitempty"`
+	// LostNode is the node at fault for that, if there is one.
+	LostNode string `json:"lost_node,omitempty"`
 }
 
 // Range is some of a handle's bytes.
@@ -163,6 +165,8 @@ type Available struct {
 	Left int64 `json:"left"`
 	// Lost, unless it is empty, says why those cannot be had.
 	Lost string `json:"lost,omitempty"`
+	// LostNode is the node at fault for that, if there is one.
+	LostNode string `json:"lost_node,omitempty"`
 }
 
 // Inventory lists versions, by name and then oldest first.
@@ -172,6 +176,8 @@ type Inventory struct {
 	Silent []string `json:"silent"`
 	// Doubt, unless it is empty, says why those may well hold versions that are not listed.
 	Doubt string `json:"doubt,omitempty"`
+	// DoubtNode is the silent node that the doubt is about, if there is one.
+	DoubtNode string `json:"doubt_node,omitempty"`
 }
 
 // StoredVersion is one version, and where it is.

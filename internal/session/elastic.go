@@ -150,7 +150,7 @@ func (m *member) longestWait() time.Duration {
 }
 
 // abandonGroup fails this client's ranks in the group of a step that is over. It needs the control lock.
-func (s *session) abandonGroup(name, reason string) {
+func (s *session) abandonGroup(name string, reason elastic.Reason) {
 	for _, m := range s.members {
 		if m.claim.Group == name {
 			m.abandon(reason)

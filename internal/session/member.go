@@ -9,6 +9,7 @@ import (
 	"p2pd/internal/abridge"
 	"p2pd/internal/awake"
 	"p2pd/internal/collective"
+	"p2pd/internal/elastic"
 	"p2pd/internal/proto"
 	"p2pd/internal/trace"
 	"p2pd/internal/transfer"
@@ -64,7 +65,7 @@ func (s *session) join(f proto.Join) error {
 	s.stopLingering(f.Name)
 	m := &member{session: s, op: f.Op}
 	if len(s.members) >= maxGroups {
-		m.fail(proto.Limit, fmt.Sprintf("this client is in %d groups, which is the limit", maxGroups))
+		m.fail(proto.Limit, fmt.Sprintf("this client is in %d groups, which is the limit", maxGroups), proto.Culprit{})
 		return nil
 	}
 
@@ -73,9 +74,9 @@ func (s *session) join(f proto.Join) error {
 	m.claimed, err = s.server.groups.Claim(awake.Now(), m.claim, m)
 	switch {
 	case errors.Is(err, rendezvous.ErrConflict):
-		m.fail(proto.Refused, err.Error())
+		m.fail(proto.Refused, err.Error(), proto.CulpritOf(err))
 	case err != nil:
-		m.fail(proto.Invalid, err.Error())
+		m.fail(proto.Invalid, err.Error(), proto.Culprit{})
 	default:
 		s.members[f.Op] = m
 		m.abandonIfOver()
@@ -134,8 +135,13 @@ func (s *session) cancelJoin(f proto.Cancel) bool {
 	m := s.members[f.Op]
 	if m != nil && !m.formed {
 		reason := m.awaited()
+		var culprit proto.Culprit
+		missing := m.claimed.Missing()
+		if f.Code == proto.TimedOut && len(missing) > 0 {
+			culprit = proto.AtRank(missing[0], "")
+		}
 		m.leave("gave up while the group was forming", false, "")
-		m.fail(f.Code, reason)
+		m.fail(f.Code, reason, culprit)
 	}
 	return m != nil
 }
@@ -188,19 +194,21 @@ func (m *member) Formed(attempt uint64) {
 	tell(m.session, proto.Joined{Op: m.op, Roster: m.roster})
 }
 
-func (m *member) Refused(reason string) { m.fail(proto.Refused, reason) }
+func (m *member) Refused(reason string) { m.fail(proto.Refused, reason, m.objector()) }
 
-func (m *member) CutOff(reason string) { m.fail(proto.PeerLost, reason) }
+func (m *member) CutOff(reason string) { m.fail(proto.PeerLost, reason, m.objector()) }
+
+func (m *member) objector() proto.Culprit { return proto.AtRank(m.claimed.Objector()) }
 
 func (m *member) Gone(d rendezvous.Departure) {
 	cause := d.Cause[:min(len(d.Cause), maxCause)]
 	tell(m.session, proto.Gone{Group: m.op, Departure: proto.Departure{Rank: d.Rank, Cause: cause, Orderly: d.Orderly}})
 }
 
-func (m *member) fail(code proto.Code, reason string) {
+func (m *member) fail(code proto.Code, reason string, culprit proto.Culprit) {
 	delete(m.session.members, m.op)
 	m.session.server.config.Observer.Count("join", code, 0)
-	tell(m.session, proto.Done{Op: m.op, Code: code, Text: reason})
+	tell(m.session, proto.Done{Op: m.op, Code: code, Text: reason, Culprit: culprit})
 }
 
 // leave tells the other ranks the farewell, and this client's own operations the reason.
@@ -213,14 +221,14 @@ func (m *member) leave(farewell string, orderly bool, reason string) {
 }
 
 // abandon fails the join, or else all operations with other ranks, now and later.
-func (m *member) abandon(reason string) {
+func (m *member) abandon(why elastic.Reason) {
 	if m.formed {
-		m.messages.Fail(reason)
-		m.collectives.Fail(reason)
+		m.messages.Fail(why.Text, why.Culprit)
+		m.collectives.Fail(why.Text, why.Culprit)
 		return
 	}
 	m.leave("gave up while the group was forming", false, "")
-	m.fail(proto.PeerLost, reason)
+	m.fail(proto.PeerLost, why.Text, why.Culprit)
 }
 
 // awaited says why the group has not formed.

@@ -130,7 +130,7 @@ func (s *session) step(f proto.Step) error {
 	case m.end != nil:
 		err = m.end
 	case request.Action == proto.StepWhy:
-		tell(s, answer(f.Op, proto.Why{Why: m.why()}, nil))
+		tell(s, answer(f.Op, proto.Why{Why: m.why().Text}, nil))
 	case m.pending != nil && request.Action != proto.StepLeave:
 		err = proto.Errorf(proto.Invalid, "this member's %s is still under way", m.pending.Action)
 	default:
@@ -191,7 +191,7 @@ func withCode(err error) error {
 	default:
 		return err
 	}
-	return &proto.Error{Code: code, Text: err.Error()}
+	return proto.Blame(proto.CulpritOf(err), &proto.Error{Code: code, Text: err.Error()})
 }
 
 // cancelElastic reports whether the operation is a membership, or a request of one.
@@ -205,7 +205,7 @@ func (s *session) cancelElastic(f proto.Cancel) bool {
 			delete(s.memberships, m.op)
 			return true
 		case m.pending != nil && m.pending.op == f.Op:
-			m.answer(nil, &proto.Error{Code: f.Code, Text: m.why()})
+			m.answer(nil, m.cancellation(f.Code))
 			m.member.Cancel(awake.Now())
 			return true
 		}
@@ -214,17 +214,27 @@ func (s *session) cancelElastic(f proto.Cancel) bool {
 }
 
 // why says what the member waits for, and names a node to which there is no path, since the job sees that only as silence.
-func (m *membership) why() string {
-	why := m.member.Why(awake.Now())
+func (m *membership) why() elastic.Reason {
+	why := elastic.Reason{Text: m.member.Why(awake.Now()), Culprit: m.member.Holdup()}
 	config := m.session.server.config
 	live, _ := config.Cluster.Members()
 	for _, node := range live {
 		noPath, found := errors.AsType[*link.NoPathError](config.Network.Unreachable(node.Name))
 		if found {
-			return fmt.Sprintf("%s; %v", why, noPath)
+			return elastic.Reason{Text: fmt.Sprintf("%s; %v", why.Text, noPath), Culprit: cmp.Or(why.Culprit, proto.AtNode(node.Name))}
 		}
 	}
 	return why
+}
+
+// cancellation is the error for a request that its client has cancelled, or that has timed out.
+func (m *membership) cancellation(code proto.Code) error {
+	why := m.why()
+	err := &proto.Error{Code: code, Text: why.Text}
+	if code != proto.TimedOut {
+		return err
+	}
+	return proto.Blame(why.Culprit, err)
 }
 
 // finish ends the membership as a death would. It may be repeated.
@@ -263,7 +273,7 @@ func (m *membership) Regrouped(round elastic.Round, err error) {
 
 	// All who go on are done with the last group. Closing it must not wait for a node that has fallen silent.
 	if m.group != "" && m.group != round.Group {
-		m.session.abandonGroup(m.group, "the job has gone on in another group")
+		m.session.abandonGroup(m.group, elastic.Reason{Text: "the job has gone on in another group"})
 	}
 	m.group = round.Group
 
@@ -294,7 +304,9 @@ func (m *membership) Committed(outcome elastic.Outcome, err error) {
 
 func (m *membership) LeftOut(cause string) { m.leftOut = cause }
 
-func (m *membership) Abandon(group, cause string) { m.session.abandonGroup(group, cause) }
+func (m *membership) Abandon(group string, cause elastic.Reason) {
+	m.session.abandonGroup(group, cause)
+}
 
 // Ended may be repeated. err is nil if the member has left of its own accord.
 func (m *membership) Ended(err error) {

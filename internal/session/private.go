@@ -76,7 +76,7 @@ func (s *session) introduce(node string, addresses []netip.AddrPort) <-chan erro
 	s.server.workers.Go(func() {
 		err := s.server.config.Cluster.Meet(node, addresses)
 		if err != nil {
-			err = proto.Errorf(proto.PeerLost, "%v", err)
+			err = proto.Blame(proto.AtNode(node), proto.Errorf(proto.PeerLost, "%v", err))
 		}
 		s.meeting.Store(false)
 		met <- err

@@ -220,6 +220,7 @@ func (s *session) pathFor(op, group uint64) (dataPath, bool) {
 	done := proto.Done{Op: op, Code: proto.Invalid, Text: "the group is closed"}
 	if reason, lost := s.unresumed[group]; lost {
 		done.Code, done.Text = proto.PeerLost, reason
+		done.Culprit = proto.AtNode(s.server.config.Node)
 	}
 	s.deliver(done)
 	return dataPath{}, false

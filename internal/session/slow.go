@@ -52,6 +52,9 @@ func (r *slowRequests) start(op uint64, work func(context.Context) (any, error),
 		if r.ctx.Err() != nil {
 			done.Code = proto.Cancelled
 		}
+		if done.Code == proto.Cancelled {
+			done.Culprit = proto.Culprit{}
+		}
 
 		if ended != nil {
 			ended(done.Code)
@@ -106,9 +109,9 @@ func answer(op uint64, result any, err error) proto.Done {
 	coded, hasCode := errors.AsType[*proto.Error](err)
 	switch {
 	case hasCode:
-		return proto.Done{Op: op, Code: coded.Code, Text: err.Error()}
+		return proto.Done{Op: op, Code: coded.Code, Text: err.Error(), Culprit: proto.CulpritOf(err)}
 	case err != nil:
-		return proto.Done{Op: op, Code: proto.Failed, Text: err.Error()}
+		return proto.Done{Op: op, Code: proto.Failed, Text: err.Error(), Culprit: proto.CulpritOf(err)}
 	case len(encoded) > proto.MaxMeta:
 		return proto.Done{Op: op, Code: proto.Limit, Text: "the answer is larger than 4 MiB: ask about less"}
 	}

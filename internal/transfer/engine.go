@@ -101,7 +101,7 @@ func (e *Engine) handle(from flow.Message) error {
 	switch {
 	case m.kind == kindOffer && !from.Offers():
 		return fmt.Errorf("its offer of message %d opens no flow", m.seq)
-	case r.closed || r.gone[m.src] != "" || r.away[from.Node]:
+	case r.closed || r.gone[m.src] != nil || r.away[from.Node]:
 	case m.kind == kindOffer:
 		return r.offered(m, from)
 	case m.kind == kindOffered:

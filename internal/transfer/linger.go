@@ -36,7 +36,7 @@ func (r *Rank) Linger(released func()) bool {
 
 func (r *Rank) ask(rank int) {
 	hasReceived := r.peers[rank].ledger.Runs() > 0
-	if !hasReceived || r.gone[rank] != "" {
+	if !hasReceived || r.gone[rank] != nil {
 		return
 	}
 	r.unsettled[rank] = true

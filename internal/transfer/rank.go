@@ -20,13 +20,19 @@ type Rank struct {
 	peers  map[int]*peer
 	match  matcher
 	stored int
-	gone   map[int]string  // ranks that are no more, and why
+	gone   map[int]*loss   // ranks that are no more
 	away   map[string]bool // nodes that are restarting
 	closed bool
-	broken string // why a receive from any source can no longer be trusted to end
+	broken *loss // why a receive from any source can no longer be trusted to end
 
 	ledgerRuns int // of all peers
 	lingering
+}
+
+// loss is why operations with a rank fail. That rank is the culprit, unless the whole group has failed for the sake of another.
+type loss struct {
+	reason  string
+	culprit proto.Culprit
 }
 
 // peer is what a rank has in flight with one other rank.
@@ -49,7 +55,7 @@ func (s *Session) Open(stream *trace.Stream, nodes []string) *Rank {
 func (s *Session) newRank(stream *trace.Stream, nodes []string) *Rank {
 	return &Rank{
 		rankID: rankID{stream.Epoch, stream.Rank}, session: s, stream: stream, nodes: nodes,
-		peers: map[int]*peer{}, gone: map[int]string{}, away: map[string]bool{},
+		peers: map[int]*peer{}, gone: map[int]*loss{}, away: map[string]bool{},
 	}
 }
 
@@ -86,52 +92,52 @@ func (r *Rank) Gone(rank int, cause string, orderly bool) {
 }
 
 // Fail is Gone for all other ranks at once.
-func (r *Rank) Fail(reason string) {
+func (r *Rank) Fail(reason string, culprit proto.Culprit) {
 	r.session.owner.Lock()
 	defer r.session.owner.Unlock()
 	for rank := range r.nodes {
 		if rank != r.rank {
-			r.cutOff(rank, reason, false)
+			r.cutOff(rank, &loss{reason, culprit}, false)
 		}
 	}
 }
 
 func (r *Rank) markGone(rank int, cause string, orderly bool) {
 	if r.has(rank) {
-		r.cutOff(rank, r.who(rank)+" "+cause, orderly)
+		r.cutOff(rank, &loss{r.who(rank) + " " + cause, r.atRank(rank)}, orderly)
 	}
 }
 
-func (r *Rank) cutOff(rank int, reason string, orderly bool) {
-	if r.gone[rank] != "" {
+func (r *Rank) cutOff(rank int, why *loss, orderly bool) {
+	if r.gone[rank] != nil {
 		return
 	}
-	r.gone[rank] = reason
+	r.gone[rank] = why
 	if p := r.peers[rank]; p != nil {
-		p.fail(reason)
+		p.fail(why)
 		r.settle(rank)
 	}
 
 	othersGone := len(r.gone) >= len(r.nodes)-1
-	if r.broken == "" && (!orderly || othersGone) {
-		r.broken = reason
+	if r.broken == nil && (!orderly || othersGone) {
+		r.broken = why
 	}
 	for _, op := range inOrder(r.session.recvs) {
-		hopeless := op.peer == rank || op.peer == proto.AnySource && r.broken != ""
+		hopeless := op.peer == rank || op.peer == proto.AnySource && r.broken != nil
 		if op.rank == r && op.offer == nil && hopeless {
-			op.finish(proto.PeerLost, reason)
+			op.finishBlaming(why.culprit, proto.PeerLost, why.reason)
 		}
 	}
 }
 
-func (p *peer) fail(reason string) {
+func (p *peer) fail(why *loss) {
 	for _, op := range inOrder(p.sends) {
-		op.finish(proto.PeerLost, reason)
+		op.finishBlaming(why.culprit, proto.PeerLost, why.reason)
 	}
 	p.discardUnmatched()
 	for _, o := range inOrder(p.offers) {
 		if !o.recv.handedOver { // otherwise the client has every byte, and will say so
-			o.recv.finish(proto.PeerLost, reason)
+			o.recv.finishBlaming(why.culprit, proto.PeerLost, why.reason)
 		}
 	}
 }
@@ -154,6 +160,14 @@ func (r *Rank) tell(rank int, k kind, seq uint64) {
 func (r *Rank) has(rank int) bool { return rank >= 0 && rank < len(r.nodes) }
 
 func (r *Rank) who(rank int) string { return fmt.Sprintf("rank %d on node %q", rank, r.nodes[rank]) }
+
+// atRank returns nobody for a receive from any source.
+func (r *Rank) atRank(rank int) proto.Culprit {
+	if !r.has(rank) {
+		return proto.Culprit{}
+	}
+	return proto.AtRank(rank, r.nodes[rank])
+}
 
 func (r *Rank) peer(rank int) *peer {
 	p := r.peers[rank]

@@ -109,8 +109,8 @@ func (r *Rank) Recv(f proto.Recv) error {
 	switch {
 	case oldest != nil:
 		op.pair(oldest)
-	case f.Src == proto.AnySource && r.broken != "":
-		op.finish(proto.PeerLost, r.broken)
+	case f.Src == proto.AnySource && r.broken != nil:
+		op.finishBlaming(r.broken.culprit, proto.PeerLost, r.broken.reason)
 	default:
 		op.waiting = r.match.recvs.join(key, op)
 	}
@@ -334,7 +334,7 @@ func (o *offer) Withdrawn(why flow.Outcome) {
 // conclude tells the sender the outcome.
 func (op *recv) conclude(code proto.Code, reason string) {
 	r := op.rank
-	if r.gone[op.peer] != "" {
+	if r.gone[op.peer] != nil {
 		return
 	}
 	r.noteOutcome(op.peer, op.seq, code)
@@ -347,6 +347,10 @@ func (op *recv) conclude(code proto.Code, reason string) {
 }
 
 func (op *recv) finish(code proto.Code, reason string) {
+	op.finishBlaming(op.culpritFor(code), code, reason)
+}
+
+func (op *recv) finishBlaming(culprit proto.Culprit, code proto.Code, reason string) {
 	r, s := op.rank, op.rank.session
 	r.match.recvs.leave(&op.waiting)
 	op.named.release()
@@ -361,6 +365,6 @@ func (op *recv) finish(code proto.Code, reason string) {
 
 	op.traced.End(code)
 	if code != proto.OK { // a client that has said Delivered needs no answer
-		s.tell().Done(proto.Done{Op: op.id, Code: code, Text: reason})
+		s.tell().Done(proto.Done{Op: op.id, Code: code, Text: reason, Culprit: culprit})
 	}
 }

@@ -181,6 +181,10 @@ func (op *send) release() {
 }
 
 func (op *send) finish(code proto.Code, reason string) {
+	op.finishBlaming(op.culpritFor(code), code, reason)
+}
+
+func (op *send) finishBlaming(culprit proto.Culprit, code proto.Code, reason string) {
 	r, s := op.rank, op.rank.session
 	if op.flow != nil {
 		op.flow.Close()
@@ -191,5 +195,5 @@ func (op *send) finish(code proto.Code, reason string) {
 	s.charge(-op.cost)
 
 	op.traced.End(code)
-	s.tell().Done(proto.Done{Op: op.id, Code: code, Text: reason})
+	s.tell().Done(proto.Done{Op: op.id, Code: code, Text: reason, Culprit: culprit})
 }

@@ -102,10 +102,11 @@ func (s *Session) admit(op *operation, descriptionSize int) (bool, error) {
 	op.traced.ID, op.traced.Peer, op.traced.Tag = op.id, op.peer, op.tag
 	op.rank.stream.Submit(&op.traced)
 
-	code, reason := s.objection(op, descriptionSize)
-	if code != proto.OK {
-		op.traced.End(code)
-		s.tell().Done(proto.Done{Op: op.id, Code: code, Text: reason})
+	refusal := s.objection(op, descriptionSize)
+	if refusal.Code != proto.OK {
+		refusal.Op = op.id
+		op.traced.End(refusal.Code)
+		s.tell().Done(refusal)
 		return false, nil
 	}
 	s.operations++
@@ -114,24 +115,35 @@ func (s *Session) admit(op *operation, descriptionSize int) (bool, error) {
 	return true, nil
 }
 
-func (s *Session) objection(op *operation, descriptionSize int) (proto.Code, string) {
+// objection returns the answer to an operation that cannot start, without its number. The code is OK if it can.
+func (s *Session) objection(op *operation, descriptionSize int) proto.Done {
 	r, sending := op.rank, op.traced.Operation == trace.Send
 	anySource := !sending && op.peer == proto.AnySource
+	gone := r.gone[op.peer]
 	switch {
 	case r.closed:
-		return proto.Invalid, "the group is closed"
+		return proto.Done{Code: proto.Invalid, Text: "the group is closed"}
 	case !anySource && !r.has(op.peer):
-		return proto.Invalid, fmt.Sprintf("the group has ranks 0 to %d", len(r.nodes)-1)
-	case r.gone[op.peer] != "":
-		return proto.PeerLost, r.gone[op.peer]
+		return proto.Done{Code: proto.Invalid, Text: fmt.Sprintf("the group has ranks 0 to %d", len(r.nodes)-1)}
+	case gone != nil:
+		return proto.Done{Code: proto.PeerLost, Text: gone.reason, Culprit: gone.culprit}
 	case len(s.sends)+len(s.recvs) >= proto.MaxOperations:
-		return proto.Limit, fmt.Sprintf("this client has %d operations in flight, which is the limit", proto.MaxOperations)
+		return proto.Done{Code: proto.Limit, Text: fmt.Sprintf("this client has %d operations in flight, which is the limit", proto.MaxOperations)}
 	case sending && !s.engine.hasRoomFor(r.nodes[op.peer], descriptionSize):
-		return proto.Limit, fmt.Sprintf("too many messages are on their way to node %q%s", r.nodes[op.peer], r.reach(op.peer))
+		text := fmt.Sprintf("too many messages are on their way to node %q%s", r.nodes[op.peer], r.reach(op.peer))
+		return proto.Done{Code: proto.Limit, Text: text, Culprit: r.atRank(op.peer)}
 	case s.engine.Stored()+op.cost > MaxStore && s.stored+op.cost > reserve:
-		return proto.Limit, "the daemon's memory for operations in flight is full"
+		return proto.Done{Code: proto.Limit, Text: "the daemon's memory for operations in flight is full", Culprit: proto.AtNode(r.nodes[r.rank])}
 	}
-	return proto.OK, ""
+	return proto.Done{}
+}
+
+// culpritFor returns who is at fault when the operation ends with a code: the other rank, unless it was this client's own doing.
+func (op *operation) culpritFor(code proto.Code) proto.Culprit {
+	if code == proto.OK || code == proto.Cancelled || code == proto.Failed {
+		return proto.Culprit{}
+	}
+	return op.rank.atRank(op.peer)
 }
 
 func (s *Session) charge(cost int) {

@@ -58,7 +58,8 @@ func (s *Store) checkNodes(ctx context.Context, drafts []proto.Draft) error {
 			return nil
 		}
 		if !s.mayMeetMore() || ctx.Err() != nil {
-			return proto.Errorf(proto.Aborted, "node %q is not known to be in the cluster", drafts[stranger].Node)
+			node := drafts[stranger].Node
+			return proto.Blame(proto.AtNode(node), proto.Errorf(proto.Aborted, "node %q is not known to be in the cluster", node))
 		}
 		sleep(ctx, retryPause)
 	}
@@ -137,7 +138,7 @@ func (s *Store) collect(ctx context.Context, key Key, p proto.StoreRequest, rese
 		downloads.Go(func() error {
 			encoded, err := draftBlob.Download(ctx, s.exchange, draft.Node, draftQuestion{key, draft.ID}, admit)
 			if err != nil {
-				return aborted(err)
+				return proto.Blame(proto.CulpritOf(err), aborted(err))
 			}
 			return json.Unmarshal(encoded, &parts[i])
 		})

@@ -286,9 +286,11 @@ func (s *Store) persist(ctx context.Context, rec record, publishers []string, at
 		case fruitless >= minAttempts && f.beyondReach(rec.Number) != nil:
 			return f.beyondReach(rec.Number)
 		case fruitless >= minAttempts && errors.Is(err, fetch.ErrNowhere) && len(f.mayReturn()) == 0:
-			return fmt.Errorf("%w: node %q published it, and has restarted, stopped or given it up since%s", err, rec.Origin, f.silence())
+			err = fmt.Errorf("%w: node %q published it, and has restarted, stopped or given it up since%s", err, rec.Origin, f.silence())
+			return proto.Blame(proto.AtNode(rec.Origin), err)
 		case fruitless >= minAttempts && awake.Since(lastProgress) > s.config.Grace:
-			return fmt.Errorf("nothing has arrived for %v: %w%s", s.config.Grace, err, f.silence())
+			culprit := cmp.Or(proto.CulpritOf(err), f.firstSilent())
+			return proto.Blame(culprit, fmt.Errorf("nothing has arrived for %v: %w%s", s.config.Grace, err, f.silence()))
 		case fruitless > 1:
 			sleep(ctx, retryPause)
 		}
@@ -313,8 +315,8 @@ func (d *download) end(err error) {
 	close(d.done)
 }
 
-// describe says how far it has come.
-func (d *download) describe() string {
+// unfinished is the error for a wait that has ended before the download. It says how far that has come.
+func (d *download) unfinished() error {
 	var arrived, total uint64
 	for _, i := range d.plan.Pieces {
 		size := uint64(d.replica.layout.sizes[i])
@@ -326,8 +328,9 @@ func (d *download) describe() string {
 
 	text := fmt.Sprintf("%s of %s of version %d have arrived", humanize.IBytes(arrived), humanize.IBytes(total), d.replica.Number)
 	round := d.round.Load()
-	if round != nil && round.LastAsked() != "" {
-		text += fmt.Sprintf(", and node %q has been asked for more", round.LastAsked())
+	if round == nil || round.LastAsked() == "" {
+		return proto.Blame(proto.AtNode(d.replica.Origin), errors.New(text))
 	}
-	return text
+	source := round.LastAsked()
+	return proto.Blame(proto.AtNode(source), fmt.Errorf("%s, and node %q has been asked for more", text, source))
 }

@@ -63,8 +63,9 @@ func (s *Store) full(bytes int64) error {
 	if bytes <= s.config.Limit {
 		remedy = fmt.Sprintf("delete versions, close those that are open, lower --store-keep (%d), or raise --store-limit", s.config.Keep)
 	}
-	return proto.Errorf(proto.Limit, "the store of node %q has no room for %s: it holds %s of %s, and that stays; %s",
+	err := proto.Errorf(proto.Limit, "the store of node %q has no room for %s: it holds %s of %s, and that stays; %s",
 		s.config.Node, size(bytes), size(s.used), size(s.config.Limit), remedy)
+	return proto.Blame(proto.AtNode(s.config.Node), err)
 }
 
 // allocate needs s.mu. Pages are touched only as they are written.
@@ -79,7 +80,8 @@ func (s *Store) allocate(a *allowance, bytes int64) ([]byte, error) {
 	if err != nil {
 		s.used -= bytes
 		a.charged -= bytes
-		return nil, proto.Errorf(proto.Limit, "node %q cannot allocate %s: %v", s.config.Node, humanize.IBytes(uint64(bytes)), err)
+		err = proto.Errorf(proto.Limit, "node %q cannot allocate %s: %v", s.config.Node, humanize.IBytes(uint64(bytes)), err)
+		return nil, proto.Blame(proto.AtNode(s.config.Node), err)
 	}
 	_ = unix.Madvise(memory, unix.MADV_HUGEPAGE) // it only saves faults
 	a.mappings = append(a.mappings, memory)

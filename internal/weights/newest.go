@@ -109,7 +109,7 @@ func (f findings) doubt() error {
 	if f.unmet != nil || !f.doubtful {
 		return f.unmet
 	}
-	return proto.Errorf(proto.PeerLost, "this node may be cut off from newer versions%s", f.silence())
+	return proto.Blame(f.firstSilent(), proto.Errorf(proto.PeerLost, "this node may be cut off from newer versions%s", f.silence()))
 }
 
 // refresh is a canvass that the node's clients share, and that has begun after this call.

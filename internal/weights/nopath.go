@@ -16,7 +16,7 @@ func (f findings) noPathTo(node string, version int64) error {
 	if !found {
 		return nil
 	}
-	return proto.Errorf(proto.PeerLost, "node %q may have version %d, but %v", node, version, noPath)
+	return proto.Blame(proto.AtNode(node), proto.Errorf(proto.PeerLost, "node %q may have version %d, but %v", node, version, noPath))
 }
 
 // beyondReach returns an error if some nodes may yet hold a version, and there is no path to any of them.

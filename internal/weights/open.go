@@ -17,6 +17,8 @@ import (
 type Lost struct {
 	Version int64
 	Cause   string
+	// Node is the one that should have had it, or is empty.
+	Node string
 }
 
 func (l *Lost) Error() string { return fmt.Sprintf("version %d is lost: %s", l.Version, l.Cause) }
@@ -37,7 +39,7 @@ func (s *Store) open(ctx context.Context, key Key, w proto.StoreRequest) (*View,
 			return nil, err
 		}
 		if failure != nil && rec.ID == failed.ID {
-			return nil, &Lost{rec.Number, failure.Error()}
+			return nil, &Lost{rec.Number, failure.Error(), proto.CulpritOf(failure).Node}
 		}
 		v, err := s.openVersion(ctx, rec, w)
 		_, final := errors.AsType[*proto.Error](err)
@@ -92,7 +94,7 @@ func (s *Store) find(ctx context.Context, key Key, number int64) (record, error)
 		case ctx.Err() != nil:
 			return record{}, cmp.Or(f.unmet, errors.New("no node has said that it holds this version"))
 		case deleted:
-			return record{}, &Lost{number, errDeleted.Error()}
+			return record{}, &Lost{number, errDeleted.Error(), ""}
 		case f.beyondReach(number) != nil:
 			return record{}, f.beyondReach(number)
 		case f.unmet != nil && awake.Since(since) > max(MeetingTime, s.config.Grace):
@@ -102,7 +104,7 @@ func (s *Store) find(ctx context.Context, key Key, number int64) (record, error)
 			if !known {
 				cause += s.elsewhere()
 			}
-			return record{}, &Lost{number, cause}
+			return record{}, &Lost{number, cause, f.firstSilent().Node}
 		}
 		sleep(ctx, retryPause)
 	}
@@ -169,7 +171,8 @@ func (s *Store) obtain(ctx context.Context, rec record) (*replica, error) {
 			return nil, s.loadManifest(rec)
 		})
 		if err != nil && ctx.Err() != nil {
-			return nil, fmt.Errorf("the manifest of version %d has not arrived from node %q", rec.Number, rec.Origin)
+			late := fmt.Errorf("the list of the tensors of version %d has not arrived from node %q", rec.Number, rec.Origin)
+			return nil, proto.Blame(proto.AtNode(rec.Origin), late)
 		} else if err != nil {
 			return nil, err
 		}
@@ -215,7 +218,7 @@ func (s *Store) complete(ctx context.Context, r *replica, pieces []int) error {
 		select {
 		case <-current.done:
 		case <-ctx.Done():
-			return errors.New(current.describe())
+			return current.unfinished()
 		}
 	}
 }

@@ -194,7 +194,7 @@ func (r *Request) serve(ctx context.Context) (any, handle, error) {
 		view, err := s.open(ctx, key, body)
 		if lost, isLost := errors.AsType[*Lost](err); isLost {
 			r.lost = true
-			return proto.Opened{Version: lost.Version, Lost: lost.Error()}, nil, nil
+			return proto.Opened{Version: lost.Version, Lost: lost.Error(), LostNode: lost.Node}, nil, nil
 		}
 		if err != nil {
 			return nil, nil, err
@@ -245,7 +245,7 @@ func (r *Request) next(ctx context.Context) (proto.Available, error) {
 	available, err := stream.Next(ctx)
 	if lost, isLost := errors.AsType[*Lost](err); isLost {
 		r.lost = true
-		return proto.Available{Lost: lost.Error()}, nil
+		return proto.Available{Lost: lost.Error(), LostNode: lost.Node}, nil
 	}
 	r.size = stream.Size()
 	r.unfinished = available.Left > 0

@@ -143,7 +143,7 @@ func (st *Stream) Next(ctx context.Context) (proto.Available, error) {
 			ended = true
 		case <-time.After(streamPoll):
 		case <-ctx.Done():
-			return available, errors.New(st.describe())
+			return available, st.unfinished()
 		}
 	}
 }
@@ -191,17 +191,18 @@ func (st *Stream) failure() error {
 	if final {
 		return st.err
 	}
-	return &Lost{st.replica.Number, st.err.Error()}
+	return &Lost{st.replica.Number, st.err.Error(), proto.CulpritOf(st.err).Node}
 }
 
-func (st *Stream) describe() string {
+// unfinished is the error for a wait that has ended first.
+func (st *Stream) unfinished() error {
 	st.store.mu.Lock()
 	current := st.replica.download
 	st.store.mu.Unlock()
 	if current == nil {
-		return fmt.Sprintf("version %d is waiting for room in the store", st.replica.Number)
+		return proto.Blame(proto.AtNode(st.store.config.Node), fmt.Errorf("version %d is waiting for room in the store", st.replica.Number))
 	}
-	return current.describe()
+	return current.unfinished()
 }
 
 // Release must be called once. A download that has begun goes on.

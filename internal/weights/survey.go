@@ -143,6 +143,14 @@ func (f findings) silence() string {
 	return text
 }
 
+// firstSilent is the node that silence tells of, or nobody.
+func (f findings) firstSilent() proto.Culprit {
+	if len(f.silent) == 0 {
+		return proto.Culprit{}
+	}
+	return proto.AtNode(slices.Min(slices.Collect(maps.Keys(f.silent))))
+}
+
 func (f findings) of(id uint64) []holding {
 	return slices.DeleteFunc(slices.Clone(f.holdings), func(h holding) bool { return h.ID != id })
 }
@@ -151,6 +159,7 @@ func (f findings) inventory() proto.Inventory {
 	in := proto.Inventory{Versions: []proto.StoredVersion{}, Silent: append([]string{}, slices.Sorted(maps.Keys(f.silent))...)}
 	if doubt := f.doubt(); doubt != nil {
 		in.Doubt = doubt.Error()
+		in.DoubtNode = proto.CulpritOf(doubt).Node
 	}
 	slices.SortStableFunc(f.holdings, func(a, b holding) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Number, b.Number)) })
 	for i, h := range f.holdings {

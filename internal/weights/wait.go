@@ -67,7 +67,7 @@ func (s *Store) await(ctx context.Context, key Key, w proto.StoreRequest) (recor
 		// A worker that names its version has one to serve meanwhile, and expects to wait.
 		impatient := w.NewerThan == 0 && awake.Since(began) >= s.config.Grace
 		if found && impatient && !errors.Is(doubt, errUnanswered) {
-			return rec, proto.Errorf(proto.PeerLost, "%v; the newest version that it knows is %d, which can be fetched by that number", doubt, rec.Number)
+			return rec, fmt.Errorf("%w; the newest version that it knows is %d, which can be fetched by that number", doubt, rec.Number)
 		}
 
 		select {
@@ -121,26 +121,28 @@ func (s *Store) refreshAwaited(ctx context.Context, key Key) (findings, error) {
 func (s *Store) explainWait(key Key, doubt error) error {
 	newest, known := s.choose(key, proto.StoreRequest{})
 	doubt = cmp.Or(s.unmet(), doubt)
+	unreachable := s.unreachableMembers()
 	switch {
 	case doubt != nil && known:
 		return fmt.Errorf("%w; the newest version that it knows is %d", doubt, newest.Number)
 	case doubt != nil:
 		return doubt
 	case known:
-		return fmt.Errorf("the newest version is %d%s", newest.Number, s.unreachableMembers())
+		return proto.Blame(unreachable.firstSilent(), fmt.Errorf("the newest version is %d%s", newest.Number, unreachable.silence()))
 	}
-	return errors.New("no node knows a version of this name under this token" + s.unreachableMembers() + s.elsewhere())
+	err := errors.New("no node knows a version of this name under this token" + unreachable.silence() + s.elsewhere())
+	return proto.Blame(unreachable.firstSilent(), err)
 }
 
-// unreachableMembers continues an error with the members that no link reaches, since one of them may be the publisher.
-func (s *Store) unreachableMembers() string {
+// unreachableMembers finds the members that no link reaches. An error names them, since one of them may be the publisher.
+func (s *Store) unreachableMembers() findings {
 	f := findings{silent: map[string]error{}}
 	for _, node := range s.membersAnd(nil) {
 		if cause := s.network.Unreachable(node); cause != nil {
 			f.silent[node] = fmt.Errorf("it is %w", cause)
 		}
 	}
-	return f.silence()
+	return f
 }
 
 // MembersChanged must be called when Network.Members may give a new answer, once the links can reach those members.

@@ -113,6 +113,13 @@ p2pd_code p2pd_take(p2pd_client *client, p2pd_op op, double timeout, p2pd_info *
  * -1 for an unknown operation. */
 int64_t p2pd_text(p2pd_client *client, p2pd_op op, char *buffer, size_t capacity);
 
+/* Returns the rank at fault for an operation's failure: the one that died, was late, gave up or disagreed. It is a rank
+ * of the operation's group. Returns -1 if there is none, or if the operation has not failed. */
+int32_t p2pd_error_rank(p2pd_client *client, p2pd_op op);
+
+/* Copies the name of the node at fault, in the manner of snprintf. Returns its whole length, or -1 if there is none. */
+int64_t p2pd_error_node(p2pd_client *client, p2pd_op op, char *buffer, size_t capacity);
+
 /* Asks for an operation to end, and does not wait. `reason` may be NULL.
  * With P2PD_CANCELLED or P2PD_TIMED_OUT it may still succeed: both ends of a message get one outcome.
  * With P2PD_MISMATCH or P2PD_FAILED it fails, and the other ranks are told the reason. */

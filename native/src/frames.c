@@ -396,6 +396,9 @@ static bool parse_done(struct reader *in, struct reply *reply)
 {
     reply->done.code = get_u8(in);
     reply->done.text = get_bytes(in);
+    bool failed = reply->done.code != P2PD_OK;
+    reply->done.rank = failed ? get_int(in) : -1;
+    reply->done.node = failed ? get_bytes(in) : (struct bytes){0};
     return reply->done.code <= P2PD_FAILED;
 }
 

@@ -208,6 +208,8 @@ struct reply {
         struct {
             uint8_t code;
             struct bytes text;
+            int32_t rank;      /* At fault, or -1. */
+            struct bytes node; /* Likewise, or empty. */
         } done;
         struct {
             int32_t source;

@@ -323,8 +323,19 @@ void op_finish(p2pd_client *client, struct op *op)
     leave_group(client, op);
 }
 
+/* A failure of this client's own is nobody else's fault, except for a mismatch, which takes two. */
+static void note_culprit(struct op *op, const struct reply *done)
+{
+    bool is_mismatch = op->failure.code == P2PD_MISMATCH && done->done.code == P2PD_MISMATCH;
+    if (op->failure.code == P2PD_OK || is_mismatch) {
+        op->error_rank = done->done.rank < 0 ? -1 : done->done.rank;
+        op->error_node = done->done.node.size ? text_of(done->done.node) : NULL;
+    }
+}
+
 void op_conclude(p2pd_client *client, struct op *op, const struct reply *done)
 {
+    note_culprit(op, done);
     op_end(client, op, (p2pd_code)done->done.code, done->done.text.size ? text_of(done->done.text) : NULL);
 }
 

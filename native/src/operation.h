@@ -57,6 +57,9 @@ struct op {
     bool doubtful;      /* It is a send that may have arrived before a crash. */
     /* Its outcome once it is over. Before that, why this client has made it fail, if it has. */
     struct failure failure;
+    /* Who the daemon has said is at fault for that, or -1 and NULL. */
+    int32_t error_rank;
+    char *error_node;
 
     /* What it holds while it is posted. */
     struct claim input, output;

@@ -13,6 +13,7 @@ p2pd_op p2pd_new(p2pd_client *client)
         return 0;
     }
     op->source = -1;
+    op->error_rank = -1;
     list_init(&op->link);
     list_init(&op->ready);
     list_init(&op->event);
@@ -93,11 +94,31 @@ int64_t p2pd_text(p2pd_client *client, p2pd_op op, char *buffer, size_t capacity
     return found ? length : -1;
 }
 
+int32_t p2pd_error_rank(p2pd_client *client, p2pd_op op)
+{
+    client_lock(client);
+    const struct op *found = op_find(client, op);
+    int32_t rank = found && found->stage == OVER ? found->error_rank : -1;
+    client_unlock(client);
+    return rank;
+}
+
+int64_t p2pd_error_node(p2pd_client *client, p2pd_op op, char *buffer, size_t capacity)
+{
+    client_lock(client);
+    const struct op *found = op_find(client, op);
+    const char *node = found && found->stage == OVER ? found->error_node : NULL;
+    int64_t length = text_export(node, buffer, capacity);
+    client_unlock(client);
+    return node ? length : -1;
+}
+
 static void free_op(struct entry *entry)
 {
     struct op *op = CONTAINER_OF(entry, struct op, entry);
     list_remove(&op->event);
     free(op->failure.text);
+    free(op->error_node);
     free(op);
 }
 

@@ -192,7 +192,7 @@ TEST(a_malformed_frame_ends_the_connection)
         {UINT8_MAX, SEND, "", {0}},
         {DONE, SEND, "1", {0}},
         {DONE, SEND, "14", {0, -1}},
-        {DONE, SEND, "14", {P2PD_NO_DAEMON + 1, 0}},
+        {DONE, SEND, "1444", {P2PD_NO_DAEMON + 1, 0, -1, 0}},
         {STAGE, SEND, "84", {0, INT32_MAX}},
         {MATCHED, RECEIVE, "4881448", {1, 1, -1, MATCH_ACCEPT, 0, 0, 0}},
         {MATCHED, RECEIVE, "4881448", {1, 1, SMALL, MATCH_INLINE, 0, 0, 0}},
@@ -314,7 +314,7 @@ TEST(a_malformed_description_fails_only_its_receive)
 {
     struct fake fake = start_operations();
     say_matched(&fake, OPEN_RECEIVE, SMALL, bytes_of("{\"batch\": true}"));
-    say_script(&fake, (struct script){DONE, OPEN_RECEIVE, "14", {P2PD_CANCELLED, 0}});
+    say_script(&fake, (struct script){DONE, OPEN_RECEIVE, "1444", {P2PD_CANCELLED, 0, -1, 0}});
     EXPECT_TEXT(fake.ops[OPEN_RECEIVE], P2PD_FAILED, "malformed");
     CHECK(!p2pd_ended(fake.rank.client));
     close_fake(&fake);
@@ -333,7 +333,7 @@ static void say_something(const struct fake *fake, uint64_t *seed)
     const struct script scripts[] = {
         {STAGE, target, "848881", {0, 1, numbers[0], numbers[1], numbers[2], below(seed, 2)}},
         {STAGE, receive, "848881", {0, 1, numbers[0], numbers[1], 0, true}},
-        {DONE, target, "14", {below(seed, 2), 0}},
+        {DONE, target, "1444", {below(seed, 2), 0, -1, 0}},
         {REWIND, receive, "", {0}},
         {ARRIVED, receive, "", {0}},
         {PULL, SMALL_SUM, "", {0}},

@@ -200,6 +200,7 @@ TEST(vectors_of_operations_are_parsed)
 {
     struct reply reply = parsed("done", DONE, 5);
     CHECK(reply.done.code == P2PD_PEER_LOST && is(reply.done.text, "why"));
+    CHECK(reply.done.rank == 2 && is(reply.done.node, "b"));
 
     reply = parsed("matched", MATCHED, 6);
     CHECK(reply.matched.source == 2 && reply.matched.sequence == 9 && reply.matched.size == 4);

@@ -98,5 +98,9 @@ func errIfNoneAnswered(nodes []proto.RecordingStatus) error {
 		}
 		causes = append(causes, fmt.Sprintf("node %q: %s", n.Node, n.Error))
 	}
-	return proto.Errorf(proto.PeerLost, "%s", abridge.List(causes, maxNamed))
+	err := proto.Errorf(proto.PeerLost, "%s", abridge.List(causes, maxNamed))
+	if len(nodes) == 0 {
+		return err
+	}
+	return proto.Blame(proto.AtNode(nodes[0].Node), err)
 }

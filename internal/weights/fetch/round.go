@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"p2pd/internal/fifo"
+	"p2pd/internal/proto"
 )
 
 const (
@@ -298,5 +299,5 @@ func (r *Round) Close() (progress bool, err error) {
 
 // SourceError names the node that has failed to deliver. It hides the cause's type, which says nothing of the fetch as a whole.
 func SourceError(node string, cause error) error {
-	return fmt.Errorf("node %q: %s", node, cause.Error())
+	return proto.Blame(proto.AtNode(node), fmt.Errorf("node %q: %s", node, cause.Error()))
 }

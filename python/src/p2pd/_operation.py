@@ -108,12 +108,20 @@ class Operation:
         """Give it the outcome that has been seen. Once it has one, libp2pd's record may go at any moment."""
         if self.seen.code != Code.OK:
             error = self._error_for(self.seen, _native.read_text(_native.text, client, self.number))
+            self._name_culprit(client, error)
             vars(self).setdefault("outcome", Outcome(error))
             self.value = None
             return
         if self.has_answer:
             vars(self).setdefault("value", self.answer(client))
         self.outcome = SUCCESS
+
+    def _name_culprit(self, client: int, error: Error) -> None:
+        rank = _native.error_rank(client, self.number)
+        node = _native.read_text(_native.error_node, client, self.number)
+        if rank >= 0 or node:
+            error.rank = rank if rank >= 0 else None
+            error.node = node or None
 
     def _error_for(self, info: _native.Info, cause: str) -> Error:
         own = self.own_error
