@@ -10,6 +10,7 @@ from ._record import Record
 
 
 class Collective(Operation):
+    _record: Record
     caller: int | None = None  # the thread that called it, if it was called through PyTorch
 
     def __init__(self, record: Record, call: Call) -> None:

@@ -179,7 +179,7 @@ class Daemon:
         errand = Errand(self._channel, "list", name or "", token, timeout)
         _, found = errand.ask("list")
         if "doubt" in found:
-            raise PeerLostError(f"{errand.description}: {found['doubt']}")
+            raise PeerLostError(f"{errand.description}: {found['doubt']}", node=found.get("doubt_node"))
         return list(found["versions"])
 
     def delete(

@@ -1,6 +1,7 @@
 """The errors, one per kind of failure."""
 
 import builtins
+from collections.abc import Sequence
 
 
 class Error(RuntimeError):
@@ -63,3 +64,20 @@ class InvalidError(Error, ValueError, TypeError):
 
 class DaemonError(Error, ConnectionError):
     """The daemon cannot be found or reached, or the connection to it has ended."""
+
+
+def restated(error: Error, text: str, kind: type[Error] | None = None) -> Error:
+    """Return an error with another text, and perhaps of another kind, that names the same rank and node."""
+    return (kind or type(error))(text, rank=error.rank, node=error.node)
+
+
+def use_global_rank(error: BaseException, global_ranks: Sequence[int]) -> None:
+    """Turn an error's rank in a group into that of `torch.distributed.get_rank`, which is how a launcher names it.
+
+    `global_ranks` has one for each rank of the group. It is empty for a group whose own ranks are those to report.
+    """
+    if not (isinstance(error, Error) and global_ranks) or error.rank is None or error.rank >= len(global_ranks):
+        return
+    in_group, error.rank = error.rank, global_ranks[error.rank]
+    if error.rank != in_group:
+        error.args = (f"{error} (rank {in_group} of this group is global rank {error.rank})",)

@@ -110,7 +110,8 @@ class Source(_Side):
         if index == _DONE:
             return
         if not 0 <= index < len(self._slices):
-            raise AbortedError(f"the newcomer on node {self._group.nodes[rank]!r} gave up taking the state")
+            node = self._group.nodes[rank]
+            raise AbortedError(f"the newcomer on node {node!r} gave up taking the state", rank=rank, node=node)
         self._send(self._slices[index].parts, rank, _SLICE)
         self._await_request(rank)
 
@@ -146,7 +147,9 @@ class Newcomer(_Side):
         if wrong := self._unlike(lists[0]):
             raise Error(
                 f"{_some(self._names(wrong))} came from node {self._group.nodes[reference]!r} with the wrong hash: "
-                "a program changes its state during regroup, or tensors overlap here that do not there"
+                "a program changes its state during regroup, or tensors overlap here that do not there",
+                rank=reference,
+                node=self._group.nodes[reference],
             )
 
         disputed = self._unlike(lists[-1])

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from ._arguments import DEFAULT_TIMEOUT, seconds
 from ._channel import Channel
-from ._errors import CancelledError, TimeoutError
+from ._errors import CancelledError
 from ._operation import Operation
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Future(Generic[T]):
             timeout = seconds(timeout)
             self._channel.serve(op, monotonic() + timeout)
             if not op.done:
-                raise op.failure(TimeoutError, f"still in flight after waiting {timeout:g} s")
+                raise op.still_in_flight(timeout)
         if op.error:
             raise op.error
         result: T = op.result

@@ -45,6 +45,8 @@ class Operation:
     channel: Poller | None = None
     seen = _native.Info(Code.PENDING, -1)
 
+    _record: Record | None = None  # of its group, if it has one
+
     timeout = 0.0
     outcome: Outcome | None = None
     value: Any = None  # its result if it succeeds
@@ -104,6 +106,19 @@ class Operation:
     def failure(self, kind: type[Error], cause: object) -> Error:
         return kind(f"{self.describe()}: {cause}")
 
+    def awaited_rank(self) -> int | None:
+        """Return the one rank that it can be waiting for, if that is known without asking the daemon."""
+        return None
+
+    def still_in_flight(self, waited: float) -> Error:
+        """Return the error for a wait that has ended before the operation."""
+        error = self.failure(_errors.TimeoutError, f"still in flight after waiting {waited:g} s")
+        rank = self.awaited_rank()
+        if rank is not None and self._record:
+            error.rank, error.node = rank, self._record.nodes[rank]
+            self._use_global_rank(error)
+        return error
+
     def conclude(self, client: int) -> None:
         """Give it the outcome that has been seen. Once it has one, libp2pd's record may go at any moment."""
         if self.seen.code != Code.OK:
@@ -122,6 +137,11 @@ class Operation:
         if rank >= 0 or node:
             error.rank = rank if rank >= 0 else None
             error.node = node or None
+            self._use_global_rank(error)
+
+    def _use_global_rank(self, error: Error) -> None:
+        if self._record:
+            _errors.use_global_rank(error, self._record.global_ranks)
 
     def _error_for(self, info: _native.Info, cause: str) -> Error:
         own = self.own_error
@@ -243,6 +263,8 @@ class Join(Request):
 
 
 class Send(Operation):
+    _record: Record
+
     def __init__(self, record: Record, dst: int, tag: int, value: Any) -> None:
         self._record, self._dst, self._tag = record, dst, tag
         try:
@@ -257,6 +279,9 @@ class Send(Operation):
     def describe(self) -> str:
         return f"send to rank {self._dst} in group {self._record.name!r}, tag {self._tag}"
 
+    def awaited_rank(self) -> int | None:
+        return self._dst
+
     def start(self, client: int, timeout: float) -> None:
         payload = self.payload
         message = payload.message() if payload else None
@@ -265,6 +290,8 @@ class Send(Operation):
 
 
 class Recv(Operation):
+    _record: Record
+
     def __init__(self, record: Record, src: int, tag: int, out: Any, allocate: Callable[[Any], Payload]) -> None:
         self._record, self._src, self._tag, self._allocate = record, src, tag, allocate
         if out is None:
@@ -282,6 +309,9 @@ class Recv(Operation):
     def describe(self) -> str:
         source = "any rank" if self._src == _native.ANY_SOURCE else f"rank {self._src}"
         return f"receive from {source} in group {self._record.name!r}, tag {self._tag}"
+
+    def awaited_rank(self) -> int | None:
+        return self.source if self._src == _native.ANY_SOURCE else self._src
 
     def start(self, client: int, timeout: float) -> None:
         payload = self.payload

@@ -161,9 +161,12 @@ def judge(calls: Sequence[Call], rank: int) -> Verdict | None:
     step = (own.identity(), own.number <= owed)
     ours = [call for call in distinct if (call.identity(), call.number <= owed) == step]
     error: Error = MismatchError(difference or "some rank's call is of an earlier step")
+    if difference:
+        error.rank = differences.index(difference)
     lateness, ahead = max(((_earlier(our, call), call) for our in ours for call in distinct), key=lambda pair: pair[0])
     if lateness is Earlier.CERTAINLY and not own.has_waited:
-        error = AbortedError(f"rank {calls.index(ahead)} has given this call up already")
+        other = calls.index(ahead)
+        error = AbortedError(f"rank {other} has given this call up already", rank=other)
     if lateness:
         return Verdict(error, Earlier.NO)
     return Verdict(error, max(_earlier(call, our) for our in ours for call in distinct))

@@ -15,8 +15,8 @@ from ._payload import Payload
 from ._publishers import Publishers, as_part_of
 from ._store import Errand, Span, Write, again, batches
 
-# What a rank tells the others: a number, or else the name of an error's class and its text.
-_OUTCOME = struct.Struct("<Q32s512s")
+# What a rank tells the others: a number, or else an error's rank (or -1), the name of its class, its text and its node.
+_OUTCOME = struct.Struct("<Qi32s512s256s")
 # How often a publish begins again. Unlike a fetch, it can also be aborted by what lasts, such as a node out of reach.
 _RESTARTS = 10
 
@@ -130,9 +130,9 @@ class Publication:
         def attempt() -> int:
             outcomes, verdict = bytearray(_OUTCOME.size * group.size), bytearray(_OUTCOME.size)
             with as_part_of(errand):
-                group.gather(outcomes, _pack(write, f" (on rank {group.rank})"), 0, timeout=errand.left())
+                group.gather(outcomes, _pack(write, group), 0, timeout=errand.left())
                 if group.rank == 0:
-                    verdict[:] = _pack(lambda: commit(outcomes), "")
+                    verdict[:] = _pack(lambda: commit(outcomes))
                 group.broadcast(verdict, 0, timeout=errand.left())
             if foreign:
                 raise foreign.pop()
@@ -154,17 +154,24 @@ def _with_drafts(errand: Errand, attempt: Callable[[], int]) -> int:
     return again(released, _RESTARTS)
 
 
-def _pack(step: Callable[[], int], where: str) -> bytes:
+def _pack(step: Callable[[], int], own_part_of: Group | None = None) -> bytes:
+    """If the step is this rank's own part of a group's work, a failure is put down to this rank."""
     try:
-        return _OUTCOME.pack(step(), b"", b"")
+        return _OUTCOME.pack(step(), -1, b"", b"", b"")
     except Error as error:
-        return _OUTCOME.pack(0, type(error).__name__.encode(), f"{error}{where}".encode(errors="backslashreplace"))
+        text, rank, node = str(error), error.rank, error.node
+        if own_part_of:
+            rank, node = own_part_of.rank, own_part_of.nodes[own_part_of.rank]
+            text += f" (on rank {rank})"
+        texts = (field.encode(errors="backslashreplace") for field in (type(error).__name__, text, node or ""))
+        return _OUTCOME.pack(0, -1 if rank is None else rank, *texts)
 
 
 def _unpack(outcome: tuple[Any, ...]) -> int:
-    number, (kind, text) = outcome[0], (field.rstrip(b"\0").decode(errors="replace") for field in outcome[1:])
+    number, rank, *fields = outcome
+    kind, text, node = (field.rstrip(b"\0").decode(errors="replace") for field in fields)
     if kind:
-        raise _publishers.error_from(kind, text)
+        raise _publishers.error_from(kind, text, None if rank < 0 else rank, node or None)
     return int(number)
 
 

@@ -12,7 +12,7 @@ import itertools
 import json
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
 
 from . import _errors, _pairing, _shards
@@ -40,6 +40,7 @@ class Publishers:
         self._last_ended: float | None = None
         self._joins: weakref.WeakKeyDictionary[Errand, Join] = weakref.WeakKeyDictionary()  # each call's last
         self.series = Series()
+        self.global_ranks: Sequence[int] = ()  # if they are ranks of torch.distributed: those that errors report
 
     def publish(self, errand: Errand, call: Call, edits: Mapping[str, int], write: Callable[[Group], int]) -> int:
         """Wait until all ranks are in the same call, and then return what `write` does with their group."""
@@ -59,6 +60,7 @@ class Publishers:
             self._leave(errand)
             if not agreed:
                 self.series.give_up(call, owed=not isinstance(error, Error))
+            _errors.use_global_rank(error, self.global_ranks)
             raise
         finally:
             self._last_ended = monotonic()
@@ -89,10 +91,12 @@ class Publishers:
         while True:
             with self._join_again(errand, verdict) as group:
                 calls = _exchange(errand, group, call)
-                _raise_refusal(errand, calls)
+                _raise_refusal(errand, group, calls)
                 verdict = _pairing.judge(calls, group.rank)
                 if verdict is None:
                     return agree(group, calls)
+                if verdict.error.rank is not None:
+                    verdict.error.node = group.nodes[verdict.error.rank]
             if not verdict.others_earlier:
                 raise _failure(errand, verdict)
             call.has_waited = True
@@ -140,7 +144,7 @@ class Publishers:
             raise InvalidError("the group is closed")
         gone = self._record.first_gone()
         if gone:
-            raise PeerLostError(gone)
+            raise gone
 
 
 _by_group: "weakref.WeakKeyDictionary[Group, Publishers]" = weakref.WeakKeyDictionary()
@@ -167,6 +171,7 @@ def of_meshes(errand: Errand, ranks: list[int]) -> Publishers:
     label = f"publish/{errand.name[:_MAX_LABEL]}/{_pairing.digest((name, ranks))}"
     if label not in _by_label:
         _by_label[label] = Publishers(label, ranks.index(_shards.own_rank()), len(ranks), errand.token)
+        _by_label[label].global_ranks = ranks
     publishers = _last_by_name[name] = _by_label[label]
     publishers.series.owe(_untold.pop(name, 0) + _untold.pop(None, 0))
     return publishers
@@ -190,7 +195,7 @@ def as_part_of(errand: Errand) -> Iterator[None]:
     except Error as error:
         # Only a verdict may make a rank begin again, or the others would not.
         kind = Error if isinstance(error, AbortedError) else type(error)
-        raise kind(f"{errand.description}: {error}") from None
+        raise _errors.restated(error, f"{errand.description}: {error}", kind) from None
 
 
 def describe_error(error: BaseException) -> list[str]:
@@ -199,19 +204,20 @@ def describe_error(error: BaseException) -> list[str]:
     return [type(error).__name__ if isinstance(error, Error) else "Error", text[:1000]]
 
 
-def error_from(kind: str, text: str) -> Error:
-    return {known.__name__: known for known in _errors.Error.__subclasses__()}.get(kind, Error)(text)
+def error_from(kind: str, text: str, rank: int | None, node: str | None) -> Error:
+    kinds = {known.__name__: known for known in _errors.Error.__subclasses__()}
+    return kinds.get(kind, Error)(text, rank=rank, node=node)
 
 
 def _failure(errand: Errand, verdict: Verdict) -> Error:
-    return type(verdict.error)(f"{errand.description}: {verdict.error}")
+    return _errors.restated(verdict.error, f"{errand.description}: {verdict.error}")
 
 
-def _raise_refusal(errand: Errand, calls: list[Call]) -> None:
+def _raise_refusal(errand: Errand, group: Group, calls: list[Call]) -> None:
     for rank, call in enumerate(calls):
         if call.refusal:
             kind, text = call.refusal
-            raise error_from(kind, f"{errand.description}: {text} (on rank {rank})")
+            raise error_from(kind, f"{errand.description}: {text} (on rank {rank})", rank, group.nodes[rank])
 
 
 def _exchange(errand: Errand, group: Group, call: Call) -> list[Call]:

@@ -1,6 +1,9 @@
 """What Python keeps of a rank. libp2pd has the rest."""
 
+from collections.abc import Sequence
+
 from . import _native
+from ._errors import Error, PeerLostError
 from ._label import Label
 
 
@@ -14,6 +17,7 @@ class Record:
         self.starter: int | None = None  # the thread that started the last collective
         self.fault = ""  # why this rank may start no more collectives
         self.left = False
+        self.global_ranks: Sequence[int] = ()  # if it is a subgroup in PyTorch: the ranks that its errors report
 
         info = self.inspect()
         self.epoch: int = info.epoch
@@ -31,10 +35,10 @@ class Record:
         _native.inspect_group(self._client, self.number, info)
         return info
 
-    def first_gone(self) -> str | None:
-        """Return a sentence on the first rank that has left or died, if one has."""
+    def first_gone(self) -> Error | None:
+        """Return an error about the first rank that has left or died, if one has."""
         rank = self.inspect().gone
         if rank < 0:
             return None
         cause = _native.read_text(_native.departure, self._client, self.number, rank)
-        return f"rank {rank} of group {self.name!r} {cause}"
+        return PeerLostError(f"rank {rank} of group {self.name!r} {cause}", rank=rank, node=self.nodes[rank])

@@ -69,7 +69,7 @@ class Opened:
         wish = {"keys": self._keys, "newer_than": newer_than, "version": version}
         self._handle, opened = errand.ask("open", when_slow=explain, **wish)
         if cause := opened.get("lost"):
-            error = LostError(f"{errand.description}: {cause}")
+            error = LostError(f"{errand.description}: {cause}", node=opened.get("lost_node"))
             error.version = opened["version"]
             raise error
         return opened
@@ -149,7 +149,7 @@ class Opened:
             torn = any(each.has_written for each in copies) and not copies[-1].is_whole
             if torn and isinstance(error, Error):
                 # A worker that waits out timeouts and lost versions must not serve on after this.
-                raise AbortedError(f"{error}; {_TORN}") from error
+                raise AbortedError(f"{error}; {_TORN}", node=error.node) from error
             if torn:  # the daemon has stalled or gone, and then the caller was interrupted
                 raise error from AbortedError(f"{self.errand.description}: the copy could not be finished; {_TORN}")
             raise

@@ -15,7 +15,7 @@ from .._errors import InvalidError
 from . import _caller, _releases, _secrets
 from ._backend import Backend, Named
 from ._member import DEVICES, NAME, widest_group
-from ._placement import form
+from ._placement import form_subgroup
 from ._process_group import ProcessGroup
 from ._reconfigurable import Reconfigurable
 from ._releases import RELEASE
@@ -52,7 +52,8 @@ def _create(opts: Any, _options: object) -> Any:
     ranks = opts.global_ranks_in_group
     listed = str(ranks).replace(" ", "") if 0 < len(ranks) <= _MAX_LISTED else ""
     timeout = opts.timeout.total_seconds()
-    placement = form(opts.store, opts.group_rank, opts.group_size, timeout, f"torch-{opts.group_id}{listed}")
+    global_ranks = ranks or range(opts.group_size)  # the default group lists none
+    placement = form_subgroup(opts.store, opts.group_rank, global_ranks, timeout, f"torch-{opts.group_id}{listed}")
     if not alone:
         return Backend(placement, timeout)
     if RELEASE < _releases.FIRST_WITH_WHOLE_WORK:

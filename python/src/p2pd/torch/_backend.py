@@ -20,7 +20,7 @@ from .._torch_internals import (
 from . import _caller, _shrinking
 from ._forms import FORMS, EveryForm
 from ._member import DEVICES, NAME, Member
-from ._placement import Placement, form
+from ._placement import Placement, form, form_subgroup
 from ._transfers import Transfers
 
 # The way through PyTorch's dispatcher costs more than a small message does. So sends, receives and these collectives,
@@ -40,7 +40,8 @@ class Backend(EveryForm, Transfers, _torch_internals.Backend):  # type: ignore[m
         if self._group.rank not in ranks:
             return None
         timeout = timeout_in(opts)
-        return Backend(form(store, ranks.index(self._group.rank), len(ranks), timeout, "torch-split"), timeout)
+        rank, global_ranks = ranks.index(self._group.rank), self._placement.global_ranks_of(ranks)
+        return Backend(form_subgroup(store, rank, global_ranks, timeout, "torch-split"), timeout)
 
     def merge(self, store: Store, opts: Any, rank: int, size: int) -> "Backend":
         timeout = timeout_in(opts)
@@ -61,6 +62,8 @@ class Shrunk(Backend):
         self._has_device_id = parent._has_device_id
         global_ranks = [] if parent_group is None else dist.get_process_group_ranks(parent_group)
         self._global_ranks = [global_rank for rank, global_rank in enumerate(global_ranks) if rank not in excluded]
+        if parent_group is not dist.group.WORLD:  # a shrunk default group numbers the job's ranks anew
+            self._placement.report_as(self._global_ranks)
         if flags & dist.distributed_c10d.SHRINK_ABORT:
             parent.abort()  # PyTorch 2.14 would wait for its collectives whatever the flags are
 

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from time import monotonic
 from typing import NamedTuple
 
-from .._errors import AbortedError, PeerLostError
+from .._errors import AbortedError, restated, use_global_rank
 from .._group import Group
 from .._operation import Join
 from .._record import Record
@@ -117,6 +117,7 @@ class Lanes:
             _interrupt.cancellers.add(cancel)
             return self._await_others(op)
         except BaseException as error:
+            use_global_rank(error, group._record.global_ranks)
             self._failure = str(error) or "it was interrupted"
             channel.abandon(op.number)
             raise
@@ -132,9 +133,9 @@ class Lanes:
             if self._failure:
                 raise op.failure(AbortedError, self._failure)
             if gone and not op.done:
-                node = record.nodes[record.inspect().gone]
-                raise op.failure(PeerLostError, f'{gone} (on node "{node}")')
+                raise restated(gone, f'{op.describe()}: {gone} (on node "{gone.node}")')
         if op.error:
             raise op.error
         joined: Record = op.result
+        joined.global_ranks = record.global_ranks
         return joined

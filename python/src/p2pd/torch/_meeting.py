@@ -71,7 +71,9 @@ class Meeting:
             verdict = json.loads(self._await(prefix, leader))
         if "error" in verdict:
             self._part(f"{prefix}/told")
-            raise DaemonError(f"cannot form a p2pd group: {verdict['error']}")
+            raise DaemonError(
+                f"cannot form a p2pd group: {verdict['error']}", rank=verdict["rank"], node=verdict["node"]
+            )
         return verdict["value"]
 
     def deal(self, dealer: int, contribute: Callable[[], Any], divide: Callable[[list[Any]], list[str]]) -> str:
@@ -130,20 +132,19 @@ class Meeting:
                     return
 
     def _late(self, ranks: list[int]) -> TimeoutError:
-        return TimeoutError(
-            f"forming a p2pd group: timed out after {self._timeout:g} s waiting for {name_ranks(ranks)}"
-        )
+        text = f"forming a p2pd group: timed out after {self._timeout:g} s waiting for {name_ranks(ranks)}"
+        return TimeoutError(text, rank=ranks[0] if ranks else None)
 
 
 def _outcome(compute: Callable[[], Any]) -> dict[str, Any]:
     try:
         return {"value": compute()}
     except Error as error:
-        return {"error": str(error)}
+        return {"error": str(error), "rank": error.rank, "node": error.node}
 
 
 def _values(outcomes: list[dict[str, Any]]) -> list[Any]:
     for rank, outcome in enumerate(outcomes):
         if "error" in outcome:
-            raise Error(f"rank {rank}: {outcome['error']}")
+            raise Error(f"rank {rank}: {outcome['error']}", rank=rank, node=outcome["node"])
     return [outcome["value"] for outcome in outcomes]

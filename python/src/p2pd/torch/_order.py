@@ -16,7 +16,7 @@ import torch
 
 from .. import _cuda
 from .._channel import Channel
-from .._errors import Error
+from .._errors import Error, restated
 from .._native import Code
 from .._operation import Operation
 from .._piece import Piece
@@ -217,7 +217,7 @@ class Order:
             self.channel.serve(other)
         error = next((other.error for other in entry.earlier if other.error), None)
         if error:
-            raise op.failure(type(error), f"an earlier one on the same memory failed: {error}")
+            raise restated(error, f"{op.describe()}: an earlier one on the same memory failed: {error}")
         for event in entry.part.events:
             while not (op.done or event.query()):
                 self.channel.serve(op, monotonic() + _EVENT_POLL)

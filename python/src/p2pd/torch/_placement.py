@@ -6,7 +6,7 @@ import os
 import socket
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from .._arguments import Deadline
 from .._daemon import Daemon, connect
-from .._errors import DaemonError, Error
+from .._errors import DaemonError, Error, use_global_rank
 from .._group import Group
 from .._patience import Patience
 from .._torch_internals import Store, root_of
@@ -39,6 +39,16 @@ class Placement(NamedTuple):
     cuda_group: Group | None
     shares_hosts: bool  # some machine has several of its ranks
 
+    def global_ranks_of(self, ranks: Sequence[int]) -> Sequence[int]:
+        """Return the global ranks of some ranks of the group."""
+        known = self.group._record.global_ranks
+        return [known[rank] for rank in ranks] if known else ranks
+
+    def report_as(self, global_ranks: Sequence[int]) -> None:
+        """Have the group's errors name each rank by its global rank."""
+        for group in filter(None, (self.group, self.cuda_group)):
+            group._record.global_ranks = tuple(global_ranks)
+
 
 def form(store: Store, rank: int, size: int, timeout: float, name: str, spans_jobs: bool = False) -> Placement:
     """Every rank of the group calls this. If it `spans_jobs`, the ranks' default groups have no bearing on it."""
@@ -50,6 +60,17 @@ def find_daemon(store: Store, rank: int, size: int, timeout: float) -> Daemon:
     """Choose the daemons as for a default group, but form none. Every rank of the job calls this."""
     with contextlib.closing(_Forming(Meeting(store, rank, size, timeout), spans_jobs=False)) as forming:
         return forming.choose_daemon().daemon
+
+
+def form_subgroup(store: Store, rank: int, global_ranks: Sequence[int], timeout: float, name: str) -> Placement:
+    """Form a group of some of the job's ranks, whose errors name global ranks."""
+    try:
+        placement = form(store, rank, len(global_ranks), timeout, name)
+    except Error as error:
+        use_global_rank(error, global_ranks)
+        raise
+    placement.report_as(global_ranks)
+    return placement
 
 
 def join(
@@ -246,7 +267,10 @@ def _choose_seed(nodes: list[dict[str, Any]]) -> dict[str, Any] | None:
     incarnations = {node["name"]: node["incarnation"] for node in nodes}
     for node in nodes:
         if incarnations[node["name"]] != node["incarnation"]:
-            raise Error(f"two hosts both call their node {node['name']!r}: unset P2PD_NAME, or give each its own")
+            raise Error(
+                f"two hosts both call their node {node['name']!r}: unset P2PD_NAME, or give each its own",
+                node=node["name"],
+            )
     return nodes[0] if len(incarnations) > 1 else None
 
 

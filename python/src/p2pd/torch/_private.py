@@ -156,7 +156,8 @@ def introduce(daemon: Daemon, seed: dict[str, Any], also_at: str | None, deadlin
             failure = error
     raise DaemonError(
         f"{failure}. One TCP port of that host must be open to the others: name it there in P2PD_LINK_PORT, "
-        "and if it is forwarded under another number, also set P2PD_ADVERTISE=HOST:PORT"
+        "and if it is forwarded under another number, also set P2PD_ADVERTISE=HOST:PORT",
+        node=seed["name"],
     )
 
 

@@ -15,7 +15,7 @@ from . import _caller
 from ._backend import Backend, Shrunk
 from ._forms import EveryForm
 from ._member import DEVICES
-from ._placement import Placement, form
+from ._placement import Placement, form, form_subgroup
 from ._releases import FIRST_WITH_BACKENDS, RELEASE
 from ._transfers import Transfers
 
@@ -84,7 +84,8 @@ class ProcessGroup(EveryForm, Transfers, WithoutBackends):  # type: ignore[misc]
         name = group_name or f"{self._group_name}:split:{list(ranks)}"
         store = PrefixStore(f"{name}/", self._store)
         seconds = timeout.total_seconds() if timeout else self._timeout
-        placement = form(store, list(ranks).index(self.rank()), len(ranks), seconds, "torch-split")
+        global_ranks = self._placement.global_ranks_of(ranks)
+        placement = form_subgroup(store, list(ranks).index(self.rank()), global_ranks, seconds, "torch-split")
         part = ProcessGroup(store, placement, seconds)
         part._group_name, part._group_desc = name, group_desc or f"{self._group_desc}:split"
         return part

@@ -104,13 +104,13 @@ def common_fingerprint(fingerprints: list[list[str]]) -> str | None:
     if len(lacking) == len(fingerprints):
         return None
     if lacking:
-        raise Error(f"P2PD_KEY_FILE is set, but not for {name_ranks(lacking)}")
+        raise Error(f"P2PD_KEY_FILE is set, but not for {name_ranks(lacking)}", rank=lacking[0])
 
     common = fingerprints[0]
     for rank, held in enumerate(fingerprints):
         common = [fingerprint for fingerprint in common if fingerprint in held]
         if not common:
-            raise Error(f"rank {rank} has another key in P2PD_KEY_FILE than the ranks before it")
+            raise Error(f"rank {rank} has another key in P2PD_KEY_FILE than the ranks before it", rank=rank)
     return common[0]
 
 

@@ -41,8 +41,9 @@ def reach(location: Location, timeout: float) -> Store:
             except (OSError, dist.DistError):
                 continue
         if not candidates:
-            raise PeerLostError(f"forming a p2pd group: cannot reach {what}: it has ended, or that name is unknown")
-    raise TimeoutError(f"forming a p2pd group: timed out after {timeout:g} s waiting for {what}")
+            text = f"forming a p2pd group: cannot reach {what}: it has ended, or that name is unknown"
+            raise PeerLostError(text, rank=0)
+    raise TimeoutError(f"forming a p2pd group: timed out after {timeout:g} s waiting for {what}", rank=0)
 
 
 def _connect(address: str, port: int, timeout: float) -> Store:

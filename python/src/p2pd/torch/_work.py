@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _cuda
-from .._errors import Error, TimeoutError
+from .._errors import Error
 from .._native import Code
 from .._operation import Operation
 from .._torch_internals import with_private_names
@@ -85,7 +85,7 @@ class Work(dist.Work):
         for op in self.ops:
             self._order.channel.serve(op, until)
             if not op.done:
-                raise op.failure(TimeoutError, f"still in flight after waiting {limit:g} s")
+                raise op.still_in_flight(limit)
 
     def _await_all(self, may_hold: bool) -> bool:
         """Tell whether all have ended, and none is left for a stream to wait for."""
