@@ -124,7 +124,7 @@ func TestAGroupIsKnownToBeAbandonedBeforeItIsClaimed(t *testing.T) {
 		t.Fatal(first.round)
 	}
 	second.commit(false)
-	if cause, abandoned := e.Abandoned(first.round.Group); !abandoned || !strings.Contains(cause, "failed") {
+	if cause, abandoned := e.Abandoned(first.round.Group); !abandoned || !strings.Contains(cause.Text, "failed") || cause.Culprit.Rank() != second.round.Rank {
 		t.Error(cause)
 	}
 }

@@ -227,3 +227,24 @@ TEST(shared_memory_serves_every_client_and_outlives_them)
     p2pd_free(got);
     free(expected);
 }
+
+TEST(a_failure_names_the_rank_and_the_node_at_fault)
+{
+    struct pair pair = open_pair(NULL);
+    char data[4] = {0};
+    char node[8];
+    struct op send = send_bytes(&pair.ranks[0], 0, data, 4);
+    CHECK_EQUAL(p2pd_error_rank(send.client, send.id), -1);
+    CHECK_EQUAL(p2pd_error_node(send.client, send.id, node, sizeof node), -1);
+
+    struct op ends[] = {receive_bytes(&pair.ranks[1], 0, data, 3), send};
+    for (int32_t other = 0; other < 2; other++) {
+        struct op op = ends[other];
+        CHECK_EQUAL(p2pd_wait(op.client, op.id, 60), P2PD_MISMATCH);
+        CHECK_EQUAL(p2pd_error_rank(op.client, op.id), other);
+        CHECK_EQUAL(p2pd_error_node(op.client, op.id, node, sizeof node), 1);
+        CHECK(strcmp(node, other == 0 ? "a" : "b") == 0);
+        EXPECT(op, P2PD_MISMATCH);
+    }
+    close_pair(&pair);
+}
