@@ -10,6 +10,9 @@
 NumPy and PyTorch are imported only when one of their arrays has to be made.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from ._daemon import Daemon, connect
 from ._elastic import Elastic
 from ._empty import empty
@@ -31,6 +34,21 @@ from ._group import Group
 from ._profile import Profile
 from ._weights import Weights
 
+# These import NumPy, so they are loaded on first use.
+_LAZY = {"KVPart": "._kv.update", "KVServer": "._kv.server", "KVStore": "._kv.worker"}
+
+if TYPE_CHECKING:
+    from ._kv.server import KVServer
+    from ._kv.update import KVPart
+    from ._kv.worker import KVStore
+else:
+
+    def __getattr__(name: str) -> type:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'p2pd' has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY[name], __name__), name)
+
+
 __all__ = [
     "AbortedError",
     "CancelledError",
@@ -41,6 +59,9 @@ __all__ = [
     "Future",
     "Group",
     "InvalidError",
+    "KVPart",
+    "KVServer",
+    "KVStore",
     "LimitError",
     "LostError",
     "MismatchError",

@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import _jobs, _native, _publish
 from ._arguments import DEFAULT_TIMEOUT, integer, seconds
@@ -20,6 +20,10 @@ from ._payload import library
 from ._profile import Folder, Nodes, Profile, names
 from ._store import Errand
 from ._weights import Opened, Weights
+
+if TYPE_CHECKING:
+    from ._kv.server import KVServer
+    from ._kv.worker import KVStore
 
 _MAX_GROUP_SIZE = 1 << 14
 _MAX_MEMBERS = 256
@@ -103,6 +107,34 @@ class Daemon:
             "step": integer("step", step, 0, _MAX_STEP),
         }
         return Elastic(self._channel, self, settings, seconds(timeout))
+
+    def kvstore(
+        self,
+        name: str,
+        rank: int,
+        *,
+        workers: int,
+        servers: int,
+        mode: str = "sync",
+        token: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> "KVStore":
+        """Open a key-value store as one of its workers, and wait until all its servers are serving.
+
+        In "sync" mode a server sums one push from every worker before it updates a key. In "async" mode it applies
+        each push as it comes.
+        """
+        from ._kv.joining import Membership  # noqa: PLC0415 - it imports NumPy
+        from ._kv.worker import KVStore  # noqa: PLC0415
+
+        return KVStore(Membership.check(self, name, workers, servers, token), rank, mode, seconds(timeout))
+
+    def kvserver(self, name: str, index: int, *, workers: int, servers: int, token: str | None = None) -> "KVServer":
+        """Return one of the servers of a key-value store. Its `serve` does the work."""
+        from ._kv.joining import Membership  # noqa: PLC0415 - it imports NumPy
+        from ._kv.server import KVServer  # noqa: PLC0415
+
+        return KVServer(Membership.check(self, name, workers, servers, token), index)
 
     def status(
         self, group: str | None = None, *, local: bool = False, timeout: float | None = DEFAULT_TIMEOUT

@@ -1,0 +1,68 @@
+"""The handle of a call to a key-value store."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from time import monotonic
+from typing import TypeVar
+
+from .._arguments import DEFAULT_TIMEOUT, seconds
+from .._errors import CancelledError, TimeoutError
+from .._future import Future
+from .calls import Call
+from .dispatcher import Dispatcher
+
+T = TypeVar("T")
+
+
+class CallFuture(Future[T]):
+    """A `Future` that stands for many messages, to several servers."""
+
+    def __init__(self, dispatcher: Dispatcher, call: Call) -> None:
+        self._dispatcher = dispatcher
+        self._call = call
+
+    def done(self) -> bool:
+        return self._call.done
+
+    def result(self, timeout: float | None = DEFAULT_TIMEOUT) -> T:
+        call = self._call
+        timeout = seconds(timeout)
+        if not call.wait(monotonic() + timeout):
+            raise TimeoutError(f"{call.description}: still in flight after waiting {timeout:g} s")
+        if call.error:
+            raise call.error
+        value: T = call.value
+        return value
+
+    def cancel(self) -> bool:
+        self._dispatcher.cancel(self._call)
+        self._call.wait(math.inf)
+        return isinstance(self._call.error, CancelledError)
+
+    @property
+    def source(self) -> None:
+        return None
+
+    def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
+        self._call.callbacks.append(lambda: callback(self))
+        if self._call.done:
+            self._call.run_callbacks(lambda job: job())
+
+    async def _awaited(self) -> T:
+        import asyncio  # noqa: PLC0415 - most trainers never pay for it
+
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(ended.set)
+
+        self.add_done_callback(wake)
+        try:
+            await ended.wait()
+        except asyncio.CancelledError:
+            self._dispatcher.cancel(self._call)
+            await ended.wait()  # the task may reuse its tensors once it has been cancelled
+            raise
+        return self.result()
