@@ -44,6 +44,8 @@ type (
 	RelayStatus = proto.RelayStatus
 	// RelayedPair is the connections of one such pair.
 	RelayedPair = proto.RelayedPair
+	// FetchStatus describes the processes on a node that are fetching the same weights.
+	FetchStatus = proto.FetchStatus
 	// LinkStatus describes one open link.
 	LinkStatus = proto.LinkStatus
 	// BenchResult is what the links to a node carried, and in how long.

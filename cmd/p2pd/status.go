@@ -119,6 +119,7 @@ func printStatus(out io.Writer, d found, s client.Status) {
 			printProse(out, "    ", line)
 		}
 	}
+	printFetches(out, s.Fetches)
 	printConnections(out, s, nil)
 	var recordings [][]string
 	for _, r := range s.Recordings {
@@ -131,7 +132,7 @@ func printStatus(out io.Writer, d found, s client.Status) {
 
 // printProblems includes the jobs, groups and connections that are held up.
 func printProblems(out io.Writer, s client.Status) {
-	problems := slices.Concat(s.Problems, jobProblems(s.Elastic))
+	problems := slices.Concat(s.Problems, jobProblems(s.Elastic), fetchProblems(s.Fetches))
 	for _, d := range s.Diagnoses {
 		if d.Cause != "" {
 			problems = append(problems, fmt.Sprintf("in group %q, %s", d.Name, d.Cause))

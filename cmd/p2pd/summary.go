@@ -67,6 +67,7 @@ func printSummary(out io.Writer, s client.Summary) {
 		}
 		return []string{group, rank, node, secondsText(w.Seconds), own}
 	})
+	printFetchSummary(out, s.Fetches)
 	printConnectionSummary(out, s.Connections)
 	queues := slices.SortedStableFunc(slices.Values(s.Queues), func(a, b proto.QueueSummary) int {
 		return cmp.Or(cmp.Compare(min(len(a.Peer), 1), min(len(b.Peer), 1)), cmp.Compare(b.TimeWeightedMean, a.TimeWeightedMean))

@@ -142,6 +142,7 @@ func (v *topView) print(out io.Writer, width int) {
 			printSection(out, "Group "+printable(d.Name), rankRows(d))
 		}
 	}
+	printFetches(out, s.Fetches)
 	printConnections(out, s, v.connectionRates)
 	printSection(out, "Relayed for others", relayRows(s.Relay))
 	printSection(out, "Links", v.linkRows(width))

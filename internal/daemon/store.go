@@ -22,6 +22,7 @@ func (d *Daemon) newStore() *weights.Store {
 		Socket:  d.config.Socket,
 		Log:     d.config.Log,
 		Count:   d.observer.Count,
+		Tracker: d.observer.Tracker,
 	}
 	config.AwaitsPeers = d.awaitsPeers()
 	return weights.New(config, storeNetwork{d.links, d}, d.peers, d.flows)

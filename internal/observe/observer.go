@@ -103,6 +103,7 @@ type Cluster interface {
 // Store is the part of the store of weights that is observed.
 type Store interface {
 	Status() proto.StoreStatus
+	Fetches() []proto.FetchStatus
 }
 
 // Subject is all that is observed.

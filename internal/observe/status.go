@@ -64,6 +64,7 @@ func (o *Observer) describe(ranks []Rank) proto.StatusResult {
 		Problems:    []string{},
 		Diagnoses:   []proto.Diagnosis{},
 		Store:       s.Store.Status(),
+		Fetches:     s.Store.Fetches(),
 		Recordings:  o.Recorder.Status(),
 		Compression: proto.CompressionStatus{
 			Mode:          string(cmp.Or(s.Compression, link.Auto)),

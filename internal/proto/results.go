@@ -38,6 +38,8 @@ type StatusResult struct {
 	Compression CompressionStatus `json:"compression"`
 	// Store is the memory that published versions take on this node.
 	Store StoreStatus `json:"store"`
+	// Fetches are the weights that processes are waiting for.
+	Fetches []FetchStatus `json:"fetches"`
 	// Problems are for a person to read.
 	Problems []string `json:"problems"`
 }

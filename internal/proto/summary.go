@@ -12,6 +12,7 @@ type Summary struct {
 	Straggler *WaitSummary   `json:"straggler"`
 	Queues    []QueueSummary `json:"queues"`
 	Links     []LinkSummary  `json:"links"`
+	Fetches   []FetchSummary `json:"fetches"`
 	// Connections are the ends of NCCL's that did anything.
 	Connections []ConnectionSummary `json:"connections"`
 }

@@ -102,7 +102,7 @@ func newSession(server *Server, number uint64, socket *net.UnixConn, conn *fdio.
 	s.outbox = &outbox{conn: socketWriter{conn, socket}, broken: s.interrupt, now: observer.Tracker.Now}
 	s.transfers = server.transfers.Attach(s, s.regions)
 	s.collectives = server.collectives.Attach(s, s.regions)
-	s.weights = server.config.Store.NewSession()
+	s.weights = server.config.Store.NewSession(proto.PeerProcess(socket))
 	s.streams = server.config.Streams.Attach(s, number)
 	s.slow = newSlowRequests(s.ctx, s.deliver)
 	s.timeouts = observer.NewTimeouts(s.ctx, s.deliver)

@@ -97,6 +97,7 @@ type Track struct {
 	Transport string `json:"transport,omitempty"`
 	Interface string `json:"interface,omitempty"`
 
+	Weights    Weights    `json:"weights,omitzero"`
 	Connection Connection `json:"connection,omitzero"`
 }
 

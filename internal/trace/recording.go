@@ -111,7 +111,7 @@ func (r *Recording) set(paused, full bool) {
 func (r *Recording) covers(record Record) bool { return r.running() || record.Submitted < r.until }
 
 func (r *Recording) add(track Track, record Record) {
-	isDetail := record.Kind != KindOperation && record.Kind != KindSample
+	isDetail := record.Kind != KindOperation && record.Kind != KindSample && !record.Kind.IsOfFetch()
 	if isDetail && !r.withChunks || r.paused && !r.covers(record) {
 		return
 	}
@@ -133,6 +133,7 @@ func (r *Recording) place(track Track, record *Record) bool {
 	if !known {
 		c := track.Connection
 		cost := trackCost + len(track.Group) + len(track.Peer) + len(c.Label) + len(c.PeerLabel) + len(c.PeerNode)
+		cost += len(track.Weights.Name) + len(track.Weights.Source)
 		if r.trackBytes+cost > maxTrackBytes {
 			return false
 		}
@@ -182,6 +183,7 @@ func (r *Recording) cut() (c Cut, laggards []func(seq uint64) int) {
 			}
 		}
 	}
+	r.cutFetches(&c, until)
 	c.Tracks = slices.Clone(r.tracks)
 	return c, laggards
 }

@@ -19,14 +19,15 @@ type Tracker struct {
 	// horizon is the time from which no recording wants what is submitted, or 0 if there is no recording.
 	// It keeps the data path off mu while all are paused or stopped, as a named one may be for an hour.
 	horizon atomic.Int64
-	// mu guards the recordings. Nothing else is locked under it.
+	// mu guards the recordings, and the fetches that have not ended. Nothing else is locked under it.
 	mu         sync.Mutex
 	recordings map[*Recording]bool
+	fetches    map[*Fetch]bool
 }
 
 // New returns a tracker that calls ended once for each operation.
 func New(now func() time.Duration, ended func(*Record)) *Tracker {
-	return &Tracker{Now: now, ended: ended, streams: map[*Stream]bool{}, recordings: map[*Recording]bool{}}
+	return &Tracker{Now: now, ended: ended, streams: map[*Stream]bool{}, recordings: map[*Recording]bool{}, fetches: map[*Fetch]bool{}}
 }
 
 // Open starts a rank's stream.

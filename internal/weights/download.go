@@ -33,6 +33,7 @@ type download struct {
 	replica, base *replica
 	plan          fetch.Plan
 	round         atomic.Pointer[fetch.Round] // the latest
+	meter         *meter
 
 	cancel context.CancelFunc
 	done   chan struct{}
@@ -49,6 +50,7 @@ func (s *Store) startDownload(r *replica, pieces []int) error {
 	d := &download{store: s, replica: r, cancel: cancel, done: make(chan struct{})}
 	d.plan = fetch.Plan{Pieces: pieces, Publisher: r.layout.publisher}
 	d.chooseBase()
+	d.meter = d.newMeter()
 
 	running := s.spawn(func() { d.end(d.run(ctx)) })
 	if !running {
@@ -128,6 +130,8 @@ func (d *download) run(ctx context.Context) error {
 	s, r := d.store, d.replica
 	f := r.pieces.Fetch(d.plan)
 	defer f.Close()
+	stopMeter := d.startMeter()
+	defer stopMeter()
 	publishers := r.layout.publishers()
 	release := s.reserve(publishers, r.ID, f.Base())
 	defer release()

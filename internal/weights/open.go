@@ -27,20 +27,21 @@ var errDeleted = errors.New("it was deleted")
 
 // open waits for the newest version that the request allows, and until this node holds every piece that it needs, unless it is to stream them.
 // If ctx ends, the error says what it was waiting for, and the pieces keep coming.
-func (s *Store) open(ctx context.Context, key Key, w proto.StoreRequest) (*View, error) {
+func (s *Store) open(ctx context.Context, client *waiter, w proto.StoreRequest) (*View, error) {
 	if w.Keys != nil && len(w.Keys) == 0 {
 		return nil, proto.Errorf(proto.Invalid, "the list of keys is empty, so there is nothing to fetch")
 	}
 	var failed record
 	var failure error
 	for {
-		rec, err := s.await(ctx, key, w)
+		rec, err := s.await(ctx, client.key, w)
 		if err != nil {
 			return nil, err
 		}
 		if failure != nil && rec.ID == failed.ID {
 			return nil, &Lost{rec.Number, failure.Error(), proto.CulpritOf(failure).Node}
 		}
+		s.noteChosen(client, rec)
 		v, err := s.openVersion(ctx, rec, w)
 		_, final := errors.AsType[*proto.Error](err)
 		if err == nil || final || ctx.Err() != nil {

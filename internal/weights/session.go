@@ -28,15 +28,16 @@ type handle interface {
 // Session is one client's use of the store. It is safe for concurrent use.
 type Session struct {
 	store *Store
+	pid   int // only shown
 
 	// mu is held while a handle's bytes are copied, so that it is not released meanwhile. It is taken before Store.mu.
 	mu      sync.Mutex
 	handles map[uint64]handle // by the operation that made each; nil once the session is closed
 }
 
-// NewSession returns a session, which must be closed.
-func (s *Store) NewSession() *Session {
-	return &Session{store: s, handles: map[uint64]handle{}}
+// NewSession returns a session for the process with the given id. It must be closed.
+func (s *Store) NewSession(pid int) *Session {
+	return &Session{store: s, pid: pid, handles: map[uint64]handle{}}
 }
 
 // Move copies between a handle and the slot that the frame names.
@@ -125,6 +126,7 @@ type Request struct {
 	frame   proto.Store
 	body    proto.StoreRequest
 
+	waiter     *waiter // if it is an open
 	hasHandle  bool
 	lost       bool  // the version that it was to open
 	unfinished bool  // a stream has more to give
@@ -191,7 +193,8 @@ func (r *Request) serve(ctx context.Context) (any, handle, error) {
 		return nil, upload, err
 
 	case proto.StoreOpen:
-		view, err := s.open(ctx, key, body)
+		r.waiter = s.addWaiter(key, body, r.session.pid)
+		view, err := s.open(ctx, r.waiter, body)
 		if lost, isLost := errors.AsType[*Lost](err); isLost {
 			r.lost = true
 			return proto.Opened{Version: lost.Version, Lost: lost.Error(), LostNode: lost.Node}, nil, nil
@@ -202,7 +205,7 @@ func (r *Request) serve(ctx context.Context) (any, handle, error) {
 		r.size = view.Size()
 		if body.Stream {
 			r.unfinished = true
-			stream, err := s.stream(view)
+			stream, err := s.stream(view, r.waiter)
 			return view.Opened, stream, err
 		}
 		return view.Opened, view, nil
@@ -263,9 +266,9 @@ func (r *Request) End(code proto.Code) {
 	switch r.body.Action {
 	case proto.StoreOpen, proto.StoreNext:
 		if r.lost && !failed {
-			count("fetch", proto.PeerLost, 0)
+			r.endFetch(proto.PeerLost, 0)
 		} else if failed || !r.unfinished {
-			count("fetch", code, r.size)
+			r.endFetch(code, r.size)
 		}
 	case proto.StoreCommit:
 		count("publish", code, r.size)
@@ -273,5 +276,13 @@ func (r *Request) End(code proto.Code) {
 		if failed {
 			count("publish", code, 0)
 		}
+	}
+}
+
+func (r *Request) endFetch(code proto.Code, bytes int64) {
+	s := r.session.store
+	s.config.Count("fetch", code, bytes)
+	if r.waiter != nil {
+		s.removeWaiter(r.waiter, code, bytes)
 	}
 }

@@ -14,6 +14,8 @@
 //	view.go       the worker reads whole tensors, however they were sharded
 //	retention.go  the version is let go
 //
+// waiters.go and meter.go tell status and recordings who is fetching, and how far each download has come.
+//
 // No node is in charge of a name, and nothing is on disk.
 package weights
 
@@ -31,6 +33,7 @@ import (
 	"p2pd/internal/flow"
 	"p2pd/internal/peer"
 	"p2pd/internal/proto"
+	"p2pd/internal/trace"
 	"p2pd/internal/weights/fetch"
 )
 
@@ -58,6 +61,8 @@ type Config struct {
 	Log     *slog.Logger
 	// Count is told how each publish and fetch has ended.
 	Count func(operation string, code proto.Code, bytes int64)
+	// Tracker records fetches.
+	Tracker *trace.Tracker
 }
 
 // Network is what the store needs to know of the cluster. Its methods never call back.
@@ -96,6 +101,7 @@ type Store struct {
 
 	members  map[string]uint64   // the incarnation of each live node, at the last MembersChanged
 	awaited  map[Key]int         // how many fetches wait for a version of each name
+	waiters  map[*waiter]bool    // every fetch of a client, in whatever state
 	catchUps map[string]*catchUp // by node
 	changed  chan struct{}       // closed, and replaced, when those fetches should look again
 }
@@ -113,6 +119,7 @@ func New(config Config, network Network, exchange *peer.Exchange, layer *flow.La
 		named:     map[Key][]*replica{},
 		loading:   map[uint64]chan struct{}{},
 		awaited:   map[Key]int{},
+		waiters:   map[*waiter]bool{},
 		catchUps:  map[string]*catchUp{},
 		changed:   make(chan struct{}),
 	}

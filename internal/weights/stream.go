@@ -26,6 +26,7 @@ const (
 //	open ── the client shows what it has (compare.go) ── the first Next fetches the rest ──▶ Next, until nothing is left
 type Stream struct {
 	*View
+	waiter *waiter
 
 	// mu guards the rest. It is taken after Session.mu, and before Store.mu.
 	mu       sync.Mutex
@@ -83,7 +84,7 @@ func (s segment) appendPieces(pieces []int) []int {
 }
 
 // stream takes the view over, even if it fails.
-func (s *Store) stream(v *View) (*Stream, error) {
+func (s *Store) stream(v *View, client *waiter) (*Stream, error) {
 	var most int64 // segments
 	for _, t := range v.tensors {
 		most += int64(countPieces(t.Size) + len(t.shards))
@@ -97,8 +98,9 @@ func (s *Store) stream(v *View) (*Stream, error) {
 		return nil, err
 	}
 
-	st := &Stream{View: v, segments: v.segments(), unreserve: func() {}, fetched: make(chan struct{})}
+	st := &Stream{View: v, waiter: client, segments: v.segments(), unreserve: func() {}, fetched: make(chan struct{})}
 	st.ctx, st.cancel = context.WithCancel(s.ctx)
+	s.noteComparing(client, true)
 	if !whole {
 		// Comparing can take minutes, in which newer versions must not displace this one.
 		st.unreserve = sync.OnceFunc(s.reserve(v.replica.layout.publishers(), v.replica.ID, 0))
@@ -109,6 +111,7 @@ func (s *Store) stream(v *View) (*Stream, error) {
 // start fetches what the client does not have. It needs st.mu.
 func (st *Stream) start() {
 	st.started = true
+	st.store.noteComparing(st.waiter, false)
 	st.segments = slices.DeleteFunc(st.segments, func(s segment) bool { return s.matched == s.pieces })
 	slices.SortStableFunc(st.segments, func(a, b segment) int { return cmp.Compare(a.last, b.last) })
 
@@ -120,6 +123,7 @@ func (st *Stream) start() {
 	slices.Sort(pieces)
 	go func() {
 		st.err = st.store.complete(st.ctx, st.replica, slices.Compact(pieces))
+		st.store.removeWaiter(st.waiter, st.outcomeOf(st.err), st.Size())
 		st.unreserve()
 		close(st.fetched)
 	}()
@@ -214,6 +218,7 @@ func (st *Stream) Release() {
 	if started {
 		<-st.fetched
 	}
+	st.store.removeWaiter(st.waiter, proto.Cancelled, 0)
 	st.unreserve()
 	st.View.Release()
 }

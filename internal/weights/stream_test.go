@@ -53,9 +53,10 @@ func TestAStreamGivesJustWhatTheClientHasNotShownToBeRight(t *testing.T) {
 		"a wrong byte among columns": {wrong: 2*size - 1, want: []proto.Range{{Offset: size, Size: size}}},
 		"a gap among columns":        {gap: size + 7000, want: []proto.Range{{Offset: size, Size: size}}},
 	} {
-		view, err := s.open(t.Context(), policy, proto.StoreRequest{Stream: true})
+		client := s.addWaiter(policy, proto.StoreRequest{}, 1)
+		view, err := s.open(t.Context(), client, proto.StoreRequest{Stream: true})
 		must(t, err)
-		stream, err := s.stream(view)
+		stream, err := s.stream(view, client)
 		must(t, err)
 		kept := bytes.Clone(right)
 		if c.wrong > 0 {

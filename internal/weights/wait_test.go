@@ -56,7 +56,7 @@ func (c *testCluster) start(name string) {
 	c.starts++
 	n := &testNode{cluster: c, name: name, incarnation: c.starts}
 	n.exchange = peer.NewExchange(n)
-	n.store = New(Config{Node: name, Limit: 8 << 20, Keep: 2, Age: time.Hour, Grace: time.Hour}, n, n.exchange, flow.New(nil, flow.DefaultLimits, 0))
+	n.store = New(Config{Node: name, Limit: 8 << 20, Keep: 2, Age: time.Hour, Grace: time.Hour, Tracker: newTracker()}, n, n.exchange, flow.New(nil, flow.DefaultLimits, 0))
 	c.nodes[name] = n
 	c.t.Cleanup(n.store.Close)
 	c.t.Cleanup(n.exchange.Close)

@@ -1,6 +1,7 @@
 // Package profile turns the recordings of several nodes into one trace, or into statistics. It knows no network.
 //
 //	capture.go  puts the records on one clock, and sorts them into streams and links
+//	fetches.go  has the statistics and the rows of fetches of weights
 //	queue.go    gives each queue's length over time
 //	summary.go  and waits.go are the statistics
 //	connections.go has the statistics and the rows of NCCL's connections

@@ -55,6 +55,9 @@ func (c *Capture) WriteChrome(out io.Writer) error {
 		for _, end := range n.connections {
 			w.connection(process, end)
 		}
+		for _, f := range n.fetches() {
+			w.fetches(process, f)
+		}
 		rows := w.rows(process, "reductions")
 		for _, r := range n.reductions {
 			w.write(rows(r.Started, r.Ended).slice("reduction", "reduce", r.Started, r.Ended, fields{"operation": r.Operation.String(), "number": r.Seq, "bytes": r.Bytes}))

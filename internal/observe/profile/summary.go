@@ -35,6 +35,7 @@ func (c *Capture) Summary(queueLimit int) proto.Summary {
 		}
 	}
 
+	s.Fetches = c.fetchSummaries()
 	s.Connections = []proto.ConnectionSummary{}
 	for _, end := range c.connections() {
 		s.Connections = append(s.Connections, end.summary())

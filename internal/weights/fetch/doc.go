@@ -20,6 +20,7 @@
 //	claim.go        the chain's keeper gives each piece to one node of a site
 //	source.go       the fetcher's end of one flow, and its window
 //	sender.go       the other end
+//	progress.go     how much has come, and from whom
 //
 // The package does no I/O, starts no goroutine and is handed the time, so a simulation can step it.
 //

@@ -24,6 +24,10 @@ type Fetch struct {
 	replica *Replica
 	plan    Plan
 	rounds  int
+
+	// The replica's owner guards these. See Progress.
+	received map[string]int64
+	reused   int64
 }
 
 // Fetch starts a fetch, which must be closed. Until then, nodes that follow this one may wait for its pieces.
@@ -33,7 +37,7 @@ func (r *Replica) Fetch(plan Plan) *Fetch {
 	for _, i := range plan.Pieces {
 		r.pieces[i].coming = true
 	}
-	return &Fetch{replica: r, plan: plan}
+	return &Fetch{replica: r, plan: plan, received: map[string]int64{}}
 }
 
 // Close tells the nodes that wait for pieces that no more will come. The last round must have been closed.

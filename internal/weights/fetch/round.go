@@ -255,6 +255,7 @@ func (r *Round) conclude(a arrival, intact bool) {
 
 func (r *Round) hold(a arrival) {
 	r.gained++
+	r.fetch.count(a)
 	delete(r.tries, a.piece)
 	if r.isImport(a.piece) {
 		r.crossing.setWindow(a.source.measures, r.fetch.replica.node.limits)
