@@ -90,6 +90,8 @@ type StoreRequest struct {
 	Files bool     `json:"files,omitempty"`
 	// Branches lets a key also stand for every tensor named KEY.*, or for none, if the version has a skeleton.
 	Branches bool `json:"branches,omitempty"`
+	// Like, in place of Keys, opens the tensors whose names resemble some. There may be none.
+	Like *Likeness `json:"like,omitempty"`
 	// Stream opens a version before its bytes are on the node. Handle, in a compare or a next, is that of such an open.
 	Stream bool   `json:"stream,omitempty"`
 	Handle uint64 `json:"handle,omitempty"`
@@ -97,6 +99,13 @@ type StoreRequest struct {
 	// Size is that of an upload, and Upload the handle of one that has been written.
 	Size   int64  `json:"size,omitempty"`
 	Upload uint64 `json:"upload,omitempty"`
+}
+
+// Likeness selects tensors for a client that does not know how the publisher's model was wrapped.
+// A tensor is selected if its name is among Names, once those of its dotted parts that are in Ignore have been left out.
+type Likeness struct {
+	Names  []string `json:"names"`
+	Ignore []string `json:"ignore"`
 }
 
 // Entry is a tensor, or one rank's shard of it.
@@ -127,6 +136,8 @@ type Opened struct {
 	Version int64           `json:"version"`
 	Entries []Entry         `json:"entries"`
 	Listing json.RawMessage `json:"listing,omitempty"`
+	// Others are the names of the tensors that Like did not select.
+	Others []string `json:"others,omitempty"`
 	// Metadata is null if the publisher gave none.
 	Metadata json.RawMessage `json:"metadata"`
 	// Skeleton is that of the commit. It is left out if Keys were given without Branches.
@@ -187,6 +198,8 @@ type StoredVersion struct {
 	Bytes     int64     `json:"bytes"`
 	Tensors   int       `json:"tensors"`
 	Published time.Time `json:"published"`
+	// Others are the names of the tensors that Like did not select.
+	Others []string `json:"others,omitempty"`
 	// Metadata is null if the publisher gave none, or more than MaxListedMetadata.
 	Metadata json.RawMessage `json:"metadata"`
 	// Whole are the nodes that hold all of it, and Partial those that hold shards, some keys, or what has arrived so far.

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/zeebo/xxh3"
 
@@ -47,6 +48,10 @@ func (s *Store) view(r *replica, w proto.StoreRequest) (*View, error) {
 			return nil, proto.Errorf(proto.Mismatch, "version %d holds files, and no safetensors among them: get it with `p2pd fetch`", r.Number)
 		}
 	}
+	if w.Like != nil && opened.Listing == nil {
+		v.tensors, opened.Others = selectLike(v.tensors, *w.Like)
+	}
+
 	var end int64
 	for _, t := range v.tensors {
 		end += t.Size
@@ -71,6 +76,20 @@ func (l *layout) branches(keys []string) []*tensor {
 		return wanted[name]
 	}
 	return slices.DeleteFunc(slices.Clone(l.tensors), func(t *tensor) bool { return t.Filler || !isWanted(t.Name) })
+}
+
+// selectLike returns the tensors that a likeness selects, and the names of the others.
+func selectLike(tensors []*tensor, like proto.Likeness) (selected []*tensor, others []string) {
+	wanted, ignored := setOf(like.Names), setOf(like.Ignore)
+	for _, t := range tensors {
+		parts := slices.DeleteFunc(strings.Split(t.Name, "."), func(part string) bool { return ignored[part] })
+		if wanted[strings.Join(parts, ".")] {
+			selected = append(selected, t)
+		} else {
+			others = append(others, t.Name)
+		}
+	}
+	return selected, others
 }
 
 // encode sets Opened, and puts a description that no frame can hold behind the tensors.

@@ -4,7 +4,7 @@ import subprocess
 import tempfile
 
 import pytest
-from harness import ROOT, Site, form, missing
+from harness import ROOT, Site, form, missing, until
 
 import p2pd
 
@@ -46,6 +46,18 @@ def ranks(nodes, request):
     yield groups
     while clients := nodes[0].site.clients:
         clients.pop().close()
+
+
+@pytest.fixture
+def ends(nodes):
+    """A trainer's connection and a worker's. What they have published is deleted afterwards."""
+    trainer, worker = (node.connect() for node in nodes)
+    yield trainer, worker
+    for name in {version["name"] for version in trainer.versions()}:
+        trainer.delete(name)
+    until(lambda: not trainer.status()["store"]["used_bytes"] + worker.status()["store"]["used_bytes"], "empty stores")
+    trainer.close()
+    worker.close()
 
 
 @pytest.fixture

@@ -18,17 +18,6 @@ import p2pd
 HOOKED = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); from standin import hooked"
 
 
-@pytest.fixture
-def ends(nodes):
-    trainer, worker = (node.connect() for node in nodes)
-    yield trainer, worker
-    for name in {version["name"] for version in trainer.versions()}:
-        trainer.delete(name)
-    until(lambda: not trainer.status()["store"]["used_bytes"] + worker.status()["store"]["used_bytes"], "empty stores")
-    trainer.close()
-    worker.close()
-
-
 def same(got, wanted):
     def bits(tensor):
         return tensor.dtype, tensor.shape, tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes()
@@ -152,7 +141,7 @@ def test_arguments_that_make_no_sense_are_named(ends):
         (lambda: trainer.publish("\udcff", {}), "UTF-8"),
         (lambda: trainer.publish("m", torch.ones(2)), "dict of tensors"),
         (lambda: trainer.publish("m", {"nested": {}}), "'nested'"),
-        (lambda: trainer.publish("m", {}, group="g"), "what Daemon.group returns"),
+        (lambda: trainer.publish("m", {}, group="g"), "what Daemon.group returns or a torch process group"),
         (lambda: trainer.publish("m", {}), "nothing to publish"),
         (lambda: trainer.publish("m", torch.nn.ReLU()), "nothing to publish"),
         (lambda: trainer.fetch("m", keys=[]), "nothing to fetch"),

@@ -109,7 +109,7 @@ class Channel:
                 self._collect(op)
             elif left <= _TICK:
                 return
-            elif self._is_own_thread():
+            elif self.is_own_thread():
                 self._attend_meanwhile()
 
     def _give_memory(self, op: Operation) -> None:
@@ -295,7 +295,7 @@ class Channel:
     def _run_all(self, jobs: deque[Job]) -> None:
         """Other threads may be taking from the same queue."""
         # A caller's thread must get its Ctrl-C. The channel's has nobody to raise to, and must go on.
-        caught = BaseException if self._is_own_thread() else Exception
+        caught = BaseException if self.is_own_thread() else Exception
         while True:
             try:
                 job = jobs.popleft()
@@ -306,5 +306,5 @@ class Channel:
             except caught:
                 logging.getLogger("p2pd").exception("a future's callback failed")
 
-    def _is_own_thread(self) -> bool:
+    def is_own_thread(self) -> bool:
         return threading.get_ident() == self._thread.ident

@@ -12,14 +12,17 @@ from ._arguments import DEFAULT_TIMEOUT, integer, seconds
 from ._channel import Channel
 from ._elastic import Elastic
 from ._errors import DaemonError, InvalidError, PeerLostError
+from ._fetch import Fetch, version_number
+from ._future import Future
 from ._group import Group
 from ._label import Label
 from ._operation import Connect, Join, Question
-from ._out import Out
-from ._payload import library
 from ._profile import Folder, Nodes, Profile, names
 from ._store import Errand
-from ._weights import Opened, Weights
+from ._weights import Weights
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 if TYPE_CHECKING:
     from ._kv.server import KVServer
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 _MAX_GROUP_SIZE = 1 << 14
 _MAX_MEMBERS = 256
 _MAX_TEXT = 1 << 10
-_MAX_VERSION = _MAX_STEP = 2**63 - 1
+_MAX_STEP = 2**63 - 1
 # The most that a daemon takes for an elastic job's grace and stuck.
 _LONGEST_WAIT = 24 * 24 * 3600.0
 # A daemon that is not frozen says hello at once.
@@ -154,19 +157,21 @@ class Daemon:
         name: str,
         weights: Any,
         *,
+        dtype: Any = None,
         metadata: Any = None,
-        group: Group | None = None,
+        group: "Group | ProcessGroup | None" = None,
         token: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> int:
         """Make a new version of a dict of tensors or a module, and return its number once they may change again.
 
         If it holds DTensors, every rank of their meshes calls this, and their shards become one version.
-        With a `group`, its ranks do, and each may have other keys. Numbers rise, but not by one.
+        With a `group`, p2pd's or PyTorch's, its ranks do, and each may have other keys. Numbers rise, but not by one.
+        With a `dtype`, floating tensors are cast to it as they are copied.
         `metadata` is JSON values, such as the step. It must be equal on all ranks, and keeps their steps from mixing.
         """
-        publication = _publish.Publication(self._channel, group, self._last_version)
-        self._last_version = version = publication.run(name, weights, metadata, token, timeout)
+        publication = _publish.Publication(self._channel, group, token, self._last_version)
+        self._last_version = version = publication.run(name, weights, dtype, metadata, timeout)
         return version
 
     def fetch(
@@ -177,6 +182,8 @@ class Daemon:
         version: int | None = None,
         keys: Iterable[str] | None = None,
         out: Any = None,
+        strict: bool = True,
+        cast: bool = False,
         lazy: bool = False,
         device: Any = None,
         token: str | None = None,
@@ -186,23 +193,38 @@ class Daemon:
 
         Only the tensors in `keys` cross the network. `out`, a dict of tensors or a module, is filled once this node
         holds all of them, verified. With `lazy`, each tensor is made only when it is asked for.
+        With `cast`, floating tensors of `out` may have another dtype than the version's. With `strict=False`, only the
+        tensors that both have cross and are filled, and the result lists the others.
         Neither the timeout nor a signal cuts the copy into `out` short, and it goes on after a restart of the daemon.
         If it cannot, since the daemon or the version has gone for good, the error is `AbortedError`.
         """
         errand = Errand(self._channel, "fetch", name, token, timeout)
-        if (newer_than is not None and version is not None) or (out is not None and (lazy or device is not None)):
-            raise InvalidError("newer_than does not go with version, nor out with lazy or device")
-        wanted = None if keys is None else _keys(keys)
-        target = None if out is None else Out(out, wanted)
-        device = None if device is None else library("torch").check_device(device)
-        newer_than = integer("newer_than", newer_than or 0, 0, _MAX_VERSION)
-        try:
-            opened = Opened(errand, wanted, newer_than, _version(version))
-            tensors = opened.fill(target) if target else None if lazy else opened.allocate(device)
-            return Weights(opened, tensors, device, self)
-        except BaseException:
-            errand.release()
-            raise
+        which: dict[str, Any] = {"newer_than": newer_than, "version": version, "keys": keys}
+        return Fetch(errand, self, **which, out=out, strict=strict, cast=cast, lazy=lazy, device=device).run()
+
+    def ifetch(
+        self,
+        name: str,
+        *,
+        newer_than: int | None = None,
+        version: int | None = None,
+        keys: Iterable[str] | None = None,
+        out: Any = None,
+        strict: bool = True,
+        cast: bool = False,
+        lazy: bool = False,
+        device: Any = None,
+        token: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Future[Weights]:
+        """Start a `fetch`, and return at once. The future is done when the version is on this node.
+
+        `out` is not touched in the background, so the model may go on computing. It is filled inside `result()` or
+        `await`, by the thread that calls it.
+        """
+        errand = Errand(self._channel, "fetch", name, token, timeout)
+        which: dict[str, Any] = {"newer_than": newer_than, "version": version, "keys": keys}
+        return Fetch(errand, self, **which, out=out, strict=strict, cast=cast, lazy=lazy, device=device).start()
 
     def versions(
         self, name: str | None = None, *, token: str | None = None, timeout: float | None = DEFAULT_TIMEOUT
@@ -223,7 +245,8 @@ class Daemon:
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> list[int]:
         """Remove one version, or all of a name, from every node. Return their numbers; there must be one."""
-        _, found = Errand(self._channel, "delete", name, token, timeout).ask("delete", version=_version(version))
+        errand = Errand(self._channel, "delete", name, token, timeout)
+        _, found = errand.ask("delete", version=version_number(version))
         return [v["version"] for v in found["versions"]]
 
     def profile(
@@ -277,19 +300,6 @@ def _milliseconds(name: str, duration: Any) -> int:
     if duration is None or seconds(duration, name) == 0:
         raise InvalidError(f"{name} must be a number of seconds above 0, not {duration!r}")
     return math.ceil(min(float(duration), _LONGEST_WAIT) * 1000)
-
-
-def _version(version: Any) -> int:
-    return 0 if version is None else integer("version", version, 1, _MAX_VERSION)
-
-
-def _keys(keys: Any) -> list[str]:
-    listed: list[Any] = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [None]
-    if not all(isinstance(key, str) for key in listed):
-        raise InvalidError(f"keys must be a list of tensors' names, not {keys!r}")
-    if not listed:
-        raise InvalidError("the list of keys is empty, so there is nothing to fetch")
-    return list(dict.fromkeys(listed))
 
 
 def connect(socket: str | os.PathLike[str] | None = None, *, timeout: float | None = _WELCOME_TIMEOUT) -> Daemon:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -78,3 +79,18 @@ def plain_dtype(dtype: Any) -> Any:
 
 def allocate(dtype: str, shape: tuple[int, ...]) -> Any:
     return np.empty(shape, plain_dtype(dtype))
+
+
+def cast_block(array: Any, block: tuple[slice, ...], dtype: str) -> Any:
+    with casting():
+        return np.asarray(array)[(*block, ...)].astype(plain_dtype(dtype), order="C")
+
+
+def caster(source: memoryview, dtype: str, array: Any, block: tuple[slice, ...]) -> Callable[[], object]:
+    target = np.asarray(array)[(*block, ...)]
+    return functools.partial(target.__setitem__, ..., np.frombuffer(source, plain_dtype(dtype)).reshape(target.shape))
+
+
+def casting() -> contextlib.AbstractContextManager[Any]:
+    """A number that is too large becomes infinite, as in PyTorch. A warning could be raised halfway through a model."""
+    return np.errstate(all="ignore")

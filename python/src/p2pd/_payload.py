@@ -113,7 +113,7 @@ def compare(given: dict[str, Entry], expected: dict[str, Entry], giver: str, tak
         if own is None:
             raise MismatchError(f"{giver} has {name!r}, but {taker} does not")
         if entry[1:] != own[1:]:
-            raise MismatchError(f"{giver} has {_show(entry)} for {name!r}, but {taker} expects {_show(own)}")
+            raise MismatchError(f"{giver} has {show(entry)} for {name!r}, but {taker} expects {show(own)}")
     for name in expected:
         if name not in given:
             raise MismatchError(f"{taker} expects {name!r}, but {giver} does not have it")
@@ -154,7 +154,7 @@ def named_piece(name: Any, value: Any, writable: bool) -> Piece:
         raise InvalidError(f"{name!r}: {error}") from None
 
 
-def _show(entry: Entry) -> str:
+def show(entry: Entry) -> str:
     return f"{entry[1]} {list(entry[2])} ({entry[3]} bytes)"
 
 

@@ -2,16 +2,18 @@
 
 import contextlib
 import json
+import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from . import _metadata, _pairing, _payload, _publishers, _shards
+from . import _cast, _metadata, _pairing, _payload, _publishers, _shards
 from ._arguments import seconds
 from ._channel import Channel
 from ._errors import Error, InvalidError
 from ._group import Group
 from ._payload import Payload
+from ._piece import Piece
 from ._publishers import Publishers, as_part_of
 from ._store import Errand, Span, Write, again, batches
 
@@ -31,20 +33,21 @@ def state_of(weights: Any) -> Mapping[str, Any]:
 class Publication:
     """One rank's call of `Daemon.publish`."""
 
-    def __init__(self, channel: Channel, group: Group | None, last_version: int) -> None:
-        self._channel, self._last_version = channel, last_version
+    def __init__(self, channel: Channel, group: Any, token: str | None, last_version: int) -> None:
+        self._channel, self._token, self._last_version = channel, token, last_version
         self._has_group = group is not None
         # The checks find these out in turn. Whatever they have found when one fails says which ranks to tell.
-        self._publishers: Publishers | None = None if group is None else _publishers.of_group(group)
+        self._publishers: Publishers | None = None if group is None else _publishers.of_group(group, token)
         self._errand: Errand | None = None
         self._state: Mapping[str, Any] = {}
 
-    def run(self, name: str, weights: Any, metadata: Any, token: str | None, timeout: float | None) -> int:
+    def run(self, name: str, weights: Any, dtype: Any, metadata: Any, timeout: float | None) -> int:
         try:
-            errand = self._find_publishers(name, weights, token)
+            errand = self._find_publishers(name, weights)
             errand.restart(seconds(timeout))
             self._metadata = _metadata.encode(metadata)
-            self._entries, self._payload = _describe(self._state)
+            self._dtype = None if dtype is None else _cast.floating_dtype(dtype)
+            self._entries, self._payload = _describe(self._state, self._dtype)
             call, edits = self._describe_call(errand)
         except BaseException as error:
             self._refuse(error, timeout)
@@ -55,9 +58,9 @@ class Publication:
             return _with_drafts(errand, lambda: self._commit(errand, [self._draft(errand)]))
         return self._publishers.publish(errand, call, edits, lambda group: self._together(errand, group))
 
-    def _find_publishers(self, name: str, weights: Any, token: str | None) -> Errand:
+    def _find_publishers(self, name: str, weights: Any) -> Errand:
         try:
-            errand = self._errand = Errand(self._channel, "publish", name, token, None)
+            errand = self._errand = Errand(self._channel, "publish", name, self._token, None)
         finally:
             self._state = state_of(weights)
         if self._has_group:  # some of its ranks may have nothing, as long as not all do
@@ -99,8 +102,9 @@ class Publication:
 
     def _draft(self, errand: Errand) -> dict[str, Any]:
         handle, draft = errand.ask("draft", entries=self._entries)
-        for batch in batches([Span(0, self._payload.pieces)]):
-            errand.run(Write(errand, handle, batch))
+        for span in _spans(self._payload.pieces, self._dtype):
+            for batch in batches([span]):
+                errand.run(Write(errand, handle, batch))
         return dict(draft)
 
     def _commit(self, errand: Errand, drafts: list[dict[str, Any]]) -> int:
@@ -175,7 +179,29 @@ def _unpack(outcome: tuple[Any, ...]) -> int:
     return int(number)
 
 
-def _describe(state: Mapping[str, Any]) -> tuple[list[dict[str, Any]], Payload]:
+def _is_cast(piece: Piece, dtype: _cast.Dtype) -> bool:
+    return piece.entry[1] != dtype.name and _cast.is_floating(piece.entry[1])
+
+
+def _spans(pieces: Sequence[Piece], dtype: _cast.Dtype | None) -> Iterator[Span]:
+    """Yield the draft's bytes in order. Each span is cast only when it is asked for, so that few exist at once."""
+    if dtype is None:
+        yield Span(0, pieces)
+        return
+
+    start = size = 0
+    parts: list[Piece] = []
+    for piece in pieces:
+        for part in _cast.converted(piece, dtype) if _is_cast(piece, dtype) else [piece]:
+            if parts and size + part.entry[3] > _cast.BLOCK_SIZE:
+                yield Span(start, parts)
+                start, size, parts = start + size, 0, []
+            parts.append(part)
+            size += part.entry[3]
+    yield Span(start, parts)
+
+
+def _describe(state: Mapping[str, Any], dtype: _cast.Dtype | None) -> tuple[list[dict[str, Any]], Payload]:
     """Return the entries, and the bytes that this rank writes. Tied weights are written once."""
     boxes, local, finder = {}, {}, _shards.Boxes()
     for name, value in state.items():
@@ -186,8 +212,12 @@ def _describe(state: Mapping[str, Any]) -> tuple[list[dict[str, Any]], Payload]:
             boxes[name] = (finder.start_of(value, local[name]), tuple(value.shape))
     whole = Payload(local, False)
     entries, ties = [], _payload.ties(whole)
-    for name, (kind, dtype, shape, size) in whole.entries().items():
-        entry = {"name": name, "kind": kind, "dtype": dtype, "shape": shape, "size": size}
+    for name, piece in zip(whole.names, whole.pieces, strict=True):
+        kind, own_dtype, shape, size = piece.entry
+        entry = {"name": name, "kind": kind, "dtype": own_dtype, "shape": shape, "size": size}
+        if dtype and _is_cast(piece, dtype):
+            _cast.check(piece, dtype.name)
+            entry |= {"dtype": dtype.name, "size": math.prod(shape) * dtype.itemsize}
         if name in boxes:
             entry |= {"start": boxes[name][0], "shape": boxes[name][1], "extent": shape}
         if (first := ties[name]) != name and boxes.get(first) == boxes.get(name):

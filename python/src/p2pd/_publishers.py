@@ -10,18 +10,21 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
+from typing import Any
 
 from . import _errors, _pairing, _shards
 from ._errors import AbortedError, Error, InvalidError, PeerLostError, TimeoutError
 from ._group import Group
 from ._operation import Join
 from ._pairing import Call, Earlier, Series, Verdict
+from ._payload import library
 from ._record import Record
-from ._store import Errand
+from ._store import Errand, token_or_default
 
 # A call that waits for others which may never come gives them this long, and twice the time since its rank's last call.
 _LEAST_PATIENCE = 5.0
@@ -33,9 +36,17 @@ _MAX_LABEL = 200
 class Publishers:
     """One rank's view of them."""
 
-    def __init__(self, label: str, rank: int, size: int, token: str, record: Record | None = None) -> None:
+    def __init__(
+        self,
+        label: str,
+        rank: int,
+        size: int,
+        token: str,
+        record: Record | None = None,
+        counts_collectives: bool = True,
+    ) -> None:
         """`record` is that of the caller's group, if it gave one."""
-        self.rank, self._record = rank, record
+        self.rank, self._record, self._counts_collectives = rank, record, counts_collectives
         self._place = (label, rank, size, token)
         self._last_ended: float | None = None
         self._joins: weakref.WeakKeyDictionary[Errand, Join] = weakref.WeakKeyDictionary()  # each call's last
@@ -81,7 +92,7 @@ class Publishers:
 
     def _count_collectives(self) -> int | None:
         """Return how many the caller's group has started, unless another thread starts them, at its own pace."""
-        if self._record is None:
+        if self._record is None or not self._counts_collectives:
             return 0
         started: int = self._record.inspect().collectives
         return started if self._record.starter in (None, threading.get_ident()) else None
@@ -148,20 +159,41 @@ class Publishers:
 
 
 _by_group: "weakref.WeakKeyDictionary[Group, Publishers]" = weakref.WeakKeyDictionary()
+_by_torch_group: "weakref.WeakKeyDictionary[Any, dict[tuple[int, int, str], Publishers]]" = weakref.WeakKeyDictionary()
 _by_label: dict[str, Publishers] = {}
 _last_by_name: dict[tuple[str, str], Publishers] = {}
 # Calls that ended before it was known who else makes them, by name and token, or under None if those were unusable.
 _untold: "collections.Counter[tuple[str, str] | None]" = collections.Counter()
 
 
-def of_group(group: Group) -> Publishers:
+def of_group(group: Any, token: str | None) -> Publishers:
+    """`token` is the one that the publish was given."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and isinstance(group, distributed.ProcessGroup):
+        return _of_torch_group(group, token_or_default(token))
+    if distributed and isinstance(group, int) and group == distributed.GroupMember.NON_GROUP_MEMBER:
+        raise InvalidError("this rank is not in the process group that it gave: only the group's ranks call publish")
     if not isinstance(group, Group):
-        raise InvalidError(f"group must be what Daemon.group returns, not this {type(group).__name__}")
+        raise InvalidError(
+            f"group must be what Daemon.group returns or a torch process group, not this {type(group).__name__}"
+        )
+
     if group not in _by_group:
         record = group._record
         label = f"publish/{group.name[:_MAX_LABEL]}/{record.epoch:x}"
         _by_group[group] = Publishers(label, group.rank, group.size, record.token, record)
     return _by_group[group]
+
+
+def _of_torch_group(group: Any, token: str) -> Publishers:
+    known = _by_torch_group.setdefault(group, {})
+    place = (group.rank(), group.size(), token)  # a group that is reconfigured changes the first two
+    if place not in known:
+        torch_groups = library("torch_groups")
+        label = f"publish/torch/{torch_groups.identity(group)}"
+        # The backend starts collectives from its own threads too, so their count says nothing of a rank's step.
+        known[place] = Publishers(label, *place, torch_groups.record_of(group), counts_collectives=False)
+    return known[place]
 
 
 def of_meshes(errand: Errand, ranks: list[int]) -> Publishers:

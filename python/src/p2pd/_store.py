@@ -1,14 +1,17 @@
 """Requests to the daemon's store, and copies into and out of it."""
 
+import contextlib
+import functools
 import itertools
 import json
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
-from . import _native
+from . import _cast, _native
 from ._arguments import seconds
 from ._channel import Channel
 from ._errors import AbortedError, InvalidError, LimitError
@@ -33,8 +36,7 @@ class Errand:
 
     def __init__(self, channel: Channel, verb: str, name: str, token: str | None, timeout: float | None) -> None:
         self.channel, self.description, self.timeout = channel, f"{verb} {name!r}", seconds(timeout)
-        token = os.environ.get("P2PD_TOKEN", "").strip() if token is None else token
-        self.name, self.token = _utf8("name", name), _utf8("token", token)
+        self.name, self.token = _utf8("name", name), token_or_default(token)
         self._asked: list[Operation] = []
         self._deadline = monotonic() + self.timeout
 
@@ -45,13 +47,16 @@ class Errand:
     def left(self) -> float:
         return max(0.0, self._deadline - monotonic())
 
-    def run(self, op: Operation, meanwhile: Callable[[], None] = lambda: None) -> None:
+    def run(self, op: Operation, when_slow: Callable[[], None] | None = None) -> None:
         """Take one step. Its error names the timeout of the whole call."""
         try:
             self.channel.enter(op)
             op.timeout = self.timeout
             op.start(self.channel.client, self.left())
-            meanwhile()
+            if when_slow:
+                self.channel.serve(op, monotonic() + _SLOW)
+                if not op.done:
+                    when_slow()
             self.channel.serve(op)
         except BaseException:
             self.channel.withdraw(op)
@@ -61,21 +66,20 @@ class Errand:
 
     def ask(self, action: str, *, when_slow: Callable[[], None] | None = None, **fields: Any) -> tuple[int, Any]:
         """Return the handle that the request may have made, and its result. `when_slow` is called at most once."""
+        op = self.question(action, **fields)
+        self.run(op, when_slow)
+        return op.number, op.result
+
+    def question(self, action: str, **fields: Any) -> Operation:
+        """Return a request that has yet to be started."""
         request = json.dumps(
             {"action": action, "name": self.name, "token": self.token, **fields}, separators=(",", ":")
         )
         if len(request) > _native.MAX_REQUEST:
-            return self.ask("uploaded", when_slow=when_slow, upload=self._upload(request))
+            return self.question("uploaded", upload=self._upload(request))
         op = Question(self.description, _native.Topic.STORE, request)
         self._asked.append(op)
-
-        def note_slowness() -> None:
-            self.channel.serve(op, monotonic() + _SLOW)
-            if when_slow and not op.done:
-                when_slow()
-
-        self.run(op, note_slowness)
-        return op.number, op.result
+        return op
 
     def _upload(self, request: str) -> int:
         """Copy a request that no frame can hold to the store, and return its handle."""
@@ -171,43 +175,75 @@ class Read(_Copy):
         _native.store_read(client, self.number, self._handle, *spans.arguments, timeout, 0)
 
 
+class Stage(NamedTuple):
+    """One read, and the casts that take what it has read to its place. They are calls that run no Python code."""
+
+    spans: Sequence[Span]
+    casts: Sequence[Callable[[], object]] = ()
+
+
 class WholeRead:
     """A copy out of a version that stays in C, so that no signal handler cuts into it unless the daemon stalls."""
 
-    def __init__(self, errand: Errand, handle: int, spans: Sequence[Span]) -> None:
-        self._errand, self._handle = errand, handle
-        self._reads = [Read(errand, handle, batch) for batch in batches(spans)]
+    def __init__(self, errand: Errand, handle: int, stages: Sequence[Stage]) -> None:
+        self._errand, self._handle, self._stages = errand, handle, stages
+        self._reads = [Read(errand, handle, stage.spans) for stage in stages]
+        self._has_casts = any(stage.casts for stage in stages)
+
+        self._steps: list[Callable[[], object]] = []
+        self._read_at: dict[int, Read] = {}  # by the number of its step
+        self._steps_left: Iterator[Callable[[], object]] = iter(self._steps)
+
+    @property
+    def _steps_taken(self) -> int:
+        return len(self._steps) - operator.length_hint(self._steps_left)
 
     @property
     def has_written(self) -> bool:
-        return any(read.info().copied for read in self._reads)
+        may_have_cast = self._has_casts and self._steps_taken > 1
+        return may_have_cast or any(read.info().copied for read in self._reads)
 
     @property
     def is_whole(self) -> bool:
-        return all(read.info().code == _native.Code.OK for read in self._reads)
+        has_casts_left = self._has_casts and self._steps_taken < len(self._steps)
+        return not has_casts_left and all(read.info().code == _native.Code.OK for read in self._reads)
 
     def run(self) -> None:
         try:
-            self._run()
+            payloads = [read.payload for read in self._reads]  # a read lets go of its own once it has ended
+            self._prepare(payloads)
+            with _cast.casting() if self._has_casts else contextlib.nullcontext():
+                self._take_steps()
         except BaseException:
             for read in self._reads:
                 self._errand.channel.withdraw(read)
             raise
 
-    def _run(self) -> None:
+    def _prepare(self, payloads: Sequence[_Spans]) -> None:
         errand, channel = self._errand, self._errand.channel
-        payloads = [read.payload for read in self._reads]
-        calls = []
-        for read, spans in zip(self._reads, payloads, strict=True):
+        for read, spans, stage in zip(self._reads, payloads, self._stages, strict=True):
             channel.enter(read)
             read.timeout = errand.timeout
-            calls.append((channel.client, read.number, self._handle, *spans.arguments, errand.left(), _STALLED))
+            arguments = (channel.client, read.number, self._handle, *spans.arguments, errand.left(), _STALLED)
+            self._read_at[len(self._steps)] = read
+            self._steps += [functools.partial(_native.store_read, *arguments), *stage.casts]
 
-        for index, read in enumerate(self._reads):
-            while not read.done:
-                # No bytecode runs between these calls. Each starts its read, or only waits if that has been started.
-                all(itertools.starmap(_native.store_read, calls[index:]))
-            if read.error:
+    def _take_steps(self) -> None:
+        """A read's step starts it, or only waits if it has been started. It returns False if it stalls or fails."""
+        while True:
+            # No bytecode runs between these calls.
+            results = map(operator.methodcaller("__call__"), self._steps_left)
+            if all(map(operator.is_not, results, itertools.repeat(False))):
+                break
+
+            stopped_at = self._steps_taken - 1
+            error = self._read_at[stopped_at].error
+            if error:
+                raise error
+            self._steps_left = iter(self._steps[stopped_at:])
+
+        for read in self._reads:
+            if read.error:  # another thread collected it, so its step could not tell
                 raise read.error
 
 
@@ -219,6 +255,10 @@ def again(attempt: Callable[[], T], restarts: int = sys.maxsize) -> T:
         except AbortedError:
             pass
     return attempt()
+
+
+def token_or_default(token: str | None) -> str:
+    return _utf8("token", os.environ.get("P2PD_TOKEN", "").strip() if token is None else token)
 
 
 def _utf8(what: str, text: Any) -> str:

@@ -1,6 +1,8 @@
 """PyTorch tensors. Importing this imports PyTorch."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from . import _cuda, _message, _payload
 from ._errors import InvalidError
 from ._modes import unobserved
 from ._piece import Piece, StridedPiece, form_of, overlaps_itself
+from ._torch_internals import no_modes
 
 _DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _DTYPES = {name: d for name, d in _DTYPES.items() if not name.startswith("q")}  # quantized ones need a scale
@@ -74,3 +77,21 @@ def allocate(dtype: str, shape: tuple[int, ...], device: Any) -> torch.Tensor:
     if dtype not in _DTYPES:
         raise InvalidError(f"PyTorch has no dtype {dtype!r} here")
     return torch.empty(shape, dtype=_DTYPES[dtype], device=device or "cpu")
+
+
+@unobserved
+def cast_block(tensor: torch.Tensor, block: tuple[slice, ...], dtype: str) -> torch.Tensor:
+    return tensor.detach()[block].to(_DTYPES[dtype], memory_format=torch.contiguous_format)
+
+
+@unobserved
+def caster(source: memoryview, dtype: str, tensor: torch.Tensor, block: tuple[slice, ...]) -> Callable[[], object]:
+    target = tensor.detach()[block]
+    return functools.partial(target.copy_, torch.frombuffer(source, dtype=_DTYPES[dtype]).view(target.shape))
+
+
+@contextlib.contextmanager
+def casting() -> Iterator[None]:
+    """Only inference mode may write to a tensor that was made in it."""
+    with torch.inference_mode(), no_modes():
+        yield

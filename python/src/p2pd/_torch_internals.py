@@ -151,6 +151,19 @@ def store_of(group: dist.ProcessGroup) -> Store:
     return dist.distributed_c10d._world.pg_map[group][1]
 
 
+def any_store_of(group: dist.ProcessGroup) -> Store:
+    """Unlike `store_of`, this also takes a group that torch.distributed did not make."""
+    return store_of(group) if group in dist.distributed_c10d._world.pg_map else group.get_group_store()
+
+
+def cpu_backend_of(group: dist.ProcessGroup) -> Any:
+    """Return None if it has none, as with NCCL."""
+    try:
+        return group._get_backend(torch.device("cpu"))
+    except RuntimeError:
+        return None
+
+
 def replace_store_of(group: dist.ProcessGroup, store: Store) -> None:
     groups = dist.distributed_c10d._world.pg_map
     groups[group] = (groups[group][0], store)

@@ -7,11 +7,12 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from . import _jobs, _payload
 from ._errors import AbortedError, Error, InvalidError, LostError, MismatchError, PeerLostError
-from ._out import Out
+from ._operation import Operation
+from ._out import Contents, Fit, Out
 from ._payload import Payload, piece_of
 from ._piece import Entry
 from ._store import Errand, Read, Span, WholeRead, again, batches
@@ -43,13 +44,25 @@ def _explain_wait(errand: Errand) -> None:
         logging.getLogger("p2pd").warning("p2pd: %s is still waiting: %s", errand.description, cause)
 
 
+class Wish(NamedTuple):
+    """Which version a fetch wants, and which of its tensors. They are the fields of an `open`."""
+
+    newer_than: int
+    version: int
+    tensors: dict[str, Any]
+
+    def fields(self) -> dict[str, Any]:
+        return {"newer_than": self.newer_than, "version": self.version, **self.tensors}
+
+
 class Opened:
     """A version that the daemon holds for this client."""
 
-    def __init__(self, errand: Errand, keys: list[str] | None, newer_than: int, version: int) -> None:
-        self.errand, self._keys, self._handle = errand, keys, 0
-        self._is_pinned = bool(version)
-        self._choose(newer_than, version)
+    def __init__(self, errand: Errand, wish: Wish, asked: Operation | None = None) -> None:
+        """`asked` is an `open` for the wish that has ended, if the caller has made one."""
+        self.errand, self._wish, self._asked, self._handle = errand, wish, asked, 0
+        self._is_pinned = bool(wish.version)
+        self._choose(wish.newer_than, wish.version)
 
     def _choose(self, newer_than: int, version: int) -> None:
         opened = again(lambda: self._read_description(self._open(newer_than, version)))
@@ -57,6 +70,7 @@ class Opened:
         self.entries: dict[str, Entry] = {}
         self.starts: dict[str, int] = {}
         self._equals = {e["name"]: e.get("same_as", e["name"]) for e in opened["entries"]}
+        self._others = opened.get("others", [])
         self.metadata = {} if opened.get("metadata") is None else opened["metadata"]
         end = 0
         for e in opened["entries"]:
@@ -65,9 +79,14 @@ class Opened:
 
     def _open(self, newer_than: int, version: int) -> Any:
         errand = self.errand
-        explain = None if newer_than or version else lambda: _explain_wait(errand)
-        wish = {"keys": self._keys, "newer_than": newer_than, "version": version}
-        self._handle, opened = errand.ask("open", when_slow=explain, **wish)
+        op, self._asked = self._asked, None
+        if op is None:
+            op = errand.question("open", **self._wish._replace(newer_than=newer_than, version=version).fields())
+            errand.run(op, None if newer_than or version else lambda: _explain_wait(errand))
+        elif op.error:
+            raise op.error
+
+        self._handle, opened = op.number, op.result
         if cause := opened.get("lost"):
             error = LostError(f"{errand.description}: {cause}", node=opened.get("lost_node"))
             error.version = opened["version"]
@@ -128,23 +147,27 @@ class Opened:
 
         return self._this_or_newer(take)
 
-    def _spans_of(self, out: Out) -> list[Span]:
+    def _fit(self, out: Out) -> Fit:
         try:
-            out.check(self.entries, self._equals, self.version)
+            return out.fit(Contents(self.version, self.entries, self.starts, self._equals, self._others))
         except MismatchError as error:
             raise MismatchError(f"{self.errand.description}: {error}") from None
-        return out.spans(self.entries, self.starts)
 
-    def fill(self, out: Out) -> dict[str, Any]:
+    def fill(self, out: Out) -> Fit:
         """Check all of `out` before any of it is written, and write all of it before any signal is handled."""
         copies: list[WholeRead] = []
 
-        def copy(spans: list[Span], handle: int) -> None:
-            copies.append(WholeRead(self.errand, handle, spans))
+        def copy(fit: Fit, handle: int) -> None:
+            copies.append(WholeRead(self.errand, handle, fit.stages))
             copies[-1].run()
 
+        def take() -> Fit:
+            fit = self._fit(out)
+            self._copy(functools.partial(copy, fit))
+            return fit
+
         try:
-            self._this_or_newer(lambda: self._copy(functools.partial(copy, self._spans_of(out))))
+            return self._this_or_newer(take)
         except BaseException as error:
             torn = any(each.has_written for each in copies) and not copies[-1].is_whole
             if torn and isinstance(error, Error):
@@ -153,7 +176,6 @@ class Opened:
             if torn:  # the daemon has stalled or gone, and then the caller was interrupted
                 raise error from AbortedError(f"{self.errand.description}: the copy could not be finished; {_TORN}")
             raise
-        return {name: out.tensors[name] for name in self.entries}
 
 
 class Weights(Mapping[str, Any]):
@@ -161,12 +183,18 @@ class Weights(Mapping[str, Any]):
 
     If it is lazy, each is copied out of the daemon when it is asked for, so `items()` yields them one at a time.
     The daemon then holds the version until this is closed or dropped.
+
+    After `strict=False`, `missing_keys` are the tensors of `out` that were not filled, and `unexpected_keys` those of
+    the version that `out` does not have.
     """
 
     def __init__(self, opened: Opened, tensors: dict[str, Any] | None, device: Any, owner: object) -> None:
         self._opened, self._tensors, self._device = opened, tensors, device
+        self._names = opened.entries if tensors is None else tensors
         self._owner = owner if tensors is None else None  # the connection stays open while this needs it
         self._closed = False
+        self.missing_keys: list[str] = []
+        self.unexpected_keys: list[str] = []
         self._release = weakref.finalize(self, opened.errand.channel.later, opened.errand.release)
         self._release.atexit = False
         if tensors is not None:
@@ -197,13 +225,13 @@ class Weights(Mapping[str, Any]):
         return tensor
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._opened.entries)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._opened.entries)
+        return len(self._names)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._opened.entries
+        return key in self._names
 
     def close(self) -> None:
         """Let the daemon give the version up. It may be repeated, and matters only if this is lazy."""

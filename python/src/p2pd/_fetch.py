@@ -1,0 +1,103 @@
+"""One call of `Daemon.fetch` or `Daemon.ifetch`: its arguments, and its two steps.
+
+First the daemon brings a version to this node. Then this process copies it out.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ._arguments import integer
+from ._arrival import Arrival
+from ._errors import InvalidError
+from ._operation import Operation
+from ._out import Out
+from ._payload import library
+from ._store import Errand
+from ._weights import Opened, Weights, Wish
+
+_MAX_VERSION = 2**63 - 1
+
+
+class Fetch:
+    def __init__(
+        self,
+        errand: Errand,
+        owner: object,
+        *,
+        newer_than: int | None,
+        version: int | None,
+        keys: Iterable[str] | None,
+        out: Any,
+        strict: bool,
+        cast: bool,
+        lazy: bool,
+        device: Any,
+    ) -> None:
+        if (newer_than is not None and version is not None) or (out is not None and (lazy or device is not None)):
+            raise InvalidError("newer_than does not go with version, nor out with lazy or device")
+        if out is None and (cast or not strict):
+            raise InvalidError("cast=True and strict=False say how to fill out, so they need out=")
+
+        self._errand, self._owner, self._lazy = errand, owner, lazy
+        self._out, self._strict, self._cast = out, strict, cast
+        self._keys = None if keys is None else _keys(keys)
+        self._device = None if device is None else library("torch").check_device(device)
+        self._newer_than = integer("newer_than", newer_than or 0, 0, _MAX_VERSION)
+        self._version = version_number(version)
+
+    def run(self) -> Weights:
+        target = self._target()
+        if target:
+            target.check_early()
+        try:
+            return self._take(Opened(self._errand, self._wish(target)), target)
+        except BaseException:
+            self._errand.release()
+            raise
+
+    def start(self) -> Arrival:
+        errand, wish = self._errand, self._wish(self._target())
+        op: Operation | None = None
+
+        def take() -> Weights:
+            errand.restart(errand.timeout)  # the caller may come long after the version did
+            # The model may have moved meanwhile, and this thread may have another CUDA stream.
+            return self._take(Opened(errand, wish, op), self._target())
+
+        try:
+            op = errand.question("open", **wish.fields())
+            errand.channel.start(op, errand.timeout)
+            return Arrival(errand, op, self._owner, take, has_out=self._out is not None)
+        except BaseException:
+            if op:
+                errand.channel.withdraw(op)
+            errand.release()
+            raise
+
+    def _target(self) -> Out | None:
+        return None if self._out is None else Out(self._out, self._keys, strict=self._strict, cast=self._cast)
+
+    def _wish(self, target: Out | None) -> Wish:
+        return Wish(self._newer_than, self._version, target.wish() if target else {"keys": self._keys})
+
+    def _take(self, opened: Opened, target: Out | None) -> Weights:
+        if target is None:
+            return Weights(opened, None if self._lazy else opened.allocate(self._device), self._device, self._owner)
+
+        fit = opened.fill(target)
+        weights = Weights(opened, fit.tensors, None, self._owner)
+        weights.missing_keys, weights.unexpected_keys = fit.missing_keys, fit.unexpected_keys
+        return weights
+
+
+def version_number(version: Any) -> int:
+    return 0 if version is None else integer("version", version, 1, _MAX_VERSION)
+
+
+def _keys(keys: Any) -> list[str]:
+    listed: list[Any] = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [None]
+    if not all(isinstance(key, str) for key in listed):
+        raise InvalidError(f"keys must be a list of tensors' names, not {keys!r}")
+    if not listed:
+        raise InvalidError("the list of keys is empty, so there is nothing to fetch")
+    return list(dict.fromkeys(listed))
