@@ -88,7 +88,8 @@ class Call:
     def __init__(self, description: str, timeout: float) -> None:
         self.description = description
         self.timeout = timeout
-        self.deadline = monotonic() + timeout
+        self.began = monotonic()
+        self.deadline = self.began + timeout
         self.items: list[Item] = []
         self.declared: list[KnownKey] = []  # the keys of an init
         self.finishers: list[Job] = []  # what is left to do once every answer has come

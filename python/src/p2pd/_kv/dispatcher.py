@@ -25,7 +25,7 @@ from .calls import Call, Item, KnownKey, Lane, Scatter, writes
 from .layout import Spec
 from .link import MAX_INLINE, Link, Transfer
 from .loop import CallbackThread, Loop
-from .protocol import COMMAND, DONE, FAILED, GOODBYE, Entry, within
+from .protocol import COMMAND, DONE, FAILED, GOODBYE, LONG_WAIT, Entry, within
 
 # How many items of one shard may be unanswered. For slices that is 64 MiB.
 _WINDOW = 16
@@ -33,7 +33,7 @@ _WINDOW = 16
 _DIAGNOSIS_WAIT = 2.0
 # How long a worker that leaves waits for the servers to hear its goodbye.
 _GOODBYE_WAIT = 3.0
-_IDLE_WAIT = 1.0
+_TICK = 0.25
 
 Reply = Callable[[Any, Error | None], object]
 
@@ -49,6 +49,7 @@ class Dispatcher:
         self._replies: dict[int, Reply] = {}  # the same for commands
         self._calls: set[Call] = set()  # those that are not done
         self._next_deadline = math.inf
+        self._next_report = 0.0
         self._failure: Error | None = None  # why no call can succeed any more
         self._knows_of_loss = False
 
@@ -96,8 +97,9 @@ class Dispatcher:
         while not self._is_ready_to_leave():
             try:
                 wake_at = min(self._next_deadline, self._leave_at)
-                self._loop.turn(min(wake_at - monotonic(), _IDLE_WAIT))
+                self._loop.turn(min(wake_at - monotonic(), _TICK))
                 self._expire()
+                self._report_waits()
                 self._continue_close()
                 self._flush()
             except Exception as error:  # such as a MemoryError. Callers must not be left waiting
@@ -107,7 +109,7 @@ class Dispatcher:
         for link in self._links:
             link.close()
         while self._calls:  # their transfers have just been cancelled
-            self._loop.turn(_IDLE_WAIT)
+            self._loop.turn(_TICK)
         self._has_ended = True
         if self._closing:
             self._end(self._closing)
@@ -116,6 +118,21 @@ class Dispatcher:
     def _flush(self) -> None:
         for link in self._links:
             link.flush()
+
+    def _report_waits(self) -> None:
+        """Tell `p2pd status` which servers are late. Otherwise it takes a worker's receives for idle ones."""
+        now = monotonic()
+        if now < self._next_report:
+            return
+        self._next_report = now + _TICK
+
+        old = {call for call in self._calls if call.began <= now - LONG_WAIT and not call.error}
+        late = {server for call in old for server in call.asked}
+        if old:
+            late.update(item.lane.server for item in self._items.values() if item.call in old)
+        for server, link in enumerate(self._links):
+            if link.is_open:
+                link.group._stand_by(server not in late)
 
     def _attach(self, group: Group) -> None:
         if self._failure:
@@ -417,6 +434,8 @@ class Dispatcher:
         link = self._links[server]
         if isinstance(error, PeerLostError):
             error = PeerLostError(f"server {server} on node {link.node!r} {link.departure(error)}", node=link.node)
+        else:
+            error.rank = None  # it is a rank in the group of two, which the user does not know
         self._break(error)
 
     def _break(self, error: Error) -> None:

@@ -68,6 +68,10 @@ class ShardHost:
             if departure and rank == 0 and not shard.ready:
                 shard.fail_waiting(departure)
 
+    def late_workers(self, since: float) -> set[int]:
+        """Return the workers whose pushes are missing from rounds that have been open since that time."""
+        return {rank for shard in self.shards.values() if shard.has_round_since(since) for rank in shard.awaited()}
+
     def resume(self, rank: int) -> None:
         """Go on with a worker's pulls, now that it has received some replies."""
         stalled = self._stalled.get(rank)

@@ -146,7 +146,7 @@ class Link:
         """Return how the other end went, as the rest of a sentence about it."""
         record = self.group._record
         gone = record.first_gone()
-        return gone.partition(f"{record.name!r} ")[2] if gone else f"was lost: {error}"
+        return str(gone).partition(f"{record.name!r} ")[2] if gone else f"was lost: {error}"
 
     def close(self) -> None:
         """Leave the group, which cancels whatever is in flight."""

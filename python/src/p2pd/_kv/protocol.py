@@ -22,7 +22,7 @@ Either end's last entry is [GOODBYE, 0, reason, 0]. The reason is None for a wor
 from typing import Any
 
 from .. import _errors
-from .._errors import Error
+from .._errors import Error, restated
 
 VERSION = 1
 
@@ -34,6 +34,9 @@ DONE, SKIPPED, RESULT, FAILED = 10, 11, 12, 13
 DENSE = -1
 # Row indices are int64. They are padded to a multiple of this many bytes, as are the payloads in a message.
 ALIGNMENT = 16
+
+# After so many seconds, `p2pd status` shows a worker or a server as waiting.
+LONG_WAIT = 0.5
 
 # The ranks in a group of two.
 WORKER, SERVER = 0, 1
@@ -62,7 +65,7 @@ def error_of(entry: Entry) -> Error:
 
 def within(context: str, error: Error) -> Error:
     """Return the same error, with what was being done put before its text."""
-    return type(error)(f"{context}: {error}", rank=error.rank, node=error.node)
+    return restated(error, f"{context}: {error}")
 
 
 def name_workers(ranks: list[int]) -> str:

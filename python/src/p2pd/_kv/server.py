@@ -19,7 +19,7 @@ from .joining import Membership
 from .layout import Catalog, Spec
 from .link import Link
 from .loop import Loop
-from .protocol import COMMAND, GOODBYE, RESULT, SERVER, VERSION, Entry, name_workers
+from .protocol import COMMAND, GOODBYE, LONG_WAIT, RESULT, SERVER, VERSION, Entry, name_workers
 from .shard import Shard
 from .update import Update, Updater
 
@@ -147,6 +147,13 @@ class KVServer:
     def _tick(self) -> None:
         for worker in self._workers:
             self._listen(worker)
+
+        # Tell `p2pd status` who is late. Otherwise it takes a server's receives for idle ones.
+        late = self._host.late_workers(monotonic() - LONG_WAIT)
+        if any(worker.declarations for worker in self._workers):
+            late.add(0)
+        for rank, link in self._host.links.items():
+            link.group._stand_by(rank not in late)
 
     def _is_over(self, grace: float, timeout: float) -> bool:
         """Decide whether to go on waiting, when no worker is here. Raise if the job has failed."""

@@ -261,6 +261,9 @@ class Shard:
             for request in queue:
                 self._host.fail(request, error)
 
+    def has_round_since(self, time: float) -> bool:
+        return bool(self._heads) and any(push.arrival <= time for push in self._heads.values())
+
     def awaited(self) -> list[int]:
         """Return the workers without whom the requests that are queued cannot go on."""
         if not self.ready:

@@ -21,7 +21,7 @@ from .dispatcher import Dispatcher
 from .future import CallFuture
 from .joining import Membership
 from .layout import Spec
-from .protocol import INIT, PULL, PUSH, PUSHPULL, VERSION, WORKER, Key, within
+from .protocol import INIT, PULL, PUSH, PUSHPULL, VERSION, WORKER, Key
 
 Keys = Key | Sequence[Key]
 
@@ -168,7 +168,7 @@ class KVStore:
                     f"or has another name for the store, or counts fewer than {self._rank + 1} workers"
                 ) from None
             except Error as error:
-                raise within(description, error) from None
+                raise type(error)(f"{description}: {error}", node=error.node) from None
             self._server_nodes.append(group.nodes[1 - WORKER])
             (welcome,) = self._ask(Call(description, deadline.left()), [server], "hello", hello)
             self._is_sliced = self._is_sliced and welcome["takes_slices"]
