@@ -1,10 +1,11 @@
 """Steps of DDP and FSDP2, as ratios to Gloo."""
 
 import statistics
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from collectives import HERE
-from contenders import Job, race
+from contenders import Job, Rank, race
 from netlab import Cluster, Lab
 from report import Report
 
@@ -24,6 +25,16 @@ class Training(Job):
             rank.communicate()
 
 
+class UnchangedTraining(Training):
+    """The ranks ask for "gloo", and are started by `p2pd run`."""
+
+    def spawn(self, host: int, command: Sequence[object], env: Mapping[str, str]) -> Rank:
+        interpreter, script, _backend, *arguments = command
+        wrapped = [self.lab.binary, "run", "--", interpreter, script, "gloo", *arguments]
+        # Gloo itself would fail for lack of this interface.
+        return super().spawn(host, wrapped, {**env, "GLOO_SOCKET_IFNAME": "missing"})
+
+
 def _compare(jobs: dict[str, Training], targets: dict[str, float], turns: int, report: Report) -> None:
     race(jobs, turns)
     rates = {name: 1 / statistics.median(job.seconds) for name, job in jobs.items()}
@@ -41,6 +52,30 @@ def ddp_cloud(binary: Path, turns: int, report: Report) -> None:
             "Gloo, interface listed 8 times": Training(lab, None, 4, gloo_interfaces=8),
         }
         _compare(jobs, {"p2pd": 3}, turns, report)
+
+
+def ddp_under_run(binary: Path, turns: int, report: Report) -> None:
+    """Two jobs take the same steps from the same seeds, on the same daemons."""
+    with Lab("cloud", binary) as lab:
+        cluster = Cluster(lab).start()
+        digests = [lab.folder / "named", lab.folder / "unchanged"]
+        named = Training(lab, cluster, 4, f"--digest={digests[0]}")
+        unchanged = UnchangedTraining(lab, cluster, 4, f"--digest={digests[1]}")
+
+        # `race` would kill the ranks before they have written their digests.
+        for job in (named, unchanged):
+            job.warm_up()
+        for job in (named, unchanged) * turns:
+            job.take_turn()
+        for job in (named, unchanged):
+            job.finish()
+        wanted, got = (digest.read_text().split() for digest in digests)
+
+    named_rate, unchanged_rate = (1 / statistics.median(job.seconds) for job in (named, unchanged))
+    report.figure('"p2pd"', named_rate, "steps a second")
+    report.figure('"gloo" under p2pd run', unchanged_rate, "steps a second")
+    report.at_least('under p2pd run / "p2pd"', unchanged_rate / named_rate, 0.97)
+    report.at_most("parameters whose bits differ", sum(a != b for a, b in zip(wanted, got, strict=True)), 0)
 
 
 def ddp_unshaped(binary: Path, turns: int, report: Report) -> None:
