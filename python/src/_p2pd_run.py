@@ -8,6 +8,7 @@ This module lies outside the package, so that a process which makes no group doe
 
 import contextlib
 import functools
+import importlib
 import inspect
 import logging
 import os
@@ -19,12 +20,18 @@ from typing import Any
 _OLDEST_TORCH = (2, 11)
 
 
-@functools.cache
 def install() -> None:
-    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
-    if not os.environ.get("P2PD_RUN") or c10d is None:
+    if os.environ.get("P2PD_RUN"):
+        _install_once()
+
+
+@functools.cache
+def _install_once() -> None:
+    dist = importlib.import_module("torch.distributed")
+    if not dist.is_available():
         return
 
+    c10d = dist.distributed_c10d
     _reroute_groups(c10d)
     if hasattr(c10d, "ProcessGroupGloo"):
         _warn_of_real_gloo(c10d.ProcessGroupGloo)

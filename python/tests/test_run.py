@@ -73,6 +73,12 @@ def test_the_command_keeps_its_arguments_streams_and_exit_status(start):
     assert UNUSED in warning
 
 
+def test_a_script_with_no_interpreter_line_is_the_shells(start, tmp_path):
+    (tmp_path / "job").write_text('echo "$1"')
+    (tmp_path / "job").chmod(0o700)
+    assert finish(start(tmp_path / "job", "word"))[:2] == (0, "word\n")
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_death_by_signal_stays_one(start, number):
     process = start(*WAITING, wrap=["env", "--default-signal"])

@@ -1,5 +1,6 @@
 """Jobs that ask for Gloo or NCCL, under `p2pd run`."""
 
+import logging
 import os
 import re
 import subprocess
@@ -55,6 +56,9 @@ def _every_way_to_a_group(rank, store):
         dist.monitored_barrier(named)
         mesh = init_device_mesh("cpu", (1, 2))
         assert [sum_over(group) for group in (None, dist.new_group(), named, *mesh.get_all_groups())] == [2, 2, 2, 1, 2]
+        if RELEASE >= (2, 16):
+            half = dist.split_group(split_ranks=[[0], [1]])
+            assert (sum_over(half), dist.get_backend(half)) == (1, dist.get_backend())
 
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         model(torch.tensor([2.0 * rank])).backward()
@@ -95,11 +99,28 @@ def test_the_plugin_and_gloo_groups_share_the_jobs_own_daemon(bare, backend):
     assert name.startswith("@p2pd-")
 
 
+def _mixed_group(rank, store):
+    enter_run()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    warnings = []
+    logging.getLogger("p2pd").addFilter(lambda record: warnings.append(record.getMessage()))
+    dist.Backend.register_backend("idle", lambda _, rank, size, __: FakeProcessGroup._create_internal(rank, size), devices=["cuda"])
+    dist.init_process_group("cpu:gloo,cuda:idle", store, world_size=2, rank=rank)
+    assert sum_over(None) == 2
+    return warnings
+
+
+@pytest.mark.skipif(RELEASE >= (2, 14), reason="from then on such a group can have p2pd")
+def test_a_mixed_group_that_cannot_have_p2pd_says_so():
+    for (warning,) in run([{}] * 2, _mixed_group, backend=None):
+        assert "stays on Gloo" in warning
+
+
 def _gloo_by_hand(_rank, _store):
     enter_run()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     warnings = []
-    _p2pd_run.logging.getLogger("p2pd").addFilter(lambda record: warnings.append(record.getMessage()))
+    logging.getLogger("p2pd").addFilter(lambda record: warnings.append(record.getMessage()))
     for _ in range(2):
         dist.ProcessGroupGloo(dist.HashStore(), 0, 1).allreduce([torch.ones(1)]).wait()
     return warnings
