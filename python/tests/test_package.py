@@ -138,6 +138,18 @@ def test_the_package_finds_its_daemon_and_library_wherever_it_is(place, built, b
     assert one_rank(environment, bare, tmp_path, package.parents[1]) == package
 
 
+@pytest.mark.slow
+def test_the_wheels_p2pd_run_reaches_a_job_that_replaces_pythonpath(installed, bare):
+    job = "import torch.distributed as d; d.init_process_group('gloo', store=d.HashStore(), rank=0, world_size=1)"
+    job += "; import p2pd.torch; print(p2pd.__file__, p2pd.torch.daemon().status()['groups'][0]['name'])"
+    command = ["env", f"PYTHONPATH={with_torch(installed)}", sys.executable, "-S", "-c", job]
+    variables = {"PATH": os.environ["PATH"], "P2PD_BIND": bare["P2PD_BIND"]}
+    printed = output(installed / "bin" / "p2pd", "run", "--", *command, env=variables)
+    assert "through its plugin. " in printed
+    assert f"{installed}/p2pd/__init__.py torch-" in printed
+    assert printed.count("p2pd: ") == 1
+
+
 def test_a_plugin_on_the_loaders_path_comes_before_the_wheels(installed):
     assert plugins_in(preloaded(installed)) == {str(installed / "p2pd" / PLUGIN)}
     other = nccl_ranks.PLUGIN

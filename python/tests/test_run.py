@@ -133,7 +133,9 @@ def test_a_job_that_cannot_start_gets_one_line(start, arguments, env, status, ca
 @pytest.mark.parametrize("has_sitecustomize", [False, True])
 @pytest.mark.parametrize("depth", [1, 2], ids=["alone", "nested"])
 def test_other_python_programs_start_as_they_did(start, binary, tmp_path, has_sitecustomize, depth):
-    script = "import sys; print(sys.path, sorted(sys.modules), getattr(sys, 'mine', 0), sys.modules.get('sitecustomize'))"
+    script = (
+        "import sys; print(sys.path, sorted(sys.modules), getattr(sys, 'mine', 0), sys.modules.get('sitecustomize'))"
+    )
     env = {}
     if has_sitecustomize:
         (tmp_path / "sitecustomize.py").write_text("import sys; sys.mine = getattr(sys, 'mine', 0) + 1")
@@ -153,7 +155,9 @@ def test_nccl_is_held_to_the_plugin_that_came_with_the_binary(start, binary, tmp
     assert "only in a Python that has the package p2pd-tensor" in finish(start("true", program=program))[2]
 
     shutil.copy(ROOT / "native" / "build" / "libnccl-net-p2pd.so", package)
-    process = start("env", program=program, env={"NCCL_NET_PLUGIN": "ofi", "NCCL_DEBUG": "INFO", "LD_LIBRARY_PATH": "/a"})
+    process = start(
+        "env", program=program, env={"NCCL_NET_PLUGIN": "ofi", "NCCL_DEBUG": "INFO", "LD_LIBRARY_PATH": "/a"}
+    )
     assert "plugin (NCCL_NET_PLUGIN=ofi is overridden)." in process.stderr.readline()
     got = variables_of(process)
     assert [got[f"NCCL_{name}"] for name in ("NET_PLUGIN", "NET", "DEBUG")] == ["p2pd", "p2pd", "INFO"]

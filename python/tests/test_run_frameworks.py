@@ -1,4 +1,4 @@
-"""Training frameworks under `p2pd run`, with scripts that know nothing of p2pd. `make test-frameworks` installs them."""
+"""Training frameworks under `p2pd run`, with scripts that do not name p2pd. `make test-frameworks` installs them."""
 
 import os
 import re

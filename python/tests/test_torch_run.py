@@ -104,7 +104,9 @@ def _mixed_group(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     warnings = []
     logging.getLogger("p2pd").addFilter(lambda record: warnings.append(record.getMessage()))
-    dist.Backend.register_backend("idle", lambda _, rank, size, __: FakeProcessGroup._create_internal(rank, size), devices=["cuda"])
+    dist.Backend.register_backend(
+        "idle", lambda _, rank, size, __: FakeProcessGroup._create_internal(rank, size), devices=["cuda"]
+    )
     dist.init_process_group("cpu:gloo,cuda:idle", store, world_size=2, rank=rank)
     assert sum_over(None) == 2
     return warnings
@@ -136,7 +138,9 @@ def under_run(binary, bare, *command, **variables):
 
 
 def test_the_command_reaches_a_childs_pytorch_with_no_autoloading(binary, bare):
-    printed = under_run(binary, bare, "timeout", "150", sys.executable, "-c", ONE_RANK, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+    printed = under_run(
+        binary, bare, "timeout", "150", sys.executable, "-c", ONE_RANK, TORCH_DEVICE_BACKEND_AUTOLOAD="0"
+    )
     assert "reduced on gloo" in printed
     assert printed.count("p2pd:") == 1
 
@@ -184,6 +188,8 @@ def test_a_python_that_lacks_the_package_does_not_go_on_with_gloo(binary, bare, 
             (packages / entry.name).symlink_to(entry)
 
     interpreter = tmp_path / "venv" / "bin" / "python"
-    done = subprocess.run([binary, "run", interpreter, "-c", ONE_RANK], env=bare, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [binary, "run", interpreter, "-c", ONE_RANK], env=bare, capture_output=True, text=True, check=False
+    )
     assert done.returncode == 1
     assert f"{interpreter} lacks the Python package p2pd-tensor" in done.stderr

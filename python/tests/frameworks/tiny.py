@@ -26,4 +26,6 @@ def loss_of(network, batch):
 
 def report(loss):
     """Print a loss exactly, and in one write, since the ranks share their output."""
-    os.write(1, f"\nrank {dist.get_rank()} of {dist.get_world_size()} on {dist.get_backend()}: {float(loss)!r}\n".encode())
+    os.write(
+        1, f"\nrank {dist.get_rank()} of {dist.get_world_size()} on {dist.get_backend()}: {float(loss)!r}\n".encode()
+    )

@@ -5,7 +5,9 @@ import torch
 import transformers
 
 transformers.set_seed(0)
-config = transformers.GPT2Config(vocab_size=128, n_positions=16, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+config = transformers.GPT2Config(
+    vocab_size=128, n_positions=16, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+)
 tokens = torch.randint(config.vocab_size, (2 * tiny.BATCH * tiny.STEPS, config.n_positions))
 samples = [{"input_ids": row, "labels": row} for row in tokens]
 

@@ -61,7 +61,7 @@ def _spelled(by_device: dict[str, str]) -> str:
 
 
 def _begin_job(arguments: dict[str, Any], backends: set[str]) -> None:
-    """Prepare for a new default group. If it has NCCL and no backend of p2pd's, find the daemons in that one's stead."""
+    """Prepare for a new default group. One with NCCL needs daemons, even if it has no backend of p2pd's."""
     _secrets.forget()
     _held_for_plugin.clear()
     if NAME in backends or not any("nccl" in backend for backend in backends):
