@@ -13,6 +13,8 @@ golangci_lint := .tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
 
 # So that builds, tests and linters share what Go has compiled.
 export CGO_ENABLED := 0
+# So that they share it with other checkouts too, such as the copy from which the tests build a wheel.
+export GOFLAGS := $(filter-out -trimpath,$(shell go env GOFLAGS)) -trimpath
 
 # A cached finding names a file of the checkout that made it. In another checkout, its nolint comment would not be found.
 export GOLANGCI_LINT_CACHE := $(abspath .tools/lint-cache)

@@ -7,21 +7,26 @@ sources := $(wildcard src/*.c)
 plugin_sources := $(wildcard nccl/*.c)
 # The folder's own time changes when a file is deleted from it.
 inputs := $(wildcard src src/* include/*.h *_flags.txt) Makefile
+objects := $(sources:%.c=build/library/%.o)
+plugin_objects := $(plugin_sources:%.c=build/library/%.o)
 
 .PHONY: library
 .DELETE_ON_ERROR:
 
 library: build/libp2pd.so ../python/src/p2pd/libp2pd.so build/libnccl-net-p2pd.so ../python/src/p2pd/libnccl-net-p2pd.so
 
+# Clang warns of the linker's flags when it only compiles.
+build/library/%.o: %.c compile_flags.txt library_flags.txt Makefile
+	@mkdir -p $(@D)
+	$(compile) $(filter-out -shared -Wl% -l%,$(shell cat library_flags.txt)) -MMD -MP -c $< -o $@
+
 # These are renamed into place, since a running program may have the old file mapped.
-build/libp2pd.so.0: $(inputs)
-	@mkdir -p build
-	$(compile) $(shell cat library_flags.txt) $(sources) -o $@.$$$$ && mv $@.$$$$ $@
+build/libp2pd.so.0: $(objects) $(inputs)
+	$(compile) $(shell cat library_flags.txt) $(objects) -o $@.$$$$ && mv $@.$$$$ $@
 
 # The plugin has its own copy of libp2pd, so that it is one file.
-build/libnccl-net-p2pd.so: $(inputs) $(wildcard nccl nccl/*)
-	@mkdir -p build
-	$(compile) $(shell cat library_flags.txt plugin_flags.txt) $(sources) $(plugin_sources) -o $@.$$$$ && mv $@.$$$$ $@
+build/libnccl-net-p2pd.so: $(objects) $(plugin_objects) $(inputs) $(wildcard nccl nccl/*)
+	$(compile) $(shell cat library_flags.txt plugin_flags.txt) $(objects) $(plugin_objects) -o $@.$$$$ && mv $@.$$$$ $@
 
 ../python/src/p2pd/libp2pd.so: build/libp2pd.so.0
 	cp $< $@.$$$$ && mv $@.$$$$ $@
