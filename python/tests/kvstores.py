@@ -37,13 +37,20 @@ def in_thread(function, *arguments, **named):
 class Cluster:
     """Starts the servers at once, on the nodes in turn. Leaving it closes the workers, and checks the servers' end."""
 
-    def __init__(self, nodes, update=None, *, workers=2, servers=2, mode="sync", **serving):
+    def __init__(
+        self, nodes, update=None, *, workers=2, servers=2, mode="sync", make_update=None, load=None, **serving
+    ):
+        """`make_update` gives each server an update of its own, and `load` is a checkpoint to begin from."""
         self.name = f"store-{next(_names)}"
         self.nodes, self.mode = nodes, mode
         self.counts = {"workers": workers, "servers": servers}
         self.daemons, self.opened = [], []
         self.servers = [self.connect(index).kvserver(self.name, index, **self.counts) for index in range(servers)]
-        self.serving = [in_thread(server.serve, update, **serving) for server in self.servers]
+        for server in self.servers if load else ():
+            server.load(load)
+        self.serving = [
+            in_thread(server.serve, make_update() if make_update else update, **serving) for server in self.servers
+        ]
 
     def connect(self, position):
         self.daemons.append(self.nodes[position % len(self.nodes)].connect())

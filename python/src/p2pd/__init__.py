@@ -35,9 +35,10 @@ from ._profile import Profile
 from ._weights import Weights
 
 # These import NumPy, so they are loaded on first use.
-_LAZY = {"KVPart": "._kv.update", "KVServer": "._kv.server", "KVStore": "._kv.worker"}
+_LAZY = {"KVOptimizer": "._kv.optimizer", "KVPart": "._kv.update", "KVServer": "._kv.server", "KVStore": "._kv.worker"}
 
 if TYPE_CHECKING:
+    from ._kv.optimizer import KVOptimizer
     from ._kv.server import KVServer
     from ._kv.update import KVPart
     from ._kv.worker import KVStore
@@ -59,6 +60,7 @@ __all__ = [
     "Future",
     "Group",
     "InvalidError",
+    "KVOptimizer",
     "KVPart",
     "KVServer",
     "KVStore",

@@ -4,9 +4,11 @@ import enum
 import functools
 import logging
 import math
+import os
 from collections.abc import Callable
+from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._arguments import DEFAULT_TIMEOUT, integer, seconds
 from .._errors import Error, InvalidError, MismatchError, PeerLostError, RefusedError, TimeoutError
@@ -14,14 +16,19 @@ from .._group import Group
 from .._operation import Join, explain
 from . import protocol
 from .arrays import Array
+from .checkpoint import Checkpoints
 from .host import ShardHost, UpdateFailed
 from .joining import Membership
 from .layout import Catalog, Spec
 from .link import Link
 from .loop import Loop
+from .optimizer import as_update
 from .protocol import COMMAND, GOODBYE, LONG_WAIT, RESULT, SERVER, VERSION, Entry, name_workers
 from .shard import Shard
 from .update import Update, Updater
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
 
 _TICK = 0.25
 # How long a server that stops waits for the workers to hear why.
@@ -68,8 +75,11 @@ class KVServer:
         self._shards = self._host.shards
         self._catalog = Catalog(membership.servers)  # only server 0's is whole
         self._update: Update | None = None
+        self._checkpoints = Checkpoints(self)
         # What workers may ask for beyond the store's own commands. Each takes and returns JSON values.
         self._commands: dict[str, Callable[[Any], Any]] = {}
+        self._commands["save"] = self._checkpoints.run_command
+        self._commands["set_learning_rate"] = self._set_learning_rate
 
         self._workers = [_Worker(rank) for rank in range(membership.workers)]
         self._mode: str | None = None  # that of the first worker
@@ -98,13 +108,19 @@ class KVServer:
         return self._membership.servers
 
     def serve(
-        self, update: Update | None = None, *, grace: float = 30.0, timeout: float | None = DEFAULT_TIMEOUT
+        self,
+        update: "Update | Optimizer | None" = None,
+        *,
+        checkpoints: str | os.PathLike[str] | None = None,
+        grace: float = 30.0,
+        timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
         """Serve the workers on this thread, and return when they have left.
 
         `update(key, pushed, weight)` changes `weight` in place, given the sum of a round's pushes, or in async mode
         one push. Without it, the sum replaces the value. It sees only this server's rows of a large key, and only
         the pushed rows of a push by rows. If it has a parameter `part`, that gets a `KVPart` which says which rows.
+        A `KVOptimizer` is such an update. `checkpoints` is the folder in which `KVStore.save` has this server save.
 
         While no worker is connected, the server waits `timeout` seconds for those that have yet to come, and `grace`
         seconds for the replacement of one that was lost.
@@ -112,12 +128,14 @@ class KVServer:
         grace, timeout = seconds(grace, "grace"), seconds(timeout)
         if self._has_served:
             raise InvalidError("a server serves only once")
-        self._host.updater = Updater(update)
-        self._update = update
+        self._update = as_update(update)
+        self._host.updater = Updater(self._update)
+        self._checkpoints.restore(self._update)
         self._has_served = True
 
         try:
-            self._run(grace, timeout)
+            with self._checkpoints.serving(None if checkpoints is None else Path(checkpoints)):
+                self._run(grace, timeout)
         except UpdateFailed as failure:
             cause = failure.__cause__
             assert isinstance(cause, Exception)
@@ -127,6 +145,20 @@ class KVServer:
             self._stop(explain(error) if isinstance(error, Exception) else type(error).__name__)
             raise
         self._stop("its workers have left")
+
+    def save(self, folder: str | os.PathLike[str], *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
+        """Write this server's keys, and its update's `state_dict()` if it has one, to a file in a folder.
+
+        Call it after `serve`, or from another thread, which waits until no key is in the middle of a round.
+        `KVStore.save` has all servers save at the same round.
+        """
+        self._checkpoints.save(Path(folder), seconds(timeout))
+
+    def load(self, folder: str | os.PathLike[str], *, update_state: bool = True) -> None:
+        """Begin from a checkpoint. `serve` gives the update its saved state, unless `update_state` is False."""
+        if self._has_served or self._checkpoints.origin:
+            raise InvalidError("a server loads only once, and before it serves")
+        self._checkpoints.load(Path(folder), update_state)
 
     def __repr__(self) -> str:
         return f"<p2pd.KVServer {self.name!r}, server {self._index} of {self.servers}>"
@@ -138,6 +170,7 @@ class KVServer:
                 self._next_tick = monotonic() + _TICK
                 self._tick()
             self._loop.turn(_TICK)
+            self._checkpoints.serve_requests()
             for worker in self._workers:
                 if worker.link:
                     worker.link.flush()
@@ -308,7 +341,13 @@ class KVServer:
         self._host.links[worker.rank] = worker.link
         worker.state, worker.node, worker.departure = State.PRESENT, worker.link.node, None
         self._last_change = monotonic()
-        return {"takes_slices": self._host.updater.takes_slices}
+        return {"takes_slices": self._host.updater.takes_slices, "origin": self._checkpoints.origin}
+
+    def _set_learning_rate(self, arguments: dict[str, Any]) -> None:
+        setter = getattr(self._update, "set_learning_rate", None)
+        if setter is None:
+            raise InvalidError(f"the update of server {self._index} has no set_learning_rate, as a KVOptimizer does")
+        setter(arguments["rate"], arguments["keys"])
 
     def _define(self, spec: Spec) -> Shard | None:
         """Take note of a key that has its place, and return this server's shard of it, if it has one."""

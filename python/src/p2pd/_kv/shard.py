@@ -86,6 +86,7 @@ class Shard:
         self.weight = self.present(self.storage if spec.shape else self.storage.reshape(()))
         self.ready = False  # it has its first value
         self.version = 0  # how often the value has changed
+        self.is_in_mid_round = False  # a round has changed only part of it, so it must not be saved
 
         self._host = host
         self._workers = workers
@@ -94,7 +95,7 @@ class Shard:
         self._queues: dict[int, deque[Request]] = {}  # by rank, and none is empty
 
         # These are for sync mode.
-        self._round = 0
+        self.rounds = 0  # those that are complete
         self._next_rounds: dict[int, int] = {}  # the round of each worker's next push
         self._heads: dict[int, Request] = {}  # the pushes that have arrived, and wait at the head of their queues
         self._failure: Error | None = None  # why there will be no more rounds
@@ -115,7 +116,7 @@ class Shard:
             request.round = self._next_rounds.get(rank, 0)
             if request.stop == self._rows:
                 self._next_rounds[rank] = request.round + 1
-            is_early = request.round > self._round
+            is_early = request.round > self.rounds
         if payload is not None:
             self.arrive(request, payload, now)
         if not is_early:
@@ -203,10 +204,10 @@ class Shard:
         is_complete = self._apply([heads[rank] for rank in range(self._workers)])
         if not is_complete:
             return
-        self._round += 1
+        self.rounds += 1
         for queue in self._queues.values():
             for request in queue:
-                if not request.is_admitted and request.round == self._round:
+                if not request.is_admitted and request.round == self.rounds:
                     self._admit(request)
 
     def _apply(self, pushes: list[Request]) -> bool:
@@ -215,10 +216,12 @@ class Shard:
         for push in pushes:
             if push.indices is None:
                 dense = push
+        self.is_in_mid_round = True
         self._host.apply(self, pushes, dense)
         self.version += 1
 
         is_complete = dense is None or dense.stop == self._rows
+        self.is_in_mid_round = self._host.is_sync and not is_complete
         for push in pushes:
             if push.indices is not None and not is_complete:
                 continue  # its other rows belong to the slices that are still to come

@@ -17,10 +17,12 @@ from .._operation import Join, explain
 from . import arrays
 from .arrays import Array
 from .calls import Call, KnownKey
+from .checkpoint import check_origins, save_all
 from .dispatcher import Dispatcher
 from .future import CallFuture
 from .joining import Membership
 from .layout import Spec
+from .optimizer import checked_rate
 from .protocol import INIT, PULL, PUSH, PUSHPULL, VERSION, WORKER, Key
 
 Keys = Key | Sequence[Key]
@@ -140,6 +142,25 @@ class KVStore:
         """Start a `broadcast`."""
         return self._start(self._init_call("broadcast", key, value, out, timeout))
 
+    def set_learning_rate(
+        self, rate: float, key: Keys | None = None, *, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> None:
+        """Give the servers' `KVOptimizer` a new rate for some keys, or for all, from this worker's next push on."""
+        arguments: dict[str, Any] = {"rate": checked_rate(rate), "keys": None}
+        if key is not None:
+            names = key if isinstance(key, _LISTS) else [key]
+            call = Call(f"set_learning_rate in store {self.name!r}", seconds(timeout))
+            arguments["keys"] = [self._known(name, call).spec.key for name in names]
+        self._settle(timeout)
+        self._ask_servers("set_learning_rate", arguments, timeout)
+
+    def save(self, name: str, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
+        """Have every server save, once this worker's pushes have been applied. One worker's call is enough.
+
+        The checkpoint is a folder of this name, inside the one that each server's `serve` got as `checkpoints`.
+        """
+        save_all(self, name, timeout)
+
     def close(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         """Wait for the calls in flight that push, cancel the others, and leave the store. It may be repeated."""
         self._leave(None, seconds(timeout))
@@ -159,6 +180,7 @@ class KVStore:
         deadline = Deadline(timeout)
         description = f"open key-value store {self.name!r} as worker {self._rank}"
         hello = {"version": VERSION, "workers": self.workers, "servers": self.servers, "mode": self._mode}
+        origins = []
         for server in range(self.servers):
             try:
                 group = self._join(self._membership.join(self._rank, server, WORKER), deadline)
@@ -172,6 +194,8 @@ class KVStore:
             self._server_nodes.append(group.nodes[1 - WORKER])
             (welcome,) = self._ask(Call(description, deadline.left()), [server], "hello", hello)
             self._is_sliced = self._is_sliced and welcome["takes_slices"]
+            origins.append(welcome["origin"])
+        check_origins(origins)
 
     def _join(self, op: Join, deadline: Deadline) -> Group:
         channel = self._daemon._channel

@@ -1,0 +1,115 @@
+"""The file in which one server saves its state. It holds JSON and raw numbers, so reading it runs no code.
+
+magic      8 bytes
+format     4 bytes, little-endian
+length     8 bytes, little-endian: that of the header
+header     JSON
+arrays     the bytes of each, in C order, with nothing between them
+digest     32 bytes: the SHA-256 of all that is before it
+"""
+
+import hashlib
+import io
+import json
+import os
+import secrets
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._errors import InvalidError
+from .arrays import Array
+
+FORMAT = 1
+_MAGIC = b"p2pd-kv\n"
+_PREFIX = struct.Struct("<8sIQ")
+_DIGEST_SIZE = hashlib.sha256().digest_size
+_READ_SIZE = 1 << 20
+
+
+class Draft:
+    """A file that is complete and on disk, under a temporary name. What was at its path stays until `commit`."""
+
+    def __init__(self, path: Path, header: Any, arrays: Iterable[Array]) -> None:
+        self._path = path
+        self._temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with self._temporary.open("xb") as file:
+                _write(file, header, arrays)
+        except BaseException:
+            self.discard()
+            raise
+
+    def commit(self) -> None:
+        try:
+            self._temporary.replace(self._path)
+        finally:
+            self.discard()
+        # The file's new name, and that of a folder that was made for it, must outlast a power cut too.
+        for folder in self._path.absolute().parents[:2]:
+            _sync_folder(folder)
+
+    def discard(self) -> None:
+        self._temporary.unlink(missing_ok=True)
+
+
+def _write(file: io.BufferedWriter, header: Any, arrays: Iterable[Array]) -> None:
+    digest = hashlib.sha256()
+
+    def write(data: bytes | memoryview) -> None:
+        digest.update(data)
+        file.write(data)
+
+    text = json.dumps(header).encode()
+    write(_PREFIX.pack(_MAGIC, FORMAT, len(text)) + text)
+    for array in arrays:
+        write(_bytes_of(np.ascontiguousarray(array)))
+    file.write(digest.digest())
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def read_header(file: io.BufferedReader) -> Any:
+    """Check the whole file, so that no part of a damaged one is used. Return its header, and stop at its arrays."""
+    prefix = file.read(_PREFIX.size)
+    if len(prefix) < _PREFIX.size or not prefix.startswith(_MAGIC):
+        raise InvalidError(f"{file.name} is damaged, or is not the checkpoint of a key-value server")
+    _, version, length = _PREFIX.unpack(prefix)
+    if version != FORMAT:
+        raise InvalidError(f"{file.name} has format {version}, but this release of p2pd reads only format {FORMAT}")
+    if not _is_intact(file):
+        raise InvalidError(f"{file.name} is damaged or cut short: its checksum is wrong. Load an earlier checkpoint")
+
+    file.seek(_PREFIX.size)
+    return json.loads(file.read(length))
+
+
+def _is_intact(file: io.BufferedReader) -> bool:
+    digest = hashlib.sha256()
+    size = file.seek(0, os.SEEK_END) - _DIGEST_SIZE
+    file.seek(0)
+    for offset in range(0, size, _READ_SIZE):
+        digest.update(file.read(min(_READ_SIZE, size - offset)))
+    return file.read() == digest.digest()
+
+
+def read_array(file: io.BufferedReader, array: Array) -> None:
+    """Fill a contiguous array with the file's next one."""
+    if file.readinto(_bytes_of(array)) != array.nbytes:
+        raise InvalidError(f"{file.name} is shorter than its header says")
