@@ -63,6 +63,7 @@ type Daemon struct {
 	ended     chan struct{}
 	impatient atomic.Bool // it will wait for no daemon to come back
 	jobs      sync.Map    // a set of the *Elastic that are open
+	spans     spanBuffer
 
 	// The reader owns these.
 	parting *proto.Parting // what a daemon that will restart said last

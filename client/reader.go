@@ -69,6 +69,7 @@ func (d *Daemon) end(released bool) {
 		area.close()
 	}
 	d.bounce.close()
+	d.spans.close()
 	for _, w := range d.workAreas {
 		w.letGo()
 	}

@@ -85,6 +85,7 @@ func (d *Daemon) takeStock(lost string) {
 	d.writing.Lock()
 	defer d.writing.Unlock()
 	d.socket.Load().Close()
+	d.spans.silence()
 	for _, g := range d.openGroups() {
 		g.record.Ended = g.lastForgotten()
 		g.doubtSends()
@@ -176,6 +177,7 @@ func (d *Daemon) remap() {
 	}
 	d.mapBounce()
 	d.remapWorkAreas()
+	d.shareSpans()
 	d.forgetShared()
 }
 

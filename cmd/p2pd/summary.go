@@ -68,6 +68,7 @@ func printSummary(out io.Writer, s client.Summary) {
 		return []string{group, rank, node, secondsText(w.Seconds), own}
 	})
 	printFetchSummary(out, s.Fetches)
+	printSpanSummary(out, s.Spans)
 	printConnectionSummary(out, s.Connections)
 	queues := slices.SortedStableFunc(slices.Values(s.Queues), func(a, b proto.QueueSummary) int {
 		return cmp.Or(cmp.Compare(min(len(a.Peer), 1), min(len(b.Peer), 1)), cmp.Compare(b.TimeWeightedMean, a.TimeWeightedMean))
@@ -90,6 +91,14 @@ func printListing[T any](out io.Writer, title string, items []T, header []string
 	if printSection(out, title, rows); len(items) > maxListed {
 		fmt.Fprintf(out, "  and %d more, which --json has\n", len(items)-maxListed)
 	}
+}
+
+func printSpanSummary(out io.Writer, spans []client.SpanSummary) {
+	header := []string{"SPAN", "PROCESS", "COUNT", "TOTAL", "MEAN", "P99", "MAX"}
+	printListing(out, "Spans that programs added, longest total first", spans, header, func(s client.SpanSummary) []string {
+		process := fmt.Sprintf("%s (pid %d) on %s", s.Program, s.PID, s.Node)
+		return []string{s.Name, process, strconv.Itoa(s.Count), secondsText(s.Total), secondsText(s.Mean), secondsText(s.P99), secondsText(s.Max)}
+	})
 }
 
 func queueRow(q proto.QueueSummary) []string {

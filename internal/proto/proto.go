@@ -136,7 +136,7 @@ const (
 	KindSucceeded
 	KindEnter
 	KindStep
-	_
+	KindSpans
 	KindLabel
 )
 

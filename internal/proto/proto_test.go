@@ -74,6 +74,7 @@ var examples = map[string]frame{
 	"close":           &CloseStream{7},
 	"met":             &Met{7, 4 << 20, "rank 3", []byte("record")},
 	"enter":           &Enter{9, `{"job":"jöb"}`},
+	"spans":           &Spans{11, 12, 13, "train.py"},
 	"step":            &Step{10, 9, `{"action":"check"}`},
 	"resume": &Resume{1, GroupRecord{
 		"jöb", "secret", 1, []byte("0123456789abcdef"), Roster{1 << 40, 2, []string{"a", "bö"}, []string{"x", ""}}, Progress{3, 4, 2},

@@ -15,6 +15,8 @@ type Summary struct {
 	Fetches   []FetchSummary `json:"fetches"`
 	// Connections are the ends of NCCL's that did anything.
 	Connections []ConnectionSummary `json:"connections"`
+	// Spans are those that clients have added, with the longest total first.
+	Spans []SpanSummary `json:"spans"`
 }
 
 // OperationSummary describes all operations of one kind that ended, each from its submission to its end.

@@ -5,6 +5,7 @@ package session
 import (
 	"cmp"
 	"errors"
+	"fmt"
 
 	"p2pd/internal/proto"
 	"p2pd/internal/shm"
@@ -87,4 +88,23 @@ func (s *session) unmapRegion(f proto.Unmap) error {
 		delete(s.mappings, f.Region)
 	}
 	return err
+}
+
+// adoptFile maps the memfd that came with a frame, and is wholly allocated. what names it in an error.
+func (s *session) adoptFile(what string, size int64) (*shm.Mapping, error) {
+	err := s.collectFile()
+	if err != nil {
+		return nil, err
+	}
+	file := s.popFile()
+	if file == nil {
+		return nil, fmt.Errorf("%s came without its descriptor", what)
+	}
+	mapping, err := shm.Adopt(file, size, false, s.metHole)
+	if err != nil {
+		file.Close()
+		return nil, fmt.Errorf("%s cannot be used: %w", what, err)
+	}
+	mapping.DropFile()
+	return mapping, nil
 }

@@ -109,6 +109,8 @@ func (s *session) handleOther(kind proto.Kind, body []byte) error {
 		return parsed(body, s.enter)
 	case proto.KindStep:
 		return parsed(body, s.step)
+	case proto.KindSpans:
+		return parsed(body, s.attachSpans)
 	default:
 		return fmt.Errorf("unknown frame %d", kind)
 	}

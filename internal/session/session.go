@@ -22,6 +22,7 @@ import (
 	"p2pd/internal/flow"
 	"p2pd/internal/lifeline"
 	"p2pd/internal/observe"
+	"p2pd/internal/observe/recording"
 	"p2pd/internal/proto"
 	"p2pd/internal/region"
 	"p2pd/internal/shm"
@@ -75,7 +76,8 @@ type session struct {
 	growing   [proto.UseBounce + 1]*shm.Mapping
 	regions   *region.Table
 	corked    []*flow.Owner
-	unresumed map[uint64]string // groups that could not be taken up again, and why
+	unresumed map[uint64]string     // groups that could not be taken up again, and why
+	spans     *recording.SpanSource // nil until the client passes a span buffer
 
 	// The control lock guards these.
 	members             map[uint64]*member     // by the operation that joined
@@ -321,6 +323,7 @@ func (s *session) end(cause error) {
 	s.detach(farewell, cause, hungUp)
 	s.weights.Close()
 	s.transfers.Detach()
+	s.detachSpans()
 
 	if !hungUp {
 		queue(s.outbox, proto.Fatal{Reason: cause.Error()})

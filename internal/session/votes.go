@@ -3,9 +3,6 @@ package session
 // A member of an elastic job lends the daemon the memory in which its votes outlive that daemon.
 
 import (
-	"errors"
-	"fmt"
-
 	"p2pd/internal/elastic"
 	"p2pd/internal/proto"
 	"p2pd/internal/shm"
@@ -18,20 +15,10 @@ const _ = uint(proto.ElasticRecordSize - elastic.RecordSize)
 type voteRecord struct{ mapping *shm.Mapping }
 
 func (s *session) adoptRecord() (*voteRecord, error) {
-	err := s.collectFile()
+	mapping, err := s.adoptFile("a member's record", proto.ElasticRecordSize)
 	if err != nil {
 		return nil, err
 	}
-	file := s.popFile()
-	if file == nil {
-		return nil, errors.New("a member's record came without its descriptor")
-	}
-	mapping, err := shm.Adopt(file, proto.ElasticRecordSize, false, s.metHole)
-	if err != nil {
-		file.Close()
-		return nil, fmt.Errorf("a member's record cannot be used: %w", err)
-	}
-	mapping.DropFile()
 	return &voteRecord{mapping}, nil
 }
 

@@ -99,6 +99,8 @@ type Track struct {
 
 	Weights    Weights    `json:"weights,omitzero"`
 	Connection Connection `json:"connection,omitzero"`
+	// Process is set for the spans of a client.
+	Process Process `json:"process,omitzero"`
 }
 
 // Connection is one end of one of NCCL's connections. Both ends have the same Name.

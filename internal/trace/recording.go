@@ -30,10 +30,12 @@ type Recording struct {
 	tracks     []Track
 	trackIndex map[Track]int32
 	trackBytes int
+	// spanRecords counts those of the held records that are spans or their text.
+	spanRecords int
 
 	paused, full bool
 	periods      []Period // the last is open unless it is paused or full
-	until        time.Duration
+	began, until time.Duration
 	dropped      int64
 }
 
@@ -52,7 +54,8 @@ func (t *Tracker) Record(bytes int64, withChunks bool) *Recording {
 	r := &Recording{tracker: t, withChunks: withChunks, ring: make([]Record, bytes/RecordSize), trackIndex: map[Track]int32{}}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	r.periods = []Period{{From: t.Now()}}
+	r.began = t.Now()
+	r.periods = []Period{{From: r.began}}
 	t.recordings[r] = true
 	t.updateHorizon()
 	return r
@@ -115,14 +118,19 @@ func (r *Recording) add(track Track, record Record) {
 	if isDetail && !r.withChunks || r.paused && !r.covers(record) {
 		return
 	}
-	used, size := int(r.tail-r.head), len(r.ring)
-	if !r.covers(record) || used == size || !r.place(track, &record) {
+	if !r.covers(record) || int(r.tail-r.head) == len(r.ring) || !r.place(track, &record) {
 		r.dropped++
 		return
 	}
+	r.push(record)
+}
+
+// push needs room for the record.
+func (r *Recording) push(record Record) {
+	size := len(r.ring)
 	r.ring[r.tail%uint64(size)] = record
 	r.tail++
-	if used+1 >= size-size/reserveShare {
+	if int(r.tail-r.head) >= size-size/reserveShare {
 		r.set(r.paused, true)
 	}
 }
@@ -133,7 +141,7 @@ func (r *Recording) place(track Track, record *Record) bool {
 	if !known {
 		c := track.Connection
 		cost := trackCost + len(track.Group) + len(track.Peer) + len(c.Label) + len(c.PeerLabel) + len(c.PeerNode)
-		cost += len(track.Weights.Name) + len(track.Weights.Source)
+		cost += len(track.Weights.Name) + len(track.Weights.Source) + len(track.Process.Program)
 		if r.trackBytes+cost > maxTrackBytes {
 			return false
 		}
@@ -214,9 +222,13 @@ func (r *Recording) Release(c Cut) {
 
 	tracks := r.tracks
 	r.tracks, r.trackIndex, r.trackBytes = nil, map[Track]int32{}, 0
+	r.spanRecords = 0
 	for i := r.head; i < r.tail; i++ {
 		record := &r.ring[i%uint64(len(r.ring))]
 		r.place(tracks[record.Track], record)
+		if record.Kind == KindSpan || record.Kind == KindText {
+			r.spanRecords++
+		}
 	}
 	r.set(r.paused, int(r.tail-r.head) >= len(r.ring)-len(r.ring)/reserveShare)
 }

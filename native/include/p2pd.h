@@ -324,6 +324,28 @@ typedef struct p2pd_command {
  * returns false with errno set if it fails. */
 bool p2pd_supervise(p2pd_client *client, const p2pd_command *command);
 
+/* ---- Spans in profiles ---- */
+
+/* Returns the time in seconds on the clock of spans, which is this process's CLOCK_MONOTONIC. */
+double p2pd_now(void);
+
+/* Adds a named period to whatever recordings run on the daemon's node. It never fails. While nothing records it does
+ * nothing, and a span for which there is no room is counted as dropped.
+ *
+ * `row` names a line of the trace, or with NULL, the calling thread does. A span is drawn inside any other of its row
+ * that encloses it. `args` is a JSON object, or NULL. The names are cut to 128 bytes, and `args` to 1 KiB. */
+void p2pd_add_span(p2pd_client *client, const char *row, const char *name, double start, double end, const char *args);
+
+/* Reports whether a recording is running on the daemon's node, so that costly arguments can be skipped otherwise. */
+bool p2pd_recording(p2pd_client *client);
+
+/* Gives the daemon a buffer for spans, and waits for up to 0.25 s until it has taken that. The first call of either
+ * function above does so too. `program` names this process in profiles, or with NULL, its command does.
+ *
+ * The result lets a binding skip a span with no call: one is wanted only if its start, in nanoseconds, is below the
+ * number there. That is INT64_MAX while a recording runs. The address is valid until p2pd_destroy. */
+const volatile int64_t *p2pd_open_spans(p2pd_client *client, const char *program);
+
 /* ---- Elastic jobs ---- */
 
 /* Requests and answers are JSON, which socket-protocol.md in p2pd's docs describes. Both kinds of operation go on with

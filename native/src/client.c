@@ -47,6 +47,7 @@ static void free_client(p2pd_client *client)
 {
     op_forget_all(client);
     free(client->connection.cause);
+    region_destroy(client->spans.buffer);
     pthread_cond_destroy(&client->event_came);
     pthread_cond_destroy(&client->progress.changed);
     pthread_cond_destroy(&client->cuda.changed);
@@ -162,6 +163,7 @@ static void in_child(void)
         init_conditions(client);
         progress_abandon(client);
         client->cuda.has_thread = false;
+        spans_abandon(client);
         connection_abandon(client);
         pthread_mutex_unlock(&client->lock);
     }

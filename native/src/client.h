@@ -14,6 +14,7 @@
  *     group.c       joining and leaving, and each rank's record
  *     elastic.c     memberships of elastic jobs, and their steps; hash.c checks their state
  *     byte_stream.c bytes in order between two clients, for the NCCL plugin, on byte_ring.c
+ *     spans.c       the periods that a program names, for profiles
  *     cuda_op.c     operations with tensors on a GPU, on mirror.c, packing.c, pinned.c and driver.c
  */
 #ifndef P2PD_CLIENT_H
@@ -25,6 +26,7 @@
 #include "cuda_op.h"
 #include "memory.h"
 #include "progress.h"
+#include "spans.h"
 
 struct p2pd_client {
     struct link link; /* In the list of clients. */
@@ -35,6 +37,7 @@ struct p2pd_client {
     struct progress progress;
     struct memory memory;
     struct cuda_client cuda;
+    struct spans spans;
 
     uint64_t last_number;
     struct table operations; /* All that have not been forgotten. */

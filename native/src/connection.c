@@ -105,6 +105,7 @@ static void end(p2pd_client *client, bool released)
     }
     group_drop_all(client);
     memory_free(&client->memory);
+    spans_silence(client);
     supervisor_free(connection->supervisor);
     connection->supervisor = NULL;
     op_end_all(client, &connection->closers);
@@ -258,6 +259,7 @@ static void take_up(p2pd_client *client, const struct reply *reply)
     connection->state = ATTACHED;
     supervisor_note_welcome(connection->supervisor, progress_awake(client));
     memory_meet(&client->memory, (size_t)reply->welcome.regions);
+    spans_share(client);
 
     group_resume_all(client);
     if (connection->doomed) {
@@ -339,6 +341,7 @@ static void begin_outage(p2pd_client *client)
     connection->back_by = progress_awake(client) + connection->patience;
     progress_close_socket(client);
     memory_meet(&client->memory, 0);
+    spans_silence(client);
 
     group_note_outage(client);
     LIST_EACH (link, &client->running) {

@@ -34,7 +34,8 @@ enum request_kind {
     SUCCEEDED,
     ENTER,
     STEP,
-    LABEL = 34,
+    SPANS,
+    LABEL,
 };
 
 enum { RANGE_SIZE = 3 * sizeof(int64_t) + 1 };
@@ -55,7 +56,7 @@ static void fill_blank(struct writer *out, size_t at, size_t value)
     }
 }
 
-/* Every frame but hello begins with the number of an operation, a group, a region or a handle. */
+/* Every frame but hello and spans begins with the number of an operation, a group, a region or a handle. */
 static size_t begin(struct writer *out, enum request_kind kind, uint64_t number)
 {
     size_t start = put_blank(out);
@@ -378,6 +379,17 @@ void frame_step(struct writer *out, uint64_t op, uint64_t membership, const char
     size_t start = begin(out, STEP, op);
     put_u64(out, membership);
     put_bytes(out, bytes_of(request));
+    finish(out, start);
+}
+
+void frame_spans(struct writer *out, const struct spans_frame *spans)
+{
+    size_t start = put_blank(out);
+    put_u8(out, SPANS);
+    put_i64(out, spans->monotonic);
+    put_i64(out, spans->wall);
+    put_int(out, spans->pid);
+    put_bytes(out, spans->program);
     finish(out, start);
 }
 

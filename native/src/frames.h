@@ -111,6 +111,12 @@ struct open_frame {
     struct bytes label, record;
 };
 
+struct spans_frame {
+    int64_t monotonic, wall; /* One moment, in nanoseconds. */
+    int32_t pid;
+    struct bytes program;
+};
+
 /* What a rank remembers of another. */
 struct peer {
     char *node, *site;
@@ -161,6 +167,7 @@ void frame_look(struct writer *out, uint64_t op);
 void frame_close(struct writer *out, uint64_t op);
 void frame_enter(struct writer *out, uint64_t op, const char *request);
 void frame_step(struct writer *out, uint64_t op, uint64_t membership, const char *request);
+void frame_spans(struct writer *out, const struct spans_frame *spans);
 
 /* ---- From the daemon ---- */
 

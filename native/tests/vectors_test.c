@@ -151,6 +151,8 @@ TEST(vectors_of_collectives_and_questions_are_written)
     check_written(&out, "enter");
     frame_step(&out, 10, 9, "{\"action\":\"check\"}");
     check_written(&out, "step");
+    frame_spans(&out, &(struct spans_frame){11, 12, 13, bytes_of("train.py")});
+    check_written(&out, "spans");
 }
 
 /* Also checks that every truncation is refused. */

@@ -5,6 +5,7 @@
 //	queue.go    gives each queue's length over time
 //	summary.go  and waits.go are the statistics
 //	connections.go has the statistics and the rows of NCCL's connections
+//	spans.go    has those of the spans that clients have added
 //	chrome.go   is the trace for Perfetto, with arrows.go; hta.go is the one for HTA, and merge.go adds those of torch.profiler
 package profile
 
@@ -30,6 +31,8 @@ type Node struct {
 	Wall time.Time
 	// Early and Late are from before and after the records, so that drift is allowed for.
 	Early, Late Reading
+
+	programs []*program // New moves their spans out of Records
 }
 
 // translate converts a time to the caller's clock.
@@ -69,6 +72,10 @@ type link struct {
 // New takes the nodes' records over. zero is the time of day at which the caller's clock showed 0.
 func New(zero time.Time, nodes []*Node) *Capture {
 	c := &Capture{}
+	for _, n := range nodes {
+		n.takePrograms()
+	}
+
 	var first *time.Duration
 	eachTime := func(f func(*Node, *time.Duration)) {
 		for _, n := range nodes {
@@ -77,6 +84,12 @@ func New(zero time.Time, nodes []*Node) *Capture {
 				f(n, &r.Submitted)
 				f(n, &r.Started)
 				f(n, &r.Ended)
+			}
+			for _, p := range n.programs {
+				for i := range p.spans {
+					f(n, &p.spans[i].Start)
+					f(n, &p.spans[i].End)
+				}
 			}
 			for i := range n.Periods {
 				f(n, &n.Periods[i].From)

@@ -73,6 +73,9 @@ func (c *Capture) WriteChrome(out io.Writer) error {
 		for _, l := range n.in {
 			w.link(w.thread(process, fmt.Sprintf("link %d from %s (%s)", l.Tag, l.Peer, l.Transport)), l, arrowKey{from: l.Peer, to: n.Node.Node})
 		}
+		for _, p := range n.programs {
+			w.program(n.Node.Node, p)
+		}
 	}
 	w.drawArrows()
 	return w.close()

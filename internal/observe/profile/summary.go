@@ -40,6 +40,7 @@ func (c *Capture) Summary(queueLimit int) proto.Summary {
 	for _, end := range c.connections() {
 		s.Connections = append(s.Connections, end.summary())
 	}
+	s.Spans = c.spanSummaries()
 	c.findWaits(&s)
 	return s
 }

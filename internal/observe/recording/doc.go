@@ -4,7 +4,7 @@
 // commands the recorders of any nodes, gathers their records, and gives the client the result a page at a time.
 //
 //	topics.go      is what a controller asks of a recorder
-//	recorder.go    answers that
+//	recorder.go    answers that, and spans.go collects what clients add
 //	controller.go  takes a client's requests; start.go, command.go, gather.go and export.go follow a profile's life
 //
 // A recording is in one of three states. Pause and resume move it between the first two. Stop, or the end of its

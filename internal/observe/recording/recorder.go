@@ -42,6 +42,9 @@ type Sampler interface {
 
 // Recorder holds one node's recordings.
 type Recorder struct {
+	// Spans takes the buffers of the clients that add any.
+	Spans *SpanCollector
+
 	node    string
 	tracker *trace.Tracker
 	sampler Sampler
@@ -70,7 +73,9 @@ type recording struct {
 
 // NewRecorder returns a recorder that obeys the controllers of all nodes. The tracker's clock counts from zero.
 func NewRecorder(node string, peers *peer.Exchange, tracker *trace.Tracker, sampler Sampler, zero time.Time) *Recorder {
-	r := &Recorder{node: node, tracker: tracker, sampler: sampler, zero: zero, recordings: map[recordingID]*recording{}}
+	r := &Recorder{node: node, tracker: tracker, zero: zero, recordings: map[recordingID]*recording{}}
+	r.Spans = &SpanCollector{tracker: tracker, sources: map[*SpanSource]bool{}}
+	r.sampler = samplers{sampler, r.Spans}
 	clockTopic.Serve(peers, r.answerClock)
 	commandTopic.Serve(peers, r.answerCommand)
 	cutTopic.Serve(peers, r.answerCut)

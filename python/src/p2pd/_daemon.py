@@ -5,6 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from . import _jobs, _native, _publish
@@ -18,6 +19,7 @@ from ._group import Group
 from ._label import Label
 from ._operation import Connect, Join, Question
 from ._profile import Folder, Nodes, Profile, names
+from ._spans import Span, Spans
 from ._store import Errand
 from ._weights import Weights
 
@@ -275,6 +277,26 @@ class Daemon:
             "operations_only": bool(operations_only),
         }
         return Profile(self, start, dump_to, every, format, seconds(timeout))
+
+    def span(self, name: str, /, **args: Any) -> Span:
+        """Return a context whose block shows in every recording of this node, with `args` as its details.
+
+        It costs next to nothing while nothing records, and never fails for lack of a daemon.
+        """
+        return Span(self._spans, name, args)
+
+    def add_span(self, name: str, start: float, end: float, /, **args: Any) -> None:
+        """Add a span that is known only afterwards. Its times are from `time.monotonic()`."""
+        self._spans.add(name, start, end, args)
+
+    @property
+    def recording(self) -> bool:
+        """Whether a recording is running on this node, whoever started it. Costly `args` can be skipped otherwise."""
+        return self._spans.recording
+
+    @cached_property
+    def _spans(self) -> Spans:
+        return Spans(self._channel)
 
     def close(self) -> None:
         """Leave every group, which cancels its operations, and end the connection. It may be repeated."""

@@ -150,6 +150,9 @@ ask = _declare(_quick, "ask", None, *_OP, c_int, _TEXT, _SECONDS)
 meet = _declare(_quick, "meet", None, *_OP, _TEXT, _TEXT, _SECONDS)
 supervise = _declare(_slow, "supervise", c_bool, _CLIENT, POINTER(Command))
 
+open_spans = _declare(_slow, "open_spans", c_void_p, _CLIENT, _TEXT)
+add_span = _declare(_quick, "add_span", None, _CLIENT, _TEXT, _TEXT, _SECONDS, _SECONDS, _TEXT)
+
 enter = _declare(_quick, "enter", None, *_OP, _TEXT)
 step = _declare(_quick, "step", None, *_OP, _NUMBER, _TEXT, _SECONDS)
 hash_message = _declare(_slow, "hash", None, *_OP, POINTER(Message), _SECONDS)
