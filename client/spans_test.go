@@ -67,6 +67,10 @@ func TestSpansOutliveADaemonAndItsConnection(t *testing.T) {
 	across := row.Start("across the restart")
 	cluster.Daemons[0].Drain(Context(t))
 	cluster.Revive(0)
+	Await(t, "the client to return", func() bool {
+		_, err := d.Status(Context(t), "")
+		return err == nil
+	})
 	p := startProfile(t, d, client.ProfileOptions{})
 	across.End()
 	if count := spanCount(t, p); count != 1 || !d.Recording() {
