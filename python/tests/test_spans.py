@@ -53,6 +53,7 @@ def test_spans_nest_on_their_threads_rows_and_enclose_the_operations_in_them(nod
             loader.join()
             step.args["loss"] = 0.5
         (step, exchange, loaded), slices = read(profile, tmp_path)
+        slack = profile.nodes["b"]["clock_error_seconds"]
 
     assert step["args"] == {"number": 3, "name": "x", "loss": 0.5}
     assert step["process"].endswith(f"(pid {os.getpid()}) on b")
@@ -60,7 +61,6 @@ def test_spans_nest_on_their_threads_rows_and_enclose_the_operations_in_them(nod
     assert loaded["row"].startswith("loader (")
     assert encloses(step, exchange)
     assert encloses(exchange, next(s for s in slices if s["name"] == "recv"))
-    slack = profile.nodes["b"]["clock_error_seconds"]
     total = profile.summary()["spans"][0]
     slack += profile.nodes["b"]["clock_error_seconds"]  # Each export compares the clocks anew.
     assert (total["name"], total["node"], total["pid"], total["count"]) == ("step", "b", os.getpid(), 1)
