@@ -32,7 +32,6 @@ from ._errors import (
 from ._future import Future
 from ._group import Group
 from ._profile import Profile
-from ._spans import Span
 from ._weights import Weights
 
 # These import NumPy, so they are loaded on first use.
@@ -71,7 +70,6 @@ __all__ = [
     "PeerLostError",
     "Profile",
     "RefusedError",
-    "Span",
     "TimeoutError",
     "Weights",
     "connect",
