@@ -10,6 +10,7 @@ into what memory. Every message arrives exactly once, also across a restart of a
 
 import json
 import math
+import re
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -142,12 +143,6 @@ class Link:
             self.is_open = False
             self._on_loss(error)
 
-    def departure(self, error: Error) -> str:
-        """Return how the other end went, as the rest of a sentence about it."""
-        record = self.group._record
-        gone = record.first_gone()
-        return str(gone).partition(f"{record.name!r} ")[2] if gone else f"was lost: {error}"
-
     def close(self) -> None:
         """Leave the group, which cancels whatever is in flight."""
         self.is_open = False
@@ -215,3 +210,9 @@ class Transfer:
         on_end, self._on_end = self._on_end, None
         if on_end:
             on_end(self)
+
+
+def departure(error: Error) -> str:
+    """Return how the other end of a link went, as the rest of a sentence about it."""
+    found = re.search(r'rank \d on node "[^"]*" (.*)', str(error))
+    return found[1] if found else f"was lost: {error}"

@@ -20,7 +20,7 @@ from .checkpoint import Checkpoints
 from .host import ShardHost, UpdateFailed
 from .joining import Membership
 from .layout import Catalog, Spec
-from .link import Link
+from .link import Link, departure
 from .loop import Loop
 from .optimizer import as_update
 from .protocol import COMMAND, GOODBYE, LONG_WAIT, RESULT, SERVER, VERSION, Entry, name_workers
@@ -267,8 +267,7 @@ class KVServer:
     def _lose(self, worker: _Worker, error: Error) -> None:
         if not isinstance(error, PeerLostError):
             raise error
-        assert worker.link
-        how = worker.link.departure(error)
+        how = departure(error)
         if how == _LEFT_IN_ORDER:
             self._part(worker, State.FINISHED, "has left the store")
         else:
