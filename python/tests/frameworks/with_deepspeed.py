@@ -4,6 +4,8 @@ import deepspeed
 import tiny
 import torch
 
+# DeepSpeed would otherwise spend minutes compiling an all-reduce of its own, which only inference uses.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.init_distributed()
 
 for stage in range(4):
