@@ -9,6 +9,7 @@ ARCHITECTURES ?= amd64 arm64
 release := $(shell sed -n 's/^const Release = "\(.*\)"/\1/p' internal/version/version.go)
 UV ?= .tools/uv/bin/uv
 venv := .venv/installed
+frameworks := .tools/frameworks/installed
 golangci_lint := .tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
 
 # So that builds, tests and linters share what Go has compiled.
@@ -19,7 +20,7 @@ export GOFLAGS := $(filter-out -trimpath,$(shell go env GOFLAGS)) -trimpath
 # A cached finding names a file of the checkout that made it. In another checkout, its nolint comment would not be found.
 export GOLANGCI_LINT_CACHE := $(abspath .tools/lint-cache)
 
-.PHONY: build native binaries dist test test-native test-go test-arm64-kernels test-arm64 test-python test-python-waiting test-python-rest test-slow lint format simulate fuzz fuzz-briefly bench gpu soak
+.PHONY: build native binaries dist test test-native test-go test-arm64-kernels test-arm64 test-python test-python-waiting test-python-rest test-slow test-frameworks lint format simulate fuzz fuzz-briefly bench gpu soak
 
 build:
 	go build -o bin/p2pd ./cmd/p2pd
@@ -99,9 +100,12 @@ test-python-waiting:
 test-python-rest:
 	.venv/bin/pytest python $(addprefix --ignore=,$(waiting))
 
-test-slow: build native $(venv) test-arm64 $(addprefix test-torch-,$(TORCH_RELEASES))
+test-slow: build native $(venv) $(frameworks) test-arm64 $(addprefix test-torch-,$(TORCH_RELEASES))
 	.venv/bin/pytest python -m slow
 	P2PD_BINARY=$(abspath bin/p2pd) P2PD_BIND=127.0.0.1 .venv/bin/python python/tests/pytorch_suite.py
+
+test-frameworks: native $(frameworks)
+	.venv/bin/pytest python/tests/test_run_frameworks.py -m slow
 
 # The backend's tests on one release of PyTorch, such as test-torch-2.13.
 test-torch-%: $(UV)
@@ -154,6 +158,14 @@ $(venv): python/pyproject.toml python/hatch_build.py python/editable.py
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet uv
 	.venv/bin/uv pip install --quiet --python .venv/bin/python --editable 'python[test,lint]'
+	touch $@
+
+# This environment also sees the packages of .venv, so pip leaves PyTorch as it is. Only the slow tests need it.
+packages_of = $$($1/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+$(frameworks): python/tests/frameworks/requirements.txt $(venv)
+	$(PYTHON) -m venv --without-pip $(@D)
+	echo "import site; site.addsitedir('$(call packages_of,.venv)')" >"$(call packages_of,$(@D))/shared.pth"
+	DS_BUILD_OPS=0 $(@D)/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
 # Apart from .venv, so that a release does not fetch PyTorch.
