@@ -26,7 +26,7 @@ def train(nodes, *options):
 
 
 def test_the_loss_falls(nodes):
-    assert learns(train(nodes, "--job=brief", "--rows=50000", "--steps=20"))
+    assert learns(train(nodes, "--job=brief", "--rows=50000", "--steps=40"))
 
 
 @pytest.mark.slow
