@@ -20,7 +20,9 @@ ODD_TEXT = '"}, </script>\\\n\x1b[31m名'
 def read(profile, folder):
     """Return the spans of a dump in order, each with the names of its process and row, and all its slices."""
     events = json.loads(profile.dump(folder)[0].read_bytes().decode())["traceEvents"]
-    names = {event["tid"]: event["args"]["name"] for event in events if event["name"] in ("process_name", "thread_name")}
+    names = {
+        event["tid"]: event["args"]["name"] for event in events if event["name"] in ("process_name", "thread_name")
+    }
     slices = sorted((event for event in events if event["ph"] == "X"), key=lambda event: event["ts"])
     spans = [{**s, "process": names[s["pid"]], "row": names[s["tid"]]} for s in slices if s["cat"] == "span"]
     return spans, slices

@@ -32,6 +32,7 @@ from ._errors import (
 from ._future import Future
 from ._group import Group
 from ._profile import Profile
+from ._spans import Span
 from ._weights import Weights
 
 # These import NumPy, so they are loaded on first use.
@@ -70,6 +71,7 @@ __all__ = [
     "PeerLostError",
     "Profile",
     "RefusedError",
+    "Span",
     "TimeoutError",
     "Weights",
     "connect",

@@ -27,7 +27,8 @@ class Spans:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel  # The buffer lasts for as long as this does.
-        self.horizon = ctypes.c_int64.from_address(_native.open_spans(channel.client, _native.c_text(_program())))
+        self.client = channel.client
+        self.horizon = ctypes.c_int64.from_address(_native.open_spans(self.client, _native.c_text(_program())))
         """The spans that began before this time, in nanoseconds, are wanted."""
 
     @property
@@ -53,7 +54,7 @@ class Spans:
 
     def write(self, name: str, start: float, end: float, args: dict[str, Any]) -> None:
         """Add a span on the calling thread's row."""
-        _native.add_span(self._channel.client, _thread.row, _native.c_text(name), start, end, encode_args(args))
+        _native.add_span(self.client, _thread.row, _native.c_text(name), start, end, encode_args(args))
 
 
 class Span:
@@ -94,7 +95,7 @@ os.register_at_fork(after_in_child=_thread.__init__)  # type: ignore[misc]
 
 def _program() -> str:
     """Return this process's name in profiles: its script's, and the rank that a launcher has given it."""
-    script = os.path.basename(sys.argv[0]) if sys.argv else ""  # noqa: PTH119
+    script = os.path.basename(sys.argv[0]) if sys.argv else ""
     if script in ("", "-", "-c", "-m", "__main__.py"):
         script = "python"
     rank = os.environ.get("RANK")
@@ -119,7 +120,7 @@ def encode_args(args: dict[str, Any]) -> bytes | None:
         encoded = _to_json(args).encode(errors="replace")
         if len(encoded) <= _MAX_ARGS:
             return encoded
-    except Exception:  # noqa: BLE001, S110 - such as for NaN, a cycle, or an object's own __str__
+    except Exception:  # noqa: BLE001 - such as for NaN, a cycle, or an object's own __str__
         pass
     return _to_json({str(key): _shortened(value) for key, value in args.items()}).encode(errors="replace")
 
@@ -129,7 +130,7 @@ def _shortened(value: Any) -> Any:
     try:
         if len(_to_json(value)) <= _SHORT_VALUE:
             return json.loads(_to_json(value))
-    except Exception:  # noqa: BLE001, S110
+    except Exception:  # noqa: BLE001
         pass
     try:
         text = str(value)

@@ -1,7 +1,6 @@
 """A server's shards, and their I/O: it receives their pushes, runs their updates and sends their replies."""
 
 import weakref
-from collections.abc import Callable
 from time import monotonic
 
 import numpy as np
@@ -12,6 +11,7 @@ from .arrays import Array
 from .layout import Spec
 from .link import MAX_INLINE, Link, Transfer
 from .pool import Pool
+from .profile import ServerSpans
 from .protocol import DONE, SKIPPED, Entry, Key
 from .shard import Request, Shard
 from .update import Updater
@@ -19,25 +19,23 @@ from .update import Updater
 # A pull is read only while its worker has less than this still to receive, since each reply is a copy.
 _MAX_BACKLOG = 64 << 20
 
-Observer = Callable[[Key, list[Request], float, float], object]
-
 
 class UpdateFailed(Exception):
     """Carries the exception of the user's function, as its cause, out of the serving loop."""
 
 
 class ShardHost:
-    def __init__(self, index: int, workers: int, servers: int) -> None:
+    def __init__(self, index: int, workers: int, servers: int, spans: ServerSpans) -> None:
         self.shards: dict[Key, Shard] = {}
         self.links: dict[int, Link] = {}  # those of the workers that are here
         self.is_sync = True
         self.departures: dict[int, Error] = {}
         self.told_of_loss: set[int] = set()
         self.updater = Updater(None)
-        self.on_update: Observer | None = None  # it gets the key, the pushes, and when the update began and ended
         self.pool = Pool()
 
         self._index, self._workers, self._servers = index, workers, servers
+        self._spans = spans
         self._stalled: dict[int, dict[Shard, None]] = {}  # for each worker, the shards whose replies wait, in order
         self._snapshot: tuple[tuple[Shard, int, int, int], weakref.ref[Array]] | None = None
 
@@ -92,13 +90,13 @@ class ShardHost:
         request.transfer = Transfer(self.links[request.rank], request.number, memory, False, arrived)
 
     def apply(self, shard: Shard, pushes: list[Request], dense: Request | None) -> None:
-        began = monotonic() if self.on_update else 0.0
+        began = monotonic()
         try:
             self.updater.apply(shard, pushes, dense)
         except Exception as error:
             raise UpdateFailed(shard.spec.key) from error
-        if self.on_update:
-            self.on_update(shard.spec.key, pushes, began, monotonic())
+        if self._spans.wanted:
+            self._spans.add(shard, pushes, began, monotonic())
 
     def reply(self, shard: Shard, request: Request) -> bool:
         link = self.links[request.rank]

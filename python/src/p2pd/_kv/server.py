@@ -23,6 +23,7 @@ from .layout import Catalog, Spec
 from .link import Link, departure
 from .loop import Loop
 from .optimizer import as_update
+from .profile import ServerSpans
 from .protocol import COMMAND, GOODBYE, LONG_WAIT, RESULT, SERVER, VERSION, Entry, name_workers
 from .shard import Shard
 from .update import Update, Updater
@@ -71,7 +72,8 @@ class KVServer:
         self._daemon = membership.daemon
         self._index = integer("index", index, 0, membership.servers - 1)
         self._loop = Loop(self._daemon._channel)
-        self._host = ShardHost(self._index, membership.workers, membership.servers)
+        spans = ServerSpans(self._daemon._spans, membership.name, self._index, membership.workers)
+        self._host = ShardHost(self._index, membership.workers, membership.servers, spans)
         self._shards = self._host.shards
         self._catalog = Catalog(membership.servers)  # only server 0's is whole
         self._update: Update | None = None

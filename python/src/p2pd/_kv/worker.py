@@ -14,6 +14,7 @@ from .._errors import Error, InvalidError, TimeoutError
 from .._future import Future
 from .._group import Group
 from .._operation import Join, explain
+from .._profile import Folder, Profile
 from . import arrays
 from .arrays import Array
 from .calls import Call, KnownKey
@@ -160,6 +161,35 @@ class KVStore:
         The checkpoint is a folder of this name, inside the one that each server's `serve` got as `checkpoints`.
         """
         save_all(self, name, timeout)
+
+    def profile(
+        self,
+        *,
+        all_nodes: bool = False,
+        dump_to: Folder | None = None,
+        every: float | None = None,
+        format: str = "perfetto",
+        buffer: int | None = None,
+        duration: float | None = None,
+        operations_only: bool = False,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Profile:
+        """Start to record the nodes of every server and of this worker, or all nodes, as `Daemon.profile` does.
+
+        The servers add spans for each key: its wait for the last worker's push, and its update.
+        """
+        nodes = None if all_nodes else {self._daemon.node, *self._server_nodes}
+        return self._daemon.profile(
+            nodes,
+            all_nodes=all_nodes,
+            dump_to=dump_to,
+            every=every,
+            format=format,
+            buffer=buffer,
+            duration=duration,
+            operations_only=operations_only,
+            timeout=timeout,
+        )
 
     def close(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         """Wait for the calls in flight that push, cancel the others, and leave the store. It may be repeated."""
