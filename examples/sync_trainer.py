@@ -23,9 +23,10 @@ for module in (*model.blocks, model):
 
 def publish(step: int) -> None:
     # Every rank calls this with its own shards. Nothing is gathered. The step keeps the ranks together.
-    weights = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
-    version = daemon.publish("charlm", weights, metadata={"step": step})
-    checksum = torch.tensor(charlm.checksum(tensor.to_local() for tensor in weights.values()), device=args.device)
+    version = daemon.publish("charlm", model, dtype=torch.bfloat16, metadata={"step": step})
+
+    shards = (tensor.to_local().bfloat16() for tensor in model.state_dict().values())
+    checksum = torch.tensor(charlm.checksum(shards), device=args.device)
     dist.all_reduce(checksum)
     if dist.get_rank() == 0:
         print(f"published step {step} as version {version}, checksum {checksum}", flush=True)

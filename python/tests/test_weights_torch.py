@@ -70,6 +70,10 @@ def publish_by_process_groups(rank):
             daemon.publish("all", stage, group=world, dtype=torch.int8 if rank == 2 else None)
         with pytest.raises(p2pd.InvalidError, match="not in the process group"):
             daemon.publish("apart", stage, group=alone if rank else pair)
+        if rank:
+            with pytest.raises(p2pd.InvalidError, match="dtype") as refused:
+                daemon.publish("apart", stage, group=pair, token="True", dtype="none" if rank == 2 else None)
+            assert rank == 2 or refused.value.rank == 2  # the global rank
         apart = daemon.publish("apart", stage, group=pair if rank else alone, token=f"{rank > 0}")
         names = list(daemon.fetch("apart", token=f"{rank > 0}"))
 

@@ -193,6 +193,7 @@ def _of_torch_group(group: Any, token: str) -> Publishers:
         label = f"publish/torch/{torch_groups.identity(group)}"
         # The backend starts collectives from its own threads too, so their count says nothing of a rank's step.
         known[place] = Publishers(label, *place, torch_groups.record_of(group), counts_collectives=False)
+        known[place].global_ranks = torch_groups.global_ranks(group)
     return known[place]
 
 

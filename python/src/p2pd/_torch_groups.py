@@ -1,6 +1,5 @@
 """What a publish needs of a torch process group, whatever its backend. Importing this imports PyTorch."""
 
-import contextlib
 import secrets
 
 import torch.distributed as dist
@@ -16,11 +15,16 @@ def identity(group: dist.ProcessGroup) -> str:
     would meet some other collective with it.
     """
     store = _torch_internals.any_store_of(group)
-    ranks: list[int] = []
-    with contextlib.suppress(KeyError, ValueError):  # torch.distributed does not know a group that was made by hand
-        ranks = dist.get_process_group_ranks(group)
-    key = f"p2pd/publish/{_pairing.digest((ranks, group.size()))}"
+    key = f"p2pd/publish/{_pairing.digest((global_ranks(group), group.size()))}"
     return _pairing.digest(store.compare_set(key, "", secrets.token_hex()))
+
+
+def global_ranks(group: dist.ProcessGroup) -> list[int]:
+    """Return none for a group that was made by hand, which torch.distributed does not know."""
+    try:
+        return dist.get_process_group_ranks(group)
+    except (KeyError, ValueError):
+        return []
 
 
 def record_of(group: dist.ProcessGroup) -> Record | None:
