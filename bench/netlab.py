@@ -146,7 +146,7 @@ class Cluster:
         return self.socket(host).with_suffix(".log").read_text()
 
     def status(self, host: int) -> Any:
-        command = [str(self.lab.binary), "status", "--json", "--socket", str(self.socket(host))]
+        command = [str(self.lab.binary), "status", "--json", "--local", "--socket", str(self.socket(host))]
         return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
 
     def metrics(self, host: int) -> str:

@@ -24,6 +24,12 @@ type (
 	Member = proto.Member
 	// GroupStatus describes one rank that is held on the daemon's node.
 	GroupStatus = proto.GroupStatus
+	// ClusterStatus has the groups and elastic jobs of all nodes.
+	ClusterStatus = proto.ClusterStatus
+	// ClusterGroup is one of those groups, with who holds it up.
+	ClusterGroup = proto.ClusterGroup
+	// Holder is a rank that holds a group up.
+	Holder = proto.Holder
 	// ElasticStatus describes an elastic job that has a member on the daemon's node.
 	ElasticStatus = proto.ElasticStatus
 	// ElasticMember is one of its members, on whatever node.

@@ -222,8 +222,9 @@ func TestAStatusFromAnyNodeAndATimeoutNameTheRootOfAChainAcrossGroups(t *testing
 	exchange(t, pipeline[:], 2, 8)
 	pipeline[0].Irecv(ctx, 1, 0)
 	data[0].Irecv(ctx, 1, 0)
-	const cause = `rank 0 waits for rank 1; rank 1 on node "n1" is waiting in group "pipeline", as its rank 0; there, ` +
-		`rank 0 waits for rank 1; rank 1 on node "n2" has nothing in flight (last operation: recv #2 from rank 0, done `
+	process := fmt.Sprintf("rank 1 (pid %d)", os.Getpid())
+	cause := `rank 0 waits for rank 1; ` + process + ` on node "n1" is waiting in group "pipeline", as its rank 0; there, ` +
+		`rank 0 waits for rank 1; ` + process + ` on node "n2" has nothing in flight (last operation: recv #2 from rank 0, done `
 	outsider := cluster.Connect(3)
 	Await(t, "the diagnosis", func() bool {
 		status, err := outsider.Status(ctx, "data")

@@ -114,9 +114,9 @@ type connectionID struct{ name, direction string }
 
 // printConnections shows rates in place of totals, if it is given any. They are in bytes a second.
 func printConnections(out io.Writer, s client.Status, rates map[connectionID]float64) {
-	amountHeader := "BYTES"
+	amountHeader := "MOVED"
 	if rates != nil {
-		amountHeader = "       RATE"
+		amountHeader = "      SPEED"
 	}
 
 	pairs := sumUpPairs(s.Connections, rates)
@@ -124,16 +124,14 @@ func printConnections(out io.Writer, s client.Status, rates map[connectionID]flo
 	for _, p := range pairs[:min(len(pairs), maxPairsListed)] {
 		amount := bytesText(p.bytes)
 		if rates != nil {
-			amount = fmt.Sprintf("%11s", speedText(p.rate))
+			amount = speedCell(p.rate)
 		}
-		queue := fmt.Sprintf("%d, %s", p.queuedRequests, bytesText(p.queuedBytes))
+		queue := count(int(p.queuedRequests), "request") + ", " + bytesText(p.queuedBytes)
 		rows = append(rows, append(p.cells(), strconv.Itoa(p.connections), amount, queue, stateText(p.worst)))
 	}
-	printSection(out, "Connections", withHeader(rows, "PROCESS", "PEER", "COUNT", amountHeader, "QUEUE", "STATE"))
+	printSection(out, "NCCL connections on this node", withHeader(rows, "PROCESS", "PEER", "COUNT", amountHeader, "PENDING", "STATE"))
 
-	if len(pairs) > maxPairsListed {
-		fmt.Fprintf(out, "  and %d more, which --json has\n", len(pairs)-maxPairsListed)
-	}
+	printMore(out, len(pairs)-maxPairsListed)
 	if s.UnlistedConnections > 0 {
 		fmt.Fprintf(out, "  This leaves out the %s that have waited least.\n", count(s.UnlistedConnections, "connection"))
 	}
@@ -171,9 +169,9 @@ func printConnectionSummary(out io.Writer, connections []proto.ConnectionSummary
 	}
 	slices.SortStableFunc(pairs, func(a, b *pairSummary) int { return cmp.Compare(b.worst.WaitedSeconds, a.worst.WaitedSeconds) })
 
-	header := []string{"PROCESS", "PEER", "COUNT", "BYTES", "MEAN QUEUE", "WAITED", "FOR NETWORK"}
-	printListing(out, "Connections, longest waits first", pairs, header, func(p *pairSummary) []string {
-		queue := fmt.Sprintf("%.1f, %s", p.queuedRequests, bytesText(int64(p.queuedBytes)))
+	header := []string{"PROCESS", "PEER", "COUNT", "MOVED", "PENDING ON AVERAGE", "WAITED", "ON NETWORK"}
+	printListing(out, "NCCL connections, longest waits first", pairs, header, func(p *pairSummary) []string {
+		queue := fmt.Sprintf("%.1f requests, %s", p.queuedRequests, bytesText(int64(p.queuedBytes)))
 		return append(p.cells(), strconv.Itoa(p.connections), bytesText(p.bytes), queue, secondsText(p.worst.WaitedSeconds), secondsText(p.worst.NetworkSeconds))
 	})
 }

@@ -83,7 +83,7 @@ func TestDoctorTellsApartWhyAJoinFailsAndLeavesNoTrace(t *testing.T) {
 	file := fileWith(t, fmt.Sprintf("join = ['127.0.0.1:%d']\nkey_file = %q\nidle = '1s'", gossip, keyFileOf(t, key)))
 	finds(t, alone(t, "--config", file), "ok version")
 
-	status, err := cluster.Connect(0).Status(Context(t), "")
+	status, err := cluster.Connect(0).LocalStatus(Context(t))
 	if Must(t, err); len(status.Members) != 2 || len(status.Lost) != 0 || strings.Contains(fmt.Sprint(status), "doctor") {
 		t.Fatalf("%+v", status)
 	}

@@ -28,7 +28,7 @@ func scrape(t *testing.T, d *daemon.Daemon) string {
 }
 
 func TestStatusAndMetricsShowAnElasticJobAndWhyItWaits(t *testing.T) {
-	cluster, ctx := Start(t, 2, daemon.Config{}), Context(t)
+	cluster, ctx := Start(t, 3, daemon.Config{}), Context(t)
 	t.Setenv("P2PD_SOCKET", cluster.Daemons[0].Socket())
 	prints(t, []string{`"elastic": []`}, "status", "--json")
 
@@ -54,6 +54,7 @@ func TestStatusAndMetricsShowAnElasticJobAndWhyItWaits(t *testing.T) {
 	Must(t, members[1].Close())
 	cluster.AwaitStatus(0, "the job to wait", func(s client.Status) bool { return s.Elastic[0].State == "waiting" })
 	prints(t, []string{`elastic job "job\x1b" waits: `, "1 departure", "departed (left): pid " + pid + " on node n1"}, "status")
+	prints(t, []string{`elastic job "job\x1b" waits: `, "0     n0    " + pid}, "status", "--socket", cluster.Daemons[2].Socket())
 	prints(t, []string{`"state": "waiting"`, `"step": 7`, `"cause": "left"`, `"rivals": []`, `"grace_seconds": 10`}, "status", "--json")
 
 	text, labels := scrape(t, cluster.Daemons[0]), fmt.Sprintf(`{id=%q,name="job%c"`, members[0].ID(), 0x1b)
@@ -69,7 +70,7 @@ func TestStatusAndMetricsShowAnElasticJobAndWhyItWaits(t *testing.T) {
 
 func TestTopShowsAJobsRowAndNamesItsRival(t *testing.T) {
 	job := client.ElasticStatus{
-		Name: "job\x1b", ID: "00a1", State: "running", Step: 41, FailedSteps: 3,
+		Node: "near", Name: "job\x1b", ID: "00a1", State: "running", Step: 41, FailedSteps: 3,
 		Members: make([]client.ElasticMember, 2), Rivals: []proto.ElasticRival{{ID: "00b2", Node: "far"}},
 	}
 	view := topView{status: client.Status{Elastic: []client.ElasticStatus{job}}}
@@ -79,7 +80,7 @@ func TestTopShowsAJobsRowAndNamesItsRival(t *testing.T) {
 	words := strings.Join(strings.Fields(screen.String()), " ")
 	for _, want := range []string{
 		`Elastic jobs JOB STATE STEP MEMBERS FAILED STEPS job\x1b running 41 2 3`,
-		`Problems two elastic jobs are named "job\x1b", and will never merge: 00a1 here, and 00b2 on node "far"`,
+		`Problems two elastic jobs are named "job\x1b", and will never merge: 00a1 on node "near", and 00b2 on node "far"`,
 	} {
 		if !strings.Contains(words, want) {
 			t.Errorf("%q is not in:\n%s", want, &screen)

@@ -54,7 +54,7 @@ func TestCommandsTalkToADaemon(t *testing.T) {
 	prints(t, []string{"to n1: 1 file, 7 B"}, "send", from, "--to", "n1", "--label", "x")
 	Must(t, <-received)
 	prints(t, []string{"bit/s to n1", "SHARE"}, "bench", "n1", "--duration", "0.1")
-	prints(t, []string{"node n0", `job \x1b[31m, rank 0 of 2`, "control"}, "status")
+	prints(t, []string{"node n0", `job \x1b[31m, rank 0 of 2 (pid `, "control"}, "status")
 	prints(t, []string{`"members": [`, `"lost": []`, `"sent_bytes":`, `"interface": "lo"`}, "status", "--json")
 	t.Setenv("P2PD_VERSION", "0.1.0")
 	prints(t, []string{"published m version"}, "publish", "m", from)

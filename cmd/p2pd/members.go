@@ -29,9 +29,7 @@ func memberRows(s client.Status) (rows [][]string) {
 	}
 	rows = withHeader(rows, "NODE", "SITE", "PATH", "ADDRESSES")
 	if !slices.ContainsFunc(s.Members, func(m client.Member) bool { return m.Location() != "" }) {
-		for i := range rows {
-			rows[i] = slices.Delete(rows[i], 1, 2)
-		}
+		rows = withoutColumn(rows, 1)
 	}
 	return rows
 }

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 	"unicode"
+	"unicode/utf16"
 
 	"github.com/dustin/go-humanize"
 	"github.com/dustin/go-humanize/english"
@@ -102,6 +103,20 @@ func withHeader(rows [][]string, header ...string) [][]string {
 	return append([][]string{header}, rows...)
 }
 
+func withoutColumn(rows [][]string, column int) [][]string {
+	for i := range rows {
+		rows[i] = slices.Delete(rows[i], column, column+1)
+	}
+	return rows
+}
+
+// printMore ends a list that has been cut short by so many items.
+func printMore(out io.Writer, more int) {
+	if more > 0 {
+		fmt.Fprintf(out, "  and %d more, which --json has\n", more)
+	}
+}
+
 func printSection(out io.Writer, title string, rows [][]string) {
 	if len(rows) > 0 {
 		fmt.Fprintf(out, "\n%s\n", title)
@@ -127,10 +142,30 @@ func wrap(text string, width int, indent string) string {
 }
 
 func printJSON(out io.Writer, value any) error {
-	encoder := json.NewEncoder(out)
+	var encoded strings.Builder
+	encoder := json.NewEncoder(&encoded)
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
-	return encoder.Encode(value)
+	err := encoder.Encode(value)
+	if err == nil {
+		_, err = io.WriteString(out, printableJSON(encoded.String()))
+	}
+	return err
+}
+
+// printableJSON escapes what the encoder lets through and a terminal may act on, such as U+009B. It occurs only within strings.
+func printableJSON(text string) string {
+	var out strings.Builder
+	for _, r := range text {
+		if r == '\n' || unicode.IsGraphic(r) {
+			out.WriteRune(r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			fmt.Fprintf(&out, `\u%04x`, unit)
+		}
+	}
+	return out.String()
 }
 
 // printShares shows how much of the data each outgoing link carried.

@@ -22,13 +22,14 @@ type screen struct {
 	out     io.Writer
 	live    bool
 	resized chan os.Signal
+	keys    chan byte // those that do not quit
 	close   func()
 }
 
 // openScreen also returns a context that ends when the user presses q.
 func openScreen(cmd *cobra.Command) (*screen, context.Context, error) {
 	ctx, quit := context.WithCancel(cmd.Context())
-	s := &screen{out: cmd.OutOrStdout(), close: quit, resized: make(chan os.Signal, 1)}
+	s := &screen{out: cmd.OutOrStdout(), close: quit, resized: make(chan os.Signal, 1), keys: make(chan byte, 1)}
 	keyboard := int(os.Stdin.Fd())
 	if _, _, s.live = terminalSize(s.out); !s.live || !term.IsTerminal(keyboard) {
 		s.live = false
@@ -41,11 +42,7 @@ func openScreen(cmd *cobra.Command) (*screen, context.Context, error) {
 	}
 	go func() {
 		defer quit()
-		for key := make([]byte, 1); !strings.ContainsAny(string(key), "qQ\x03\x04"); {
-			if _, err := os.Stdin.Read(key); err != nil {
-				return
-			}
-		}
+		s.readKeys()
 	}()
 	signal.Notify(s.resized, syscall.SIGWINCH)
 	fmt.Fprint(s.out, enterScreen)
@@ -58,13 +55,29 @@ func openScreen(cmd *cobra.Command) (*screen, context.Context, error) {
 	return s, ctx, nil
 }
 
+// readKeys returns when the user quits. It drops a key while the last has not been taken, so that q is always seen.
+func (s *screen) readKeys() {
+	key := make([]byte, 1)
+	for {
+		_, err := os.Stdin.Read(key)
+		if err != nil || strings.ContainsAny(string(key), "qQ\x03\x04") {
+			return
+		}
+		select {
+		case s.keys <- key[0]:
+		default:
+		}
+	}
+}
+
 // frame is a view that is being composed for a terminal of some width.
 type frame struct {
 	bytes.Buffer
 	width int
 }
 
-func (s *screen) show(view func(out io.Writer, width int)) {
+// show puts the footer below a live view.
+func (s *screen) show(view func(out io.Writer, width int), footer string) {
 	const usualWidth = 80
 	if !s.live {
 		view(s.out, usualWidth)
@@ -74,7 +87,7 @@ func (s *screen) show(view func(out io.Writer, width int)) {
 	width, height, _ := terminalSize(s.out)
 	f := &frame{width: width}
 	view(f, width)
-	lines, footer := append(strings.Split(strings.TrimSuffix(f.String(), "\n"), "\n"), ""), "q quits"
+	lines := append(strings.Split(strings.TrimSuffix(f.String(), "\n"), "\n"), "")
 	if room := max(height-1, 1); len(lines) > room {
 		if hidden := len(lines) - 1 - room; hidden > 0 {
 			footer = count(hidden, "more line") + "; " + footer

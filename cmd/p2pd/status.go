@@ -14,23 +14,32 @@ import (
 	"github.com/spf13/cobra"
 
 	"p2pd/client"
+	"p2pd/internal/observe/diagnose"
+	"p2pd/internal/proto"
 )
 
 const (
 	// statusTimeout keeps a frozen daemon from hanging the command that is meant to diagnose it.
 	statusTimeout = 20 * time.Second
-	// A few of the groups in which something has waited for stuckAfter are diagnosed without being asked for.
-	stuckAfter, maxDiagnosed = time.Second, 3
+	// stuckAfter is how long a wait must have lasted to be among the problems.
+	stuckAfter = diagnose.StuckAfter
+	// maxLinksListed keeps a node that talks to many others to a screen or two.
+	maxLinksListed = 64
 )
 
 func statusCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "status", Short: "Show members, elastic jobs, groups, connections and links, and what is waiting for what", Args: takes(0, 0)}
-	group := cmd.Flags().String("group", "", "show every rank of the group with this `name`, on whatever nodes, and who holds it up")
+	cmd := &cobra.Command{Use: "status", Short: "Show the cluster's groups and who holds each up, and this node's ranks and links", Args: takes(0, 0)}
+	group := cmd.Flags().String("group", "", "show every rank of the groups with this `name` or description, and who holds them up")
+	local := cmd.Flags().Bool("local", false, "show only this node, and do not ask the others for their groups")
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	return inspecting(cmd, func(cmd *cobra.Command, all daemons, _ []string) error {
 		out := cmd.OutOrStdout()
+		scope, err := newScope(*group, *local)
+		if err != nil {
+			return err
+		}
 		if *group != "" || *asJSON {
-			_, status, err := all.choose(cmd.Context(), *group)
+			_, status, err := all.choose(cmd.Context(), scope)
 			switch {
 			case *asJSON && (err == nil || errors.Is(err, errNoGroup)):
 				return printJSON(out, status)
@@ -40,7 +49,7 @@ func statusCommand() *cobra.Command {
 			return err
 		}
 		for i, d := range all {
-			status, err := d.look(cmd.Context(), "")
+			status, err := d.look(cmd.Context(), scope)
 			if err != nil {
 				return err
 			}
@@ -55,39 +64,45 @@ func statusCommand() *cobra.Command {
 
 var errNoGroup = errors.New("no node that answers has a rank in group")
 
+// statusScope is what a status is about: by default the cluster, or else one group, or only the daemon's own node.
+type statusScope struct {
+	group string
+	local bool
+}
+
+func newScope(group string, local bool) (statusScope, error) {
+	if group != "" && local {
+		return statusScope{}, errors.New("--group asks other nodes, so it does not go with --local")
+	}
+	return statusScope{group: group, local: local}, nil
+}
+
 // choose returns the daemon that knows the group, or if none is named, the usual one.
-func (all daemons) choose(ctx context.Context, group string) (d found, status client.Status, err error) {
-	if group == "" {
+func (all daemons) choose(ctx context.Context, scope statusScope) (d found, status client.Status, err error) {
+	if scope.group == "" {
 		if d, err = all.one(); err == nil {
-			status, err = d.look(ctx, "")
+			status, err = d.look(ctx, scope)
 		}
 		return d, status, err
 	}
 	var hints []string
 	for _, d = range all {
-		if status, err = d.look(ctx, group); err != nil || len(status.Diagnoses) > 0 {
+		if status, err = d.look(ctx, scope); err != nil || len(status.Diagnoses) > 0 {
 			return d, status, err
 		}
 		hints = append(hints, status.Problems...)
 	}
-	hints = append(hints, "`p2pd status` lists the groups of this node")
-	return d, status, fmt.Errorf("%w %q; %s", errNoGroup, group, strings.Join(hints, "; "))
+	hints = append(hints, "`p2pd status` lists the cluster's groups")
+	return d, status, fmt.Errorf("%w %q; %s", errNoGroup, scope.group, strings.Join(hints, "; "))
 }
 
-// look is Status, with a diagnosis of the groups that seem stuck.
-func (d found) look(ctx context.Context, group string) (client.Status, error) {
+func (d found) look(ctx context.Context, scope statusScope) (client.Status, error) {
 	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()
-	status, err := d.Status(ctx, group)
-	var stuck []string
-	for _, g := range status.Groups {
-		if group == "" && g.Formed && g.OldestSeconds > stuckAfter.Seconds() && !slices.Contains(stuck, g.Name) && len(stuck) < maxDiagnosed {
-			stuck = append(stuck, g.Name)
-			closer, _ := d.Status(ctx, g.Name) // the rest is worth showing without it
-			status.Diagnoses = append(status.Diagnoses, closer.Diagnoses...)
-		}
+	if scope.local {
+		return d.LocalStatus(ctx)
 	}
-	return status, err
+	return d.Status(ctx, scope.group)
 }
 
 func (d found) title(s client.Status) string {
@@ -101,24 +116,15 @@ func (d found) title(s client.Status) string {
 func printStatus(out io.Writer, d found, s client.Status) {
 	fmt.Fprintln(out, d.title(s))
 	printProblems(out, s)
+	if s.Cluster != nil {
+		printClusterGroups(out, s.Cluster, maxGroupsInStatus)
+	}
+	printJobs(out, s)
 	printSection(out, "Members", memberRows(s))
-	printSection(out, "Lost", lostRows(s.Lost))
+	printSection(out, "Lost nodes, which the cluster no longer hears from", lostRows(s.Lost))
 	printAdvice(out, s)
 	printSection(out, "Relayed for others", relayRows(s.Relay))
-	printJobs(out, s.Elastic)
-	if len(s.Groups) > 0 {
-		fmt.Fprintln(out, "\nGroups")
-	}
-	for _, g := range s.Groups {
-		state := "forming"
-		if g.Formed {
-			state = count(g.Pending, "operation") + " in flight"
-		}
-		printProse(out, "  ", fmt.Sprintf("%s, rank %d of %d: %s", g.Name, g.Rank, g.Size, state))
-		for _, line := range g.Waiting {
-			printProse(out, "    ", line)
-		}
-	}
+	printLocalRanks(out, s)
 	printFetches(out, s.Fetches)
 	printConnections(out, s, nil)
 	var recordings [][]string
@@ -127,15 +133,19 @@ func printStatus(out io.Writer, d found, s client.Status) {
 	}
 	printSection(out, "Recordings", recordings)
 	printSection(out, "Data", dataRows(s))
-	printSection(out, "Links", linkRows(s.Links))
+	printLinks(out, s.Links)
 }
 
 // printProblems includes the jobs, groups and connections that are held up.
 func printProblems(out io.Writer, s client.Status) {
-	problems := slices.Concat(s.Problems, jobProblems(s.Elastic), fetchProblems(s.Fetches))
+	problems := slices.Concat(s.Problems, jobProblems(allJobs(s)), fetchProblems(s.Fetches))
+	if s.Cluster != nil {
+		problems = slices.Concat(problems, silenceProblems(s.Cluster.Silent), groupProblems(s.Cluster))
+	}
 	for _, d := range s.Diagnoses {
-		if d.Cause != "" {
-			problems = append(problems, fmt.Sprintf("in group %q, %s", d.Name, d.Cause))
+		// The cluster's groups have these causes already.
+		if d.Cause != "" && s.Cluster == nil {
+			problems = append(problems, fmt.Sprintf("in group %s, %s", proto.GroupTitle(d.Name, d.Description), d.Cause))
 		}
 	}
 	for _, h := range s.Holdups {
@@ -151,47 +161,6 @@ func printProblems(out io.Writer, s client.Status) {
 	}
 }
 
-func printGroup(out io.Writer, s client.Status) {
-	for i, d := range s.Diagnoses {
-		if i > 0 {
-			fmt.Fprintln(out)
-		}
-		fmt.Fprintf(out, "group %s, %s\n", printable(d.Name), count(len(d.Ranks), "rank"))
-		printProse(out, "", cmp.Or(d.Cause, "no rank is waiting for another"))
-		printSection(out, "Ranks", rankRows(d))
-	}
-	printProblems(out, client.Status{Problems: s.Problems})
-	for _, g := range s.Groups {
-		if g.Formed && len(g.Waiting) > 0 {
-			fmt.Fprintf(out, "\nRank %d, on this node\n", g.Rank)
-			for _, line := range g.Waiting {
-				printProse(out, "  ", line)
-			}
-		}
-	}
-}
-
-func rankRows(d client.Diagnosis) [][]string {
-	rows := [][]string{{"RANK", "NODE", "STATE", "QUEUE", "LAST OPERATION"}}
-	for _, r := range d.Ranks {
-		state, last := r.State, r.Last.String()
-		if state == "waiting" {
-			state = fmt.Sprint("waits for ", r.WaitsFor[0])
-			if len(r.WaitsFor) > 1 {
-				state += ", …"
-			}
-		}
-		if slices.Contains(d.Roots, r.Rank) {
-			state += " (root)"
-		}
-		if r.Last == nil {
-			last = "-"
-		}
-		rows = append(rows, []string{strconv.Itoa(r.Rank), cmp.Or(r.Node, "-"), state, strconv.Itoa(r.Queued), last})
-	}
-	return rows
-}
-
 func dataRows(s client.Status) (rows [][]string) {
 	if c := s.Compression; c.OriginalBytes > 0 {
 		rows = append(rows, []string{"compression", fmt.Sprintf("%s: saved %s of the %s that it was used on", c.Mode, bytesText(c.SavedBytes), bytesText(c.OriginalBytes))})
@@ -205,11 +174,27 @@ func dataRows(s client.Status) (rows [][]string) {
 	return rows
 }
 
+// printLinks leaves out control links first, if there are too many.
+func printLinks(out io.Writer, links []client.LinkStatus) {
+	shown := links
+	if len(shown) > maxLinksListed {
+		shown = slices.SortedStableFunc(slices.Values(links), compareRoles)[:maxLinksListed]
+	}
+	printSection(out, "Links", linkRows(shown))
+	printMore(out, len(links)-len(shown))
+}
+
+// compareRoles puts the links that carry data first.
+func compareRoles(a, b client.LinkStatus) int {
+	order := []string{"out", "in", "control"}
+	return cmp.Compare(slices.Index(order, a.Role), slices.Index(order, b.Role))
+}
+
 func linkRows(links []client.LinkStatus) (rows [][]string) {
 	for _, l := range links {
 		l.Transport = carrierText(l)
 		if !l.Encrypted {
-			l.Transport += " plain"
+			l.Transport += " unencrypted"
 		}
 		if l.Stalled {
 			l.Role += " (stalled)"
@@ -218,5 +203,5 @@ func linkRows(links []client.LinkStatus) (rows [][]string) {
 			l.Peer, strconv.Itoa(l.Tag), l.Role, l.Transport, l.Interface, l.Congestion, secondsText(l.RTTSeconds), bytesText(l.SentBytes), bytesText(l.ReceivedBytes),
 		})
 	}
-	return withHeader(rows, "PEER", "TAG", "ROLE", "TRANSPORT", "INTERFACE", "CC", "RTT", "SENT", "RECEIVED")
+	return withHeader(rows, "PEER", "LINK", "ROLE", "TRANSPORT", "INTERFACE", "CONGESTION", "PING", "SENT", "RECEIVED")
 }

@@ -26,7 +26,7 @@ func printSummary(out io.Writer, s client.Summary) {
 	case len(s.Operations) == 0 && len(s.Connections) == 0:
 		fmt.Fprintln(out, "No rank had an operation.")
 	case w == nil && s.UnrecordedRanks > 0:
-		printProse(out, "", fmt.Sprintf("It takes every rank to tell who sets the pace, and this lacks %d: record with --all.", s.UnrecordedRanks))
+		printProse(out, "", fmt.Sprintf("The recording lacks %s, so it cannot tell who was slowest. Record with --all.", count(s.UnrecordedRanks, "rank")))
 	case w == nil:
 		fmt.Fprintln(out, "No rank held up the others.")
 	case w.Process != nil && w.Node == "":
@@ -40,7 +40,7 @@ func printSummary(out io.Writer, s client.Summary) {
 			secondsText(w.Seconds), w.Rank, w.Group, w.Node, secondsText(w.OwnSeconds)))
 	}
 	var notes []string
-	printListing(out, "Operations, from submission to end", s.Operations, []string{"OPERATION", "COUNT", "TOTAL", "MIN", "MEAN", "P50", "P90", "P99", "MAX"},
+	printListing(out, "How long operations took, from the call to the end", s.Operations, []string{"OPERATION", "COUNT", "TOTAL", "MIN", "MEAN", "MEDIAN", "90% UNDER", "99% UNDER", "MAX"},
 		func(o proto.OperationSummary) []string {
 			row := []string{o.Operation, strconv.Itoa(o.Count)}
 			for _, seconds := range []float64{o.Total, o.Min, o.Mean, o.P50, o.P90, o.P99, o.Max} {
@@ -54,7 +54,7 @@ func printSummary(out io.Writer, s client.Summary) {
 	for _, note := range notes {
 		printProse(out, "  ", note)
 	}
-	printListing(out, "Ranks that others waited for", s.Waits, []string{"GROUP", "RANK", "NODE", "WAITED FOR", "ITSELF WAITED"}, func(w proto.WaitSummary) []string {
+	printListing(out, "Ranks that others waited for", s.Waits, []string{"GROUP", "RANK", "NODE", "OTHERS WAITED", "IT WAITED"}, func(w proto.WaitSummary) []string {
 		group, rank, node, own := w.Group, strconv.Itoa(w.Rank), w.Node, secondsText(w.OwnSeconds)
 		if w.Node == "" {
 			node, own = "-", "-"
@@ -73,9 +73,10 @@ func printSummary(out io.Writer, s client.Summary) {
 	queues := slices.SortedStableFunc(slices.Values(s.Queues), func(a, b proto.QueueSummary) int {
 		return cmp.Or(cmp.Compare(min(len(a.Peer), 1), min(len(b.Peer), 1)), cmp.Compare(b.TimeWeightedMean, a.TimeWeightedMean))
 	})
-	printListing(out, "Queue lengths, longest first", queues, []string{"QUEUE", "MEAN", "STD", "P50", "P75", "MAX", "BY TIME", "AT LIMIT"}, queueRow)
+	printListing(out, "How many operations or chunks were waiting to start, longest queues first", queues,
+		[]string{"QUEUE", "AVERAGE", "LONGEST", "TIME SPENT FULL"}, queueRow)
 	links := slices.SortedStableFunc(slices.Values(s.Links), func(a, b proto.LinkSummary) int { return cmp.Compare(busyRate(a), busyRate(b)) })
-	printListing(out, "Links, slowest first", links, []string{"LINK", "INTERFACE", "CHUNKS", "RESENT", "SENT", "WHILE BUSY"}, func(l proto.LinkSummary) []string {
+	printListing(out, "Links, slowest first", links, []string{"LINK", "INTERFACE", "CHUNKS", "RESENT", "SENT", "SPEED WHEN BUSY"}, func(l proto.LinkSummary) []string {
 		return []string{linkName(l.Node, l.Peer, l.Tag), l.Interface, strconv.Itoa(l.Chunks), strconv.Itoa(l.Resent), bytesText(l.Bytes), speedText(busyRate(l))}
 	})
 }
@@ -88,9 +89,8 @@ func printListing[T any](out io.Writer, title string, items []T, header []string
 	for _, item := range items[:min(len(items), maxListed)] {
 		rows = append(rows, row(item))
 	}
-	if printSection(out, title, rows); len(items) > maxListed {
-		fmt.Fprintf(out, "  and %d more, which --json has\n", len(items)-maxListed)
-	}
+	printSection(out, title, rows)
+	printMore(out, len(items)-maxListed)
 }
 
 func printSpanSummary(out io.Writer, spans []client.SpanSummary) {
@@ -107,7 +107,7 @@ func queueRow(q proto.QueueSummary) []string {
 		name = linkName(q.Node, q.Peer, q.Tag)
 	}
 	row := []string{name}
-	for _, length := range []float64{q.Mean, q.Std, q.P50, q.P75, q.Max, q.TimeWeightedMean} {
+	for _, length := range []float64{q.TimeWeightedMean, q.Max} {
 		row = append(row, humanize.FtoaWithDigits(math.Round(100*length)/100, 2))
 	}
 	return append(row, secondsText(q.SecondsAtLimit))

@@ -2,34 +2,38 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"io"
-	"math"
 	"slices"
-	"strconv"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"p2pd/client"
+	"p2pd/internal/observe/diagnose"
 )
 
-const (
-	// The bars take what the other columns leave, within these bounds.
-	narrowestBar, widestBar = 8, 40
-	// Their scale follows the fastest link, and falls slowly, so that a link that slows down is seen to. It is never below leastScale.
-	scaleMemory, leastScale = 0.95, 1e6 / 8
-)
+// clusterInterval is the least time between two looks at the whole cluster. Each view asks only this node's daemon.
+const clusterInterval = 3 * time.Second
 
 func topCommand() *cobra.Command {
 	var interval time.Duration
-	cmd := &cobra.Command{Use: "top", Short: "Show the status live, with the speed of each link", Args: takes(0, 0)}
-	group := cmd.Flags().String("group", "", "show every rank of the group with this `name`")
+	cmd := &cobra.Command{Use: "top", Short: "Show the status live, with the speed to and from each peer", Args: takes(0, 0)}
+	group := cmd.Flags().String("group", "", "show every rank of the groups with this `name` or description")
+	local := cmd.Flags().Bool("local", false, "show only this node, and do not ask the others for their groups")
+	perLink := cmd.Flags().Bool("per-link", false, "show a row for each link, not one for each peer (the key l switches)")
 	frames := cmd.Flags().Uint("frames", 0, "`number` of views after which to end (default: until q, or one if the output is no terminal)")
 	cmd.Flags().Var(parsed(&interval, parseDuration, "1s"), "interval", "`time` between views")
 	return inspecting(cmd, func(cmd *cobra.Command, all daemons, _ []string) error {
-		d, status, err := all.choose(cmd.Context(), *group)
+		scope, err := newScope(*group, *local)
+		if err != nil {
+			return err
+		}
+		d, status, err := all.choose(cmd.Context(), scope)
 		if err != nil {
 			return err
 		}
@@ -38,67 +42,113 @@ func topCommand() *cobra.Command {
 			return err
 		}
 		defer screen.close()
-		view, ticks := topView{daemon: d, group: *group}, time.NewTicker(interval)
-		defer ticks.Stop()
-		view.take(status, time.Now())
 		if !screen.live {
 			*frames = cmp.Or(*frames, 1)
 		}
-		for shown := uint(0); shown < *frames || *frames == 0; {
-			if screen.live {
-				screen.show(view.print)
-			}
-			select {
-			case <-ctx.Done():
-				return nil
-			case <-screen.resized:
-				continue
-			case <-ticks.C:
-			}
-			asked := time.Now()
-			if status, err = d.look(ctx, *group); err != nil && ctx.Err() == nil {
-				return err
-			}
-			if view.take(status, asked); !screen.live && err == nil {
-				screen.show(view.print)
-			}
-			shown++
+
+		view := &topView{daemon: d, group: *group, perLink: *perLink}
+		if status.Cluster != nil {
+			view.ofCluster.Store(&status)
+			defer view.watchCluster(ctx, max(interval, clusterInterval))()
 		}
-		return nil
+		view.take(status, time.Now())
+		return view.run(ctx, screen, interval, *frames)
 	})
 }
 
-type linkID struct {
-	peer, remote string
-	tag          int
-}
-
 type topView struct {
-	daemon found
-	group  string
+	daemon  found
+	group   string
+	perLink bool
 
-	status client.Status
-	at     time.Time
-	moved  map[linkID]int64
-	rates  map[linkID]float64 // bytes a second
-	scale  float64
-
+	status          client.Status
+	at              time.Time
+	links           linkMeter
 	connectionRates map[connectionID]float64
+	// ofCluster is the last status that had the cluster, if there is any. A goroutine of its own renews it.
+	ofCluster atomic.Pointer[client.Status]
 }
 
-func idOf(l client.LinkStatus) linkID { return linkID{l.Peer, l.Remote, l.Tag} }
+// run shows so many views, or if that is 0, goes on until ctx ends.
+func (v *topView) run(ctx context.Context, screen *screen, interval time.Duration, frames uint) error {
+	ticks := time.Tick(interval)
+	for shown := uint(0); shown < frames || frames == 0; {
+		if screen.live {
+			screen.show(v.print, v.keys())
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-screen.resized:
+			continue
+		case key := <-screen.keys:
+			if key == 'l' || key == 'L' {
+				v.perLink = !v.perLink
+			}
+			continue
+		case <-ticks:
+		}
+
+		asked := time.Now()
+		status, err := v.daemon.look(ctx, statusScope{group: v.group, local: v.group == ""})
+		if ctx.Err() != nil {
+			return nil //nolint:nilerr // The user has quit.
+		}
+		if err != nil {
+			return err
+		}
+		v.take(status, asked)
+		if !screen.live {
+			screen.show(v.print, "")
+		}
+		shown++
+	}
+	return nil
+}
+
+func (v *topView) keys() string {
+	if v.perLink {
+		return "l sums links by peer, q quits"
+	}
+	return "l shows each link, q quits"
+}
+
+// watchCluster asks beside the views, so that a silent node never stalls the screen.
+func (v *topView) watchCluster(ctx context.Context, interval time.Duration) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	var watching sync.WaitGroup
+	watching.Go(func() {
+		for {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(interval):
+			}
+			// If the daemon has gone, the next view finds that out too, and says so.
+			status, err := v.daemon.look(ctx, statusScope{})
+			if err == nil {
+				v.ofCluster.Store(&status)
+			}
+		}
+	})
+	return func() {
+		cancel()
+		watching.Wait()
+	}
+}
 
 func (v *topView) take(status client.Status, at time.Time) {
-	before := v.moved
-	v.moved, v.rates, v.scale = map[linkID]int64{}, map[linkID]float64{}, max(v.scale*scaleMemory, leastScale)
-	for _, l := range status.Links {
-		id := idOf(l)
-		if v.moved[id] = l.SentBytes + l.ReceivedBytes; before != nil {
-			v.rates[id] = float64(max(0, v.moved[id]-before[id])) / at.Sub(v.at).Seconds()
-			v.scale = max(v.scale, v.rates[id])
-		}
+	var elapsed time.Duration
+	if !v.at.IsZero() {
+		elapsed = at.Sub(v.at)
 	}
-	v.connectionRates = connectionRates(v.status.Connections, status.Connections, at.Sub(v.at))
+	v.links.take(status.Links, elapsed)
+	v.connectionRates = connectionRates(v.status.Connections, status.Connections, elapsed)
+
+	if wide := v.ofCluster.Load(); wide != nil {
+		status.Cluster = wide.Cluster
+		status.Holdups = diagnose.MostTelling(slices.Concat(status.Holdups, wide.Holdups))
+	}
 	v.status, v.at = status, at
 }
 
@@ -119,10 +169,7 @@ func connectionRates(before, after []client.ConnectionStatus, elapsed time.Durat
 }
 
 func (v *topView) print(out io.Writer, width int) {
-	s, total := v.status, map[string]float64{}
-	for _, l := range s.Links {
-		total[l.Role] += v.rates[idOf(l)]
-	}
+	s, total := v.status, v.links.total()
 	members := count(len(s.Members), "member")
 	if len(s.Lost) > 0 {
 		var names []string
@@ -131,53 +178,26 @@ func (v *topView) print(out io.Writer, width int) {
 		}
 		members += "; lost: " + strings.Join(names, ", ")
 	}
-	fmt.Fprintf(out, "%s\n%s  out %s, in %s  %s\n", v.daemon.title(s), v.at.Format(time.TimeOnly), speedText(total["out"]), speedText(total["in"]), printable(members))
+	fmt.Fprintf(out, "%s\n%s  sending %s, receiving %s  %s\n", v.daemon.title(s), v.at.Format(time.TimeOnly), speedText(total.out), speedText(total.in), printable(members))
 	printProblems(out, s)
+	if s.Cluster != nil {
+		printClusterGroups(out, s.Cluster, maxGroupsInTop)
+	}
 	if v.group == "" {
-		printSection(out, "Elastic jobs", jobRows(s.Elastic))
-		printSection(out, "Ranks on this node", localRows(s.Groups))
+		printSection(out, "Elastic jobs", jobRows(allJobs(s)))
+		printLocalTable(out, s.Groups)
 	}
 	for _, d := range s.Diagnoses {
 		if v.group != "" {
-			printSection(out, "Group "+printable(d.Name), rankRows(d))
+			printSection(out, "Group "+groupHeading(d), rankRows(d))
 		}
 	}
 	printFetches(out, s.Fetches)
 	printConnections(out, s, v.connectionRates)
 	printSection(out, "Relayed for others", relayRows(s.Relay))
-	printSection(out, "Links", v.linkRows(width))
-}
-
-func localRows(groups []client.GroupStatus) (rows [][]string) {
-	for _, g := range groups {
-		last := g.Last.String()
-		if !g.Formed {
-			last = "joining"
-		}
-		rows = append(rows, []string{g.Name, strconv.Itoa(g.Rank), strconv.Itoa(g.Queued), last})
+	if v.perLink {
+		printSection(out, "Links", v.links.linkRows(width))
+	} else {
+		printSection(out, "Links, summed by peer", v.links.peerRows(width))
 	}
-	return withHeader(rows, "GROUP", "RANK", "QUEUE", "LAST OPERATION")
-}
-
-// linkRows lists data links first, since a small screen loses the last rows.
-func (v *topView) linkRows(width int) (rows [][]string) {
-	order := map[string]int{"out": 0, "in": 1, "control": 2}
-	links := slices.SortedStableFunc(slices.Values(v.status.Links), func(a, b client.LinkStatus) int { return order[a.Role] - order[b.Role] })
-	for _, l := range links {
-		role := l.Role
-		if l.State != "up" {
-			role += " " + l.State
-		}
-		rows = append(rows, []string{
-			l.Peer, strconv.Itoa(l.Tag), role, carrierText(l) + " " + l.Interface, fmt.Sprintf("%6s", secondsText(l.RTTSeconds)),
-			strconv.FormatInt(l.Retransmits, 10), strconv.Itoa(l.Queued), fmt.Sprintf("%11s", speedText(v.rates[idOf(l)])),
-		})
-	}
-	rows = withHeader(rows, "PEER", "TAG", "ROLE", "PATH", "   RTT", "RETR", "QUEUE", "       RATE")
-	bar := min(max(width-tableWidth(rows)-2, narrowestBar), widestBar)
-	for i, l := range links {
-		filled := int(math.Round(float64(bar) * v.rates[idOf(l)] / v.scale))
-		rows[i+1][len(rows[i+1])-1] += " " + strings.Repeat("█", filled) + strings.Repeat("·", bar-filled)
-	}
-	return rows
 }

@@ -131,7 +131,7 @@ func (s arena) play(t *testing.T, stream []byte) {
 	for use, file := range s.files {
 		c.write(proto.Map{Region: uint64(use), Size: fuzzedRegions[use], Use: use}, file)
 	}
-	c.write(proto.Status{Op: 2}).await(proto.KindDone) // so the regions were taken
+	c.write(proto.Status{Op: 2, Local: true}).await(proto.KindDone) // so the regions were taken
 
 	frames := proto.Scanner{Read: bytes.NewReader(stream).Read}
 	for {

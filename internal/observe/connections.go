@@ -81,7 +81,9 @@ func waitAt(end connection.End, obstacles map[string]error) diagnose.ConnectionW
 	}
 }
 
-func troubleOf(end connection.End) string { return end.Trouble[:min(len(end.Trouble), maxTrouble)] }
+func troubleOf(end connection.End) string { return clipTrouble(end.Trouble) }
+
+func clipTrouble(text string) string { return text[:min(len(text), maxTrouble)] }
 
 // surveyConnections starts from this node's own ends.
 func (o *Observer) surveyConnections(ends []connection.End, obstacles map[string]error) *diagnose.Connections {

@@ -8,17 +8,17 @@ import (
 	"p2pd/metrics"
 )
 
-func describeJobs(jobs []elastic.Status) []proto.ElasticStatus {
+func (o *Observer) describeJobs() []proto.ElasticStatus {
 	described := []proto.ElasticStatus{}
-	for _, job := range jobs {
-		described = append(described, describeJob(job))
+	for _, job := range o.subject.Node.Jobs() {
+		described = append(described, describeJob(o.name, job))
 	}
 	return described
 }
 
-func describeJob(job elastic.Status) proto.ElasticStatus {
+func describeJob(node string, job elastic.Status) proto.ElasticStatus {
 	status := proto.ElasticStatus{
-		Name: job.Name, State: job.State, Why: job.Why, Step: job.Step, Group: job.Group,
+		Node: node, Name: job.Name, State: job.State, Why: job.Why, Step: job.Step, Group: job.Group,
 		MinSize: job.MinSize, GraceSeconds: job.Grace.Seconds(), StuckSeconds: job.Patience.Seconds(),
 		Candidates: job.Candidates, Joins: job.Joins, Departures: job.Departures, FailedSteps: job.FailedSteps,
 		Members: []proto.ElasticMember{}, Departed: []proto.ElasticDeparture{}, Rivals: []proto.ElasticRival{},
@@ -38,8 +38,8 @@ func describeJob(job elastic.Status) proto.ElasticStatus {
 	return status
 }
 
-func measureJobs(jobs []elastic.Status) (measured []metrics.ElasticJob) {
-	for _, job := range describeJobs(jobs) {
+func measureJobs(jobs []proto.ElasticStatus) (measured []metrics.ElasticJob) {
+	for _, job := range jobs {
 		states := map[string]bool{}
 		for _, state := range proto.ElasticStates {
 			states[state] = state == job.State

@@ -52,7 +52,7 @@ func (o *Observer) snapshot() metrics.Snapshot {
 		LostMembers: len(lost),
 		Clients:     usage.Clients,
 		Connections: o.Connections.Metrics(),
-		Elastic:     measureJobs(subject.Node.Jobs()),
+		Elastic:     measureJobs(o.describeJobs()),
 		Compressed:  savings.Original,
 		Saved:       savings.Saved,
 		Frames:      subject.Links.Frames(),

@@ -2,6 +2,7 @@
 //
 //	status.go    describes the node, and elastic.go its elastic jobs
 //	paths.go     adds how it reaches each peer, with the words of package advice
+//	summary.go   is a node's short account of its groups; cluster.go gathers those of all nodes, as often as throttle.go allows
 //	report.go    is what a node says of its own ranks; waits.go asks a group's nodes for that, and follows the waits
 //	connections.go does both for NCCL's connections, which package connection watches
 //	timeouts.go  adds the result to the error of an operation that has timed out
@@ -11,7 +12,7 @@
 //
 // It changes nothing that it observes. The data path calls only the [trace.Tracker], [Observer.Count], the recorder's
 // Crossed and [Timeouts.Hold]. None of them takes a lock that spans the node, unless a profile is being recorded.
-// All else reads the node through the interfaces below, and holds no lock of its own meanwhile.
+// All else reads the node through the interfaces below, and holds no lock of its own meanwhile, but for the throttle's turn.
 package observe
 
 import (
@@ -133,13 +134,14 @@ type Observer struct {
 	peers     *peer.Exchange
 	collector *metrics.Collector
 	subject   Subject
+	throttle  *throttle
 	examining atomic.Bool
 	benching  atomic.Bool
 }
 
 // New returns the observer of the named node.
 func New(name string, peers *peer.Exchange) *Observer {
-	o := &Observer{name: name, peers: peers}
+	o := &Observer{name: name, peers: peers, throttle: newThrottle(time.Now)}
 	zero := time.Now()
 	o.collector = newCollector(o.snapshot)
 	o.Tracker = trace.New(func() time.Duration { return time.Since(zero) }, o.operationEnded)
@@ -157,6 +159,8 @@ func (o *Observer) Start(subject Subject) {
 		Node
 	}{subject.Cluster, subject.Node}
 	o.Profiles = recording.NewController(o.Recorder, o.peers, cluster, subject.Grace)
+	summaryTopic.Serve(o.peers, o.answerSummary)
+	jobsTopic.Serve(o.peers, o.answerJobs)
 	rosterTopic.Serve(o.peers, o.answerRoster)
 	ranksTopic.Serve(o.peers, o.answerRanks)
 	processesTopic.Serve(o.peers, o.answerProcesses)

@@ -4,6 +4,7 @@ package observe
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"p2pd/internal/observe/diagnose"
@@ -12,39 +13,23 @@ import (
 	"p2pd/internal/trace"
 )
 
+// Both questions name groups by their epochs. A roster is each rank's node.
 var (
-	// A roster is each rank's node, and is asked for by the group's epoch.
-	rosterTopic = peer.Topic[uint64, []string]{Name: "waits.roster"}
-	ranksTopic  = peer.Topic[selector, []diagnose.Report]{Name: "waits.ranks"}
+	rosterTopic = peer.Topic[[]uint64, map[uint64][]string]{Name: "waits.roster"}
+	ranksTopic  = peer.Topic[[]uint64, []diagnose.Report]{Name: "waits.ranks"}
 )
 
-// selector picks the group with that Epoch, or without one, all that have the Name.
-type selector struct {
-	Name  string `json:",omitempty"`
-	Epoch uint64 `json:",omitempty"`
-}
-
-func (s selector) picks(r Rank) bool {
-	if s.Epoch != 0 {
-		return r.Epoch == s.Epoch
-	}
-	return r.Group == s.Name
-}
-
-func (o *Observer) answerRoster(_ context.Context, _ string, epoch uint64) ([]string, error) {
+func (o *Observer) answerRoster(_ context.Context, _ string, epochs []uint64) (map[uint64][]string, error) {
+	rosters := map[uint64][]string{}
 	for _, r := range o.subject.Node.Ranks() {
-		if r.formed() && r.Epoch == epoch {
-			return r.Nodes, nil
+		if r.formed() && slices.Contains(epochs, r.Epoch) {
+			rosters[r.Epoch] = r.Nodes
 		}
 	}
-	return nil, nil
+	return rosters, nil
 }
 
-func (o *Observer) answerRanks(_ context.Context, _ string, group selector) ([]diagnose.Report, error) {
-	return o.reportRanks(group), nil
-}
-
-func (o *Observer) reportRanks(group selector) (reports []diagnose.Report) {
+func (o *Observer) answerRanks(_ context.Context, _ string, epochs []uint64) (reports []diagnose.Report, _ error) {
 	ranks := o.subject.Node.Ranks()
 	byClient := map[uint64][]*Rank{}
 	for i, r := range ranks {
@@ -53,13 +38,13 @@ func (o *Observer) reportRanks(group selector) (reports []diagnose.Report) {
 
 	obstacles := o.subject.Links.Obstacles()
 	for i, r := range ranks {
-		if group.picks(r) {
+		if r.formed() && slices.Contains(epochs, r.Epoch) {
 			report := o.report(&ranks[i], byClient[r.Client])
 			report.Obstacles = obstaclesAmong(r.Nodes, obstacles)
 			reports = append(reports, report)
 		}
 	}
-	return reports
+	return reports, nil
 }
 
 // obstaclesAmong describes the first few that concern the given nodes.
@@ -73,15 +58,14 @@ func obstaclesAmong(nodes []string, obstacles map[string]error) map[string]strin
 	return described
 }
 
-// report describes one of the ranks that a client holds.
+// report describes one of the ranks that a client holds, which has formed.
 func (o *Observer) report(r *Rank, held []*Rank) diagnose.Report {
-	report := diagnose.Report{Place: o.placeOf(r), Size: r.Size}
-	if !r.formed() {
-		return report
-	}
-
+	report := diagnose.Report{Place: o.placeOf(r), Size: r.Size, PID: r.PID, Roles: r.Label.Roles}
 	now := o.Tracker.Now()
 	report.Pending, report.Queued = r.Stream.Counts()
+	if r.Label.Standby && r.longestWait() == 0 {
+		report.Pending, report.Queued = 0, 0
+	}
 	report.Last = lastOperation(r.Stream, now)
 	report.Called = r.Collectives
 	report.Waits = r.waits(now)
@@ -105,7 +89,7 @@ func (o *Observer) report(r *Rank, held []*Rank) diagnose.Report {
 }
 
 func (o *Observer) placeOf(r *Rank) diagnose.Place {
-	return diagnose.Place{Group: r.Group, Epoch: r.Epoch, Rank: r.Rank, Node: o.name}
+	return diagnose.Place{Group: r.Group, Epoch: r.Epoch, Rank: r.Rank, Node: o.name, Description: r.Label.Description}
 }
 
 // longestWait returns the age of the oldest operation, or of the claim while the group forms.
@@ -113,7 +97,15 @@ func (r Rank) longestWait() time.Duration {
 	if !r.formed() {
 		return time.Since(r.Claimed)
 	}
-	return r.Stream.Age()
+	if !r.Label.Standby {
+		return r.Stream.Age()
+	}
+	return r.Stream.AgeOf(r.needs)
+}
+
+// needs tells the operations that a rank waits for from the receives that it has only posted ahead.
+func (r Rank) needs(op *trace.Record) bool {
+	return !r.Label.Standby || op.Operation != trace.Recv || op.Flags&trace.Met != 0
 }
 
 // justExpired returns an operation whose timeout may be the cause of those that follow it on other ranks.
@@ -123,7 +115,7 @@ func (r Rank) justExpired(now time.Duration) (trace.Record, bool) {
 	}
 	op, expired := r.Stream.Expired()
 	recent := now-op.Ended < 2*explainTimeout
-	return op.Record, expired && recent && worthExplaining(op.Record)
+	return op.Record, expired && recent && worthExplaining(op.Record) && r.needs(&op.Record)
 }
 
 func (r Rank) waits(now time.Duration) (waits []diagnose.Wait) {
@@ -131,7 +123,7 @@ func (r Rank) waits(now time.Duration) (waits []diagnose.Wait) {
 		waits = append(waits, waitOf(op))
 	}
 	for _, op := range r.Stream.Oldest(diagnose.MaxWaits - len(waits)) {
-		if now-op.Submitted >= diagnose.MinWait {
+		if now-op.Submitted >= diagnose.MinWait && r.needs(&op) {
 			waits = append(waits, waitOf(op))
 		}
 	}

@@ -6,17 +6,45 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
+	"time"
 
 	"p2pd/internal/observe/advice"
+	"p2pd/internal/observe/diagnose"
 	"p2pd/internal/proto"
 	"p2pd/internal/version"
 	"p2pd/link"
 	"p2pd/rendezvous"
 )
 
-// Status describes the node, with all its ranks and connections. It never waits.
+// maxRanksBytes leaves room in one answer for the rest of a status.
+const maxRanksBytes = 1280 << 10
+
+// Status describes the node, and the groups, jobs and held-up connections of the whole cluster.
+func (o *Observer) Status(ctx context.Context) (proto.StatusResult, error) {
+	// The node comes first, so that its links are shown as they were before it asked anyone.
+	status, follow := o.LocalStatus()
+	var following sync.WaitGroup
+	if follow != nil {
+		following.Go(func() { status, _ = follow(ctx) }) // It fails only with the context.
+	}
+	view, age, err := o.throttle.view(ctx, o.surveyCluster)
+	following.Wait()
+	if err != nil {
+		return status, err
+	}
+
+	cluster := view.status
+	cluster.AgeSeconds = age.Seconds()
+	status.Cluster = &cluster
+	status.Diagnoses = append(status.Diagnoses, view.diagnoses...)
+	status.Holdups = diagnose.MostTelling(append(status.Holdups, view.holdups...))
+	return status, ctx.Err()
+}
+
+// LocalStatus describes the node, with all its ranks and connections. It never waits.
 // If connections are waiting for other nodes, the status lacks them, and follow returns a whole one after asking those nodes.
-func (o *Observer) Status() (status proto.StatusResult, follow func(context.Context) (proto.StatusResult, error)) {
+func (o *Observer) LocalStatus() (status proto.StatusResult, follow func(context.Context) (proto.StatusResult, error)) {
 	status = o.describe(o.subject.Node.Ranks())
 	ends := o.longestWaitsFirst()
 	survey := o.surveyConnections(ends, o.subject.Links.Obstacles())
@@ -32,15 +60,33 @@ func (o *Observer) Status() (status proto.StatusResult, follow func(context.Cont
 	}
 }
 
-// GroupStatus describes the node and its ranks of one group, and asks that group's nodes who is waiting for whom.
-func (o *Observer) GroupStatus(ctx context.Context, group string) (proto.StatusResult, error) {
-	ranks := slices.DeleteFunc(o.subject.Node.Ranks(), func(r Rank) bool { return r.Group != group })
+// GroupStatus describes the node and its ranks of the groups of one name, and asks those groups' nodes who is waiting for whom.
+// The name may also be that of a family, or a description.
+func (o *Observer) GroupStatus(ctx context.Context, name string) (proto.StatusResult, error) {
+	ranks := o.ranksNamed(name)
 	status := o.describe(ranks)
 
-	diagnoses, silent := o.diagnoseNamed(ctx, group)
-	status.Diagnoses = append(status.Diagnoses, diagnoses...)
-	for _, node := range slices.Sorted(maps.Keys(silent)) {
-		status.Problems = append(status.Problems, fmt.Sprintf("node %q cannot be asked about the group: %s", node, silent[node]))
+	// A rank here leads to the rest of its group, once that has formed. Otherwise they could be anywhere.
+	t := o.newTracer(statusTimeout)
+	summaries := map[string]nodeSummary{o.name: {Groups: summarizeGroups(ranks)}}
+	leadsNowhere := func(r Rank) bool { return !r.formed() || r.Group != name }
+	if len(ranks) == 0 || slices.ContainsFunc(ranks, leadsNowhere) {
+		summaries = o.askSummaries(ctx, t, name)
+	}
+	for _, node := range slices.Sorted(maps.Keys(t.silent)) {
+		status.Problems = append(status.Problems, fmt.Sprintf("node %q cannot be asked about the group: %s", node, t.silent[node]))
+	}
+
+	groups, unlisted := mergeGroups(summaries)
+	chosen := diagnose.Choose(groups, 0)
+	chains := t.diagnose(ctx, chosen)
+	for _, group := range chosen {
+		if chains[group] != nil {
+			status.Diagnoses = append(status.Diagnoses, chains[group].Diagnosis)
+		}
+	}
+	if left := unlisted + len(groups) - len(chosen); left > 0 {
+		status.Problems = append(status.Problems, fmt.Sprintf("only the groups that have waited longest are shown, and %d more are left out", left))
 	}
 	return status, ctx.Err()
 }
@@ -58,7 +104,7 @@ func (o *Observer) describe(ranks []Rank) proto.StatusResult {
 		Lost:        describeMembers(lost),
 		Groups:      []proto.GroupStatus{},
 		Links:       describeLinks(links),
-		Elastic:     describeJobs(s.Node.Jobs()),
+		Elastic:     o.describeJobs(),
 		Connections: []proto.ConnectionStatus{},
 		Holdups:     []proto.Holdup{},
 		Problems:    []string{},
@@ -77,11 +123,32 @@ func (o *Observer) describe(ranks []Rank) proto.StatusResult {
 	o.addPaths(&status, live)
 	addProposedSites(status.Members, live, links)
 
-	slices.SortFunc(ranks, func(a, b Rank) int { return cmp.Or(cmp.Compare(a.Group, b.Group), cmp.Compare(a.Rank, b.Rank)) })
-	for _, r := range ranks {
-		status.Groups = append(status.Groups, o.describeRank(r))
-	}
+	o.addRanks(&status, ranks)
 	return status
+}
+
+// addRanks lists them by name. If not all fit, it keeps those that have waited longest.
+func (o *Observer) addRanks(status *proto.StatusResult, ranks []Rank) {
+	waits := make([]time.Duration, len(ranks))
+	order := make([]int, len(ranks))
+	for i, r := range ranks {
+		waits[i], order[i] = r.longestWait(), i
+	}
+	slices.SortFunc(order, func(a, b int) int { return cmp.Compare(waits[b], waits[a]) })
+
+	room := maxRanksBytes
+	for _, i := range order {
+		described := o.describeRank(ranks[i])
+		room -= encodedSize(described)
+		if room < 0 {
+			break
+		}
+		status.Groups = append(status.Groups, described)
+	}
+	status.UnlistedRanks = len(ranks) - len(status.Groups)
+	slices.SortFunc(status.Groups, func(a, b proto.GroupStatus) int {
+		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Rank, b.Rank))
+	})
 }
 
 func (o *Observer) describeRank(r Rank) proto.GroupStatus {
@@ -89,6 +156,10 @@ func (o *Observer) describeRank(r Rank) proto.GroupStatus {
 		Name:          r.Group,
 		Rank:          r.Rank,
 		Size:          r.Size,
+		PID:           r.PID,
+		Description:   r.Label.Description,
+		Family:        r.Label.Family,
+		Role:          r.Label.Role(r.Rank),
 		Formed:        r.formed(),
 		Nodes:         []string{},
 		Waiting:       append([]string{}, r.Waiting()...),

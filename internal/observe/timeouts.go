@@ -103,7 +103,11 @@ func (t *Timeouts) explain(stream *trace.Stream, waited time.Duration) {
 	ctx, cancel := context.WithTimeout(t.ctx, explainTimeout)
 	defer cancel()
 	rank := diagnose.Place{Epoch: stream.Epoch, Rank: stream.Rank, Node: t.observer.name}
-	diagnosis, _ := t.observer.followWaits(ctx, min(waited, maxExplaining), rank)
+	chain := t.observer.newTracer(min(waited, maxExplaining)).follow(ctx, []diagnose.Place{rank})[0]
+	var diagnosis proto.Diagnosis
+	if chain != nil {
+		diagnosis = chain.Diagnosis
+	}
 
 	for _, done := range t.release(stream) {
 		if diagnosis.Cause != "" {

@@ -8,122 +8,117 @@ import (
 	"slices"
 	"time"
 
+	"p2pd/internal/awake"
 	"p2pd/internal/observe/diagnose"
 	"p2pd/internal/peer"
 	"p2pd/internal/proto"
 )
 
 const (
-	// maxGroupsFollowed bounds a chain of waits that leads from one group into another.
-	maxGroupsFollowed = 4
-	// maxGroupSize is the largest group that rendezvous allows.
-	maxGroupSize = 1 << 14
-	// statusTimeout keeps `p2pd status` quick when a node is down.
+	// statusTimeout is for each question. It keeps `p2pd status` quick when a node is down.
 	statusTimeout = 2 * time.Second
+	// After followFor, a chain of waits is followed into no further group.
+	followFor = 3 * time.Second
 )
 
-// diagnoseNamed finds the groups of a name, on whatever nodes they are. It also returns the nodes that it could not search.
-func (o *Observer) diagnoseNamed(ctx context.Context, name string) (all []proto.Diagnosis, silent map[string]string) {
-	// A rank here leads to the rest of its group, once that has formed. Otherwise they could be anywhere.
-	found := diagnose.Survey{Reports: o.reportRanks(selector{Name: name})}
-	isForming := func(r diagnose.Report) bool { return r.Epoch == 0 }
-	if len(found.Reports) == 0 || slices.ContainsFunc(found.Reports, isForming) {
-		found = o.survey(ctx, statusTimeout, selector{Name: name}, o.liveNodes())
-	}
+// tracer follows the waits of several groups at once. Each round puts two questions to a node, however many groups it has,
+// and a node that has been silent once is not waited for again. One goroutine uses it.
+type tracer struct {
+	peers   *peer.Exchange
+	timeout time.Duration // for each question
+	groups  diagnose.Groups
+	silent  map[string]string // why, by node
+}
 
-	var forming diagnose.Survey
-	holders := map[uint64]string{} // a node of each epoch
-	for _, r := range found.Reports {
-		if isForming(r) {
-			forming.Reports = append(forming.Reports, r)
+func (o *Observer) newTracer(timeout time.Duration) *tracer {
+	return &tracer{peers: o.peers, timeout: timeout, groups: diagnose.Groups{}, silent: map[string]string{}}
+}
+
+// diagnose returns a chain for each of the groups that still exists.
+func (t *tracer) diagnose(ctx context.Context, groups []*diagnose.Summary) map[*diagnose.Summary]*diagnose.Chain {
+	chains := map[*diagnose.Summary]*diagnose.Chain{}
+	var formed []*diagnose.Summary
+	var starts []diagnose.Place
+	for _, group := range groups {
+		if group.Formed() {
+			formed = append(formed, group)
+			starts = append(starts, group.Start())
 		} else {
-			holders[r.Epoch] = r.Node
+			chains[group] = group.Lacking()
 		}
 	}
 
-	for _, epoch := range slices.Sorted(maps.Keys(holders)) {
-		diagnosis, exists := o.followWaits(ctx, statusTimeout, diagnose.Place{Epoch: epoch, Node: holders[epoch], Rank: diagnose.Anyone})
-		if exists {
-			all = append(all, diagnosis)
+	for i, chain := range t.follow(ctx, starts) {
+		if chain != nil {
+			chains[formed[i]] = chain
 		}
 	}
-	if len(forming.Reports) > 0 {
-		diagnosis, _ := diagnose.New(forming).Trace(diagnose.Anyone)
-		all = append(all, diagnosis)
-	}
-	return all, found.Silent
+	return chains
 }
 
-func (o *Observer) liveNodes() (names []string) {
-	live, _ := o.subject.Cluster.Members()
-	for _, m := range live {
-		names = append(names, m.Name)
-	}
-	return names
-}
-
-// followWaits traces the waits of a rank, or of anyone, through whatever groups they lead into.
-// The timeout is for each question. It reports false if the first group has gone.
-func (o *Observer) followWaits(ctx context.Context, timeout time.Duration, from diagnose.Place) (proto.Diagnosis, bool) {
-	group := o.surveyGroup(ctx, timeout, from)
-	if group == nil {
-		return proto.Diagnosis{}, false
-	}
-	diagnosis, next := group.Trace(from.Rank)
-
-	seen := map[uint64]bool{from.Epoch: true}
-	// A rank that waits for bytes goes on when those arrive, so the order of the calls is then not to blame.
-	inTransit := group.AnyInTransit()
-	for next != nil && next.Epoch != 0 && len(seen) < maxGroupsFollowed {
-		if seen[next.Epoch] {
-			if !inTransit {
-				diagnosis.Cause += ": the ranks seem to call their groups in different orders"
+// follow traces the waits from each start, through whatever groups they lead into. A chain is nil if its first group has gone.
+func (t *tracer) follow(ctx context.Context, starts []diagnose.Place) []*diagnose.Chain {
+	began := awake.Now()
+	chains := make([]*diagnose.Chain, len(starts))
+	for {
+		unknown := map[uint64]string{} // a node of each epoch
+		for i, start := range starts {
+			var next *diagnose.Place
+			chains[i], next = t.groups.Follow(start)
+			if next != nil {
+				unknown[next.Epoch] = next.Node
 			}
-			break
 		}
-		seen[next.Epoch] = true
-
-		group = o.surveyGroup(ctx, timeout, *next)
-		if group == nil {
-			break
+		if len(unknown) == 0 || ctx.Err() != nil || awake.Since(began) > followFor {
+			return chains
 		}
-		inTransit = inTransit || group.AnyInTransit()
-		var further proto.Diagnosis
-		further, next = group.Trace(next.Rank)
-		if further.Cause != "" {
-			diagnosis.Cause += "; there, " + further.Cause
-		}
+		t.learn(ctx, unknown)
 	}
-	return diagnosis, true
 }
 
-// surveyGroup asks all the nodes of the group that a rank is in. It returns nil if the group has gone.
-func (o *Observer) surveyGroup(ctx context.Context, timeout time.Duration, rank diagnose.Place) *diagnose.Group {
-	roster, err := rosterTopic.Within(timeout).Ask(ctx, o.peers, rank.Node, rank.Epoch)
-	if err != nil {
-		return nil
+// learn asks one node of each group where its ranks are, and then those nodes what the ranks are doing.
+func (t *tracer) learn(ctx context.Context, nodeOf map[uint64]string) {
+	epochsAt := map[string][]uint64{}
+	for epoch, node := range nodeOf {
+		epochsAt[node] = append(epochsAt[node], epoch)
+	}
+	rosters := map[uint64][]string{}
+	for _, answer := range askEach(ctx, t, rosterTopic, epochsAt) {
+		maps.Copy(rosters, answer)
 	}
 
-	survey := o.survey(ctx, timeout, selector{Epoch: rank.Epoch}, roster)
-	if len(survey.Reports) == 0 {
-		return nil
+	clear(epochsAt)
+	for epoch, roster := range rosters {
+		for _, node := range slices.Compact(slices.Sorted(slices.Values(roster))) {
+			epochsAt[node] = append(epochsAt[node], epoch)
+		}
 	}
-	survey.Nodes = roster
-	return diagnose.New(survey)
+	reports := map[uint64][]diagnose.Report{}
+	for _, answer := range askEach(ctx, t, ranksTopic, epochsAt) {
+		for _, r := range answer {
+			// Memory is allocated by a report's size, so an impossible one is ignored.
+			if r.Size >= 1 && r.Size <= diagnose.MaxGroupSize {
+				reports[r.Epoch] = append(reports[r.Epoch], r)
+			}
+		}
+	}
+
+	for epoch := range nodeOf {
+		t.groups[epoch] = nil
+		if len(reports[epoch]) > 0 {
+			t.groups[epoch] = diagnose.New(diagnose.Survey{Nodes: rosters[epoch], Reports: reports[epoch], Silent: t.silent})
+		}
+	}
 }
 
-func (o *Observer) survey(ctx context.Context, timeout time.Duration, group selector, nodes []string) diagnose.Survey {
-	answers, failures := ranksTopic.Within(timeout).AskAll(ctx, o.peers, nodes, group)
-
-	survey := diagnose.Survey{Silent: map[string]string{}}
+// askEach puts to each node its own question, unless the node has been silent. It notes those that are.
+func askEach[Q, A any](ctx context.Context, t *tracer, topic peer.Topic[Q, A], questions map[string]Q) map[string]A {
+	nodes := slices.DeleteFunc(slices.Collect(maps.Keys(questions)), func(node string) bool { return t.silent[node] != "" })
+	answers, failures := peer.Each(nodes, func(node string) (A, error) {
+		return topic.Within(t.timeout).Ask(ctx, t.peers, node, questions[node])
+	})
 	for node, err := range failures {
-		survey.Silent[node] = peer.Cause(err).Error()
+		t.silent[node] = proto.Clip(peer.Cause(err).Error())
 	}
-	for _, node := range slices.Sorted(maps.Keys(answers)) {
-		survey.Reports = append(survey.Reports, answers[node]...)
-	}
-
-	// Memory is allocated by a report's size, so an impossible one is ignored.
-	survey.Reports = slices.DeleteFunc(survey.Reports, func(r diagnose.Report) bool { return r.Size < 1 || r.Size > maxGroupSize })
-	return survey
+	return answers
 }

@@ -111,6 +111,8 @@ type Outcome struct {
 
 // ElasticStatus describes an elastic job that has a member on this node, as this node sees it.
 type ElasticStatus struct {
+	// Node is the one whose view of the job this is.
+	Node string `json:"node"`
 	Name string `json:"name"`
 	// ID is empty until the job has been found or founded.
 	ID string `json:"id"`

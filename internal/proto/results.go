@@ -20,17 +20,21 @@ type StatusResult struct {
 	SiteAdvice string    `json:"site_advice"`
 	// Relay is what this node passes on for others.
 	Relay RelayStatus `json:"relay"`
-	// Groups are those with a rank on this node.
-	Groups []GroupStatus `json:"groups"`
-	Links  []LinkStatus  `json:"links"`
+	// Cluster has the groups and jobs of all nodes. It is nil in a local status, and in that of one group.
+	Cluster *ClusterStatus `json:"cluster"`
+	// Groups has this node's ranks. Of very many, those that have waited least are only counted.
+	Groups        []GroupStatus `json:"groups"`
+	UnlistedRanks int           `json:"unlisted_ranks"`
+	Links         []LinkStatus  `json:"links"`
 	// Elastic has the elastic jobs with a member on this node.
 	Elastic []ElasticStatus `json:"elastic"`
 	// Connections are NCCL's that have an end on this node. Of very many, those that have waited least are only counted.
 	Connections         []ConnectionStatus `json:"connections"`
 	UnlistedConnections int                `json:"unlisted_connections"`
-	// Holdups are where their waits lead, on whatever nodes.
+	// Holdups are where their waits lead, and unless the status is local, those of other nodes' connections too.
 	Holdups []Holdup `json:"holdups"`
 	// Diagnoses has an entry for each group of the name that was asked about, on whatever nodes it is.
+	// With no name, it has a few of the groups that have waited longest.
 	Diagnoses []Diagnosis `json:"diagnoses"`
 	// Recordings are those that this node holds.
 	Recordings []RecordingStatus `json:"recordings"`
@@ -81,12 +85,18 @@ type GroupStatus struct {
 	Rank   int    `json:"rank"`
 	Size   int    `json:"size"`
 	Formed bool   `json:"formed"`
+	// PID is 0 if the daemon cannot see the process. The next three are from the rank's Label.
+	PID         int    `json:"pid"`
+	Description string `json:"description"`
+	Family      string `json:"family"`
+	Role        string `json:"role"`
 	// Nodes holds each rank's node, once the group has formed.
 	Nodes []string `json:"nodes"`
 	// Pending counts unfinished operations. Waiting describes the oldest, or what the group needs in order to form.
 	Pending int      `json:"pending"`
 	Waiting []string `json:"waiting"`
 	// Queued counts those that have not started, and OldestSeconds is the age of the oldest that has not ended.
+	// That leaves out the receives of a rank that is on standby.
 	Queued        int              `json:"queued"`
 	OldestSeconds float64          `json:"oldest_seconds"`
 	Last          *OperationStatus `json:"last"`
@@ -127,8 +137,9 @@ func (o *OperationStatus) String() string {
 
 // Diagnosis is what all the ranks of a group are doing.
 type Diagnosis struct {
-	Name  string       `json:"name"`
-	Ranks []RankStatus `json:"ranks"`
+	Name        string       `json:"name"`
+	Description string       `json:"description"`
+	Ranks       []RankStatus `json:"ranks"`
 	// Roots are the ranks that others wait for and that wait for nobody, or else those that wait for each other.
 	Roots []int `json:"roots"`
 	// Cause tells the chain of waits. It is empty if no rank is waiting for another.
@@ -138,7 +149,9 @@ type Diagnosis struct {
 // RankStatus is one rank in a Diagnosis.
 type RankStatus struct {
 	Rank int    `json:"rank"`
+	Role string `json:"role"`
 	Node string `json:"node"`
+	PID  int    `json:"pid"`
 	// State is idle, busy, waiting, blocked by the network, frozen, unreachable or gone; or while the group forms, joining or missing.
 	State   string           `json:"state"`
 	Pending int              `json:"pending"`

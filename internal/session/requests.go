@@ -252,8 +252,12 @@ func (s *session) status(f proto.Status) error {
 		s.slow.start(f.Op, func(ctx context.Context) (any, error) { return observer.GroupStatus(ctx, f.Group) }, nil)
 		return nil
 	}
+	if !f.Local {
+		s.slow.start(f.Op, func(ctx context.Context) (any, error) { return observer.Status(ctx) }, nil)
+		return nil
+	}
 
-	status, follow := observer.Status()
+	status, follow := observer.LocalStatus()
 	if follow == nil {
 		s.deliver(answer(f.Op, status, nil))
 	} else {

@@ -234,6 +234,18 @@ func (s *Stream) Age() time.Duration {
 	return s.tracker.Now() - s.oldest.Submitted
 }
 
+// AgeOf is Age for only the operations that count. It calls counts under the stream's lock.
+func (s *Stream) AgeOf(counts func(*Record) bool) time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for op := s.oldest; op != nil; op = op.younger {
+		if counts(&op.Record) {
+			return s.tracker.Now() - op.Submitted
+		}
+	}
+	return 0
+}
+
 // Close forgets a stream whose rank has left.
 func (s *Stream) Close() {
 	s.tracker.listing.Lock()

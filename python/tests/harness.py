@@ -111,7 +111,7 @@ class Node:
         return self._log.read_text()
 
     def status(self):
-        return json.loads(self.cli("status", "--json").communicate()[0])
+        return json.loads(self.cli("status", "--local", "--json").communicate()[0])
 
     def run(self, *arguments):
         out, error = (command := self.cli(*arguments)).communicate()

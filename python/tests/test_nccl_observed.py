@@ -53,13 +53,16 @@ def test_waits_are_followed_across_nodes_to_a_rank_that_is_late(site):
         assert (end["queued_requests"], end["queued_bytes"]) == (DEPTH, 0)
         assert end["bytes"] >= end["requests"] * SLICE > SLICES * SLICE
     assert a.connect().status()["holdups"][0]["root"] == late.identity
+    bystander = Node(site, "d", f"--join={a.gossip}").connect()
+    assert until(lambda: bystander.status()["holdups"], "a node with no rank to say so")[0]["root"] == late.identity
+    assert bystander.status(local=True)["holdups"] == []
 
     chain = f"for {first.name}, which waits for {fourth.name}, which waits for {late.name}; that waits for no"
     for text in (a.run("status"), a.run("top", "--interval=10ms")):
         assert chain in text
         [row] = (line for line in text.splitlines() if "from rank 0 on b" in line)
         assert row.split()[7] == str(CHANNELS)
-        assert f"{CHANNELS * DEPTH}, 0 B" in row
+        assert f"{CHANNELS * DEPTH} requests, 0 B" in row
         assert row.endswith("for the process")
 
     late.begin(SLICES)

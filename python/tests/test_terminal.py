@@ -21,12 +21,12 @@ def test_status_and_a_timeout_name_a_frozen_trainer(site):
     trainer.stdout.readline()
     freeze(trainer)
     group.isend(np.ones(1 << 20), 1)
-    cause = 'rank 0 waits for rank 1; rank 1 on node "b" has not answered its daemon for'
+    cause = f'rank 0 waits for rank 1; rank 1 (pid {trainer.pid}) on node "b" has not answered its daemon for'
     until(lambda: cause in a.run("status"), "the diagnosis")
     view = b.run("status", "--group", "job")
-    assert re.search(r"0 +a +waits for 1 +1 +send #1 to rank 1, queued for [\d.]+s", view), view
-    assert re.search(r"1 +b +frozen \(root\)", view), view
-    with pytest.raises(p2pd.TimeoutError, match=cause):
+    assert re.search(r"0 +a +\d+ +waits for 1 +1 +send #1 to rank 1, queued for [\d.]+s", view), view
+    assert re.search(rf"1 +b +{trainer.pid} +frozen \(cause\)", view), view
+    with pytest.raises(p2pd.TimeoutError, match=re.escape(cause)):
         group.recv(1, timeout=0.5)
     assert 'has a rank in group "other"' in a.cli("status", "--group", "other").communicate()[1]
 
@@ -37,6 +37,18 @@ def test_status_says_who_has_not_joined(site):
     [diagnosis] = until(lambda: json.loads(a.run("status", "--group=job", "--json"))["diagnoses"], "the claim")
     assert [rank["state"] for rank in diagnosis["ranks"]] == ["missing", "joining", "missing"]
     assert diagnosis["cause"] == "the group is waiting for ranks 0 and 2 to join"
+
+
+def test_a_description_is_checked_cut_and_shown_as_text(site):
+    a, b = site.pair()
+    daemon = a.connect()
+    with pytest.raises(p2pd.InvalidError, match="description must be a string"):
+        daemon.group("job", 0, 1, description=7)
+    with daemon.group("job", 0, 1, description="\x1b\0\ud800" + "é" * 500):
+        [group] = until(lambda: b.connect().status()["cluster"]["groups"], "the group")
+        assert group["description"] == "\x1b\0\ufffd" + "é" * 125
+        assert group["ranks"] == [{"rank": 0, "role": "", "node": "a", "pid": os.getpid()}]
+        assert r"job    \x1b\x00" in b.run("status")
 
 
 def test_commands_find_the_daemons_of_a_users_jobs(site, bare):
@@ -83,13 +95,17 @@ def test_top_draws_bars_fits_its_window_and_gives_it_back(site):
         return tmux("capture-pane", "-p")
 
     command = f"echo before; {site.binary} top --socket {a.socket} --interval 0.1; echo ended with $?; read line"
-    tmux("new-session", "-d", "-x", "80", "-y", "24", command)
+    tmux("new-session", "-d", "-x", "80", "-y", "30", command)
     try:
+        summed = until(lambda: re.search(r"(?s).*\n +b +tcp lo +[4-8] .*bit/s █.*", screen_under_load()), "one bar")[0]
+        assert len(re.findall("bit/s [█·]", summed)) == 1
+        tmux("send-keys", "l")
         view = until(lambda: re.search(r"(?s).*(\n +b +\d +out .*bit/s █.*){4}", screen_under_load()), "four bars")[0]
         assert r"job\x1b[2J" in view
         tmux("resize-window", "-x", "60", "-y", "8")
         assert until(
-            lambda: re.match(r"(?s)node a, .*more lines; q quits\n$", tmux("capture-pane", "-p")), "a short view"
+            lambda: re.match(r"(?s)node a, .*more lines; l sums links by peer, q quits\n$", tmux("capture-pane", "-p")),
+            "a short view",
         )
         tmux("send-keys", "q")
         until(lambda: "before\nended with 0" in tmux("capture-pane", "-p", "-S", "-"), "the shell's screen")

@@ -20,7 +20,7 @@ const (
 
 // Trace follows the waits of a rank, or of Anyone. If its root is itself waiting in another group, that place is returned too.
 func (g *Group) Trace(from int) (d proto.Diagnosis, next *Place) {
-	d = proto.Diagnosis{Name: g.name, Ranks: g.ranks, Roots: []int{}}
+	d = proto.Diagnosis{Name: g.name, Description: g.label.Description, Ranks: g.ranks, Roots: []int{}}
 	if !g.formed() {
 		return g.forming(d), nil
 	}
@@ -70,13 +70,13 @@ func (g *Group) tellChain(roots []int, before map[int]int) string {
 
 	var told []string
 	if len(path) > 1 {
-		told = append(told, tell(path))
+		told = append(told, g.tell(path))
 	}
 	if g.blocked[roots[0]] != "" { // One fault blocks many ranks, and is told once.
 		return strings.Join(append(told, g.explain(roots[0])), "; ")
 	}
 	if len(roots) > 1 {
-		told = append(told, "the others are held up by "+list(slices.Sorted(slices.Values(roots))))
+		told = append(told, "the others are held up by "+g.list(slices.Sorted(slices.Values(roots))))
 	}
 	for _, rank := range slices.Backward(roots[:min(len(roots), maxRootsTold)]) { // the chain's own root comes last, as it may lead on
 		told = append(told, g.explain(rank))
@@ -88,12 +88,12 @@ func (g *Group) tellChain(roots []int, before map[int]int) string {
 func (g *Group) deadlocked(d proto.Diagnosis, start int) proto.Diagnosis {
 	path, circle := g.circle(start)
 	d.Roots = slices.Sorted(slices.Values(circle))
-	d.Cause = fmt.Sprintf("%s: the waits form a circle, so one of %s must do something else first", tell(path), list(d.Roots))
+	d.Cause = fmt.Sprintf("%s: the waits form a circle, so one of %s must do something else first", g.tell(path), g.list(d.Roots))
 	// The daemon knows what a rank has posted, not what it is blocked in.
 	if i := slices.IndexFunc(circle, g.hasGoneOn); i >= 0 {
 		d.Roots = []int{circle[i]}
-		d.Cause = fmt.Sprintf("%s; but rank %d on node %q has gone on since it posted that, so it may be doing something else (last operation: %v)",
-			tell(path), circle[i], g.ranks[circle[i]].Node, g.ranks[circle[i]].Last)
+		d.Cause = fmt.Sprintf("%s; but %s has gone on since it posted that, so it may be doing something else (last operation: %v)",
+			g.tell(path), g.who(circle[i]), g.ranks[circle[i]].Last)
 	}
 	return d
 }
@@ -112,7 +112,7 @@ func (g *Group) listening(d proto.Diagnosis) proto.Diagnosis {
 		}
 	}
 	if len(ranks) > 0 {
-		d.Cause = "a message from any rank is awaited by " + list(ranks)
+		d.Cause = "a message from any rank is awaited by " + g.list(ranks)
 	}
 	return d
 }
@@ -125,7 +125,7 @@ func (g *Group) forming(d proto.Diagnosis) proto.Diagnosis {
 	}
 	d.Cause = "every rank has claimed its place, but not every node has confirmed"
 	if len(d.Roots) > 0 {
-		d.Cause = "the group is waiting for " + list(d.Roots) + " to join"
+		d.Cause = "the group is waiting for " + g.list(d.Roots) + " to join"
 	}
 	return d
 }
@@ -186,9 +186,14 @@ func (g *Group) circle(start int) (path, circle []int) {
 	}
 }
 
+// who says all that a person needs to find a rank's process.
+func (g *Group) who(rank int) string {
+	return fmt.Sprintf("%s on node %q", g.process(rank).NameWithPID(), g.ranks[rank].Node)
+}
+
 func (g *Group) explain(rank int) string {
 	status, r := g.ranks[rank], g.reports[rank]
-	who := fmt.Sprintf("rank %d on node %q", rank, status.Node)
+	who := g.who(rank)
 	switch {
 	case status.State == "unreachable":
 		return fmt.Sprintf("%s cannot be asked: %s", who, g.survey.Silent[status.Node])
@@ -199,9 +204,11 @@ func (g *Group) explain(rank int) string {
 	case status.State == "blocked":
 		return fmt.Sprintf("%s is held up by the network: %s", who, g.blocked[rank])
 	case r.Elsewhere != nil && r.Elsewhere.Epoch == 0:
-		return fmt.Sprintf("%s is waiting for group %q to form", who, r.Elsewhere.Group)
+		return fmt.Sprintf("%s is waiting for group %s to form", who, r.Elsewhere.title())
+	case r.Elsewhere != nil && status.Role != "":
+		return fmt.Sprintf("%s is waiting in group %q", who, r.Elsewhere.Group)
 	case r.Elsewhere != nil:
-		return fmt.Sprintf("%s is waiting in group %q, as its rank %d", who, r.Elsewhere.Group, r.Elsewhere.Rank)
+		return fmt.Sprintf("%s is waiting in group %s, as its rank %d", who, r.Elsewhere.title(), r.Elsewhere.Rank)
 	case r.Last == nil:
 		return who + " has not begun any operation in the group"
 	case g.inTransit(rank):
@@ -212,24 +219,36 @@ func (g *Group) explain(rank int) string {
 	return fmt.Sprintf("%s has nothing in flight (last operation: %v)", who, r.Last)
 }
 
-func tell(path []int) string {
-	text := fmt.Sprintf("rank %d waits for rank %d", path[0], path[1])
+func (p *Place) title() string { return proto.GroupTitle(p.Group, p.Description) }
+
+func (g *Group) tell(path []int) string {
+	name := func(rank int) string { return g.process(rank).Name() }
+	text := fmt.Sprintf("%s waits for %s", name(path[0]), name(path[1]))
 	if len(path) > maxTold {
-		return fmt.Sprintf("%s, which through %d more waits for rank %d", text, len(path)-3, path[len(path)-1])
+		return fmt.Sprintf("%s, which through %d more waits for %s", text, len(path)-3, name(path[len(path)-1]))
 	}
 	for _, rank := range path[2:] {
-		text += fmt.Sprintf(", which waits for rank %d", rank)
+		text += ", which waits for " + name(rank)
 	}
 	return text
 }
 
-func list(ranks []int) string {
+// list gives "ranks 0 and 2", or if the ranks have roles, such as "worker 0 and server 1".
+func (g *Group) list(ranks []int) string {
+	hasRoles := len(g.label.Roles) > 0
 	var named []string
 	for _, rank := range ranks[:min(len(ranks), maxTold)] {
-		named = append(named, fmt.Sprint(rank))
+		name := fmt.Sprint(rank)
+		if hasRoles {
+			name = g.process(rank).Name()
+		}
+		named = append(named, name)
 	}
 	if len(ranks) > maxTold {
 		named = append(named, fmt.Sprint(len(ranks)-maxTold, " more"))
+	}
+	if hasRoles {
+		return english.WordSeries(named, "and")
 	}
 	return english.PluralWord(len(ranks), "rank", "") + " " + english.WordSeries(named, "and")
 }

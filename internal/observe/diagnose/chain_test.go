@@ -20,7 +20,7 @@ func groupOf(silent map[string]string, reports ...Report) *Group {
 	s := Survey{Silent: silent}
 	for rank, r := range reports {
 		if s.Nodes = append(s.Nodes, fmt.Sprint("n", rank)); r.Size >= 0 {
-			r.Place, r.Size = Place{"job", 1, rank, s.Nodes[rank]}, len(reports)
+			r.Place, r.Size = Place{Group: "job", Epoch: 1, Rank: rank, Node: s.Nodes[rank]}, len(reports)
 			s.Reports = append(s.Reports, r)
 		}
 	}

@@ -100,6 +100,13 @@ func (c *Connections) Add(node string, processes []ProcessReport) {
 	}
 }
 
+// Want makes some nodes count as unasked, although no process is known to wait for them.
+func (c *Connections) Want(nodes []string) {
+	for _, node := range nodes {
+		c.awaited[node] = true
+	}
+}
+
 // AddSilent takes a node's failure to answer.
 func (c *Connections) AddSilent(node, cause string) { c.silent[node] = cause }
 
@@ -159,16 +166,21 @@ func (c *Connections) WaitsFor(w ConnectionWait) string {
 	return proto.OnProcess
 }
 
-// Holdups follows the waits of a node's processes. It names each root once.
-func (c *Connections) Holdups(node string) []proto.Holdup {
+// Holdups follows the waits of some nodes' processes. It names each root once.
+func (c *Connections) Holdups(nodes ...string) []proto.Holdup {
 	var found []proto.Holdup
 	// A search passes over the processes that an earlier one has reached, since their roots are known.
 	reached := map[*ProcessReport]bool{}
-	for _, p := range c.byLongestWait(node) {
+	for _, p := range c.byLongestWait(nodes) {
 		if !reached[p] && (len(p.Waits) > 0 || p.Unpolled > 0) {
 			found = append(found, c.search(p, reached)...)
 		}
 	}
+	return MostTelling(found)
+}
+
+// MostTelling sorts holdups, and returns the first few that have different roots.
+func MostTelling(found []proto.Holdup) []proto.Holdup {
 	slices.SortStableFunc(found, func(a, b proto.Holdup) int {
 		return slices.Index(holdupKinds, a.Kind) - slices.Index(holdupKinds, b.Kind)
 	})
@@ -183,9 +195,11 @@ func (c *Connections) Holdups(node string) []proto.Holdup {
 	return holdups
 }
 
-func (c *Connections) byLongestWait(node string) (processes []*ProcessReport) {
-	for i := range c.processes[node] {
-		processes = append(processes, &c.processes[node][i])
+func (c *Connections) byLongestWait(nodes []string) (processes []*ProcessReport) {
+	for _, node := range nodes {
+		for i := range c.processes[node] {
+			processes = append(processes, &c.processes[node][i])
+		}
 	}
 	slices.SortStableFunc(processes, func(a, b *ProcessReport) int { return cmp.Compare(b.longestWait(), a.longestWait()) })
 	return processes

@@ -2,6 +2,7 @@
 package diagnose
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -24,6 +25,8 @@ type Place struct {
 	Epoch uint64
 	Rank  int
 	Node  string
+	// Description is the group's, from the rank's label.
+	Description string `json:",omitempty"`
 }
 
 // Wait is an operation that is pending, or that has just timed out.
@@ -39,6 +42,8 @@ type Wait struct {
 type Report struct {
 	Place
 	Size            int
+	PID             int      `json:",omitempty"`
+	Roles           []string `json:",omitempty"` // of all the group's ranks
 	Pending, Queued int
 	Last            *proto.OperationStatus
 	Called          uint64 // collectives
@@ -64,7 +69,8 @@ type Survey struct {
 type Group struct {
 	survey  Survey
 	name    string
-	reports []*Report // by rank
+	label   proto.Label // the description and the roles, from any rank that has them
+	reports []*Report   // by rank
 	ranks   []proto.RankStatus
 
 	stuck         []int            // some of the ranks that are frozen or unreachable
@@ -80,6 +86,10 @@ func New(s Survey) *Group {
 	for i, r := range s.Reports {
 		if g.has(r.Rank) {
 			g.reports[r.Rank] = &s.Reports[i]
+		}
+		g.label.Description = cmp.Or(g.label.Description, r.Description)
+		if g.label.Roles == nil {
+			g.label.Roles = r.Roles
 		}
 	}
 	g.late, g.blocked = map[uint64][]int{}, map[int]string{}
@@ -123,6 +133,11 @@ func (g *Group) addWaits(rank int) {
 
 func (g *Group) has(rank int) bool { return rank >= 0 && rank < len(g.ranks) }
 
+func (g *Group) process(rank int) proto.RankProcess {
+	status := g.ranks[rank]
+	return proto.RankProcess{Rank: rank, Role: status.Role, Node: status.Node, PID: status.PID}
+}
+
 func (g *Group) formed() bool { return len(g.survey.Nodes) == len(g.ranks) }
 
 func (g *Group) isStuck(rank int) bool {
@@ -130,12 +145,13 @@ func (g *Group) isStuck(rank int) bool {
 }
 
 func (g *Group) describe(rank int) proto.RankStatus {
-	status, r := proto.RankStatus{Rank: rank, WaitsFor: []int{}}, g.reports[rank]
+	status, r := proto.RankStatus{Rank: rank, Role: g.label.Role(rank), WaitsFor: []int{}}, g.reports[rank]
 	if g.formed() {
 		status.Node = g.survey.Nodes[rank]
 	}
 	if r != nil {
 		status.Node, status.Pending, status.Queued, status.Last = r.Node, r.Pending, r.Queued, r.Last
+		status.PID = r.PID
 	}
 	switch {
 	case !g.formed() && r == nil:

@@ -114,6 +114,9 @@ _CALLED = {
     "_start_coalescing": "start_coalescing",
 }
 
+NO_DESCRIPTION = "undefined"
+"""The `group_desc` of a group that was given none."""
+
 TIMEOUT_FUNCTION = "_set_pg_timeout"
 """The name of the function that changes a group's timeout before PyTorch 2.14."""
 

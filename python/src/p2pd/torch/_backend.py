@@ -73,6 +73,7 @@ class Shrunk(Backend):
         if made is None:
             return
         group, global_ranks = made
+        self._describe(_caller.description_of_new_group())
         # PyTorch gives it one device, and takes it for Gloo or NCCL. DDP would then crash reading Gloo's fields.
         _torch_internals.register_backend(group, self, DEVICES)
         # PyTorch drops the global ranks that equal an excluded rank, though those are ranks within the parent.

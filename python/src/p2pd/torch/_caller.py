@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from .._torch_internals import BACKWARD_FUNCTION, TIMEOUT_FUNCTION, GradBucket
+from .._torch_internals import BACKWARD_FUNCTION, NO_DESCRIPTION, TIMEOUT_FUNCTION, GradBucket
 
 
 def bucket_of_hook() -> GradBucket | None:
@@ -39,6 +39,12 @@ def backends_of_new_group() -> set[str]:
 def device_of_new_group() -> Any:
     """Return the `device_id` of the group that PyTorch is making, or None."""
     return next(_callers()).f_locals.get("device_id")
+
+
+def description_of_new_group() -> str:
+    """Return the `group_desc` of the group that PyTorch is making, splitting or shrinking, or "" if it has none."""
+    description = next(_callers()).f_locals.get("group_desc")
+    return description if isinstance(description, str) and description != NO_DESCRIPTION else ""
 
 
 def backend_that_outsiders_split() -> Any:

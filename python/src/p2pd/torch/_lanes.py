@@ -107,7 +107,7 @@ class Lanes:
 
     def _join(self, number: int, timeout: float) -> Record:
         group, channel = self._group, self._group._channel
-        op = Join(f"{group.name}-lane{number}", group.rank, group.size, group._record.token)
+        op = Join(f"{group.name}-lane{number}", group.rank, group.size, group._record.token, group._record.label)
         if self._failure:
             raise op.failure(AbortedError, self._failure)
 

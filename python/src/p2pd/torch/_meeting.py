@@ -50,9 +50,12 @@ class Meeting:
     So each rank asks under a nonce of its own for this meeting's id, and all other keys lie under that.
     """
 
-    def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
+    def __init__(
+        self, store: Store, rank: int, size: int, timeout: float, while_waiting: Callable[[], None] | None = None
+    ) -> None:
         self.store, self.rank, self.size = store, rank, size
         self._timeout, self.deadline = timeout, time.monotonic() + timeout
+        self._while_waiting = while_waiting
         self._round = 0
         self.id = self._welcome_all() if rank == 0 else self._ask_for_id()
 
@@ -87,10 +90,16 @@ class Meeting:
         self.decide(contribute, hand_out, dealer)
         return self.store.get(f"{prefix}/{self.rank}").decode()
 
+    def _pauses(self) -> Iterator[None]:
+        for _ in pauses(self.deadline):
+            yield
+            if self._while_waiting:
+                self._while_waiting()
+
     def _welcome_all(self) -> str:
         meeting, store = secrets.token_hex(8), self.store
         absent = dict.fromkeys(range(1, self.size), b"")  # with the nonce that was last answered
-        for _ in pauses(self.deadline):
+        for _ in self._pauses():
             for rank, answered in list(absent.items()):
                 if answered and store.check([f"p2pd/{meeting}/here/{rank}"]):
                     del absent[rank]
@@ -109,7 +118,7 @@ class Meeting:
         return meeting
 
     def _await(self, key: str, sender: int = 0) -> str:
-        for _ in pauses(self.deadline):
+        for _ in self._pauses():
             if self.store.check([key]):
                 return self.store.get(key).decode()
         others = [rank for rank in range(1, self.size) if not self.store.check([f"p2pd/asks/{rank}"])]
@@ -117,7 +126,7 @@ class Meeting:
 
     def _collect(self, prefix: str) -> list[dict[str, Any]]:
         keys = [f"{prefix}/{rank}" for rank in range(self.size)]
-        for _ in pauses(self.deadline):
+        for _ in self._pauses():
             if self.store.check(keys):
                 return [json.loads(outcome) for outcome in self.store.multi_get(keys)]
         raise self._late([rank for rank, key in enumerate(keys) if not self.store.check([key])])

@@ -105,6 +105,12 @@ class Member:
         _members.add(self)
         _interrupt.watch()
 
+    def _describe(self, description: str) -> None:
+        """Change what `p2pd status` says that the group is for."""
+        for track in self._tracks:
+            record = track.group._record
+            record.relabel(record.label._replace(description=description))
+
     def getBackendName(self) -> str:
         return NAME
 

@@ -16,9 +16,10 @@ from .._arguments import Deadline
 from .._daemon import Daemon, connect
 from .._errors import DaemonError, Error, use_global_rank
 from .._group import Group
+from .._label import Label
 from .._patience import Patience
 from .._torch_internals import Store, root_of
-from . import _devices, _private, _secrets, _sites
+from . import _arrival, _caller, _devices, _private, _secrets, _sites
 from ._meeting import Meeting, retries
 from ._secrets import Secrets
 
@@ -50,10 +51,27 @@ class Placement(NamedTuple):
             group._record.global_ranks = tuple(global_ranks)
 
 
-def form(store: Store, rank: int, size: int, timeout: float, name: str, spans_jobs: bool = False) -> Placement:
-    """Every rank of the group calls this. If it `spans_jobs`, the ranks' default groups have no bearing on it."""
-    with contextlib.closing(_Forming(Meeting(store, rank, size, timeout), spans_jobs)) as forming:
-        return forming.form(name)
+def form(
+    store: Store,
+    rank: int,
+    size: int,
+    timeout: float,
+    name: str,
+    description: str = "",
+    *,
+    spans_jobs: bool = False,
+    is_unique: bool = False,
+) -> Placement:
+    """Every rank of the group calls this. If it `spans_jobs`, the ranks' default groups have no bearing on it.
+
+    If the name `is_unique` in the job, status can show under it which ranks have yet to call this.
+    """
+    with contextlib.closing(_arrival.Arrival(name, rank, size, description, timeout)) as arrival:
+        meeting = Meeting(store, rank, size, timeout, arrival.note_delay if is_unique else None)
+        with contextlib.closing(_Forming(meeting, spans_jobs)) as forming:
+            choice = forming.choose_daemon()
+            arrival.close()
+            return forming.form(choice, name, description)
 
 
 def find_daemon(store: Store, rank: int, size: int, timeout: float) -> Daemon:
@@ -62,10 +80,14 @@ def find_daemon(store: Store, rank: int, size: int, timeout: float) -> Daemon:
         return forming.choose_daemon().daemon
 
 
-def form_subgroup(store: Store, rank: int, global_ranks: Sequence[int], timeout: float, name: str) -> Placement:
+def form_subgroup(
+    store: Store, rank: int, global_ranks: Sequence[int], timeout: float, name: str, is_unique: bool = False
+) -> Placement:
     """Form a group of some of the job's ranks, whose errors name global ranks."""
     try:
-        placement = form(store, rank, len(global_ranks), timeout, name)
+        placement = form(
+            store, rank, len(global_ranks), timeout, name, _caller.description_of_new_group(), is_unique=is_unique
+        )
     except Error as error:
         use_global_rank(error, global_ranks)
         raise
@@ -74,14 +96,14 @@ def form_subgroup(store: Store, rank: int, global_ranks: Sequence[int], timeout:
 
 
 def join(
-    daemon: Daemon, name: str, rank: int, size: int, token: str, has_cuda_group: bool, timeout: float
+    daemon: Daemon, name: str, rank: int, size: int, token: str, description: str, has_cuda_group: bool, timeout: float
 ) -> tuple[Group, Group | None]:
     """Take a rank in the daemons' group, and in that for CUDA collectives if there is to be one."""
-    deadline = Deadline(timeout)
+    deadline, label = Deadline(timeout), Label(description)
     with contextlib.ExitStack() as on_failure:
-        group = on_failure.enter_context(daemon.group(name, rank, size, token=token, timeout=timeout))
+        group = on_failure.enter_context(daemon._group(name, rank, size, token, timeout, label))
         left = deadline.left()
-        cuda_group = daemon.group(f"{name}-cuda", rank, size, token=token, timeout=left) if has_cuda_group else None
+        cuda_group = daemon._group(f"{name}-cuda", rank, size, token, left, label) if has_cuda_group else None
         on_failure.pop_all()
     return group, cuda_group
 
@@ -131,12 +153,15 @@ class _Forming:
             os.environ["P2PD_NCCL_SOCKET"] = self._own_socket if obstacle else ""
         return _Choice(daemon, bool(obstacle), secrets, survey)
 
-    def form(self, name: str) -> Placement:
+    def form(self, choice: _Choice, name: str, description: str) -> Placement:
         meeting = self._meeting
-        daemon, is_own, secrets, survey = self.choose_daemon()
+        daemon, is_own, secrets, survey = choice
         name, token = f"{name}-{meeting.id[:8]}", secrets.token(meeting)
         left = max(0.0, meeting.deadline - time.monotonic())
-        group, cuda_group = join(daemon, name, meeting.rank, meeting.size, token, survey["all_have_gpus"], left)
+        has_cuda_group = survey["all_have_gpus"]
+        group, cuda_group = join(daemon, name, meeting.rank, meeting.size, token, description, has_cuda_group, left)
+        if self._is_default_group:
+            _arrival.remember(group)
         if meeting.rank == 0:
             # The names of a job's own nodes are new in each run, and the ranks of a subgroup mean little to a user.
             _sites.propose_names(meeting.store, daemon, group.nodes, is_own and self._is_default_group, is_own)

@@ -100,15 +100,15 @@ class ProcessGroup(EveryForm, Transfers, WithoutBackends):  # type: ignore[misc]
     ) -> "ProcessGroup":
         rank = store.add("p2pd/merged ranks", 1) - 1
         seconds = timeout.total_seconds()
-        merged = ProcessGroup(store, form(store, rank, size, seconds, "torch-merged"), seconds)
+        merged = ProcessGroup(store, form(store, rank, size, seconds, "torch-merged", group_desc or ""), seconds)
         merged._group_name = group_name or f"{self._group_name}:merge"
         merged._group_desc = group_desc or f"{self._group_desc}:merge"
         return merged
 
 
-def across_jobs(store: Store, rank: int, size: int, timeout: float, name: str) -> ProcessGroup:
+def across_jobs(store: Store, rank: int, size: int, timeout: float, name: str, description: str = "") -> ProcessGroup:
     """Form a group of ranks that come and go, and whose program catches its failures."""
-    group = ProcessGroup(store, form(store, rank, size, timeout, name, spans_jobs=True), timeout)
+    group = ProcessGroup(store, form(store, rank, size, timeout, name, description, spans_jobs=True), timeout)
     group._may_hold_streams = False
     return group
 

@@ -16,7 +16,7 @@ import torch
 
 from .._daemon import connect
 from .._errors import AbortedError, DaemonError, InvalidError
-from .._torch_internals import Backend, ErrorType, PrefixStore, Store, with_private_names
+from .._torch_internals import NO_DESCRIPTION, Backend, ErrorType, PrefixStore, Store, with_private_names
 from . import _stores
 from ._forms import FORMS
 from ._member import NAME
@@ -59,7 +59,8 @@ class Reconfigurable(WithoutBackends):
         assert store
         # Ranks with different lists meet under different prefixes, and so time out and never mix.
         prefix = hashlib.sha256(json.dumps([opts.uuid, handles]).encode()).hexdigest()
-        group = across_jobs(PrefixStore(prefix, store), rank, len(handles), timeout, f"torch-{opts.uuid}")
+        name, description = f"torch-{opts.uuid}", "" if self._group_desc == NO_DESCRIPTION else self._group_desc
+        group = across_jobs(PrefixStore(prefix, store), rank, len(handles), timeout, name, description)
         group.set_timeout(self._timeout)
         group._has_device_id = self._has_device_id
 

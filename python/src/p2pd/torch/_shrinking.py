@@ -34,7 +34,8 @@ def without(old: Placement, excluded: list[int], parent: dist.ProcessGroup | Non
     digest = hashlib.sha256(f"{group.name} {kept}".encode()).hexdigest()
     name, daemon = f"torch-shrunk-{digest[:_NAME_LENGTH]}", cast("Daemon", group._owner)
     rank, has_cuda_group = kept.index(group.rank), old.cuda_group is not None
-    new, cuda_group = join(daemon, name, rank, len(kept), group._record.token, has_cuda_group, timeout)
+    token, description = group._record.token, group._record.label.description
+    new, cuda_group = join(daemon, name, rank, len(kept), token, description, has_cuda_group, timeout)
 
     with contextlib.ExitStack() as on_failure:
         for each in filter(None, (new, cuda_group)):
