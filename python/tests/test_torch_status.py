@@ -1,5 +1,6 @@
 """What a node with no rank says of a PyTorch job that is stuck."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from harness import until
@@ -21,6 +22,7 @@ def dawdle(rank, folder):
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_a_bystander_names_the_late_rank_and_the_groups_description(site):
     a, bystander = site.pair()
     daemon = bystander.connect()
