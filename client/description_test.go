@@ -71,3 +71,15 @@ func FuzzDescriptions(f *testing.F) {
 		}
 	})
 }
+
+func TestANestedStateFromPythonIsJustItsTensors(t *testing.T) {
+	skeleton := entry{"(nested state)", `skeleton:{"dict":[["w",[{"tensor":"w.0"}]],["step",3]]}`, "uint8", []int64{0}, 0}
+	meta, err := description{Batch: true, Entries: []entry{skeleton, plainEntry("w.0", 2)}}.encode()
+	if err != nil {
+		t.Fatal(err)
+	}
+	tensors, err := tensorsFor(meta, 2, nil, description{})
+	if err != nil || len(tensors) != 1 || tensors[0].Name != "w.0" {
+		t.Fatalf("got %v, %v, want only w.0", tensors, err)
+	}
+}

@@ -63,13 +63,12 @@ func (s *Store) view(r *replica, w proto.StoreRequest) (*View, error) {
 	return v, v.encode(opened)
 }
 
-// branches returns the tensors that the keys name. A key that is no tensor's name takes all those named KEY.*.
+// branches returns the tensors that the keys name. A key also takes those named KEY.*, and KEY~N, which spell the same.
 func (l *layout) branches(keys []string) []*tensor {
 	wanted := setOf(keys)
 	isWanted := func(name string) bool {
 		for end := range len(name) {
-			branch := name[:end]
-			if name[end] == '.' && wanted[branch] && l.named[tensorID{name: branch}] == nil {
+			if (name[end] == '.' || name[end] == '~') && wanted[name[:end]] {
 				return true
 			}
 		}

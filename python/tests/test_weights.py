@@ -140,7 +140,7 @@ def test_arguments_that_make_no_sense_are_named(ends):
         (lambda: trainer.publish("", {"w": b"1"}), "1 to 256 bytes"),
         (lambda: trainer.publish("\udcff", {}), "UTF-8"),
         (lambda: trainer.publish("m", torch.ones(2)), "dict of tensors"),
-        (lambda: trainer.publish("m", {"nested": {}}), "'nested'"),
+        (lambda: trainer.publish("m", {"nested": [object()]}), "'nested.0'"),
         (lambda: trainer.publish("m", {}, group="g"), "what Daemon.group returns or a torch process group"),
         (lambda: trainer.publish("m", {}), "nothing to publish"),
         (lambda: trainer.publish("m", torch.nn.ReLU()), "nothing to publish"),
@@ -189,7 +189,7 @@ def test_the_ranks_of_a_group_publish_their_keys_as_one_version_or_all_fail(ends
 
     zero = torch.zeros(1)
     first, second = publish({"a": torch.ones(2), "both": torch.ones(1)}, {"both": zero, "tied": zero})
-    for outcome in publish({"a": torch.ones(2)}, {"b": "text"}):
+    for outcome in publish({"a": torch.ones(2)}, {"b": object()}):
         with pytest.raises(p2pd.InvalidError, match=r"'b'.*on rank 1"):
             outcome.result()
     for outcome in publish({"a": torch.ones(2)}, {"a": torch.ones(3)}):

@@ -29,11 +29,11 @@ from ._errors import (
     RefusedError,
     TimeoutError,
 )
+from ._fetched import Weights
 from ._future import Future
 from ._group import Group
 from ._profile import Profile
 from ._spans import Span
-from ._weights import Weights
 
 # These import NumPy, so they are loaded on first use.
 _LAZY = {"KVOptimizer": "._kv.optimizer", "KVPart": "._kv.update", "KVServer": "._kv.server", "KVStore": "._kv.worker"}

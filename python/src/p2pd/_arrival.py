@@ -8,10 +8,10 @@ from time import monotonic
 
 from ._arguments import DEFAULT_TIMEOUT, seconds
 from ._errors import CancelledError, Error, InvalidError, TimeoutError
+from ._fetched import Weights
 from ._future import Future
 from ._operation import Operation
 from ._store import Errand
-from ._weights import Weights
 
 _thread = threading.local()  # its `in_callback` is true while it runs a callback of one of these futures
 

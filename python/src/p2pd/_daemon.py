@@ -14,6 +14,7 @@ from ._channel import Channel
 from ._elastic import Elastic
 from ._errors import DaemonError, InvalidError, PeerLostError
 from ._fetch import Fetch, version_number
+from ._fetched import Weights
 from ._future import Future
 from ._group import Group
 from ._label import Label
@@ -21,7 +22,6 @@ from ._operation import Connect, Join, Question
 from ._profile import Folder, Nodes, Profile, names
 from ._spans import Span, Spans
 from ._store import Errand
-from ._weights import Weights
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -165,7 +165,7 @@ class Daemon:
         token: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> int:
-        """Make a new version of a dict of tensors or a module, and return its number once they may change again.
+        """Make a new version of a module or a dict, which may be nested, and return its number once it may change.
 
         If it holds DTensors, every rank of their meshes calls this, and their shards become one version.
         With a `group`, p2pd's or PyTorch's, its ranks do, and each may have other keys. Numbers rise, but not by one.
@@ -193,8 +193,8 @@ class Daemon:
     ) -> Weights:
         """Wait for the newest version that is above `newer_than`, or get exactly `version`.
 
-        Only the tensors in `keys` cross the network. `out`, a dict of tensors or a module, is filled once this node
-        holds all of them, verified. With `lazy`, each tensor is made only when it is asked for.
+        Only what `keys` name crosses the network. `out`, a dict, a module or an optimizer, is filled once this node
+        holds all of that, verified. With `lazy`, each tensor is made only when it is asked for.
         With `cast`, floating tensors of `out` may have another dtype than the version's. With `strict=False`, only the
         tensors that both have cross and are filled, and the result lists the others.
         Neither the timeout nor a signal cuts the copy into `out` short, and it goes on after a restart of the daemon.

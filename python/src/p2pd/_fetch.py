@@ -3,17 +3,20 @@
 First the daemon brings a version to this node. Then this process copies it out.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
+from . import _fetched, _nested
 from ._arguments import integer
 from ._arrival import Arrival
 from ._errors import InvalidError
+from ._fetched import Origin, Weights
+from ._nested_out import AnyOut
 from ._operation import Operation
-from ._out import Out
 from ._payload import library
 from ._store import Errand
-from ._weights import Opened, Weights, Wish
+from ._weights import Opened, Wish
 
 _MAX_VERSION = 2**63 - 1
 
@@ -74,20 +77,29 @@ class Fetch:
             errand.release()
             raise
 
-    def _target(self) -> Out | None:
-        return None if self._out is None else Out(self._out, self._keys, strict=self._strict, cast=self._cast)
+    def _target(self) -> AnyOut | None:
+        return None if self._out is None else AnyOut(self._out, self._keys, strict=self._strict, cast=self._cast)
 
-    def _wish(self, target: Out | None) -> Wish:
-        return Wish(self._newer_than, self._version, target.wish() if target else {"keys": self._keys})
+    def _wish(self, target: AnyOut | None) -> Wish:
+        tensors = target.wish() if target else _nested.wish(self._keys)
+        return Wish(self._newer_than, self._version, tensors, self._keys)
 
-    def _take(self, opened: Opened, target: Out | None) -> Weights:
-        if target is None:
-            return Weights(opened, None if self._lazy else opened.allocate(self._device), self._device, self._owner)
+    def _take(self, opened: Opened, target: AnyOut | None) -> Weights:
+        if self._lazy:
+            read = functools.partial(opened.make, device=self._device)
+            return _fetched.lazy(_origin(opened), opened.tree(), read, self._errand, self._owner)
 
-        fit = opened.fill(target)
-        weights = Weights(opened, fit.tensors, None, self._owner)
-        weights.missing_keys, weights.unexpected_keys = fit.missing_keys, fit.unexpected_keys
+        plan = opened.fill(target) if target else None
+        state = plan.finish() if plan else opened.allocate(self._device)
+        self._errand.release()
+        weights = _fetched.whole(_origin(opened), state)
+        if plan:
+            weights.missing_keys, weights.unexpected_keys = plan.missing_keys, plan.unexpected_keys
         return weights
+
+
+def _origin(opened: Opened) -> Origin:
+    return Origin(opened.errand.name, opened.version, opened.metadata, opened.module_versions)
 
 
 def version_number(version: Any) -> int:

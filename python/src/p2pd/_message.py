@@ -12,7 +12,7 @@ from . import _nested, _payload
 from ._errors import Error, MismatchError
 from ._payload import Payload
 from ._piece import Entry, Form, Piece
-from ._target import Target
+from ._target import Filling, Rules, Target
 
 # A receive into a flat dict shows this name in its error.
 _SKELETON_NAME = "(nested state)"
@@ -30,6 +30,7 @@ def nested_payload(state: Any) -> Payload:
         if not _nested.is_nested(state):
             return Payload(state, False)
     tensors, skeleton = _nested.take_apart(state, [_SKELETON_NAME])
+    _nested.check_arrays(tensors)
     return Payload({_SKELETON_NAME: _skeleton_piece(skeleton), **tensors}, False)
 
 
@@ -89,7 +90,7 @@ def filler(out: Any) -> Callable[[Any], Payload]:
         if not batch:
             raise MismatchError("the send has one tensor, but the receive expects a nested state")
         skeleton = _pop_skeleton(entries)
-        filling = target.fit(_nested.parse(skeleton or "", entries), entries, "the send", "the receive")
+        filling = Filling(target, _nested.parse(skeleton or "", entries), entries, Rules("the send", "the receive"))
         tensors = {name: pieces.get(id(tensor), tensor) for name, tensor in filling.tensors.items()}
         return NestedArrival(tensors, skeleton is not None, filling.load)
 

@@ -53,7 +53,10 @@ def is_nested(value: Any) -> bool:
 
 
 def take_apart(state: Any, reserved: Iterable[str] = ()) -> tuple[dict[str, Any], str]:
-    """Return the tensors by name, and the skeleton. No tensor gets a `reserved` name."""
+    """Return the tensors by name, and the skeleton. No tensor gets a `reserved` name.
+
+    Any other object is taken for a tensor, until `check_arrays` refuses it.
+    """
     tensors: dict[str, Any] = {}
     taken = set(reserved)
     # What is at the top has its key for a name, as in a flat dict, even if a nested key with dots spells the same.
@@ -76,7 +79,6 @@ def take_apart(state: Any, reserved: Iterable[str] = ()) -> tuple[dict[str, Any]
             return value
         if has_state_dict(value):
             return _values.map_leaves(state_dict_of(path, value), to_slot, path)
-        check_array(path, value)
         slot = Slot(new_name(path), _kind_of(value))
         tensors[slot.name] = value
         return slot
@@ -88,14 +90,15 @@ def take_apart_version(state: Mapping[Any, Any]) -> tuple[Mapping[str, Any], str
     """Do the same for the store, whose names are UTF-8. A flat dict has no skeleton, except for a module's versions."""
     if is_nested(state) or _values.has_surrogates("".join(state)):
         return take_apart(state)
-    if _values.module_versions(state) is None:
+    if not state or _values.module_versions(state) is None:
         return state, ""
     return state, to_json(_values.empty_like(state))
 
 
-def check_array(path: Path, value: Any) -> None:
-    if not _payload.is_array(value):
-        raise InvalidError(f"{place(path)}: cannot move this {type(value).__name__}: {_WHAT_CROSSES}")
+def check_arrays(tensors: Mapping[str, Any]) -> None:
+    for name, value in tensors.items():
+        if not _payload.is_array(value):
+            raise InvalidError(f"{name!r}: cannot move this {type(value).__name__}: {_WHAT_CROSSES}")
 
 
 def _kind_of(array: Any) -> str:
@@ -115,13 +118,24 @@ def to_json(tree: Any) -> str:
 # ---- Putting together ----
 
 
+def malformed(cause: object) -> Error:
+    return Error(f"the state's skeleton is malformed: {str(cause)[:200]}")
+
+
+def from_json(skeleton: str) -> Any:
+    try:
+        return _values.decode(json.loads(skeleton)) if skeleton else {}
+    except (ValueError, RecursionError) as error:
+        raise malformed(error) from None
+
+
 def parse(skeleton: str, names: Collection[str], *, partial: bool = False) -> Any:
     """Return the tree of a peer's skeleton and tensors. Unless it is `partial`, each slot must have its tensor."""
+    tree = from_json(skeleton)
     try:
-        tree = _values.decode(json.loads(skeleton)) if skeleton else {}
         _add_unmentioned(tree, names, partial)
-    except (ValueError, RecursionError, InvalidError) as error:
-        raise Error(f"the state's skeleton is malformed: {str(error)[:200]}") from None
+    except (ValueError, InvalidError) as error:
+        raise malformed(error) from None
     return tree
 
 
@@ -160,7 +174,7 @@ def allocate(slot: Slot, entry: Entry, device: Any) -> Any:
     if slot.kind != "bytes":
         return _payload.allocate_one(slot.kind or kind, dtype, shape, device)
     if dtype != "uint8" or len(shape) != 1:
-        raise Error(f"the state's skeleton is malformed: {slot.name!r} is not bytes")
+        raise malformed(f"{slot.name!r} is not bytes")
     return bytearray(shape[0])
 
 
@@ -185,8 +199,14 @@ class Part(dict[Any, Any]):
     """The items that `keys=` has chosen of a dict, or of a list by their indices."""
 
 
-def select(tree: Any, keys: Sequence[str], names: Collection[str]) -> Part:
-    """Return the branches that the keys name, or raise KeyError. `names` are the tensors that came for them."""
+def wish(keys: list[str] | None) -> dict[str, Any]:
+    """Return the fields of an `open` for these keys."""
+    return {} if keys is None else {"keys": [name_of((key,)) for key in keys], "branches": True}
+
+
+def select(tree: Any, keys: Sequence[str], names: Collection[str]) -> tuple[Part, list[str]]:
+    """Return the branches that the keys name, and the keys that name none. `names` are the tensors that came."""
+    keys = [name_of((key,)) for key in keys]
     wanted, found = set(keys), set()
     on_the_way = {key[:end] for key in keys for end, letter in enumerate(key) if letter == "."}
 
@@ -194,20 +214,19 @@ def select(tree: Any, keys: Sequence[str], names: Collection[str]) -> Part:
         part = Part()
         for key, item in _values.items_of(container):
             name = name_of((*path, key))
-            own_name = item.name if type(item) is Slot else name
-            # A branch that spells the same as a tensor's name has not been fetched.
-            if own_name in wanted and all(slot.name in names for slot in slots_in(item).values()):
+            spellings = wanted & {name, item.name if type(item) is Slot else name}
+            if spellings and all(slot.name in names for slot in slots_in(item).values()):
                 part[key] = item
-                found.add(own_name)
-            if name in on_the_way and _values.is_container(type(item)) and (inner := choose(item, (*path, key))):
-                part.setdefault(key, inner)
+                found.update(spellings)
+            if name in on_the_way and _values.is_container(type(item)):
+                inner = choose(item, (*path, key))
+                if inner:
+                    part.setdefault(key, inner)
         return part
 
     chosen = choose(tree, ())
-    for key in keys:
-        if key not in found:
-            raise KeyError(key)
-    return chosen
+    chosen = Part({key: chosen[key] for key in keys if key in chosen} | chosen)  # in the order that was asked for
+    return chosen, [key for key in keys if key not in found]
 
 
 # ---- Several ranks ----
@@ -221,7 +240,10 @@ def merge(skeletons: Sequence[str]) -> str:
     for path, slot in slots_in(merged).items():
         if places.setdefault(slot.name, path) != path:
             raise MismatchError(f"the ranks have tensors at {places[slot.name]} and {path}, both named {slot.name!r}")
-    return to_json(merged)
+
+    if any(item != Slot(key) for key, item in merged.items()):
+        return to_json(merged)
+    return "" if _values.module_versions(merged) is None else to_json(_values.empty_like(merged))
 
 
 def _merge(path: Path, first: Any, second: Any) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from . import _cast, _filling, _names, _payload, _publish, _shards
+from . import _cast, _filling, _names, _payload, _shards
 from ._errors import InvalidError, MismatchError
 from ._payload import Payload
 from ._piece import Entry, Piece
@@ -34,9 +34,9 @@ class Fit(NamedTuple):
 
 
 class Out:
-    def __init__(self, out: Any, keys: list[str] | None, *, strict: bool, cast: bool) -> None:
+    def __init__(self, out: Any, state: Mapping[str, Any], keys: list[str] | None, *, strict: bool, cast: bool) -> None:
         self._out, self._keys, self._strict, self._cast = out, keys, strict, cast
-        self._state = _publish.state_of(out)
+        self._state = state
         if not self._state:
             raise InvalidError("out is empty, so there is nothing to fill")
         self._names = [name for name in self._state if isinstance(name, str)]

@@ -46,6 +46,7 @@ class Call:
     edits: int = 0  # how often it has changed those DTensors in place since the last call that the ranks agreed on
     edit_pattern: str = ""  # a digest of which of them it has changed, and in what proportions
 
+    skeleton: str = ""  # a digest. If the ranks' differ, they are merged
     shown: str = ""  # the start of the metadata
     counters: list[float] = dataclasses.field(default_factory=list)  # the whole numbers in the metadata
     refusal: list[str] | None = None  # the class and the text of the error of the rank's own checks

@@ -1,13 +1,14 @@
 """How one rank, or several together, make a version."""
 
 import contextlib
+import functools
 import json
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from . import _cast, _metadata, _pairing, _payload, _publishers, _shards
+from . import _cast, _metadata, _nested, _pairing, _payload, _publishers, _shards
 from ._arguments import seconds
 from ._channel import Channel
 from ._errors import Error, InvalidError
@@ -26,7 +27,9 @@ _RESTARTS = 10
 def state_of(weights: Any) -> Mapping[str, Any]:
     state = weights.state_dict() if hasattr(weights, "state_dict") else weights
     if not isinstance(state, Mapping):
-        raise InvalidError(f"weights must be a dict of tensors or a module, not this {type(weights).__name__}")
+        raise InvalidError(
+            f"weights must be a dict of tensors, a module or an optimizer, not this {type(weights).__name__}"
+        )
     return state
 
 
@@ -39,7 +42,8 @@ class Publication:
         # The checks find these out in turn. Whatever they have found when one fails says which ranks to tell.
         self._publishers: Publishers | None = None if group is None else _publishers.of_group(group, token)
         self._errand: Errand | None = None
-        self._state: Mapping[str, Any] = {}
+        self._state: Mapping[str, Any] = {}  # the tensors by name
+        self._skeleton = ""
 
     def run(self, name: str, weights: Any, dtype: Any, metadata: Any, timeout: float | None) -> int:
         try:
@@ -47,6 +51,8 @@ class Publication:
             errand.restart(seconds(timeout))
             self._metadata = _metadata.encode(metadata)
             self._dtype = None if dtype is None else _cast.floating_dtype(dtype)
+            if self._skeleton:
+                _nested.check_arrays(self._state)
             self._entries, self._payload = _describe(self._state, self._dtype)
             call, edits = self._describe_call(errand)
         except BaseException as error:
@@ -55,27 +61,31 @@ class Publication:
                 error.args = (f"{error} (on rank {self._publishers.rank})",)
             raise
         if self._publishers is None:
-            return _with_drafts(errand, lambda: self._commit(errand, [self._draft(errand)]))
-        return self._publishers.publish(errand, call, edits, lambda group: self._together(errand, group))
+            return _with_drafts(errand, lambda: self._commit(errand, [self._draft(errand)], self._skeleton))
+        return self._publishers.publish(errand, call, edits, functools.partial(self._together, errand))
 
     def _find_publishers(self, name: str, weights: Any) -> Errand:
         try:
             errand = self._errand = Errand(self._channel, "publish", name, self._token, None)
         finally:
-            self._state = state_of(weights)
+            self._state, self._skeleton = _nested.take_apart_version(state_of(weights))
         if self._has_group:  # some of its ranks may have nothing, as long as not all do
             return errand
-        if not self._state:
-            raise InvalidError(f"{errand.description}: there is nothing to publish: a version needs a tensor")
+        if self._is_empty():
+            raise InvalidError(f"{errand.description}: there is nothing to publish: the state is empty")
         ranks = _shards.holders(self._state)
         if len(ranks) > 1:
             self._publishers = _publishers.of_meshes(errand, ranks)
         return errand
 
+    def _is_empty(self) -> bool:
+        return not self._state and not self._skeleton
+
     def _describe_call(self, errand: Errand) -> tuple[_pairing.Call, dict[str, int]]:
         """Return what the other ranks are shown, and how often each DTensor that all hold has been changed."""
         call = _pairing.Call(name=errand.name, token=_pairing.digest(errand.token))
         call.set_metadata(self._metadata)
+        call.skeleton = self._skeleton and _pairing.digest(self._skeleton)
         if self._publishers is None or self._has_group:
             return call, {}
         common = _shards.held_by_all(self._state)
@@ -85,7 +95,7 @@ class Publication:
     def _refuse(self, error: BaseException, timeout: Any) -> None:
         """See that the call fails on every other rank that makes it."""
         publishers = self._publishers
-        if publishers is None and not self._state and self._errand:
+        if publishers is None and self._is_empty() and self._errand:
             publishers = _publishers.last_of(self._errand)
         if publishers:
             errand = Errand(self._channel, "publish", "", "", None)
@@ -96,7 +106,7 @@ class Publication:
             _publishers.note_untold(self._errand)
 
     def _may_be_sharded(self) -> bool:
-        if not self._state:
+        if self._is_empty():
             return self._errand is not None and _shards.has_other_ranks()
         return self._errand is None and any(map(_shards.is_sharded, self._state.values()))
 
@@ -107,15 +117,29 @@ class Publication:
                 errand.run(Write(errand, handle, batch))
         return dict(draft)
 
-    def _commit(self, errand: Errand, drafts: list[dict[str, Any]]) -> int:
+    def _commit(self, errand: Errand, drafts: list[dict[str, Any]], skeleton: str) -> int:
         fields: dict[str, Any] = {"drafts": drafts, "newer_than": self._last_version}
         if self._metadata:
             fields["metadata"] = json.loads(self._metadata)
+        if skeleton:
+            fields["skeleton"] = skeleton
         return int(errand.ask("commit", **fields)[1])
 
-    def _together(self, errand: Errand, group: Group) -> int:
+    def _gather_skeletons(self, errand: Errand, group: Group) -> list[str]:
+        """Return every rank's on rank 0. Each mentions all of its rank's tensors, so that a clash of names shows."""
+        own = _nested.to_json(_nested.parse(self._skeleton, self._state))
+        with as_part_of(errand):
+            if group.rank != 0:
+                group.send(own.encode(), 0, timeout=errand.left())
+                return []
+            others = [group.irecv(rank, timeout=errand.left()) for rank in range(1, group.size)]
+            return [own, *(other.result(math.inf).decode() for other in others)]
+
+    def _together(self, errand: Errand, group: Group, calls: list[_pairing.Call]) -> int:
         """Each rank writes a draft, and rank 0 commits them all. Every rank gets the same number or the same error."""
         foreign: list[Exception] = []
+        differ = len({call.skeleton for call in calls}) > 1
+        skeletons = self._gather_skeletons(errand, group) if differ else []
 
         def write() -> int:
             try:
@@ -129,7 +153,7 @@ class Publication:
         def commit(outcomes: bytearray) -> int:
             ids = [_unpack(outcome) for outcome in _OUTCOME.iter_unpack(outcomes)]
             drafts = [{"node": node, "id": draft} for node, draft in zip(group.nodes, ids, strict=True)]
-            return self._commit(errand, drafts)
+            return self._commit(errand, drafts, _nested.merge(skeletons) if differ else self._skeleton)
 
         def attempt() -> int:
             outcomes, verdict = bytearray(_OUTCOME.size * group.size), bytearray(_OUTCOME.size)

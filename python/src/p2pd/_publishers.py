@@ -32,6 +32,8 @@ _LEAST_PATIENCE = 5.0
 _CHECK_INTERVAL = 0.1
 _MAX_LABEL = 200
 
+Step = Callable[[Group, list[Call]], int]
+
 
 class Publishers:
     """One rank's view of them."""
@@ -53,8 +55,8 @@ class Publishers:
         self.series = Series()
         self.global_ranks: Sequence[int] = ()  # if they are ranks of torch.distributed: those that errors report
 
-    def publish(self, errand: Errand, call: Call, edits: Mapping[str, int], write: Callable[[Group], int]) -> int:
-        """Wait until all ranks are in the same call, and then return what `write` does with their group."""
+    def publish(self, errand: Errand, call: Call, edits: Mapping[str, int], write: Step) -> int:
+        """Wait until all ranks are in the same call, and then return what `write` does with their group and calls."""
         call.collectives = self._count_collectives()
         self.series.begin(call, edits)
         agreed = False
@@ -63,7 +65,7 @@ class Publishers:
             nonlocal agreed
             agreed = True
             self.series.agree(calls)
-            return write(group)
+            return write(group, calls)
 
         try:
             return self._meet_until_agreed(errand, call, agree)
@@ -97,7 +99,7 @@ class Publishers:
         started: int = self._record.inspect().collectives
         return started if self._record.starter in (None, threading.get_ident()) else None
 
-    def _meet_until_agreed(self, errand: Errand, call: Call, agree: Callable[[Group, list[Call]], int]) -> int:
+    def _meet_until_agreed(self, errand: Errand, call: Call, agree: Step) -> int:
         verdict: Verdict | None = None
         while True:
             with self._join_again(errand, verdict) as group:

@@ -10,11 +10,11 @@ All of that is checked before anything of the user's is changed.
 """
 
 import sys
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, MutableMapping
+from typing import Any, NamedTuple
 
-from . import _nested, _payload, _shards, _values
-from ._errors import AbortedError, MismatchError
+from . import _names, _nested, _payload, _shards, _values
+from ._errors import AbortedError, InvalidError, MismatchError
 from ._nested import Part
 from ._piece import Entry, Piece
 from ._values import Path, Slot, place
@@ -27,6 +27,16 @@ _EXTRA_STATE = "_extra_state"
 
 def is_extra_state(key: Any) -> bool:
     return isinstance(key, str) and key.endswith(_EXTRA_STATE)
+
+
+class Rules(NamedTuple):
+    giver: str
+    taker: str
+    """What errors call the two sides."""
+    strict: bool = True
+    """Whether a key that only one side has is an error. If not, it is listed, and cut from the tree."""
+    returns_values: bool = False
+    """Whether the caller also gets the tree, so that what has no tensor in it needs no place in `out`."""
 
 
 class Target:
@@ -42,7 +52,6 @@ class Target:
         if _values.is_plain(value, len(path)):
             return
         if not _nested.has_state_dict(value):
-            _nested.check_array(path, value)
             self._tensors[path] = value
             return
 
@@ -53,14 +62,15 @@ class Target:
 
     def pieces(self) -> dict[int, Piece]:
         """Return each tensor's memory by the tensor's id, or raise why it cannot be written to."""
-        return {id(t): _payload.named_piece(_values.name_of(path), t, True) for path, t in self._tensors.items()}
+        pieces = {}
+        for path, tensor in self._tensors.items():
+            name = _values.name_of(path)
+            _nested.check_arrays({name: tensor})
+            pieces[id(tensor)] = _payload.named_piece(name, tensor, True)
+        return pieces
 
     def tensor_at(self, path: Path) -> Any:
         return self._tensors.get(path)
-
-    def fit(self, tree: Any, entries: Mapping[str, Entry], giver: str, taker: str, strict: bool = True) -> "Filling":
-        """Pair a tree with `out`, or raise how they differ. Unless `strict`, what `out` lacks is cut from the tree."""
-        return Filling(self, tree, entries, (giver, taker), strict)
 
 
 def _without_extra_state(state: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -73,14 +83,14 @@ def _without_extra_state(state: Mapping[Any, Any]) -> dict[Any, Any]:
 class Filling:
     """One state on its way into `out`. Fill `tensors`, whose dtypes and shapes are yet to be compared, then `load`."""
 
-    def __init__(
-        self, target: Target, tree: Any, entries: Mapping[str, Entry], sides: tuple[str, str], strict: bool
-    ) -> None:
+    def __init__(self, target: Target, tree: Any, entries: Mapping[str, Entry], rules: Rules) -> None:
+        """Pair a tree with `out`, or raise how they differ."""
+        self.is_empty = True  # nothing of `out` will change
         self.tensors: dict[str, Any] = {}
         self.missing: list[str] = []  # what only `out` has
         self.unexpected: list[str] = []  # what only the tree has
-        self._target, self._entries, self._strict = target, entries, strict
-        self._giver, self._taker = sides
+        self._target, self._entries, self._rules = target, entries, rules
+        self._giver, self._taker = rules.giver, rules.taker
         self._reused: set[int] = set()  # addresses
 
         out = target.out
@@ -94,12 +104,13 @@ class Filling:
         is_partial = type(sent) is Part
         if _values.is_container(type(own)) and (is_partial or not _values.is_plain(own)):
             return self._fit_items(path, sent, own)
-        if _values.is_plain(own):
-            self.tensors |= _nested.allocate_all(sent, self._entries, None)
-            return lambda: _values.updated(own, _nested.put_together(sent, self.tensors))
         if _nested.has_state_dict(own):
             return self._fit_holder(path, sent, own)
 
+        self.is_empty = False
+        if _values.is_plain(own):
+            self.tensors |= _nested.allocate_all(sent, self._entries, None)
+            return lambda: _values.updated(own, _nested.put_together(sent, self.tensors))
         if type(sent) is not Slot:
             raise self._differ(path, sent, "a tensor")
         self.tensors[sent.name] = own
@@ -126,16 +137,27 @@ class Filling:
             raise self._differ(path, sent, _show(own))
 
         own_keys = own if isinstance(own, Mapping) else range(len(own))
+        _rename_as(own_keys, sent)
         for key in [key for key in sent if key not in own_keys]:
-            if self._strict:
-                raise MismatchError(f"{self._giver} has {place((*path, key))}, but {self._taker} does not")
-            self.unexpected.append(_values.name_of((*path, key)))
-            del sent[key]
-        for key in [] if is_partial else _left_unfilled(sent, own):
-            if self._strict:
+            self._leave_out(path, sent, key)
+        common = [key for key in sent if key in own_keys]
+        for key in [] if is_partial else _left_unfilled(common, own):
+            if self._rules.strict:
                 raise MismatchError(f"{self._taker} expects {place((*path, key))}, but {self._giver} does not have it")
             self.missing.append(_values.name_of((*path, key)))
-        return list(sent)
+        return common
+
+    def _leave_out(self, path: Path, sent: dict[Any, Any], key: Any) -> None:
+        """Deal with an item that `out` has no place for."""
+        slots = _nested.slots_in(sent[key]).values()
+        is_value = all(slot.kind == "bytes" and slot.name in self._entries for slot in slots)
+        if is_value and self._rules.returns_values and not is_extra_state(key):
+            self.tensors |= _nested.allocate_all(sent[key], self._entries, None)
+        elif self._rules.strict:
+            raise MismatchError(f"{self._giver} has {place((*path, key))}, but {self._taker} does not")
+        else:
+            self.unexpected.append(_values.name_of((*path, key)))
+            del sent[key]
 
     def _differ(self, path: Path, sent: Any, expected: str) -> MismatchError:
         return MismatchError(f"{self._giver} has {_show(sent)} for {place(path)}, but {self._taker} expects {expected}")
@@ -152,10 +174,8 @@ class Filling:
             fill = self._fit_items(path, sent, state)
             return lambda: (fill(), holder)[1]
 
-        if type(sent) is Part:
-            new_state = self._fit_items(path, sent, state)
-        else:
-            new_state = self._fit_whatever(path, sent, holder)
+        is_partial = type(sent) is Part
+        new_state = self._fit_items(path, sent, state) if is_partial else self._fit_whatever(path, sent, holder)
         return lambda: self._give(path, holder, new_state())
 
     def _fit_module(self, path: Path, sent: Any, module: Any) -> Load:
@@ -163,16 +183,17 @@ class Filling:
         fill = self._fit_items(path, sent, state)
 
         def load() -> Any:
-            # Loading the tensors that are the module's own copies nothing.
             filled = fill()
             for key in [key for key in filled if is_extra_state(key) and key not in sent]:
                 del filled[key]
+            # Loading the tensors that are the module's own copies nothing.
             return self._give(path, module, filled, strict=False)
 
         return load
 
     def _fit_whatever(self, path: Path, sent: Any, holder: Any) -> Load:
         """An optimizer makes its tensors on its first step, so it may have none yet, and then gets new ones."""
+        self.is_empty = False
         parameters = self._parameters(path, sent, holder) if hasattr(holder, "param_groups") else {}
         for where, slot in _nested.slots_in(sent, path).items():
             inner = where[len(path) :]
@@ -225,18 +246,33 @@ class Filling:
         return holder
 
 
-def _left_unfilled(sent: Mapping[Any, Any], own: Mapping[Any, Any]) -> list[Any]:
+def _rename_as(own: Collection[Any], sent: dict[Any, Any]) -> None:
+    """Give a state_dict the keys that `out` has for it, if only a wrapper such as DDP sets them apart."""
+    if all(key in own for key in sent) or not all(type(key) is str for key in (*own, *sent)):
+        return
+    pairs = {theirs: ours for theirs, ours in _names.pair(sent, own).items() if ours not in sent}
+    items = [(pairs.get(key, key), item) for key, item in sent.items()]
+    sent.clear()
+    sent.update(items)
+
+
+def _left_unfilled(sent: list[Any], own: Mapping[Any, Any]) -> list[Any]:
     """Return the keys that were not sent. Checkpoints leave out all but one name of a tied weight, and that will do."""
-    absent = [key for key in own if key not in sent]
-    filled = {_memory_of(own[key]) for key in sent} - {None} if absent else set()
-    return [key for key in absent if _memory_of(own[key]) not in filled]
+    if len(sent) == len(own):
+        return []
+    absent = own.keys() - sent
+    filled = {_memory_of(own[key]) for key in sent} - {None}
+    return [key for key in own if key in absent and _memory_of(own[key]) not in filled]
 
 
 def _memory_of(value: Any) -> tuple[Any, ...] | None:
     """Return a tensor's address, and the dtype and shape of what lies there. Anything else has none."""
-    if not _payload.is_array(value) or _values.is_plain(value):
+    if _values.is_plain(value):
         return None
-    piece = _payload.piece_of(_shards.local(value) if _shards.is_sharded(value) else value, False)
+    try:
+        piece = _payload.piece_of(_shards.local(value) if _shards.is_sharded(value) else value, False)
+    except InvalidError:
+        return None
     return (piece.address, *piece.entry[1:], piece.bounds()) if piece.address else None
 
 

@@ -68,9 +68,9 @@ def place(path: Path) -> str:
 # ---- Walking ----
 
 
-@functools.lru_cache(maxsize=256)
-def is_container(kind: type) -> bool:
-    return issubclass(kind, (Mapping, list, tuple))
+is_container: Callable[[type], bool] = functools.lru_cache(maxsize=256)(
+    lambda kind: issubclass(kind, (Mapping, list, tuple))
+)
 
 
 def items_of(container: Any) -> Iterable[tuple[Any, Any]]:

@@ -1,20 +1,20 @@
-"""What a fetch returns."""
+"""A version that a fetch has opened, and the copies out of it."""
 
-import collections
+import contextlib
 import functools
 import json
 import logging
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from . import _jobs, _payload
-from ._errors import AbortedError, Error, InvalidError, LostError, MismatchError, PeerLostError
+from . import _jobs, _nested, _payload, _values
+from ._errors import AbortedError, Error, LostError, MismatchError, PeerLostError
+from ._nested_out import AnyOut, Plan
 from ._operation import Operation
-from ._out import Contents, Fit, Out
+from ._out import Contents
 from ._payload import Payload, piece_of
-from ._piece import Entry
+from ._piece import Entry, Piece
 from ._store import Errand, Read, Span, WholeRead, again, batches
 
 # The least time that a copy from the daemon gets, so that a short timeout does not tear a model.
@@ -50,6 +50,7 @@ class Wish(NamedTuple):
     newer_than: int
     version: int
     tensors: dict[str, Any]
+    keys: list[str] | None  # as the caller gave them
 
     def fields(self) -> dict[str, Any]:
         return {"newer_than": self.newer_than, "version": self.version, **self.tensors}
@@ -77,6 +78,39 @@ class Opened:
             self.entries[e["name"]] = (e.get("kind", ""), e["dtype"], tuple(e["shape"] or ()), e["size"])
             self.starts[e["name"]], end = end, end + e["size"]
 
+        self._skeleton: str = opened.get("skeleton", "")
+        with self._naming_the_fetch():
+            top = _nested.from_json(self._skeleton)
+        self._is_flat = isinstance(top, dict) and not top
+        self.module_versions = _values.module_versions(top)
+
+    @contextlib.contextmanager
+    def _naming_the_fetch(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            error.args = (f"{self.errand.description}: {error}",)
+            raise
+
+    def tree(self) -> dict[Any, Any]:
+        """Return the state, or the caller's keys of it, with slots for its tensors."""
+        with self._naming_the_fetch():
+            return self._tree(strict=True)[0]
+
+    def _tree(self, strict: bool) -> tuple[dict[Any, Any], list[str]]:
+        """Also return the keys that the version lacks, unless that is an error."""
+        keys = self._wish.keys
+        tree = _nested.parse(self._skeleton, [*self.entries, *self._others], partial=keys is not None)
+        if not isinstance(tree, dict):
+            raise _nested.malformed("it is no dict")
+        if keys is None:
+            return tree, []
+
+        chosen, absent = _nested.select(tree, keys, self.entries)
+        if absent and strict:
+            raise MismatchError(f'version {self.version} has no tensor or value "{absent[0]}"')
+        return chosen, absent
+
     def _open(self, newer_than: int, version: int) -> Any:
         errand = self.errand
         op, self._asked = self._asked, None
@@ -102,8 +136,19 @@ class Opened:
         self.errand.run(Read(self.errand, self._handle, [Span(opened["long"]["offset"], [piece_of(text, True)])]))
         return json.loads(text)
 
-    def read(self, start: int, value: Any) -> None:
-        spans = [Span(start, Payload(value, True).pieces)]
+    def _read(self, tensors: dict[str, Any]) -> None:
+        """Tensors that lie end to end share a span, so that many small ones cross in one trip."""
+        spans: list[Span] = []
+        run: list[Piece] = []
+        end = -1
+        for name, piece in zip(tensors, Payload(tensors, True).pieces, strict=True):
+            if self.starts[name] != end:
+                run = []
+                spans.append(Span(self.starts[name], run))
+            run.append(piece)
+            end = self.starts[name] + self.entries[name][3]
+        if not spans:
+            return
 
         def copy(handle: int) -> None:
             for batch in batches(spans):
@@ -139,32 +184,43 @@ class Opened:
         _, found = self.errand.ask("list")
         return any(held["version"] > self.version for held in found["versions"])
 
-    def allocate(self, device: Any) -> dict[str, Any]:
-        def take() -> dict[str, Any]:
+    def allocate(self, device: Any) -> dict[Any, Any]:
+        """Return the whole state in new tensors."""
+
+        def take() -> dict[Any, Any]:
+            keys = self._wish.keys
+            if not self._is_flat or (keys is not None and self.entries.keys() != set(keys)):
+                return dict(self.make(self.tree(), device))
             tensors = {name: _payload.allocate_one(*entry[:3], device) for name, entry in self.entries.items()}
-            self.read(0, tensors)
-            return tensors
+            self._read(tensors)
+            return tensors if keys is None else {key: tensors[key] for key in keys}
 
         return self._this_or_newer(take)
 
-    def _fit(self, out: Out) -> Fit:
-        try:
-            return out.fit(Contents(self.version, self.entries, self.starts, self._equals, self._others))
-        except MismatchError as error:
-            raise MismatchError(f"{self.errand.description}: {error}") from None
+    def make(self, tree: Any, device: Any) -> Any:
+        """Return a branch of the tree, with new tensors in its slots."""
+        with self._naming_the_fetch():
+            tensors = _nested.allocate_all(tree, self.entries, device)
+        self._read({name: tensors[name] for name in sorted(tensors, key=self.starts.__getitem__)})
+        return _nested.put_together(tree, tensors)
 
-    def fill(self, out: Out) -> Fit:
+    def _plan(self, out: AnyOut) -> Plan:
+        contents = Contents(self.version, self.entries, self.starts, self._equals, self._others)
+        with self._naming_the_fetch():
+            return out.plan(contents, self._is_flat, self._tree)
+
+    def fill(self, out: AnyOut) -> Plan:
         """Check all of `out` before any of it is written, and write all of it before any signal is handled."""
         copies: list[WholeRead] = []
 
-        def copy(fit: Fit, handle: int) -> None:
-            copies.append(WholeRead(self.errand, handle, fit.stages))
+        def copy(plan: Plan, handle: int) -> None:
+            copies.append(WholeRead(self.errand, handle, plan.stages))
             copies[-1].run()
 
-        def take() -> Fit:
-            fit = self._fit(out)
-            self._copy(functools.partial(copy, fit))
-            return fit
+        def take() -> Plan:
+            plan = self._plan(out)
+            self._copy(functools.partial(copy, plan))
+            return plan
 
         try:
             return self._this_or_newer(take)
@@ -176,78 +232,3 @@ class Opened:
             if torn:  # the daemon has stalled or gone, and then the caller was interrupted
                 raise error from AbortedError(f"{self.errand.description}: the copy could not be finished; {_TORN}")
             raise
-
-
-class Weights(Mapping[str, Any]):
-    """What `Daemon.fetch` returns: the tensors of one version, by name.
-
-    If it is lazy, each is copied out of the daemon when it is asked for, so `items()` yields them one at a time.
-    The daemon then holds the version until this is closed or dropped.
-
-    After `strict=False`, `missing_keys` are the tensors of `out` that were not filled, and `unexpected_keys` those of
-    the version that `out` does not have.
-    """
-
-    def __init__(self, opened: Opened, tensors: dict[str, Any] | None, device: Any, owner: object) -> None:
-        self._opened, self._tensors, self._device = opened, tensors, device
-        self._names = opened.entries if tensors is None else tensors
-        self._owner = owner if tensors is None else None  # the connection stays open while this needs it
-        self._closed = False
-        self.missing_keys: list[str] = []
-        self.unexpected_keys: list[str] = []
-        self._release = weakref.finalize(self, opened.errand.channel.later, opened.errand.release)
-        self._release.atexit = False
-        if tensors is not None:
-            self.close()
-
-    @property
-    def name(self) -> str:
-        """The name that was fetched."""
-        return self._opened.errand.name
-
-    @property
-    def version(self) -> int:
-        """The version's number, for the next `newer_than`."""
-        return self._opened.version
-
-    @property
-    def metadata(self) -> Any:
-        """What the publisher gave as `metadata`, or an empty dict."""
-        return self._opened.metadata
-
-    def __getitem__(self, key: str) -> Any:
-        if self._tensors is not None:
-            return self._tensors[key]
-        if self._closed:
-            raise InvalidError(f"version {self.version} of {self.name!r} was fetched lazily, and has been closed")
-        tensor = _payload.allocate_one(*self._opened.entries[key][:3], self._device)
-        self._opened.read(self._opened.starts[key], tensor)
-        return tensor
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._names
-
-    def close(self) -> None:
-        """Let the daemon give the version up. It may be repeated, and matters only if this is lazy."""
-        self._closed, self._owner = True, None
-        if self._release.detach():
-            self._opened.errand.release()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """It is saved as a state dict is."""
-        return collections.OrderedDict, (), None, None, iter(self.items())
-
-    def __enter__(self) -> "Weights":  # noqa: PYI034
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<p2pd.Weights {self.name!r}, version {self.version}, {len(self)} tensors>"
