@@ -18,6 +18,7 @@ import costs
 import detours
 import elastic
 import endurance
+import kv_speed
 import locks
 import middle_sizes
 import nat
@@ -94,6 +95,11 @@ CASES: dict[str, Callable[[Path, int, Report], None]] = {
     "difference": weight_sync.difference,
     "fan-out": weight_sync.fan_out,
     "fetch-sites": site_fetches.across_sites,
+    "kv-cloud": functools.partial(kv_speed.cloud, 2),
+    "kv-cloud-4": functools.partial(kv_speed.cloud, 4),
+    "kv-1gbit": kv_speed.slow_wire,
+    "kv-small": kv_speed.small_keys,
+    "kv-values": kv_speed.values,
 }
 
 

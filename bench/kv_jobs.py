@@ -53,6 +53,19 @@ class StoreJob(Job):
 
 
 class P2pdStore(StoreJob):
+    def __init__(self, lab: Lab, cluster: Cluster, *options: str, **rest: Any) -> None:
+        super().__init__(lab, cluster, *options, **rest)
+        self.daemon_seconds: list[float] = []  # of each turn: the processor time of all daemons, for one round
+
+    def take_turn(self) -> None:
+        before = self._processor_seconds()
+        super().take_turn()
+        self.daemon_seconds.append((self._processor_seconds() - before) / self.rounds)
+
+    def _processor_seconds(self) -> float:
+        assert self.cluster
+        return sum(map(self.cluster.processor_seconds, self.cluster.daemons))
+
     def launch(self, options: Sequence[str], env: Mapping[str, str]) -> list[Rank]:
         group = f"--group={free_port()}"
 

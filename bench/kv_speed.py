@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from contenders import Contender, Iperf, race
+from contenders import TENSOR, Contender, Iperf, race
 from kv_jobs import MxnetStore, P2pdStore
 from kv_rank import SERVERS, WORKERS
 from netlab import Cluster, Lab
@@ -23,15 +23,28 @@ ROUNDING = 1e-5
 def cloud(hosts: int, binary: Path, turns: int, report: Report) -> None:
     """With four hosts or with two, each must send as many bytes as the key has. So iperf3's speed is the bound."""
     with Lab("cloud", binary, hosts=hosts) as lab:
+        ours = P2pdStore(lab, Cluster(lab).start(), "sgd", rounds=2)
         contenders: dict[str, Contender] = {
-            "p2pd": P2pdStore(lab, Cluster(lab).start(), "sgd", rounds=2),
+            "p2pd": ours,
             "iperf3": Iperf(lab, seconds=1),
             "MXNet": MxnetStore(lab, "sgd"),
             "MXNet, tuned": MxnetStore(lab, "sgd", "--keys=32", env=ONE_THREAD),
         }
         s = measure(contenders, turns, report)
+    report.figure("a round on the wire alone", TENSOR * 8 / s["iperf3"] / 1e9, "s")
+    report.figure("the daemons' processor time in a round", statistics.median(ours.daemon_seconds), "s")
     report.at_least("p2pd / what the wire allows", s["p2pd"] / s["iperf3"], 0.8)
     report.at_least("p2pd / MXNet", s["p2pd"] / s["MXNet"], 3)
+
+
+def slow_wire(binary: Path, turns: int, report: Report) -> None:
+    """The processor keeps up with this wire, so the speed shows how well the replies overlap the pushes."""
+    with Lab("open", binary, hosts=WORKERS + SERVERS) as lab:
+        lab.limit("1gbit")
+        s = measure(
+            {"p2pd": P2pdStore(lab, Cluster(lab).start(), "sgd"), "iperf3": Iperf(lab, seconds=1)}, turns, report
+        )
+    report.at_least("p2pd / what the wire allows", s["p2pd"] / s["iperf3"], 0.8)
 
 
 def small_keys(binary: Path, turns: int, report: Report) -> None:
