@@ -55,7 +55,7 @@ class P2pd:
 
 class Mxnet:
     def __init__(self, args: argparse.Namespace) -> None:
-        import mxnet  # noqa: PLC0415
+        import mxnet  # type: ignore[import-not-found]  # noqa: PLC0415
 
         self._nd = mxnet.nd
         self._kv = mxnet.kv.create(args.store)

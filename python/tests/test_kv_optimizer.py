@@ -200,8 +200,23 @@ def test_what_cannot_work_is_refused_before_serving(kind, options, message):
         p2pd.KVOptimizer(kind, **options)
 
 
-def test_an_optimizer_object_with_several_groups_is_refused(nodes):
+def test_servers_cannot_share_an_optimizer(nodes):
+    with Cluster(nodes, p2pd.KVOptimizer(optim.Adam), workers=1) as cluster:
+        (kv,) = cluster.workers(["w"], [torch.zeros(ROWS, 4)])
+        with pytest.raises(p2pd.Error, match="make one for each"):
+            kv.pushpull("w", torch.ones(ROWS, 4))
+        cluster.finish()
+
+
+class Renaming(optim.SGD):
+    def __init__(self, params, inertia=0):
+        super().__init__(params, momentum=inertia)
+
+
+def test_an_optimizer_object_that_cannot_be_copied_is_refused(nodes):
     groups = [{"params": [torch.zeros(1)], "lr": rate} for rate in (1, 2)]
     server = nodes[0].connect().kvserver("groups", 0, workers=1, servers=1)
     with pytest.raises(p2pd.InvalidError, match="parameter groups"):
         server.serve(optim.SGD(groups))
+    with pytest.raises(p2pd.InvalidError, match="cannot copy this optimizer's momentum"):
+        server.serve(Renaming([torch.zeros(1)], inertia=0.5))

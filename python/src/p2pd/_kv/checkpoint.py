@@ -179,7 +179,7 @@ class Checkpoints:
                 self._check_position(arguments["positions"][self._server.index])
                 self._drafts[rank] = self._write(folder, _digest([folder.name, arguments["positions"]]))
             case "commit":
-                self._drafts.pop(rank).commit()
+                self._commit(rank, folder)
             case "discard":
                 self._discard(rank)
         return None
@@ -192,6 +192,11 @@ class Checkpoints:
     def _check_position(self, described: str) -> None:
         if self._key_in_mid_round() is not None or described != self._position(list(self._server._shards)):
             raise Error("a round went on during the save: no other thread of this worker may push meanwhile")
+
+    def _commit(self, rank: int, folder: Path) -> None:
+        if rank not in self._drafts or self._drafts[rank].path != self._path(folder):
+            raise Error("another save by this worker has replaced this one: save from one thread at a time")
+        self._drafts.pop(rank).commit()
 
     def _discard(self, rank: int) -> None:
         if rank in self._drafts:

@@ -8,6 +8,7 @@ arrays     the bytes of each, in C order, with nothing between them
 digest     32 bytes: the SHA-256 of all that is before it
 """
 
+import contextlib
 import hashlib
 import io
 import json
@@ -34,7 +35,7 @@ class Draft:
     """A file that is complete and on disk, under a temporary name. What was at its path stays until `commit`."""
 
     def __init__(self, path: Path, header: Any, arrays: Iterable[Array]) -> None:
-        self._path = path
+        self.path = path
         self._temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -46,12 +47,13 @@ class Draft:
 
     def commit(self) -> None:
         try:
-            self._temporary.replace(self._path)
+            self._temporary.replace(self.path)
         finally:
             self.discard()
         # The file's new name, and that of a folder that was made for it, must outlast a power cut too.
-        for folder in self._path.absolute().parents[:2]:
-            _sync_folder(folder)
+        for folder in self.path.absolute().parents[:2]:
+            with contextlib.suppress(PermissionError):  # a folder may be open to writing, but not to reading
+                _sync_folder(folder)
 
     def discard(self) -> None:
         self._temporary.unlink(missing_ok=True)

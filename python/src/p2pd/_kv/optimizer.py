@@ -60,6 +60,7 @@ class KVOptimizer:
         self._default = _Recipe(kind, lazy, schedule, options)
         self._recipes: dict[Key, _Recipe] = {}
         self._steppers: dict[Key, Stepper] = {}
+        self._starts: dict[Key, int] = {}  # where each key's shard begins
         # The rates that were set later: by key, and under None for all other keys.
         self._rates: dict[Key | None, float] = {}
         # Loaded state waits here for a key's next push, which tells its shape.
@@ -92,6 +93,8 @@ class KVOptimizer:
     def __call__(self, key: Key, pushed: Any, weight: Any, part: "KVPart") -> None:
         import torch  # noqa: PLC0415
 
+        if self._starts.setdefault(key, part.start) != part.start:
+            raise InvalidError("two servers share this KVOptimizer, and would mix their state: make one for each")
         shard, gradient, weight = (torch.atleast_1d(_tensor(key, array)) for array in (part.shard, pushed, weight))
         recipe = self._recipe(key)
         traits = recipe.traits(shard.dim())
@@ -169,7 +172,13 @@ def as_update(update: Any) -> Any:
         )
     accepted = inspect.signature(type(update)).parameters.keys() - {"params"}
     options = {name: value for name, value in update.param_groups[0].items() if name in accepted}
-    return KVOptimizer(type(update), **options)
+    optimizer = KVOptimizer(type(update), **options)
+
+    # An option may be kept under another name than the one that the class takes.
+    copied = optimizer._default.make([torch.zeros(2, 2)]).param_groups[0]
+    if lost := [name for name in update.defaults if copied.get(name) != update.param_groups[0][name]]:
+        raise InvalidError(f"cannot copy this optimizer's {lost[0]}: give its class and options to p2pd.KVOptimizer")
+    return optimizer
 
 
 def checked_rate(rate: Any) -> float:
