@@ -19,7 +19,7 @@ BARRIER_KEY = 9999
 TIMED_RATE = 0.5
 
 TRAINING_ROUNDS = 10
-TRAINING_OPTIONS = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}
+TRAINING_OPTIONS: dict[str, Any] = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}
 # Both stores spread the large ones over their servers.
 DENSE_SHAPES = {0: (1500, 1000), 1: (33, 7)}
 TABLE_KEY, TABLE_SHAPE, ROWS_PUSHED = 2, (50_000, 32), 2000

@@ -81,7 +81,7 @@ def train(kv: p2pd.KVStore, args: argparse.Namespace) -> None:
         vectors = kv.pull("table", rows=rows).requires_grad_()
         loss = nn.functional.cross_entropy(head(vectors.view(args.batch, -1)), labels[batch])
         head.zero_grad()
-        (loss / args.workers).backward()  # type: ignore[no-untyped-call]
+        (loss / args.workers).backward()
 
         # The servers add up the workers' gradients, and a row's repeats too.
         kv.push("table", vectors.grad, rows=rows)

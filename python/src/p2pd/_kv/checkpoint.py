@@ -221,7 +221,8 @@ class Checkpoints:
     def _write(self, folder: Path, stamp: str) -> Draft:
         server = self._server
         shards = {key: shard.storage for key, shard in server._shards.items() if shard.ready}
-        state = server._update.state_dict() if hasattr(server._update, "state_dict") else self._update_state
+        state_dict = getattr(server._update, "state_dict", None)
+        state = state_dict() if state_dict else self._update_state
         skeleton, descriptions, storages = _take_apart(state)
         header = {
             "stamp": stamp,

@@ -95,7 +95,7 @@ class KVOptimizer:
 
         if self._starts.setdefault(key, part.start) != part.start:
             raise InvalidError("two servers share this KVOptimizer, and would mix their state: make one for each")
-        shard, gradient, weight = (torch.atleast_1d(_tensor(key, array)) for array in (part.shard, pushed, weight))
+        shard, gradient, weight = (_tensor(key, array) for array in (part.shard, pushed, weight))
         recipe = self._recipe(key)
         traits = recipe.traits(shard.dim())
         stepper = self._stepper(key, traits)
@@ -196,7 +196,7 @@ def _listed(keys: Key | Iterable[Key]) -> list[Key]:
 
 
 def _tensor(key: Key, array: Any) -> Any:
-    """Return a tensor on the same memory."""
+    """Return a tensor on the same memory. A scalar becomes one row."""
     import torch  # noqa: PLC0415
 
     if isinstance(array, torch.Tensor):
@@ -207,4 +207,4 @@ def _tensor(key: Key, array: Any) -> Any:
         tensor = torch.from_numpy(array)
     if not (tensor.is_floating_point() or tensor.is_complex()):
         raise InvalidError(f"key {key!r} holds {array.dtype}, and an optimizer needs floating-point numbers")
-    return tensor
+    return tensor if tensor.dim() else tensor.view(1)
