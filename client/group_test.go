@@ -213,7 +213,7 @@ func TestGroupsRefuseWhatDoesNotBelong(t *testing.T) {
 	c, _, _ := pair(t)
 	d, ctx := c.Connect(1), Context(t)
 	_, err := d.Group(ctx, "job", 0, 2)
-	Fails(t, err, client.ErrRefused, `rank 0 is held by a live client on node "n0"`)
+	Fails(t, err, client.ErrRefused, `rank 0 is already taken by a running process on node "n0"`)
 	_, err = d.Group(ctx, "job", 0, 2, client.WithToken("guess"))
 	Fails(t, err, client.ErrRefused, "token")
 	_, err = d.Group(ctx, "job", 2, 2)

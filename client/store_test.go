@@ -271,7 +271,7 @@ func TestRetentionKeepsTheNewestAndAFullStoreRefusesAndLosesNothing(t *testing.T
 	}
 	kept := fmt.Sprint(versions[3], " [n0] [];", versions[4], " [n0] [];")
 	_, err := s.Fetch(Context(t), "m", client.FetchOptions{Version: versions[2]})
-	Fails(t, err, client.ErrLost, "given up for newer ones")
+	Fails(t, err, client.ErrLost, "discarded for newer ones")
 	_, err = s.Publish(Context(t), "m", client.Tensor{Name: "big", Data: make([]byte, 2*modelSize)})
 	Fails(t, err, client.ErrLimit, `node "n0" has no room for 6.0 MiB`, "--store-limit")
 	_, err = c.Connect(1).Store("").Fetch(Context(t), "m", client.FetchOptions{})

@@ -283,7 +283,7 @@ func (e *Endpoint) judge(p *peer, h hello) (verdict, string) {
 	case b == nil:
 		return welcome, ""
 	case h.incarnation == b.theirIncarnation && h.bundle < b.theirs:
-		return refused, fmt.Sprintf("a later bundle with node %q is open", h.node)
+		return refused, fmt.Sprintf("a newer connection with node %q is already open", h.node)
 	// Another incarnation is believed only once this one is silent: it may be a second node with the same name.
 	case h.incarnation != b.theirIncarnation && b.controlLink != nil && awake.Since(b.controlLink.heard) < silenceLimit:
 		return refused, fmt.Sprintf("another live node is named %q", h.node)

@@ -150,7 +150,7 @@ func (e *Endpoint) admitAnchor(h hello) (taker, error) {
 	case old != nil && old.incarnation != h.incarnation && awake.Since(*old.heard.Load()) < silenceLimit:
 		return nil, fmt.Errorf("another live node is named %q", h.node)
 	case old == nil && held >= maxHeld:
-		return nil, errors.New("the node has reached its limit of anchors")
+		return nil, errors.New("the node has reached its limit of connections from nodes that cannot be dialled")
 	}
 	return overTLS(func(c *tlsConn) {
 		source := c.describe().remote.Addr()

@@ -34,7 +34,7 @@ const (
 )
 
 var (
-	errNotAnchored = errors.New("it cannot be dialled, and no member has an anchor from it: its daemon is not running, or is cut off")
+	errNotAnchored = errors.New("it cannot be dialled, and it has no connection to any other node: its daemon is not running, or is cut off")
 	errNoCallBack  = errors.New("it cannot be dialled, and did not call back when asked to")
 	errManyCalls   = errors.New("it is busy with too many calls")
 )

@@ -94,11 +94,11 @@ func (c claim) compare(other claim) int {
 func (c claim) objection(other claim) string {
 	switch {
 	case c.digest != other.digest:
-		return "the token differs from that of the ranks that are in it already"
+		return "the token differs from the one that the group's other ranks gave"
 	case c.size != other.size:
 		return fmt.Sprintf("rank %d on node %q gave its size as %d, not %d", c.rank, c.node, c.size, other.size)
 	case c.rank == other.rank:
-		return fmt.Sprintf("rank %d is held by a live client on node %q", c.rank, c.node)
+		return fmt.Sprintf("rank %d is already taken by a running process on node %q", c.rank, c.node)
 	}
 	return ""
 }

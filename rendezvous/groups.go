@@ -208,7 +208,7 @@ func (gs *Groups) SharesGroup(node string) bool {
 
 var (
 	errDraining = errors.New("restarting")
-	errAwaited  = errors.New("restarting, or its ranks have yet to come back from that")
+	errAwaited  = errors.New("restarting, or its ranks have yet to reconnect after a restart")
 )
 
 // Restarting says why a node is being waited for, or returns nil. It may be called at any time, from any goroutine.

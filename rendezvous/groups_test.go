@@ -64,7 +64,7 @@ func TestAConflictingClaimIsRefusedAndTheFirstStays(t *testing.T) {
 				rank, size  int
 				token, want string
 			}{
-				{1, 2, "token", `rank 1 is held by a live client on node "n0000"`},
+				{1, 2, "token", `rank 1 is already taken by a running process on node "n0000"`},
 				{2, 3, "token", "gave its size as 2, not 3"},
 				{0, 2, "guess", "the token differs"},
 			} {
@@ -124,7 +124,7 @@ func TestAGroupStillRefusesRivalsAfterAllItsHomesHaveRestarted(t *testing.T) {
 	rival := w.claim(hosts[7], 1, 2, "")
 	w.runFor(moment)
 	mustHaveFormed(t, clients...)
-	if !strings.Contains(rival.refusal, "is held by a live client") {
+	if !strings.Contains(rival.refusal, "is already taken by a running process") {
 		t.Errorf("the refusal is %q", rival.refusal)
 	}
 }

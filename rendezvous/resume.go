@@ -69,7 +69,7 @@ func (gs *Groups) Resume(now time.Time, c Claim, record Record, holder Holder) (
 
 func (gs *Groups) checkRecord(c Claim, record Record) error {
 	if len(record.Nodes) != c.Size || len(record.Sites) != c.Size || c.Rank < 0 || c.Rank >= c.Size {
-		return errors.New("the roster does not fit the claim")
+		return errors.New("what the process remembers of the group does not match its rank and size")
 	}
 	if record.Nodes[c.Rank] != gs.config.Node {
 		return fmt.Errorf("the rank was on node %q, and this daemon is named %q", record.Nodes[c.Rank], gs.config.Node)

@@ -48,9 +48,9 @@ func (r *run) describe() string {
 
 	unheard := abridge.List(r.unheard(r.votes), maxNamed)
 	if g.tree {
-		return "not every node has agreed to it yet; this one is waiting for the votes that come through " + unheard
+		return "not every node has confirmed that its ranks have called it; this node has yet to hear from " + unheard
 	}
-	return "every rank has called it, but it is behind earlier collectives, or a rank's data, on " + unheard
+	return "every rank has called it, but it is still waiting for earlier collectives, or for a rank's input, on " + unheard
 }
 
 // unheard names the nodes for which a round is waiting here.

@@ -146,12 +146,12 @@ func (g *group) interrupted(nodes ...int) failure {
 		culprit = proto.Culprit{} // either may be the one that was away
 		named += fmt.Sprintf(" or %q", g.Names[nodes[1]])
 	}
-	reason := fmt.Sprintf("a collective was given up midway while the daemon of node %s was away, so %s", named, mustRejoin)
+	reason := fmt.Sprintf("a collective was abandoned midway while the daemon of node %s was restarting or out of reach, so %s", named, mustRejoin)
 	return failure{code: proto.PeerLost, reason: reason, culprit: culprit}
 }
 
 func (g *group) missed(node int) failure {
-	reason := fmt.Sprintf("another rank cancelled this collective or timed out in it while the daemon of node %q was away", g.Names[node])
+	reason := fmt.Sprintf("another rank cancelled this collective or timed out in it while the daemon of node %q was restarting or out of reach", g.Names[node])
 	return failure{code: proto.Aborted, reason: reason, culprit: g.atNode(node)}
 }
 

@@ -100,7 +100,7 @@ func (s *Session) Cancel(f proto.Cancel) bool {
 	return s.withCall(f.Op, func(c *call) {
 		g, rank := c.rank.group, c.rank.number
 		own := failure{code: f.Code, reason: f.Reason}
-		others := g.rankFailure(proto.Aborted, rank, "gave it up: "+f.Reason)
+		others := g.rankFailure(proto.Aborted, rank, "could not take part in it: "+f.Reason)
 		if f.Reason == "" {
 			own.reason = c.run.describe()
 			others = g.rankFailure(proto.Aborted, rank, "cancelled it: "+own.reason)

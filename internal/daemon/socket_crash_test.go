@@ -44,5 +44,5 @@ func TestAMatchThatDiesWithItsDaemonIsMadeAgain(t *testing.T) {
 	})
 	sender.write(proto.Cancel{Op: 2, Code: proto.Cancelled})
 	_, err = receiving.Wait()
-	Fails(t, err, client.ErrAborted, "gave its send up")
+	Fails(t, err, client.ErrAborted, "stopped sending")
 }

@@ -230,7 +230,7 @@ func TestOfTwoMembersThatCannotReachEachOtherOneIsLeftOutUntilTheyCan(t *testing
 	if status := s.status(0); status.Departures != 1 || status.Departed[0].Cause != CutOff {
 		t.Errorf("%+v", status)
 	}
-	s.says(s.status(2).Why, "does not hear n1")
+	s.says(s.status(2).Why, "gets no messages from n1")
 
 	s.heal()
 	s.mustStep(2*time.Second, s.workers[0], 4)

@@ -159,7 +159,7 @@ func (j *job) whyNoMajority() string {
 
 func (j *job) whyNoSeat() string {
 	if unheard := j.nodesOf(func(rank int) bool { return j.hosts[rank] != nil && isUnheard(j.hosts[rank]) }); unheard != "" {
-		return "a newcomer must reach every member, and this node does not hear " + unheard
+		return "a newcomer must reach every member, and this node gets no messages from " + unheard
 	}
 	if len(j.roster.seats) == MaxMembers {
 		return fmt.Sprintf("the job has %d members, which is the most", MaxMembers)

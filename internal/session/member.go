@@ -112,7 +112,7 @@ func (s *session) resume(f proto.Resume) error {
 		m.abandonIfOver()
 		m.publish()
 	} else {
-		s.unresumed[f.Group] = "the rank could not be taken up after its daemon's restart: " + err.Error()
+		s.unresumed[f.Group] = "this rank could not rejoin its group after its daemon restarted: " + err.Error()
 	}
 	return nil
 }
@@ -234,7 +234,7 @@ func (m *member) abandon(why elastic.Reason) {
 // awaited says why the group has not formed.
 func (m *member) awaited() string {
 	server, missing := m.session.server, m.claimed.Missing()
-	reason := "every rank has claimed its place, but not every node has confirmed"
+	reason := "every rank has joined, but not every node has confirmed that yet"
 	switch {
 	case len(missing) == 1:
 		reason = fmt.Sprintf("rank %d has not joined", missing[0])

@@ -273,7 +273,7 @@ func (m *membership) Regrouped(round elastic.Round, err error) {
 
 	// All who go on are done with the last group. Closing it must not wait for a node that has fallen silent.
 	if m.group != "" && m.group != round.Group {
-		m.session.abandonGroup(m.group, elastic.Reason{Text: "the job has gone on in another group"})
+		m.session.abandonGroup(m.group, elastic.Reason{Text: "the job's members have changed, so this group is closed: use the one that regroup returned last"})
 	}
 	m.group = round.Group
 

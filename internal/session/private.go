@@ -54,7 +54,7 @@ func (s *session) meet(f proto.Meet) error {
 	case err != nil:
 		s.deliver(proto.Done{Op: f.Op, Code: proto.Invalid, Text: err.Error()})
 	case s.meeting.Load():
-		s.deliver(proto.Done{Op: f.Op, Code: proto.Limit, Text: "this client's last introduction is still under way"})
+		s.deliver(proto.Done{Op: f.Op, Code: proto.Limit, Text: "this client's last request to join a node is still under way"})
 	default:
 		met := s.introduce(f.Node, addresses)
 		s.slow.start(f.Op, func(ctx context.Context) (any, error) {

@@ -213,7 +213,7 @@ func (j *job) checkRequest(t *trainer, r *request) {
 		j.violate("%v: its %v failed: %s", t, r, r.failure)
 	case r.failure != "" && isDelivered && j.fate == cancels && !strings.Contains(r.failure, "is not known"):
 		j.violate("%v: its %v was delivered, and failed: %s", t, r, r.failure)
-	case strings.Contains(r.failure, "gave its send up while"):
+	case strings.Contains(r.failure, "cancelled its send, or timed out, while"):
 		j.seen["forsaken receive"]++
 	}
 }

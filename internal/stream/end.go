@@ -211,7 +211,7 @@ func (n *end) finish(code proto.Code, text string) {
 
 // fail tells the client why the stream has ended, and the other end too if that can still hear.
 func (n *end) fail(text string) {
-	n.role.abortFlow(flow.Outcome{Code: proto.PeerLost, Reason: "has given the stream up: " + text})
+	n.role.abortFlow(flow.Outcome{Code: proto.PeerLost, Reason: "has closed the connection after an error: " + text})
 	n.finish(proto.PeerLost, text)
 }
 

@@ -64,7 +64,7 @@ func (op *recv) describe() string {
 	r := op.rank
 	switch {
 	case op.offer != nil && op.offer.flow.Starved():
-		return op.progress() + " have arrived; this client's staging is all held by other receives, whose senders have stalled"
+		return op.progress() + " have arrived; this process's receive buffers are all taken by other receives, whose senders have stalled"
 	case op.offer != nil:
 		return op.progress() + " have arrived from " + r.who(op.peer) + r.reach(op.peer)
 	case op.seq != 0:

@@ -134,7 +134,7 @@ func (r *Rank) offered(m message, from flow.Message) error {
 	op := r.match.recvFor(m.src, m.tag)
 	switch {
 	case r.ledgerRuns > len(r.nodes)+maxLedgerRuns:
-		o.refuse(proto.Limit, r.who(r.rank)+" remembers too many cancelled messages, behind one that it has never received")
+		o.refuse(proto.Limit, r.who(r.rank)+" has left an old message unreceived while too many later ones were cancelled: receive or cancel that one")
 	case op != nil:
 		op.pair(o)
 	case o.keep():
@@ -300,7 +300,7 @@ func (op *recv) cancel(code proto.Code, reason string) {
 	case impatient && op.handedOver: // too late: Delivered is on its way
 	case impatient:
 		reason = cmp.Or(reason, op.describe())
-		op.conclude(proto.Aborted, fmt.Sprintf("%s gave its receive up (%v) after %s", r.who(r.rank), code, op.progress()))
+		op.conclude(proto.Aborted, fmt.Sprintf("%s stopped receiving (%v) after %s", r.who(r.rank), code, op.progress()))
 		op.finish(code, reason)
 	case code == proto.Mismatch:
 		op.conclude(code, reason)
@@ -322,7 +322,7 @@ func (o *offer) Withdrawn(why flow.Outcome) {
 		}
 		o.refuse(proto.Cancelled, reason)
 	case !op.handedOver:
-		reason := fmt.Sprintf("%s gave its send up (%v) after %s", r.who(o.src), why.Code, op.progress())
+		reason := fmt.Sprintf("%s stopped sending (%v) after %s", r.who(o.src), why.Code, op.progress())
 		if why.Reason != "" {
 			reason = fmt.Sprintf("%s failed: %s", r.who(o.src), why.Reason)
 		}

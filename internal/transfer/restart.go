@@ -163,7 +163,7 @@ func (r *Rank) recvAgain(f proto.Recv) error {
 
 // forsake ends a receive whose message will not be offered again.
 func (op *recv) forsake() {
-	op.finish(proto.Aborted, op.rank.who(op.peer)+" gave its send up while a daemon was away")
+	op.finish(proto.Aborted, op.rank.who(op.peer)+" cancelled its send, or timed out, while a daemon was restarting")
 }
 
 // takeUp reports whether an offer is of a message that had matched before a restart, and if so deals with it.
@@ -175,7 +175,7 @@ func (o *offer) takeUp() bool {
 	case delivered:
 		o.answer(proto.OK, "")
 	case ended:
-		o.answer(proto.Aborted, r.who(r.rank)+" did not take it, and the cause was lost in a daemon's restart")
+		o.answer(proto.Aborted, r.who(r.rank)+" failed to receive the message, and a daemon's restart has erased the reason")
 	case op == nil:
 		return false
 	case op.handedOver:

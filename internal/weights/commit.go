@@ -110,7 +110,7 @@ func (s *Store) commit(ctx context.Context, key Key, p proto.StoreRequest) (reco
 		return nil, nil
 	})
 	if err != nil && ctx.Err() != nil {
-		return record{}, fmt.Errorf("version %d was being committed, and may yet appear", rec.Number)
+		return record{}, fmt.Errorf("version %d was just being published, and may yet appear", rec.Number)
 	}
 	return rec, err
 }

@@ -25,7 +25,7 @@ const (
 	minAttempts = 3
 )
 
-var errOriginIsBack = errors.New("the node that committed it has only just come back")
+var errOriginIsBack = errors.New("the node that published it has only just come back")
 
 // download is the goroutine that drives a replica's fetch, for all the node's workers.
 type download struct {
@@ -290,7 +290,7 @@ func (s *Store) persist(ctx context.Context, rec record, publishers []string, at
 		case fruitless >= minAttempts && f.beyondReach(rec.Number) != nil:
 			return f.beyondReach(rec.Number)
 		case fruitless >= minAttempts && errors.Is(err, fetch.ErrNowhere) && len(f.mayReturn()) == 0:
-			err = fmt.Errorf("%w: node %q published it, and has restarted, stopped or given it up since%s", err, rec.Origin, f.silence())
+			err = fmt.Errorf("%w: node %q published it, and has since restarted, stopped or discarded it%s", err, rec.Origin, f.silence())
 			return proto.Blame(proto.AtNode(rec.Origin), err)
 		case fruitless >= minAttempts && awake.Since(lastProgress) > s.config.Grace:
 			culprit := cmp.Or(proto.CulpritOf(err), f.firstSilent())

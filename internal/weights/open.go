@@ -101,7 +101,7 @@ func (s *Store) find(ctx context.Context, key Key, number int64) (record, error)
 		case f.unmet != nil && awake.Since(since) > max(MeetingTime, s.config.Grace):
 			return record{}, f.unmet
 		case f.unmet == nil && !mayMeetMore && (len(f.mayReturn()) == 0 || awake.Since(since) > s.config.Grace):
-			cause := "no node holds it under this token: it was given up for newer ones, went with a restart, or never was" + f.silence()
+			cause := "no node holds it under this token: it was discarded for newer ones, was lost in a daemon's restart, or was never published" + f.silence()
 			if !known {
 				cause += s.elsewhere()
 			}

@@ -158,7 +158,7 @@ def test_closing_gives_both_ends_one_outcome(nodes, closer):
 def test_a_group_refuses_a_taken_rank_and_a_wrong_token(nodes):
     held = form("taken", *nodes)
     daemon = nodes[1].connect()
-    with pytest.raises(p2pd.RefusedError, match='held by a live client on node "a"'):
+    with pytest.raises(p2pd.RefusedError, match='taken by a running process on node "a"'):
         daemon.group("taken", 0, 2)
     with pytest.raises(p2pd.RefusedError, match="token"):
         daemon.group("taken", 0, 2, token="guess")

@@ -111,7 +111,7 @@ def test_a_receive_fails_if_its_send_is_cancelled_while_a_daemon_is_away(site):
         send.wait(PATIENCE)
     a.start()
     receiver.send_signal(signal.SIGCONT)
-    assert "gave its send up while a daemon was away" in receiver.communicate()[0]
+    assert "cancelled its send, or timed out, while a daemon was restarting" in receiver.communicate()[0]
 
 
 def test_a_message_whose_receipt_was_lost_is_not_delivered_twice(site):

@@ -304,7 +304,7 @@ def test_a_version_can_be_fetched_from_a_node_whose_ranks_have_yet_to_return_fro
         version = a.connect().publish("m", {"w": b"new"})
         weights = b.connect().fetch("m", timeout=PATIENCE)
         assert (weights.version, weights["w"]) == (version, b"new")
-        assert "yet to come back" in b.run("status")
+        assert "yet to reconnect" in b.run("status")
         trainer.send_signal(signal.SIGCONT)
 
 

@@ -89,7 +89,7 @@ def publish_and_refill(_rank):
                 daemon.publish("late", {"w": grid + 1}, timeout=0.2)
         dist.barrier()
         if dist.get_rank() == 3:
-            with pytest.raises(p2pd.AbortedError, match="has given this call up"):
+            with pytest.raises(p2pd.AbortedError, match="has already abandoned this publish"):
                 daemon.publish("late", {"w": grid + 1})
         daemon.publish("late", {"w": grid, "tied": grid})
         with pytest.raises(p2pd.InvalidError, match="partial sum"):

@@ -110,7 +110,7 @@ def test_a_rank_that_is_late_with_a_step_catches_up(stages):
         given_up.wait()
         if stage.rank == 1:  # rank 2 misses it altogether
             outcomes[0] = stage.publish(0, metadata="a")
-            assert "rank 0 has given this call up" in str(outcomes[0])
+            assert "rank 0 has already abandoned this publish" in str(outcomes[0])
         return failed(outcomes | {1: stage.publish(1, metadata="b")})
 
     assert stages(train) == [[0], [0], []]

@@ -123,7 +123,7 @@ func (g *Group) forming(d proto.Diagnosis) proto.Diagnosis {
 			d.Roots = append(d.Roots, rank)
 		}
 	}
-	d.Cause = "every rank has claimed its place, but not every node has confirmed"
+	d.Cause = "every rank has joined, but not every node has confirmed that yet"
 	if len(d.Roots) > 0 {
 		d.Cause = "the group is waiting for " + g.list(d.Roots) + " to join"
 	}

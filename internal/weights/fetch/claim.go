@@ -55,7 +55,7 @@ type Version struct {
 func (c Chain) Direct(asker string, claim Claim, v Version, isNeighbour func(node string) bool) (Answer, error) {
 	place := c.placeOf(asker)
 	if place < 0 {
-		return Answer{}, errors.New("the asker has no place in the chain")
+		return Answer{}, errors.New("it does not list this node among those that are fetching the version")
 	}
 	pieces, err := claim.expand(v.Pieces)
 	if err != nil {

@@ -117,7 +117,7 @@ func (r *Round) Direct(answer Answer, err error) {
 	c := r.crossing
 	c.claiming = false
 	if err == nil && !answer.fits(len(c.undirected)) {
-		err = errors.New("the keeper of the chain has directed other pieces than were claimed")
+		err = errors.New("it was asked where to get some pieces, and answered about others")
 	}
 	if err != nil {
 		r.failure, c.broken = err, true

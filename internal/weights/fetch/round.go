@@ -17,7 +17,7 @@ const (
 )
 
 // ErrNowhere ends a round in which every node that was asked for something said that it does not have it.
-var ErrNowhere = errors.New("no node holds all of it any more")
+var ErrNowhere = errors.New("no node has a complete copy any more")
 
 var (
 	errStalled = errors.New("it has stopped sending")
