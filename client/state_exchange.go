@@ -22,6 +22,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"p2pd/internal/abridge"
+	"p2pd/internal/proto"
 )
 
 const (
@@ -113,7 +114,7 @@ func (x exchange) serve(ctx context.Context, tasks *errgroup.Group, newcomer int
 			return nil
 		}
 		if number < 0 || number >= int64(len(x.slices)) {
-			return fmt.Errorf("rank %d has given up taking the state", newcomer)
+			return blame(proto.AtRank(newcomer, x.group.nodes[newcomer]), fmt.Errorf("rank %d has given up taking the state", newcomer))
 		}
 		tasks.Go(x.group.Isend(ctx, newcomer, tagSlice, x.slices[number].parts...).err)
 	}

@@ -13,7 +13,7 @@ var (
 	exampleManifest = manifest{Key{"s", "n"}, 1, []part{
 		{proto.Draft{Node: "a", ID: 2}, []proto.Entry{{Name: "w", DType: "int8", Shape: []int64{2}, Size: 1, Start: []int64{0}, Extent: []int64{1}}}, nil, make([]byte, hashSize)},
 		{proto.Draft{Node: "b", ID: 3}, []proto.Entry{{Name: "w", DType: "int8", Shape: []int64{2}, Size: 1, Start: []int64{1}, Extent: []int64{1}}}, nil, make([]byte, hashSize)},
-	}, nil}
+	}, nil, ""}
 )
 
 func TestAManifestMatchesItsVector(t *testing.T) {
