@@ -187,6 +187,7 @@ func TestADaemonThatDoesNotComeBackIsNamedAtBothEnds(t *testing.T) {
 	there, here := g[1].IBarrier(ctx), g[0].Irecv(ctx, 1, 0)
 	cluster.Daemons[0].Drain(ctx)
 	Fails(t, failure(there), client.ErrPeerLost, `node "n0"`, "not back within 200ms")
+	expectCulprit(t, failure(there), client.ErrPeerLost, 0, "n0")
 	Fails(t, failure(here), client.ErrDaemon, `node "n0"`, "not back within 200ms")
 }
 

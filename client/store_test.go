@@ -231,6 +231,7 @@ func TestWhatARestartLosesComesFromOtherHoldersOrIsAnError(t *testing.T) {
 	second := publish(t, trainer, model(2))
 	restart(1)
 	got, err := worker.Fetch(Context(t), "m", client.FetchOptions{})
+	expectCulprit(t, err, client.ErrLost, -1, "n1")
 	if Fails(t, err, client.ErrLost, fmt.Sprint("version ", second, " is lost"), `"n1"`, "restarted"); got.Version != second || got.Tensors != nil {
 		t.Fatalf("got %+v", got)
 	}

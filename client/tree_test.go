@@ -113,6 +113,7 @@ func TestCollectivesOnThirtyTwoDaemons(t *testing.T) {
 		Must(t, groups[29].Close())
 		for _, err := range onAll(slices.Delete(groups, 29, 30), func(_ int, g *client.Group) *client.Future { return g.IBarrier(ctx) }) {
 			Fails(t, err, client.ErrPeerLost, "rank 29", "has left")
+			expectCulprit(t, err, client.ErrPeerLost, 29, "n29")
 		}
 	})
 }

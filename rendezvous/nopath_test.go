@@ -32,6 +32,11 @@ func TestEveryRankIsToldWhenTwoNodesOfItsGroupHaveNoPath(t *testing.T) {
 			if !c.noPath || !strings.Contains(c.refusal, `node "`+a.name+`" cannot dial node "`+b.name+`"`) {
 				t.Errorf("with no path between %v, %v: formed %v, refusal %q", pair, c, c.formed, c.refusal)
 			}
+			rank, node := c.rank.Objector()
+			isOfThePair := node == a.name || node == b.name
+			if !isOfThePair || node == c.rank.claim.node || clients[rank].rank.claim.node != node {
+				t.Errorf("with no path between %v, %v blames rank %d on node %q", pair, c, rank, node)
+			}
 		}
 	}
 }
