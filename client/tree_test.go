@@ -103,7 +103,9 @@ func TestCollectivesOnThirtyTwoDaemons(t *testing.T) {
 		}
 		soon, cancel := context.WithTimeout(ctx, 2*time.Second)
 		defer cancel()
-		Fails(t, groups[impatient].Barrier(soon), context.DeadlineExceeded, "rank 25")
+		timeout := groups[impatient].Barrier(soon)
+		Fails(t, timeout, context.DeadlineExceeded, "rank 25")
+		expectCulprit(t, timeout, context.DeadlineExceeded, late, "n25")
 		for _, f := range append(waiting, groups[late].IBarrier(ctx)) {
 			Fails(t, failure(f), nil, "timed out")
 		}

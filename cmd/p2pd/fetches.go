@@ -20,34 +20,41 @@ const (
 	stalledAfter = 3 * time.Second
 )
 
+// printFetches puts the version last, since its number is long and a narrow screen loses the end of a row.
 func printFetches(out io.Writer, fetches []client.FetchStatus) {
-	header := []string{"WEIGHTS", "NODE", "PIDS", "TIME", "PROGRESS", "RATE", "FROM"}
+	header := []string{"WEIGHTS", "NODE", "PIDS", "TIME", "PROGRESS", "RATE", "FROM", "VERSION"}
 	printListing(out, "Fetches", fetches, header, func(f client.FetchStatus) []string {
-		row := []string{f.Name, f.Node, pidsText(f.PIDs), secondsText(f.Seconds), fetchProgress(f)}
-		if f.State != proto.FetchReceiving {
-			return row
+		rate := "-"
+		if f.State == proto.FetchReceiving {
+			rate = speedText(f.BytesPerSecond)
 		}
-		return append(row, speedText(f.BytesPerSecond), sourcesText(f.Sources, f.ReusedBytes))
+		sources := sourcesText(f.Sources, f.ReusedBytes)
+		return []string{f.Name, f.Node, pidsText(f.PIDs), secondsText(f.Seconds), fetchProgress(f), rate, sources, wantedVersion(f)}
 	})
 }
 
 func fetchProgress(f client.FetchStatus) string {
-	switch {
-	case f.State == proto.FetchReceiving:
-		percent := 100 * f.Bytes / max(f.TotalBytes, 1)
-		return fmt.Sprintf("%d%% of %s, version %d", percent, bytesText(f.TotalBytes), f.Version)
-	case f.State == proto.FetchStarting:
-		return fmt.Sprintf("getting the tensor list of version %d", f.Version)
-	case f.State == proto.FetchComparing:
-		return fmt.Sprintf("comparing its folder with version %d", f.Version)
-	case f.State == proto.FetchQueued:
-		return fmt.Sprintf("waiting for room for version %d", f.Version)
-	case f.Version != 0:
-		return fmt.Sprintf("looking for version %d", f.Version)
-	case f.NewerThan != 0:
-		return fmt.Sprintf("waiting for a version after %d", f.NewerThan)
+	switch f.State {
+	case proto.FetchReceiving:
+		return fmt.Sprintf("%d%% of %s", 100*f.Bytes/max(f.TotalBytes, 1), bytesText(f.TotalBytes))
+	case proto.FetchStarting:
+		return "starting"
+	case proto.FetchComparing:
+		return "comparing its folder"
+	case proto.FetchQueued:
+		return "waiting for room"
 	}
-	return "waiting for any version"
+	return "waiting for a version"
+}
+
+func wantedVersion(f client.FetchStatus) string {
+	switch {
+	case f.Version != 0:
+		return fmt.Sprint(f.Version)
+	case f.NewerThan != 0:
+		return fmt.Sprint("after ", f.NewerThan)
+	}
+	return "any"
 }
 
 func pidsText(pids []int) string {

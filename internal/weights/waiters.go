@@ -108,6 +108,7 @@ func (s *Store) Fetches() []proto.FetchStatus {
 	all := []proto.FetchStatus{}
 	for _, status := range found {
 		slices.Sort(status.PIDs)
+		status.PIDs = slices.Compact(status.PIDs)
 		all = append(all, *status)
 	}
 	slices.SortFunc(all, func(a, b proto.FetchStatus) int {

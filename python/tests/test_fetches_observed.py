@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -38,8 +39,7 @@ def test_a_fetch_that_waits_for_a_version_is_shown_with_its_processes(nodes):
     assert (shown["node"], shown["name"], shown["state"], shown["newer_than"]) == ("b", "awaited", "waiting", version)
     assert shown["pids"] == sorted([os.getpid(), other.pid])
     for text in texts:
-        assert f"waiting for a version after {version}" in text
-        assert str(other.pid) in text
+        assert re.search(rf"awaited +b .*\b{other.pid}\b.* waiting for a version .* after {version}", text), text
     until(lambda: fetches_on(observer) == [], "the fetches to go")
 
 
