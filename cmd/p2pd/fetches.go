@@ -5,6 +5,7 @@ package main
 import (
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 	"time"
 
@@ -19,6 +20,14 @@ const (
 	// stalledAfter is long enough for a large piece on a slow link.
 	stalledAfter = 3 * time.Second
 )
+
+// allFetches has this node's first.
+func allFetches(s client.Status) []client.FetchStatus {
+	if s.Cluster == nil {
+		return s.Fetches
+	}
+	return slices.Concat(s.Fetches, s.Cluster.Fetches)
+}
 
 // printFetches puts the version last, since its number is long and a narrow screen loses the end of a row.
 func printFetches(out io.Writer, fetches []client.FetchStatus) {

@@ -120,12 +120,12 @@ func printStatus(out io.Writer, d found, s client.Status) {
 		printClusterGroups(out, s.Cluster, maxGroupsInStatus)
 	}
 	printJobs(out, s)
+	printFetches(out, allFetches(s))
 	printSection(out, "Members", memberRows(s))
 	printSection(out, "Lost nodes, which the cluster no longer hears from", lostRows(s.Lost))
 	printAdvice(out, s)
 	printSection(out, "Relayed for others", relayRows(s.Relay))
 	printLocalRanks(out, s)
-	printFetches(out, s.Fetches)
 	printConnections(out, s, nil)
 	var recordings [][]string
 	for _, r := range s.Recordings {
@@ -138,7 +138,7 @@ func printStatus(out io.Writer, d found, s client.Status) {
 
 // printProblems includes the jobs, groups and connections that are held up.
 func printProblems(out io.Writer, s client.Status) {
-	problems := slices.Concat(s.Problems, jobProblems(allJobs(s)), fetchProblems(s.Fetches))
+	problems := slices.Concat(s.Problems, jobProblems(allJobs(s)), fetchProblems(allFetches(s)))
 	if s.Cluster != nil {
 		problems = slices.Concat(problems, silenceProblems(s.Cluster.Silent), groupProblems(s.Cluster))
 	}

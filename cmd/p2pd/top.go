@@ -192,7 +192,7 @@ func (v *topView) print(out io.Writer, width int) {
 			printSection(out, "Group "+groupHeading(d), rankRows(d))
 		}
 	}
-	printFetches(out, s.Fetches)
+	printFetches(out, allFetches(s))
 	printConnections(out, s, v.connectionRates)
 	printSection(out, "Relayed for others", relayRows(s.Relay))
 	if v.perLink {

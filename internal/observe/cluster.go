@@ -42,6 +42,7 @@ func (o *Observer) surveyCluster(ctx context.Context) *clusterView {
 	parts.Go(func() { view.holdups = o.followConnections(ctx, summaries, silent) })
 	parts.Go(func() { view.status.Elastic, view.status.UnlistedElastic = o.gatherJobs(ctx, summaries) })
 	view.addGroups(ctx, t, summaries)
+	view.status.Fetches, view.status.UnlistedFetches = o.othersFetches(summaries)
 	parts.Wait()
 
 	for _, node := range slices.Sorted(maps.Keys(t.silent)) {

@@ -110,7 +110,6 @@ func (o *Observer) describe(ranks []Rank) proto.StatusResult {
 		Problems:    []string{},
 		Diagnoses:   []proto.Diagnosis{},
 		Store:       s.Store.Status(),
-		Fetches:     s.Store.Fetches(),
 		Recordings:  o.Recorder.Status(),
 		Compression: proto.CompressionStatus{
 			Mode:          string(cmp.Or(s.Compression, link.Auto)),
@@ -120,6 +119,7 @@ func (o *Observer) describe(ranks []Rank) proto.StatusResult {
 	}
 	status.Problems = append(status.Problems, s.Node.Problems()...)
 	status.Problems = append(status.Problems, s.Links.Problems()...)
+	status.Fetches, status.UnlistedFetches = mostTellingFetches(s.Store.Fetches(), maxFetchesBytes)
 	o.addPaths(&status, live)
 	addProposedSites(status.Members, live, links)
 

@@ -37,8 +37,10 @@ type nodeSummary struct {
 	// Groups has the longest waits first.
 	Groups []*diagnose.Summary `json:",omitempty"`
 	// Unlisted counts those that did not fit. Of a group's nodes, only that of rank 0 counts it.
-	Unlisted int          `json:",omitempty"`
-	Jobs     []jobSummary `json:",omitempty"`
+	Unlisted        int                 `json:",omitempty"`
+	Jobs            []jobSummary        `json:",omitempty"`
+	Fetches         []proto.FetchStatus `json:",omitempty"`
+	UnlistedFetches int                 `json:",omitempty"`
 	// ConnectionWait is the longest wait of NCCL's connections.
 	ConnectionWait time.Duration `json:",omitempty"`
 }
@@ -67,6 +69,7 @@ func (o *Observer) answerSummary(_ context.Context, _ string, request summaryReq
 		return summary, nil
 	}
 
+	summary.Fetches, summary.UnlistedFetches = mostTellingFetches(o.subject.Store.Fetches(), reportedFetchesBytes)
 	for _, job := range o.describeJobs() {
 		summary.Jobs = append(summary.Jobs, jobSummary{keyOf(job), job.State, job.Step})
 	}

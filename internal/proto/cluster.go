@@ -20,6 +20,9 @@ type ClusterStatus struct {
 	// Elastic has the jobs with no member on this node, and UnlistedElastic counts further ones.
 	Elastic         []ElasticStatus `json:"elastic"`
 	UnlistedElastic int             `json:"unlisted_elastic"`
+	// Fetches has those of the other nodes, and UnlistedFetches counts further ones.
+	Fetches         []FetchStatus `json:"fetches"`
+	UnlistedFetches int           `json:"unlisted_fetches"`
 }
 
 // SilentNode is a node that could not be asked.

@@ -42,8 +42,9 @@ type StatusResult struct {
 	Compression CompressionStatus `json:"compression"`
 	// Store is the memory that published versions take on this node.
 	Store StoreStatus `json:"store"`
-	// Fetches are the weights that processes are waiting for.
-	Fetches []FetchStatus `json:"fetches"`
+	// Fetches are the weights that this node's processes are waiting for. Of very many, some are only counted.
+	Fetches         []FetchStatus `json:"fetches"`
+	UnlistedFetches int           `json:"unlisted_fetches"`
 	// Problems are for a person to read.
 	Problems []string `json:"problems"`
 }

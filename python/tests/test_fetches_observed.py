@@ -32,12 +32,13 @@ def test_a_fetch_that_waits_for_a_version_is_shown_with_its_processes(nodes):
         fetched = pool.submit(b.connect().fetch, "awaited", newer_than=version, timeout=PATIENCE)
         until(lambda: [len(each["pids"]) for each in fetches_on(observer)] == [2], "both to wait")
         (shown,) = fetches_on(observer)
-        texts = [b.run("status"), b.run("top", "--interval=10ms")]
+        (seen_from_afar,) = trainer.status()["cluster"]["fetches"]
+        texts = [a.run("status"), b.run("top", "--local", "--interval=10ms")]
         trainer.publish("awaited", {"w": np.ones(2)})
         fetched.result()
 
     assert (shown["node"], shown["name"], shown["state"], shown["newer_than"]) == ("b", "awaited", "waiting", version)
-    assert shown["pids"] == sorted([os.getpid(), other.pid])
+    assert shown["pids"] == seen_from_afar["pids"] == sorted([os.getpid(), other.pid])
     for text in texts:
         assert re.search(rf"awaited +b .*\b{other.pid}\b.* waiting for a version .* after {version}", text), text
     until(lambda: fetches_on(observer) == [], "the fetches to go")
