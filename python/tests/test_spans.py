@@ -1,5 +1,6 @@
 """Spans that programs add to recordings."""
 
+import ctypes
 import json
 import os
 import signal
@@ -149,6 +150,33 @@ def test_too_many_spans_are_counted_and_leave_room_for_operations(nodes, ranks, 
         ranks[1].recv(0)
         sending.wait()
         assert profile.summary()["operations"][0]["count"] == 1
+
+
+def test_periodic_dumps_have_each_span_once_and_make_room_for_more(nodes, tmp_path):
+    daemon = nodes[0].connect()
+    profile = daemon.profile(buffer=64 << 10, dump_to=tmp_path, every=3600)
+    with profile:
+        for batch in range(3):  # Each takes most of the room for spans.
+            for number in range(150):
+                with daemon.span("step", number=150 * batch + number):
+                    pass
+            profile.files += profile._drain()
+    merged = tmp_path / "merged.json"
+    nodes[0].run("profile", "merge", *profile.files[:3], "-o", merged)
+    events = json.loads(merged.read_text())["traceEvents"]
+    assert [event["args"]["number"] for event in events if event["name"] == "step"] == list(range(450))
+    profile.close()
+
+
+def test_a_client_that_has_overwritten_its_buffer_is_dropped_alone(nodes):
+    daemon, broken = nodes[0].connect(), nodes[0].connect()
+    with daemon.profile() as profile, daemon.span("sound"):
+        written = ctypes.c_int64.from_address(ctypes.addressof(broken._spans.horizon) + 64)
+        written.value = 1 << 40
+        until(lambda: broken._channel.ended, "the daemon to drop it")
+    with pytest.raises(p2pd.DaemonError, match="span buffer"):
+        broken.status()
+    assert counts(profile) == {"sound": 1}
 
 
 def test_spans_go_on_through_a_frozen_a_dead_and_a_new_daemon(site):
