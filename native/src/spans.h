@@ -1,5 +1,6 @@
-/* The shared memory in which the daemon finds a client's spans. internal/spanbuf is its twin in Go, and says how it works.
- * It is made for the first span, and stays until the client is destroyed, so that anyone may read its horizon. */
+/* The shared memory in which the daemon finds a client's spans. internal/spanbuf is its twin in Go, and says how it
+ * works. It is made for the first span, and stays until the client is destroyed, so that anyone may read its horizon.
+ */
 #ifndef P2PD_SPANS_H
 #define P2PD_SPANS_H
 
