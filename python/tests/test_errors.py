@@ -103,6 +103,7 @@ def test_a_join_names_the_rank_that_is_missing_or_in_its_way(nodes, three):
     assert culprit(p2pd.InvalidError, three[0].send, b"x", 7) == (None, None)
 
 
+@pytest.mark.slow  # ranks whose calls differ wait 5 s for each other to catch up
 def test_ranks_that_publish_together_name_the_one_at_fault(three):
     def publish(group, weights, metadata):
         return group._owner.publish("together", weights, group=group, metadata=metadata, timeout=PATIENCE)

@@ -167,7 +167,9 @@ def judge(calls: Sequence[Call], rank: int) -> Verdict | None:
     lateness, ahead = max(((_earlier(our, call), call) for our in ours for call in distinct), key=lambda pair: pair[0])
     if lateness is Earlier.CERTAINLY and not own.has_waited:
         other = calls.index(ahead)
-        error = AbortedError(f"rank {other} has already abandoned this publish, after a timeout or an error", rank=other)
+        error = AbortedError(
+            f"rank {other} has already abandoned this publish, after a timeout or an error", rank=other
+        )
     if lateness:
         return Verdict(error, Earlier.NO)
     return Verdict(error, max(_earlier(call, our) for our in ours for call in distinct))
