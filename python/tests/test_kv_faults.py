@@ -75,6 +75,35 @@ def test_a_worker_that_leaves_early_is_named_and_the_servers_end_well(nodes):
             first.pull("w")
 
 
+def test_the_last_pushes_of_a_worker_that_has_left_count_in_whatever_order_the_others_push(nodes):
+    with Cluster(nodes, add, workers=3, servers=1) as cluster:
+        first, second, third = cluster.workers(["a", "b"], [filled(3, 0)] * 2)
+        first.push(["a", "b"], [filled(3, 1)] * 2)
+        first.close()
+        for kv, key in [(second, "a"), (third, "b"), (second, "b"), (third, "a")]:
+            kv.push(key, filled(3, 1), timeout=PATIENCE)
+        assert values(second.pull(["a", "b"])) == [3]
+
+
+def test_a_pull_fails_after_a_push_whose_failure_nobody_has_looked_at(nodes):
+    with Cluster(nodes, add, servers=1) as cluster:
+        first, second = cluster.workers(["w"], [filled(3, 0)])
+        second.close()
+        until(first.ipush("w", filled(3, 1)).done, "the push to fail")
+        with pytest.raises(p2pd.PeerLostError, match="worker 1"):
+            first.pull("w")
+        assert values(first.pull("w")) == [0]
+
+
+def test_status_names_the_worker_that_holds_a_round_up(nodes):
+    with Cluster(nodes, add, servers=1) as cluster:
+        first, second = cluster.workers(["w"], [filled(3, 0)])
+        waiting = first.ipushpull("w", filled(3, 1))
+        until(lambda: "server 0 waits for worker 1" in nodes[0].run("status"), "status to name it", 20)
+        second.push("w", filled(3, 1))
+        waiting.result(PATIENCE)
+
+
 def test_the_others_are_told_of_the_exception_with_which_a_worker_left(nodes):
     with Cluster(nodes, add) as cluster:
         first, second = cluster.workers(["w"], [filled(3, 0)])

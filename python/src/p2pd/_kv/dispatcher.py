@@ -84,6 +84,14 @@ class Dispatcher:
         """Leave the servers. Without a `farewell`, which says what went wrong, first let the pushes in flight end."""
         self._hand_over(functools.partial(self._begin_close, call, farewell))
 
+    def outcome(self, call: Call) -> Any:
+        """Return the value of a call that is done, or raise its error."""
+        if isinstance(call.error, PeerLostError):
+            self._hand_over(self._acknowledge_loss)
+        if call.error:
+            raise call.error
+        return call.value
+
     def _hand_over(self, job: Job) -> None:
         if os.getpid() != self._process:
             raise DaemonError("a key-value store belongs to the process that opened it, not to a forked child")
@@ -294,7 +302,7 @@ class Dispatcher:
             if item.sending:
                 item.sending.cancel()
             if entry[0] == FAILED:
-                self._fail_item(item, protocol.error_of(entry))
+                self._abandon(call, protocol.error_of(entry))
         elif payload is None:
             self._receive(item, entry[1], entry[-1])
         elif item.target is not None:
@@ -312,13 +320,12 @@ class Dispatcher:
         if not call.unanswered:
             self._end_if_done(call)
 
-    def _fail_item(self, item: Item, error: Error) -> None:
-        if isinstance(error, PeerLostError) and not (self._knows_of_loss or item.call.error):
-            # The caller now learns that its pushes may not count. From here on it may pull what there is.
+    def _acknowledge_loss(self) -> None:
+        """A pull fails if it cannot include this worker's last push. A caller that knows why gets what there is."""
+        if not (self._knows_of_loss or self._failure):
             self._knows_of_loss = True
-            for server in range(self._servers):
+            for server in range(len(self._links)):
                 self._command(server, "acknowledge_loss", None)
-        self._abandon(item.call, error)
 
     def _receive(self, item: Item, number: int, size: int) -> None:
         """Take a large reply: straight into the caller's array, if its bytes lie in order."""

@@ -30,9 +30,7 @@ class CallFuture(Future[T]):
         timeout = seconds(timeout)
         if not call.wait(monotonic() + timeout):
             raise TimeoutError(f"{call.description}: still in flight after waiting {timeout:g} s")
-        if call.error:
-            raise call.error
-        value: T = call.value
+        value: T = self._dispatcher.outcome(call)
         return value
 
     def cancel(self) -> bool:

@@ -246,7 +246,8 @@ class KVServer:
             worker.link = Link(self._loop, group, on_entry, on_loss, functools.partial(self._host.resume, worker.rank))
             return
 
-        if isinstance(error, RefusedError) and _RANK_TAKEN in str(error):
+        has_had_workers = self._mode is not None
+        if isinstance(error, RefusedError) and _RANK_TAKEN in str(error) and not has_had_workers:
             raise RefusedError(f"store {self.name!r} has a server {self._index} already: {error}", node=error.node)
         if not isinstance(error, (RefusedError, PeerLostError)):
             raise error
@@ -321,7 +322,8 @@ class KVServer:
             case "diagnose":
                 return self._diagnose(worker, arguments)
             case "acknowledge_loss":
-                return self._host.told_of_loss.add(worker.rank)
+                self._host.told_of_loss.add(worker.rank)
+                return None
             case _:
                 return self._commands[name](arguments)
 

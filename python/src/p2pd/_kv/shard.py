@@ -99,7 +99,7 @@ class Shard:
         self._next_rounds: dict[int, int] = {}  # the round of each worker's next push
         self._heads: dict[int, Request] = {}  # the pushes that have arrived, and wait at the head of their queues
         self._failure: Error | None = None  # why there will be no more rounds
-        self._stranded: set[int] = set()  # the workers with a push that was acknowledged, and then never applied
+        self._stranded: set[int] = set()  # the workers whose last push will never be applied
 
     def add(self, request: Request, payload: Array | None, now: float) -> None:
         host, rank, operation = self._host, request.rank, request.operation
@@ -146,8 +146,15 @@ class Shard:
 
     def _acknowledge_receipt(self, push: Request) -> None:
         """In sync mode a worker need not wait for the others, who may push their keys in another order."""
-        if self._host.is_sync and not self._host.departures:
+        if self._host.is_sync and not (self._failure or self._missing_for_good()):
             self._host.acknowledge(push)
+
+    def _missing_for_good(self) -> Error | None:
+        """Return the error for a worker that has gone, and has left no push for this round."""
+        for rank, error in self._host.departures.items():
+            if rank not in self._queues:
+                return error
+        return None
 
     def advance(self, rank: int) -> None:
         """Do all that can be done, now that something has changed for this worker."""
@@ -173,6 +180,7 @@ class Shard:
             request = queue[0]
             operation = request.operation
             if operation & PUSH and self._failure:
+                self._stranded.add(rank)
                 host.fail(request, self._failure)
             elif not request.has_arrived or not (self.ready or operation == INIT):
                 return
@@ -231,15 +239,10 @@ class Shard:
 
     def _check_round(self) -> None:
         """Fail the round if a worker that has gone has left no push for it."""
-        for rank, error in self._host.departures.items():
-            if rank not in self._queues:
-                self._failure = error
-                break
-        else:
-            return
-        self._stranded = {rank for rank, push in self._heads.items() if push.is_answered}
-        self._heads = {}
-        self._serve_all()
+        self._failure = self._missing_for_good()
+        if self._failure:
+            self._heads = {}
+            self._serve_all()
 
     def remove(self, rank: int) -> None:
         """Forget the requests of a worker that has gone. In sync mode the pushes that have arrived still count."""

@@ -264,9 +264,7 @@ class KVStore:
         except BaseException:
             self._withdraw(call)
             raise
-        if call.error:
-            raise call.error
-        return call.value
+        return self._dispatcher.outcome(call)
 
     def _withdraw(self, call: Call) -> None:
         """End a call whose caller is about to raise, and wait until nothing touches its arrays."""
@@ -280,9 +278,7 @@ class KVStore:
         except BaseException:
             self._withdraw(call)
             raise
-        if call.error:
-            raise call.error
-        return list(call.value)
+        return list(self._dispatcher.outcome(call))
 
     def _ask_servers(self, name: str, arguments: Any, timeout: float | None) -> list[Any]:
         """Have every server run one of its `_commands`, between two updates, and return their results."""
