@@ -111,8 +111,12 @@ class Call:
             lane = key.lanes[0]
             self.items.append(Item(self, operation, key, lane, lane.slices[0], values, out))
             return
-        for lane in key.lanes:
-            for start, stop in lane.slices:
+        # The servers take turns. One that got its slices first would have all its replies to send while the rest idled.
+        for turn in range(max(len(lane.slices) for lane in key.lanes)):
+            for lane in key.lanes:
+                if turn >= len(lane.slices):
+                    continue
+                start, stop = lane.slices[turn]
                 rows = slice(lane.start + start, lane.start + stop)
                 payload = None if values is None else values[rows]
                 target = None if out is None else out[rows]

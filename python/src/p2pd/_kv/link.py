@@ -31,6 +31,9 @@ _BATCH = 512 << 10
 # What an entry counts for in a batch, beside its payload.
 _ENTRY_COST = 64
 _RECEIVES_AHEAD = 4
+# Messages that are being received share the wire, and so end together, too late for their replies to overlap them.
+# So the next large payload is received only while less than this is. The daemon sends ahead to keep the wire busy.
+_RECEIVING = 6 << 20
 _PADDING = [bytes(size) for size in range(ALIGNMENT)]
 
 Receiver = Callable[[Entry, Array | None], object]
@@ -56,6 +59,8 @@ class Link:
         self._entries: list[Entry] = []
         self._payloads: list[Any] = []
         self._batched = 0
+        self._queued: dict[Transfer, None] = {}  # the large payloads that wait to be received, in order
+        self._receiving = 0  # the bytes of those that are being received
         self._receives: deque[Operation] = deque()
         for _ in range(_RECEIVES_AHEAD):
             self._receive_batch()
@@ -104,6 +109,25 @@ class Link:
     def note_sent(self, size: int) -> None:
         self.backlog -= size
         self._on_sent()
+
+    def queue_receive(self, transfer: "Transfer") -> None:
+        self._queued[transfer] = None
+        self._start_receives()
+
+    def note_received(self, size: int) -> None:
+        self._receiving -= size
+        self._start_receives()
+
+    def _start_receives(self) -> None:
+        while self._queued and self._receiving < _RECEIVING:
+            self.start_now(next(iter(self._queued)))
+
+    def start_now(self, transfer: "Transfer") -> None:
+        """Start a transfer, if it is still waiting for its turn."""
+        if transfer in self._queued:
+            del self._queued[transfer]
+            self._receiving += transfer.memory.nbytes
+            transfer.start()
 
     def _receive_batch(self) -> None:
         op = self.group._recv(self.peer, 0, None, None)
@@ -166,18 +190,24 @@ class Transfer:
         self._is_detaching = self._is_cancelled = False
         if is_send:
             link.backlog += memory.nbytes
-        self._start()
+            self.start()
+        else:
+            link.queue_receive(self)
 
     def detach(self) -> None:
         if self._on_end and not self._is_detaching:
             self._is_detaching = True
-            self.link.loop.channel.cancel(self._op)
+            self._cancel_message()
 
     def cancel(self) -> None:
         self._is_cancelled = True
+        self._cancel_message()
+
+    def _cancel_message(self) -> None:
+        self.link.start_now(self)  # so that every transfer ends in the same way
         self.link.loop.channel.cancel(self._op)
 
-    def _start(self) -> None:
+    def start(self) -> None:
         group, peer = self.link.group, self.link.peer
         self._op: Operation = (
             group._send(self.memory, peer, self._tag)
@@ -192,11 +222,11 @@ class Transfer:
         if error and is_wanted and self._is_detaching:
             self._is_detaching = False
             self.memory = self.memory.copy() if self._is_send else np.empty_like(self.memory)
-            self._start()
+            self.start()
             self._release()
             return
         if isinstance(error, AbortedError) and is_wanted:  # the other end has detached
-            self._start()
+            self.start()
             return
 
         self.succeeded = not error
@@ -204,6 +234,8 @@ class Transfer:
             self.link.lose(error)
         if self._is_send:
             self.link.note_sent(self.memory.nbytes)
+        else:
+            self.link.note_received(self.memory.nbytes)
         self._release()
 
     def _release(self) -> None:
