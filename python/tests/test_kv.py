@@ -14,7 +14,12 @@ from kvstores import Cluster, add, add_slices, in_thread, sgd
 
 import p2pd
 
-LARGE = (2500, 1000)  # as float32, two slices on each of two servers
+LARGE = (2500, 250)  # as float32, two slices on each of two servers
+
+
+@pytest.fixture(autouse=True)
+def small_slices(monkeypatch):
+    monkeypatch.setattr("p2pd._kv.layout.SLICE", 1 << 20)
 
 
 def noise(seed, shape, dtype="float32"):
@@ -48,7 +53,7 @@ def test_update_is_called_once_a_round_on_each_server_so_it_can_keep_state_by_ke
     with Cluster(nodes, lambda key, pushed, weight: calls.append((key, pushed.shape, weight.shape))) as cluster:
         workers = cluster.workers(["w", 3], [np.zeros(LARGE, "f4"), np.zeros(2)])
         results([worker.ipushpull(["w", 3], [np.ones(LARGE, "f4"), np.ones(2)]) for worker in workers])
-    half = ("w", (1250, 1000), (1250, 1000))
+    half = ("w", (1250, 250), (1250, 250))
     assert sorted(calls, key=str) == [half, half, (3, (2,), (2,))]
 
 
@@ -83,7 +88,7 @@ def test_a_pull_waits_for_the_round_of_its_workers_push_and_for_no_other(nodes):
         assert a.result(PATIENCE).tolist() == [-1, -1, -1]
 
 
-@pytest.mark.parametrize("shape", [(3,), (600, 1000)])
+@pytest.mark.parametrize("shape", [(3,), (400, 1000)])
 def test_a_worker_that_runs_ahead_is_held_back_and_its_calls_keep_their_order(nodes, shape):
     with Cluster(nodes, add_slices) as cluster:
         fast, slow = cluster.workers(["w"], [np.zeros(shape, "f4")])
@@ -148,10 +153,10 @@ def test_one_worker_may_push_rows_in_a_round_in_which_another_pushes_the_whole_k
     rows = [2499, 0, 700, 0]
     with Cluster(nodes, add_slices) as cluster:
         workers = cluster.workers(["w"], [np.zeros(LARGE, "f4")])
-        some = workers[by_rows].ipushpull("w", np.ones((4, 1000), "f4"), rows=rows)
+        some = workers[by_rows].ipushpull("w", np.ones((4, 250), "f4"), rows=rows)
         whole = workers[1 - by_rows].pushpull("w", np.ones(LARGE, "f4"))
         assert some.result(PATIENCE)[:, -1].tolist() == [2, 3, 2, 3]
-        assert whole.sum(dtype="f8") == (2500 + 4) * 1000
+        assert whole.sum(dtype="f8") == (2500 + 4) * 250
 
 
 @pytest.mark.parametrize("shape", [(6, 4), (600, 1000)])

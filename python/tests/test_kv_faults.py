@@ -172,6 +172,7 @@ def start_server(node, name, workers):
     return node.trainer(f"p2pd.connect().kvserver({name!r}, 0, workers={workers}, servers=1).serve()")
 
 
+@pytest.mark.slow
 def test_a_stopped_server_is_named_by_a_timeout_and_a_killed_one_by_every_call(nodes):
     server = start_server(nodes[1], "lost", 1)
     with nodes[0].connect() as daemon, daemon.kvstore("lost", 0, workers=1, servers=1, timeout=PATIENCE) as kv:
@@ -285,7 +286,8 @@ def test_a_timeout_names_the_late_worker_and_the_push_still_counts_once(nodes, s
         assert [values(array) for array in arrays] == [[-1]] * 3
 
 
-def test_calls_that_are_cancelled_at_any_moment_leave_their_arrays_alone_and_count_once(nodes):
+def test_calls_that_are_cancelled_at_any_moment_leave_their_arrays_alone_and_count_once(nodes, monkeypatch):
+    monkeypatch.setattr("p2pd._kv.layout.SLICE", 2 << 20)
     shape, random = (2500, 1000), np.random.default_rng(0)
     with Cluster(nodes, add_slices, workers=1, mode="async") as cluster:
         (kv,) = cluster.workers(["w"], [filled(shape, 0)])

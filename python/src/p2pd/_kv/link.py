@@ -33,7 +33,7 @@ _ENTRY_COST = 64
 _RECEIVES_AHEAD = 4
 # Messages that are being received share the wire, and so end together, too late for their replies to overlap them.
 # So the next large payload is received only while less than this is. The daemon sends ahead to keep the wire busy.
-_RECEIVING = 6 << 20
+_RECEIVING = 4 << 20
 _PADDING = [bytes(size) for size in range(ALIGNMENT)]
 
 Receiver = Callable[[Entry, Array | None], object]
