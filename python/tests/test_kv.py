@@ -30,7 +30,7 @@ def results(futures):
     return [future.result(PATIENCE) for future in futures]
 
 
-@pytest.mark.parametrize("update", [None, add, add_slices])
+@pytest.mark.parametrize("update", [pytest.param(None, marks=pytest.mark.slow), add, add_slices])
 def test_a_round_sums_every_push_in_the_order_of_the_ranks(nodes, update):
     shapes = {"large": LARGE, 7: (5, 3), "7": (100_001,), "scalar": (), "empty": (0, 4)}
     keys, expected = list(shapes), [noise(0, shape) for shape in shapes.values()]

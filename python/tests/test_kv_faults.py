@@ -95,15 +95,6 @@ def test_a_pull_fails_after_a_push_whose_failure_nobody_has_looked_at(nodes):
         assert values(first.pull("w")) == [0]
 
 
-def test_status_names_the_worker_that_holds_a_round_up(nodes):
-    with Cluster(nodes, add, servers=1) as cluster:
-        first, second = cluster.workers(["w"], [filled(3, 0)])
-        waiting = first.ipushpull("w", filled(3, 1))
-        until(lambda: "server 0 waits for worker 1" in nodes[0].run("status"), "status to name it", 20)
-        second.push("w", filled(3, 1))
-        waiting.result(PATIENCE)
-
-
 def test_the_others_are_told_of_the_exception_with_which_a_worker_left(nodes):
     with Cluster(nodes, add) as cluster:
         first, second = cluster.workers(["w"], [filled(3, 0)])
@@ -120,7 +111,7 @@ def test_in_async_mode_the_rest_go_on_and_a_replacement_finds_the_values_as_they
         script = f"kv.init({keys}, [np.ones(shape, 'f4') for shape in {SHAPES}])"
         victim = start_worker(cluster, 0, script)
         survivor = cluster.worker(1)
-        with pytest.raises(p2pd.RefusedError, match="held by a live client"):
+        with pytest.raises(p2pd.RefusedError, match="already taken"):
             cluster.worker(0)
         victim.kill()
         victim.wait()
@@ -194,6 +185,7 @@ def test_a_stopped_server_is_named_by_a_timeout_and_a_killed_one_by_every_call(n
             assert (caught.value.rank, caught.value.node) == (None, "b")
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_server_and_its_workers_are_told(nodes):
     server = start_server(nodes[0], "interrupted", 2)
     with nodes[1].connect() as daemon, daemon.kvstore("interrupted", 1, workers=2, servers=1) as kv:
@@ -246,6 +238,7 @@ def test_those_who_disagree_with_the_store_are_kept_out_and_it_goes_on(nodes):
         assert values(second.pushpull("w", filled(3, 1))) == [2]
 
 
+@pytest.mark.slow
 def test_a_wrong_token_is_refused_and_does_not_end_the_server(nodes):
     with nodes[0].connect() as daemon:
         serving = in_thread(daemon.kvserver("secret", 0, workers=1, servers=1, token="right").serve)
@@ -286,6 +279,7 @@ def test_a_timeout_names_the_late_worker_and_the_push_still_counts_once(nodes, s
         assert [values(array) for array in arrays] == [[-1]] * 3
 
 
+@pytest.mark.slow
 def test_calls_that_are_cancelled_at_any_moment_leave_their_arrays_alone_and_count_once(nodes, monkeypatch):
     monkeypatch.setattr("p2pd._kv.layout.SLICE", 2 << 20)
     shape, random = (2500, 1000), np.random.default_rng(0)

@@ -36,7 +36,7 @@ _TICK = 0.25
 _GOODBYE_WAIT = 3.0
 # What a daemon says of a rank that has closed its group or its connection, and of a claim for a rank that is taken.
 _LEFT_IN_ORDER = "has left the group"
-_RANK_TAKEN = "is held by a live client"
+_RANK_TAKEN = "is already taken"
 
 _log = logging.getLogger("p2pd")
 
