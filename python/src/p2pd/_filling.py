@@ -5,7 +5,7 @@ and cast from there.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from . import _cast
@@ -63,6 +63,8 @@ def _cast_stages(copies: Iterable[Copy]) -> list[Stage]:
     """Each stage fills the scratch memory, and then empties it into `out`."""
     scratch = _cast.Scratch()
     stages: list[Stage] = []
+    spans: list[Span] = []
+    casts: list[Callable[[], object]] = []
     used = _cast.BLOCK_SIZE
     for start, (_, dtype_name, shape, size), target in copies:
         if not size:

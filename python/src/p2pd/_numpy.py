@@ -81,13 +81,18 @@ def allocate(dtype: str, shape: tuple[int, ...]) -> Any:
     return np.empty(shape, plain_dtype(dtype))
 
 
+def _view_of(array: Any, block: tuple[slice, ...]) -> Any:
+    index: Any = (*block, ...)  # without the ellipsis, an array of shape () would give a scalar
+    return np.asarray(array)[index]
+
+
 def cast_block(array: Any, block: tuple[slice, ...], dtype: str) -> Any:
     with casting():
-        return np.asarray(array)[(*block, ...)].astype(plain_dtype(dtype), order="C")
+        return _view_of(array, block).astype(plain_dtype(dtype), order="C")
 
 
 def caster(source: memoryview, dtype: str, array: Any, block: tuple[slice, ...]) -> Callable[[], object]:
-    target = np.asarray(array)[(*block, ...)]
+    target = _view_of(array, block)
     return functools.partial(target.__setitem__, ..., np.frombuffer(source, plain_dtype(dtype)).reshape(target.shape))
 
 
