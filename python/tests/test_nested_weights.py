@@ -88,6 +88,17 @@ def test_extra_state_that_is_a_tensor_may_change_its_size(ends):
     assert portrait(target.state_dict()) == portrait(source.state_dict())
 
 
+def test_a_module_inside_out_may_be_from_inference_mode_or_give_copies(ends):
+    source, copying = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    copying.register_state_dict_post_hook(lambda _, state, *__: state.update(bias=state["bias"].clone()))
+    with torch.inference_mode():
+        inferring = torch.nn.Linear(2, 2)
+    ends[0].publish("m", {"model": source})
+    for target in (inferring, copying):
+        ends[1].fetch("m", out={"model": target})
+        assert portrait(target.state_dict()) == portrait(source.state_dict())
+
+
 def test_keys_name_branches_and_only_their_tensors_cross(ends):
     trainer, worker = ends
     state = {"model": {"w": np.ones(2), "b": np.ones(1)}, "models": [np.zeros(1 << 20), 5], "step": 3}

@@ -186,6 +186,8 @@ class Filling:
             filled = fill()
             for key in [key for key in filled if is_extra_state(key) and key not in sent]:
                 del filled[key]
+            if _is_live(filled, module):
+                return module
             # Loading the tensors that are the module's own copies nothing.
             return self._give(path, module, filled, strict=False)
 
@@ -244,6 +246,19 @@ class Filling:
                 f"and out has been partly filled: {type(error).__name__}: {error}"
             ) from error
         return holder
+
+
+def _is_live(state: Mapping[Any, Any], module: Any) -> bool:
+    """Tell whether a state_dict has only the module's own memory, and so neither copies nor extra state."""
+
+    def address(tensor: Any) -> int:
+        return int((_shards.local(tensor) if _shards.is_sharded(tensor) else tensor).data_ptr())
+
+    try:
+        own = set(map(address, (*module.parameters(), *module.buffers())))
+        return not any(map(is_extra_state, state)) and own.issuperset(map(address, state.values()))
+    except (AttributeError, RuntimeError):  # a value that is no dense tensor
+        return False
 
 
 def _rename_as(own: Collection[Any], sent: dict[Any, Any]) -> None:
