@@ -65,7 +65,7 @@ def ddp_under_run(binary: Path, turns: int, report: Report) -> None:
         # `race` would kill the ranks before they have written their digests.
         for job in (named, unchanged):
             job.warm_up()
-        for job in (named, unchanged) * turns:
+        for job in (named, unchanged, unchanged, named) * turns:  # so that neither always goes first
             job.take_turn()
         for job in (named, unchanged):
             job.finish()
