@@ -77,6 +77,7 @@ CASES: dict[str, Callable[[Path, int, Report], None]] = {
     "torch-latency": pytorch.latency,
     "overlap": pytorch.overlap,
     "ddp-cloud": training.ddp_cloud,
+    "ddp-run": training.ddp_under_run,
     "ddp-open": training.ddp_unshaped,
     "fsdp-open": training.fsdp_unshaped,
     "nccl-cloud": nccl_speed.cloud,
