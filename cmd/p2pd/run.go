@@ -90,7 +90,7 @@ func runJob(ctx context.Context, command, seeds []string, stderr io.Writer) erro
 	fmt.Fprintln(stderr, "p2pd:", printable(describeBackends(plugin)+" "+daemon.description))
 
 	err = syscall.Exec(program, command, env.list()) //nolint:gosec // Running the command is what the user asked for.
-	if errors.Is(err, syscall.ENOEXEC) { // A script with no #! line is the shell's, as it is for `env`.
+	if errors.Is(err, syscall.ENOEXEC) {             // A script with no #! line is the shell's, as it is for `env`.
 		err = syscall.Exec("/bin/sh", append([]string{"sh", program}, command[1:]...), env.list()) //nolint:gosec // It is the same command.
 	}
 	markUsed(kept.Folder) // The error below says all, so the keeper need not add that nothing ran on p2pd.
