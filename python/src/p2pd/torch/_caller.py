@@ -72,7 +72,7 @@ def _callers() -> Iterator[FrameType]:
     """Yield the frames outside this package and the hook of `p2pd run`, from the innermost."""
     frame = inspect.currentframe()
     while frame:
-        is_ours = frame.f_globals.get("__package__") == __package__ or frame.f_globals.get("__name__") == "_p2pd_run"
+        is_ours = frame.f_globals.get("__package__") == __package__ or frame.f_code.co_filename.endswith("_p2pd_run.py")
         if not is_ours:
             yield frame
         frame = frame.f_back
