@@ -20,7 +20,7 @@ export GOFLAGS := $(filter-out -trimpath,$(shell go env GOFLAGS)) -trimpath
 # A cached finding names a file of the checkout that made it. In another checkout, its nolint comment would not be found.
 export GOLANGCI_LINT_CACHE := $(abspath .tools/lint-cache)
 
-.PHONY: build native binaries dist test test-native test-go test-arm64-kernels test-arm64 test-python test-python-waiting test-python-rest test-slow test-frameworks lint format simulate fuzz fuzz-briefly bench gpu soak
+.PHONY: build native binaries dist test test-native test-go compile-race test-arm64-kernels test-arm64 test-python test-python-waiting test-python-rest test-slow test-frameworks lint format simulate fuzz fuzz-briefly bench gpu soak
 
 build:
 	go build -o bin/p2pd ./cmd/p2pd
@@ -71,12 +71,20 @@ only_those = -run '^($(shell grep -ho '^func Test[A-Za-z0-9]*' $(without_race) |
 slowest := '^Test(CollectivesAlongATree|AFetchIntoAFolderOutlivesKills|KillsAtSeededMoments|ACopyWhoseVersionIsGone|ALongDescriptionIsChecked)'
 # So do these simulations and leaves, which start no goroutine. Their code meets the detector in the tests with real daemons.
 stepped := $(addprefix p2pd/internal/,collective elastic reduce safetensors schedule simulation stripe transfer)
+watched = $(filter-out $(stepped),$(shell go list ./...))
+# The detector does not watch the arithmetic of TLS handshakes, which shares nothing and would take most of its time.
+arithmetic := edwards25519/... mlkem nistec/... sha3
+race := -race $(arithmetic:%=-gcflags=crypto/internal/fips140/%=-race=false)
 # Three packages at a time keep two cores busy, since many tests wait.
 test-go:
 	$(go_test) $(if $(RACE),$(only_those),./...)
 	$(if $(RACE),$(go_test) -run $(slowest) ./client)
 	$(if $(RACE),$(go_test) $(stepped))
-	$(if $(RACE),CGO_ENABLED=1 $(go_test) -race -p 3 -skip $(slowest) $(filter-out $(stepped),$(shell go list ./...)))
+	$(if $(RACE),CGO_ENABLED=1 $(go_test) $(race) -p 3 -skip $(slowest) $(watched))
+
+# This does the compiling for RACE=1 ahead, without the linking that the tests would only repeat.
+compile-race:
+	CGO_ENABLED=1 go list $(race) -test -export $(watched) >/dev/null
 
 # Both need qemu-user. The first takes the packages whose code differs between architectures.
 kernels := ./chunk ./internal/reduce
