@@ -27,6 +27,17 @@ func (r *Rank) Waiting(now time.Duration) (lines []string) {
 	return lines
 }
 
+// LateRank returns the lowest rank that has not called this rank's oldest collective, or -1.
+func (r *Rank) LateRank() int {
+	r.lock()
+	defer r.unlock()
+	calls := r.sortedCalls()
+	if len(calls) == 0 || calls[0].run.execution != nil {
+		return proto.NoRank
+	}
+	return calls[0].run.laggard()
+}
+
 func (r *run) describe() string {
 	g := r.group
 	if r.execution != nil {

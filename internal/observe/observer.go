@@ -52,6 +52,8 @@ type Rank struct {
 	Nodes  []string // by rank
 	// Collectives is how many the rank has called.
 	Collectives uint64
+	// LateRank returns a rank that has not called the oldest of those that are in flight, or -1.
+	LateRank func() int
 	// OwesSince is when, by the tracker's clock, the client was first asked something that it has yet to answer, or 0.
 	OwesSince time.Duration
 }

@@ -169,6 +169,9 @@ func (o *Observer) describeRank(r Rank) proto.GroupStatus {
 		status.Nodes = r.Nodes
 		status.Pending, status.Queued = r.Stream.Counts()
 		status.Last = lastOperation(r.Stream, o.Tracker.Now())
+		if late := r.LateRank(); late != proto.NoRank {
+			status.LateRank = &late
+		}
 	}
 	return status
 }

@@ -2,7 +2,6 @@ package observe
 
 import (
 	"context"
-	"slices"
 	"sync"
 	"time"
 
@@ -32,8 +31,14 @@ type Timeouts struct {
 	mu      sync.Mutex
 	streams map[*trace.Stream]bool
 	// batches has the timeouts of each stream that is being diagnosed. Those that come meanwhile share the diagnosis.
-	batches map[*trace.Stream][]proto.Done
+	batches map[*trace.Stream][]timeout
 	held    map[uint64]bool // by operation
+}
+
+// timeout is the end of an operation, and what that was waiting for.
+type timeout struct {
+	done proto.Done
+	wait diagnose.Wait
 }
 
 // NewTimeouts returns the timeouts of a client that lasts as long as ctx. It calls deliver with no lock held.
@@ -43,7 +48,7 @@ func (o *Observer) NewTimeouts(ctx context.Context, deliver func(proto.Done)) *T
 		ctx:      ctx,
 		deliver:  deliver,
 		streams:  map[*trace.Stream]bool{},
-		batches:  map[*trace.Stream][]proto.Done{},
+		batches:  map[*trace.Stream][]timeout{},
 		held:     map[uint64]bool{},
 	}
 }
@@ -78,7 +83,7 @@ func (t *Timeouts) Hold(done proto.Done) bool {
 		}
 
 		t.held[done.Op] = true
-		t.batches[stream] = append(t.batches[stream], done)
+		t.batches[stream] = append(t.batches[stream], timeout{done, waitOf(op.Record)})
 		if len(t.batches[stream]) == 1 {
 			t.explaining.Go(func() { t.explain(stream, op.Ended-op.Submitted) })
 		}
@@ -104,42 +109,24 @@ func (t *Timeouts) explain(stream *trace.Stream, waited time.Duration) {
 	defer cancel()
 	rank := diagnose.Place{Epoch: stream.Epoch, Rank: stream.Rank, Node: t.observer.name}
 	chain := t.observer.newTracer(min(waited, maxExplaining)).follow(ctx, []diagnose.Place{rank})[0]
-	var diagnosis proto.Diagnosis
-	if chain != nil {
-		diagnosis = chain.Diagnosis
-	}
 
-	for _, done := range t.release(stream) {
-		if diagnosis.Cause != "" {
-			done.Text += ". In the group, " + diagnosis.Cause
+	for _, held := range t.release(stream) {
+		done := held.done
+		if chain != nil && chain.Cause != "" {
+			done.Text += ". In the group, " + chain.Cause
+			done.Culprit = chain.Culprit(stream.Rank, held.wait, done.Culprit)
 		}
-		done.Culprit = rootCulprit(diagnosis, stream.Rank, done.Culprit)
 		t.deliver(done)
 	}
 }
 
-// rootCulprit returns the rank at the end of the chain of waits that starts with the waiter.
-// That is the one to look at, since the rank that an operation has awaited may itself be waiting for another.
-func rootCulprit(d proto.Diagnosis, waiter int, awaited proto.Culprit) proto.Culprit {
-	if slices.Contains(d.Roots, awaited.Rank()) {
-		return awaited
-	}
-	for _, root := range d.Roots {
-		// A rank that the network holds up is a victim too.
-		if root != waiter && d.Ranks[root].State != "blocked" {
-			return proto.AtRank(root, d.Ranks[root].Node)
-		}
-	}
-	return awaited
-}
-
-func (t *Timeouts) release(stream *trace.Stream) []proto.Done {
+func (t *Timeouts) release(stream *trace.Stream) []timeout {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	batch := t.batches[stream]
 	delete(t.batches, stream)
-	for _, done := range batch {
-		delete(t.held, done.Op)
+	for _, held := range batch {
+		delete(t.held, held.done.Op)
 	}
 	return batch
 }

@@ -98,9 +98,11 @@ type GroupStatus struct {
 	Waiting []string `json:"waiting"`
 	// Queued counts those that have not started, and OldestSeconds is the age of the oldest that has not ended.
 	// That leaves out the receives of a rank that is on standby.
-	Queued        int              `json:"queued"`
-	OldestSeconds float64          `json:"oldest_seconds"`
-	Last          *OperationStatus `json:"last"`
+	Queued        int     `json:"queued"`
+	OldestSeconds float64 `json:"oldest_seconds"`
+	// LateRank is a rank that has not called this rank's oldest collective in flight, if there is one.
+	LateRank *int             `json:"late_rank"`
+	Last     *OperationStatus `json:"last"`
 }
 
 // OperationStatus describes the operation that a rank submitted last.

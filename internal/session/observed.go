@@ -45,6 +45,7 @@ func (m *member) snapshot() observe.Rank {
 		r.Epoch = m.roster.Epoch
 		r.Nodes = m.roster.Nodes
 		r.Collectives = m.collectives.Called()
+		r.LateRank = m.collectives.LateRank
 		r.OwesSince = time.Duration(m.session.owesSince.Load())
 	}
 	return r

@@ -92,6 +92,24 @@ def test_a_timeout_names_the_rank_at_the_end_of_a_chain_of_waits(three):
     assert culprit(p2pd.TimeoutError, three[0].recv, None, timeout=0.01) == (None, None)
 
 
+def test_a_wait_that_ends_before_its_collective_names_the_late_rank(three):
+    for late in three:
+        futures = [group.ibarrier() for group in three if group is not late]
+        for future in futures:
+            assert culprit(p2pd.TimeoutError, future.result, 0.01) == (None, None)
+            expected = (late.rank, late.nodes[late.rank])
+            until(lambda f=future, e=expected: culprit(p2pd.TimeoutError, f.result, 0.1) == e, "it to be named")
+
+        late.barrier()
+        assert [future.result() for future in futures] == [None, None]
+
+
+def test_a_timeout_is_not_blamed_on_the_sender_of_another_receive(three):
+    three[0].irecv(1, tag=1)
+
+    assert culprit(p2pd.TimeoutError, three[0].recv, None, timeout=0.3) == (None, None)
+
+
 def test_a_join_names_the_rank_that_is_missing_or_in_its_way(nodes, three):
     name = three[0].name
     for node in nodes:

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from torch_ranks import on, run
+from torch_ranks import RELEASE, on, run
 
 import p2pd
 
@@ -39,3 +39,39 @@ def test_an_error_in_a_subgroup_has_the_global_rank(nodes):
         [],
         [(p2pd.MismatchError, 0, "a")],
     ]
+
+
+def fail_in_derived_groups(rank):
+    """Global rank 3 is late each time. It has another number in each group."""
+    subgroup, found = dist.new_group([1, 2, 3]), []
+
+    def note(call, *args):
+        with pytest.raises(p2pd.TimeoutError) as raised:
+            call(*args)
+        found.append(raised.value.rank)
+
+    def leave_waiting(group):
+        if rank == 2:
+            work = dist.barrier(group, async_op=True)
+            note(work.wait, timedelta(seconds=0.5))
+        dist.barrier()
+        if rank == 3:
+            dist.barrier(group)
+        elif rank == 2:
+            work.wait()
+
+    leave_waiting(subgroup.split_group([1, 2]) if rank else None)
+    if rank == 2:
+        backend = subgroup._get_backend(torch.device("cpu"))
+        backend.set_timeout(timedelta(seconds=0.3))
+        note(dist.shrink_group, [0], subgroup)
+        backend.set_timeout(timedelta(seconds=60))
+    dist.barrier()
+    leave_waiting(dist.shrink_group([0], subgroup) if rank >= 2 else None)
+    return found
+
+
+@pytest.mark.skipif(RELEASE < (2, 14), reason="PyTorch takes no Python backend")
+def test_split_and_shrunk_groups_name_global_ranks(nodes):
+    a, b = nodes
+    assert run(on(a, a, a, b), fail_in_derived_groups) == [[], [], [3, 3, 3], []]

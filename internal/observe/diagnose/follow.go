@@ -18,6 +18,8 @@ type Chain struct {
 	Holders []proto.Holder
 	// Unclear says that some rank waits for a message from any rank, which points at nobody.
 	Unclear bool
+
+	first *Group // the group of the diagnosis
 }
 
 // Groups holds what has been learned of some groups, by epoch. A group that has been found to be gone is nil.
@@ -35,7 +37,7 @@ func (known Groups) Follow(from Place) (chain *Chain, unknown *Place) {
 	}
 
 	diagnosis, next := group.Trace(from.Rank)
-	chain = &Chain{Diagnosis: diagnosis, Holders: group.holders(diagnosis.Roots)}
+	chain = &Chain{Diagnosis: diagnosis, Holders: group.holders(diagnosis.Roots), first: group}
 	chain.Unclear = diagnosis.Cause != "" && len(diagnosis.Roots) == 0
 
 	seen := map[uint64]bool{from.Epoch: true}

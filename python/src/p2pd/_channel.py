@@ -17,11 +17,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 from . import _native
 from ._errors import DaemonError, Error, LimitError
 from ._native import Code, Info, c_text
-from ._operation import SUCCESS, Operation, Outcome, Parting, Request
+from ._operation import SUCCESS, Operation, Outcome, Parting, Question, Request
 from ._record import Record
 
 Job = Callable[[], object]
@@ -209,6 +210,18 @@ class Channel:
         _native.abstain(self.client, op.number if op else 0, record.number, c_text(reason))
         if op:
             op.abstained = record.inspect().collectives
+
+    def local_status(self, patience: float) -> dict[str, Any] | None:
+        """Return the status of the daemon's node, or None if that does not come in time."""
+        question = Question("status", _native.Topic.LOCAL_STATUS, "")
+        try:
+            # It has no timeout, since ending it would mean waiting for a daemon that is not answering.
+            self.start(question, math.inf)
+        except Error:
+            return None
+        self.serve(question, monotonic() + patience)
+        status: dict[str, Any] | None = question.result
+        return status
 
     def meet(self, node: str, addresses: list[str], description: str, timeout: float) -> None:
         """Make a job's own daemon join a node."""

@@ -8,6 +8,11 @@ from ._errors import AbortedError
 from ._operation import Operation
 from ._record import Record
 
+# A shorter wait is taken for polling, and does not ask the daemon who is late.
+_MIN_EXPLAINED = 0.1
+# Asking prolongs a wait by at most its own length, and by at most this.
+_MAX_EXPLAINING = 1.0
+
 
 class Collective(Operation):
     _record: Record
@@ -20,6 +25,17 @@ class Collective(Operation):
 
     def describe(self) -> str:
         return f"{_call.NAMES[self._kind]} in group {self._record.name!r}"
+
+    def awaited_rank(self, waited: float) -> int | None:
+        if waited < _MIN_EXPLAINED or not self.channel:
+            return None
+        status = self.channel.local_status(min(waited, _MAX_EXPLAINING))
+        if not status or self.done:  # once it has ended, the answer may be about a later collective
+            return None
+
+        own = (self._record.name, self._record.inspect().rank)
+        late = [rank["late_rank"] for rank in status["groups"] if (rank["name"], rank["rank"]) == own]
+        return late[0] if len(late) == 1 else None
 
     def start(self, client: int, timeout: float) -> None:
         record, call = self._record, self.payload

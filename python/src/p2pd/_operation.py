@@ -36,6 +36,9 @@ class Poller(Protocol):
     def poll(self, op: "Operation") -> int:
         """Return an operation's code, and give it its outcome if it has ended."""
 
+    def local_status(self, patience: float) -> dict[str, Any] | None:
+        """Return the status of the daemon's node, or None if that does not come in time."""
+
 
 class Operation:
     """Several threads may find at once that it has ended. Each makes an outcome, and the first to store one wins."""
@@ -106,14 +109,14 @@ class Operation:
     def failure(self, kind: type[Error], cause: object) -> Error:
         return kind(f"{self.describe()}: {cause}")
 
-    def awaited_rank(self) -> int | None:
-        """Return the one rank that it can be waiting for, if that is known without asking the daemon."""
+    def awaited_rank(self, waited: float) -> int | None:
+        """Return a rank that it is waiting for, if one is known."""
         return None
 
     def still_in_flight(self, waited: float) -> Error:
         """Return the error for a wait that has ended before the operation."""
         error = self.failure(_errors.TimeoutError, f"still in flight after waiting {waited:g} s")
-        rank = self.awaited_rank()
+        rank = self.awaited_rank(waited)
         if rank is not None and self._record:
             error.rank, error.node = rank, self._record.nodes[rank]
             self._use_global_rank(error)
@@ -279,7 +282,7 @@ class Send(Operation):
     def describe(self) -> str:
         return f"send to rank {self._dst} in group {self._record.name!r}, tag {self._tag}"
 
-    def awaited_rank(self) -> int | None:
+    def awaited_rank(self, waited: float) -> int | None:
         return self._dst
 
     def start(self, client: int, timeout: float) -> None:
@@ -310,7 +313,7 @@ class Recv(Operation):
         source = "any rank" if self._src == _native.ANY_SOURCE else f"rank {self._src}"
         return f"receive from {source} in group {self._record.name!r}, tag {self._tag}"
 
-    def awaited_rank(self) -> int | None:
+    def awaited_rank(self, waited: float) -> int | None:
         return self.source if self._src == _native.ANY_SOURCE else self._src
 
     def start(self, client: int, timeout: float) -> None:

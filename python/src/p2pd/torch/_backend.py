@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from .. import _torch_internals
 from .._counting import Attempt, counted
+from .._errors import Error, use_global_rank
 from .._torch_internals import (
     Store,
     count_dispatch_modes,
@@ -58,10 +59,16 @@ class Shrunk(Backend):
     def __init__(self, parent: Member, excluded: list[int], flags: int, opts: Any) -> None:
         timeout = parent._timeout if opts is None else timeout_in(opts)
         parent_group = _caller.group_being_shrunk()
-        super().__init__(_shrinking.without(parent._placement, excluded, parent_group, timeout), timeout)
-        self._has_device_id = parent._has_device_id
         global_ranks = [] if parent_group is None else dist.get_process_group_ranks(parent_group)
-        self._global_ranks = [global_rank for rank, global_rank in enumerate(global_ranks) if rank not in excluded]
+        kept = [global_rank for rank, global_rank in enumerate(global_ranks) if rank not in excluded]
+        try:
+            placement = _shrinking.without(parent._placement, excluded, parent_group, timeout)
+        except Error as error:
+            use_global_rank(error, kept)  # the ranks keep their numbers until the shrink has succeeded
+            raise
+        super().__init__(placement, timeout)
+        self._has_device_id = parent._has_device_id
+        self._global_ranks = kept
         if parent_group is not dist.group.WORLD:  # a shrunk default group numbers the job's ranks anew
             self._placement.report_as(self._global_ranks)
         if flags & dist.distributed_c10d.SHRINK_ABORT:
