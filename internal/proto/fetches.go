@@ -11,7 +11,8 @@ const (
 
 // FetchStatus describes the processes on one node that are fetching the same weights. A node downloads a version once for all of them.
 type FetchStatus struct {
-	Node  string `json:"node"`
+	Node string `json:"node"`
+	// Name is such as "(private 3fa2c1)" if the weights are under a token.
 	Name  string `json:"name"`
 	State string `json:"state"`
 	// Version is 0 while it waits for whichever version comes after NewerThan. That is 0 if any will do.

@@ -21,7 +21,7 @@ const (
 // meter follows the progress of one download, for status and for recordings. Times are on the tracker's clock.
 type meter struct {
 	tracker        *trace.Tracker
-	name           string
+	name           string // as it is shown
 	version, total int64
 	began          time.Duration
 
@@ -48,7 +48,7 @@ func (s sample) held() int64 { return s.received() + s.Reused }
 func (d *download) newMeter() *meter {
 	tracker, r := d.store.config.Tracker, d.replica
 	now := tracker.Now()
-	m := &meter{tracker: tracker, name: r.Name, version: r.Number, began: now, advanced: now, samples: []sample{{at: now}}}
+	m := &meter{tracker: tracker, name: d.store.shownName(r.Key), version: r.Number, began: now, advanced: now, samples: []sample{{at: now}}}
 	for _, piece := range d.plan.Pieces {
 		m.total += int64(r.layout.sizes[piece])
 	}

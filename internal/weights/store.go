@@ -23,6 +23,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
+	"hash/maphash"
 	"log/slog"
 	"sync"
 	"time"
@@ -82,6 +83,7 @@ type Store struct {
 	exchange *peer.Exchange
 	fetches  *fetch.Node
 	started  time.Time
+	nameSeed maphash.Seed    // for shownName
 	ctx      context.Context // ends with Close
 	cancel   context.CancelFunc
 	workers  sync.WaitGroup
@@ -113,6 +115,7 @@ func New(config Config, network Network, exchange *peer.Exchange, layer *flow.La
 		network:   network,
 		exchange:  exchange,
 		started:   awake.Now(),
+		nameSeed:  maphash.MakeSeed(),
 		drafts:    map[uint64]*Draft{},
 		histories: map[Key]*history{},
 		replicas:  map[uint64]*replica{},
@@ -198,6 +201,10 @@ func keyOf(name, token string, all bool) (Key, error) {
 	if name == "" && !all || len(name) > maxName {
 		return Key{}, proto.Errorf(proto.Invalid, "a name has 1 to %d bytes, not %d", maxName, len(name))
 	}
-	scope := sha256.Sum256([]byte("p2pd store: " + token))
-	return Key{hex.EncodeToString(scope[:16]), name}, nil
+	return Key{scopeOf(token), name}, nil
+}
+
+func scopeOf(token string) string {
+	hash := sha256.Sum256([]byte("p2pd store: " + token))
+	return hex.EncodeToString(hash[:16])
 }

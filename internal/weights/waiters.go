@@ -5,6 +5,8 @@ package weights
 import (
 	"cmp"
 	"errors"
+	"fmt"
+	"hash/maphash"
 	"slices"
 	"time"
 
@@ -24,10 +26,19 @@ type waiter struct {
 	comparing bool    // it is a stream that has not started
 }
 
+// shownName is what status and recordings call the weights. Every client can read those, so a name under a token is
+// replaced by a number. That comes from a seed that never leaves the daemon, so it cannot be used to test guesses.
+func (s *Store) shownName(key Key) string {
+	if key.Scope == scopeOf("") {
+		return key.Name
+	}
+	return fmt.Sprintf("(private %06x)", maphash.Comparable(s.nameSeed, key)>>40)
+}
+
 func (s *Store) addWaiter(key Key, request proto.StoreRequest, pid int) *waiter {
 	tracker := s.config.Tracker
 	w := &waiter{key: key, pid: pid, version: request.Version, newerThan: request.NewerThan, since: tracker.Now()}
-	w.traced = tracker.BeginFetch(key.Name, pid, request.NewerThan)
+	w.traced = tracker.BeginFetch(s.shownName(key), pid, request.NewerThan)
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -87,7 +98,7 @@ func (s *Store) Fetches() []proto.FetchStatus {
 	entry := func(id fetchID, since time.Duration) *proto.FetchStatus {
 		if found[id] == nil {
 			found[id] = &proto.FetchStatus{
-				Node: s.config.Node, Name: id.key.Name, State: id.state, Version: id.version, NewerThan: id.newerThan,
+				Node: s.config.Node, Name: s.shownName(id.key), State: id.state, Version: id.version, NewerThan: id.newerThan,
 				PIDs: []int{}, Sources: []proto.FetchSource{},
 			}
 		}

@@ -93,3 +93,22 @@ def test_a_profile_has_each_fetch_with_its_wait_and_its_sources(nodes, tmp_path)
     assert (calls[1]["args"]["pid"], calls[1]["args"]["version"]) == (os.getpid(), version)
     assert sum(event["args"]["bytes"] for event in events if event.get("cat") == "delivery") == 12 * MIB
     assert [event["args"]["percent"] for event in events if event["name"] == "fetch policy: arrived"][-1] == 100
+
+
+def test_a_name_under_a_token_is_in_no_status_and_no_profile(nodes, tmp_path):
+    a, b = nodes
+    trainer, worker = a.connect(), b.connect()
+    a.run("profile", "start", "--all")
+    version = trainer.publish("unannounced", {"w": noise(4)}, token="ours")
+    worker.fetch("unannounced", token="ours")
+    waiting = b.trainer(f"p2pd.connect().fetch('unannounced', newer_than={version}, token='ours')")
+    (shown,) = until(lambda: [each for each in fetches_on(worker) if waiting.pid in each["pids"]], "the fetch to wait")
+    until(lambda: shown["name"] in a.run("status"), "the other node to list it")
+    a.run("profile", "stop")
+    a.run("profile", "dump", tmp_path / "trace")
+
+    assert re.fullmatch(r"\(private \w{6}\)", shown["name"])
+    summaries = {each["name"]: each for each in json.loads(a.run("profile", "summary", "--json"))["fetches"]}
+    assert (summaries[shown["name"]]["count"], summaries[shown["name"]]["bytes"]) == (2, 4 * MIB)
+    texts = [node.run("status", "--json") for node in nodes] + [(tmp_path / "trace" / "p2pd.trace.json").read_text()]
+    assert not any("unannounced" in text for text in texts)
