@@ -145,7 +145,7 @@ func (d *Daemon) meet(ctx context.Context, rank int, node string, options FileOp
 // awaitNode fails for a name that gossip has never heard of.
 func (d *Daemon) awaitNode(ctx context.Context, node string) error {
 	for start := awake.Now(); ; time.Sleep(nodePoll) {
-		status, err := d.Status(ctx, "\x00") // no group has this name
+		status, err := d.LocalStatus(ctx)
 		if err != nil || slices.ContainsFunc(slices.Concat(status.Members, status.Lost), func(m Member) bool { return m.Name == node }) {
 			return err
 		}

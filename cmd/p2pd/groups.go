@@ -58,7 +58,11 @@ func printClusterGroups(out io.Writer, cluster *client.ClusterStatus, most int) 
 	if !slices.ContainsFunc(shown, func(g client.ClusterGroup) bool { return g.Description != "" }) {
 		rows = withoutColumn(rows, 1)
 	}
-	printSection(out, "Groups in the cluster", rows)
+	title := "Groups in the cluster"
+	if cluster.AgeSeconds >= 1 {
+		title += ", " + secondsText(cluster.AgeSeconds) + " ago"
+	}
+	printSection(out, title, rows)
 
 	switch more := len(cluster.Groups) - len(shown); {
 	case cluster.UnlistedGroups > 0:

@@ -12,7 +12,7 @@
 //
 // It changes nothing that it observes. The data path calls only the [trace.Tracker], [Observer.Count], the recorder's
 // Crossed and [Timeouts.Hold]. None of them takes a lock that spans the node, unless a profile is being recorded.
-// All else reads the node through the interfaces below, and holds no lock of its own meanwhile, but for the throttle's turn.
+// All else reads the node through the interfaces below, and holds no lock of its own meanwhile.
 package observe
 
 import (
@@ -143,7 +143,8 @@ type Observer struct {
 
 // New returns the observer of the named node.
 func New(name string, peers *peer.Exchange) *Observer {
-	o := &Observer{name: name, peers: peers, throttle: newThrottle(time.Now)}
+	o := &Observer{name: name, peers: peers}
+	o.throttle = newThrottle(o.surveyCluster)
 	zero := time.Now()
 	o.collector = newCollector(o.snapshot)
 	o.Tracker = trace.New(func() time.Duration { return time.Since(zero) }, o.operationEnded)
@@ -168,8 +169,9 @@ func (o *Observer) Start(subject Subject) {
 	processesTopic.Serve(o.peers, o.answerProcesses)
 }
 
-// Close ends the profiles. The clients must have gone.
+// Close ends the profiles and the survey of the cluster. The clients must have gone.
 func (o *Observer) Close() {
+	o.throttle.close()
 	if o.Profiles != nil {
 		o.Profiles.Close()
 	}

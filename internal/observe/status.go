@@ -28,7 +28,7 @@ func (o *Observer) Status(ctx context.Context) (proto.StatusResult, error) {
 	if follow != nil {
 		following.Go(func() { status, _ = follow(ctx) }) // It fails only with the context.
 	}
-	view, age, err := o.throttle.view(ctx, o.surveyCluster)
+	view, age, err := o.throttle.view(ctx)
 	following.Wait()
 	if err != nil {
 		return status, err

@@ -1,61 +1,103 @@
 package observe
 
 // However many clients ask for the status, and however often, the other nodes are asked at a bounded rate.
+// A client that polls is not kept waiting for a silent node either: it gets the last view while the next is made.
 
 import (
 	"context"
+	"sync"
 	"time"
 )
 
-// A node asks for so many summaries a second, after a first burst. So a small cluster is asked anew for every status
-// that a person could type, and one of 1,000 nodes at most every 10 seconds.
-const summariesPerSecond, summariesAtOnce = 100, 200
+const (
+	// A node asks for so many summaries a second, after a first burst. So a small cluster is asked anew for every status
+	// that a person could type, and one of 1,000 nodes at most every 10 seconds.
+	summariesPerSecond, summariesAtOnce = 100, 200
+	summaryInterval                     = time.Second / summariesPerSecond
 
-// throttle shares one view of the cluster among the requests that overlap it, and among those that come too fast.
+	// Once a survey has run for slowSurvey, the last view is given in its place, if that is no older than recentView.
+	slowSurvey, recentView = 250 * time.Millisecond, 5 * time.Second
+)
+
+// throttle runs one survey of the cluster at a time, and shares the views among requests.
+// A survey outlives the request that began it, so that a client with a short timeout gets its result the next time.
 type throttle struct {
-	now func() time.Time
-	// turn is a lock that a request can give up waiting for. It guards the rest.
-	turn chan struct{}
+	survey  func(context.Context) *clusterView
+	ctx     context.Context // ends with close
+	cancel  context.CancelFunc
+	surveys sync.WaitGroup
 
-	last   *clusterView
-	lastAt time.Time // when it was finished
+	// mu guards the rest, and is never held across a wait.
+	mu      sync.Mutex
+	running *runningSurvey // nil between surveys
+	last    *clusterView
+	lastAt  time.Time // when it was finished
 	// paidAt is when the questions so far would have ended, had they been asked at the steady rate.
 	paidAt time.Time
 }
 
-func newThrottle(now func() time.Time) *throttle {
-	return &throttle{now: now, turn: make(chan struct{}, 1)}
+type runningSurvey struct {
+	began time.Time
+	done  chan struct{}
+	view  *clusterView // set before done is closed
 }
 
-// view returns a new view from survey, or else the last one and its age.
-func (t *throttle) view(ctx context.Context, survey func(context.Context) *clusterView) (*clusterView, time.Duration, error) {
-	const each = time.Second / summariesPerSecond
-	came := t.now()
+func newThrottle(survey func(context.Context) *clusterView) *throttle {
+	t := &throttle{survey: survey}
+	t.ctx, t.cancel = context.WithCancel(context.Background())
+	return t
+}
+
+// close ends the survey that is running. No request may come after it.
+func (t *throttle) close() {
+	t.cancel()
+	t.surveys.Wait()
+}
+
+// view returns a new view, or else the last one and its age.
+func (t *throttle) view(ctx context.Context) (*clusterView, time.Duration, error) {
+	next, last, lastAt := t.startIfDue()
+	if next == nil {
+		return last, time.Since(lastAt), nil
+	}
+
+	var isSlow <-chan time.Time
+	if last != nil && time.Since(lastAt) <= recentView {
+		isSlow = time.After(slowSurvey - time.Since(next.began))
+	}
 	select {
-	case t.turn <- struct{}{}:
-		defer func() { <-t.turn }()
+	case <-next.done:
+		return next.view, 0, nil
+	case <-isSlow:
+		return last, time.Since(lastAt), nil
 	case <-ctx.Done():
 		return nil, 0, ctx.Err()
 	}
+}
 
-	now := t.now()
-	overlaps := t.lastAt.After(came)
-	isTooSoon := t.paidAt.Sub(now) > summariesAtOnce*each
-	if t.last != nil && (overlaps || isTooSoon) {
-		return t.last, now.Sub(t.lastAt), nil
+// startIfDue returns the survey that is running, which is nil if it is too soon for one, and the last view.
+func (t *throttle) startIfDue() (next *runningSurvey, last *clusterView, lastAt time.Time) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	isTooSoon := time.Until(t.paidAt) > summariesAtOnce*summaryInterval
+	if t.running == nil && !isTooSoon {
+		started := &runningSurvey{began: time.Now(), done: make(chan struct{})}
+		t.running = started
+		t.surveys.Go(func() { t.run(started) })
 	}
+	return t.running, t.last, t.lastAt
+}
 
-	view := survey(ctx)
-	asked := view.status.Answered + len(view.status.Silent)
-	if t.paidAt.Before(now) {
-		t.paidAt = now
-	}
-	t.paidAt = t.paidAt.Add(time.Duration(asked) * each)
+func (t *throttle) run(s *runningSurvey) {
+	defer close(s.done)
+	s.view = t.survey(t.ctx)
+	asked := s.view.status.Answered + len(s.view.status.Silent)
 
-	// A survey that was cut short takes nodes for silent that are not.
-	if ctx.Err() != nil {
-		return nil, 0, ctx.Err()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.paidAt.Before(s.began) {
+		t.paidAt = s.began
 	}
-	t.last, t.lastAt = view, t.now()
-	return view, 0, nil
+	t.paidAt = t.paidAt.Add(time.Duration(asked) * summaryInterval)
+	t.running, t.last, t.lastAt = nil, s.view, time.Now()
 }
