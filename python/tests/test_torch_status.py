@@ -7,6 +7,8 @@ from harness import until
 from torch.distributed.device_mesh import init_device_mesh
 from torch_ranks import Job, on
 
+from p2pd.torch import _arrival
+
 
 def dawdle(rank, folder):
     def lag_until(signal):
@@ -54,3 +56,29 @@ def test_a_bystander_names_the_late_rank_and_the_groups_description(site):
         for signal in ("reduce", "join", "end"):
             (site.folder / signal).touch()
         job.results()
+
+
+def start_late(rank, init_method, folder):
+    _arrival.DEFAULT_GROUP_PATIENCE = 0.1
+    until(lambda: rank != 1 or (folder / "start").exists(), "the signal")
+    dist.init_process_group("p2pd", init_method, rank=rank, world_size=3)
+    dist.barrier()
+
+
+def test_a_rank_that_has_not_called_init_process_group_is_named_on_its_idle_node(site):
+    a, b = site.pair()
+    daemon = b.connect()
+    job = Job(on(a, b, a), start_late, site.folder, backend=None)
+
+    def with_two_ranks():
+        return [group for group in daemon.status()["cluster"]["groups"] if len(group["ranks"]) == 2]
+
+    try:
+        [group] = until(with_two_ranks, "the others to wait")
+    finally:
+        (site.folder / "start").touch()
+        job.results()
+
+    assert (group["description"], group["state"]) == ("default_pg", "forming")
+    assert [holder["rank"] for holder in group["held_up_by"]] == [1]
+    assert [rank["pid"] for rank in group["ranks"]] == [job.processes[0].pid, job.processes[2].pid]

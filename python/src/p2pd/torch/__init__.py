@@ -53,8 +53,8 @@ def _create(opts: Any, _options: object) -> Any:
     listed = str(ranks).replace(" ", "") if 0 < len(ranks) <= _MAX_LISTED else ""
     timeout = opts.timeout.total_seconds()
     global_ranks = ranks or range(opts.group_size)  # the default group lists none
-    name, is_subgroup = f"torch-{opts.group_id}{listed}", dist.is_initialized()
-    placement = form_subgroup(opts.store, opts.group_rank, global_ranks, timeout, name, is_unique=is_subgroup)
+    name = f"torch-{opts.group_id}{listed}"
+    placement = form_subgroup(opts.store, opts.group_rank, global_ranks, timeout, name, is_unique=True)
     if not alone:
         return Backend(placement, timeout)
     if RELEASE < _releases.FIRST_WITH_WHOLE_WORK:

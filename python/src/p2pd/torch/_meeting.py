@@ -50,9 +50,7 @@ class Meeting:
     So each rank asks under a nonce of its own for this meeting's id, and all other keys lie under that.
     """
 
-    def __init__(
-        self, store: Store, rank: int, size: int, timeout: float, while_waiting: Callable[[], None] | None = None
-    ) -> None:
+    def __init__(self, store: Store, rank: int, size: int, timeout: float, while_waiting: Callable[[], None]) -> None:
         self.store, self.rank, self.size = store, rank, size
         self._timeout, self.deadline = timeout, time.monotonic() + timeout
         self._while_waiting = while_waiting
@@ -93,8 +91,7 @@ class Meeting:
     def _pauses(self) -> Iterator[None]:
         for _ in pauses(self.deadline):
             yield
-            if self._while_waiting:
-                self._while_waiting()
+            self._while_waiting()
 
     def _welcome_all(self) -> str:
         meeting, store = secrets.token_hex(8), self.store

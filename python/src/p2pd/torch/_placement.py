@@ -67,7 +67,9 @@ def form(
     If the name `is_unique` in the job, status can show under it which ranks have yet to call this.
     """
     with contextlib.closing(_arrival.Arrival(name, rank, size, description, timeout)) as arrival:
-        meeting = Meeting(store, rank, size, timeout, arrival.note_delay if is_unique else None)
+        if is_unique:
+            _show(arrival, store)
+        meeting = Meeting(store, rank, size, timeout, arrival.note_delay)
         with contextlib.closing(_Forming(meeting, spans_jobs)) as forming:
             choice = forming.choose_daemon()
             arrival.close()
@@ -76,8 +78,19 @@ def form(
 
 def find_daemon(store: Store, rank: int, size: int, timeout: float) -> Daemon:
     """Choose the daemons as for a default group, but form none. Every rank of the job calls this."""
-    with contextlib.closing(_Forming(Meeting(store, rank, size, timeout), spans_jobs=False)) as forming:
-        return forming.choose_daemon().daemon
+    with contextlib.closing(_arrival.Arrival("torch-0", rank, size, "default_pg", timeout)) as arrival:
+        _show(arrival, store)
+        meeting = Meeting(store, rank, size, timeout, arrival.note_delay)
+        with contextlib.closing(_Forming(meeting, spans_jobs=False)) as forming:
+            return forming.choose_daemon().daemon
+
+
+def _show(arrival: _arrival.Arrival, store: Store) -> None:
+    """Have a long wait shown by the job's daemon, or by a deployed one if the job is only starting."""
+    if dist.is_initialized():
+        arrival.show_after(_arrival.SUBGROUP_PATIENCE, _arrival.running_job)
+    else:
+        arrival.show_after(_arrival.DEFAULT_GROUP_PATIENCE, lambda: _arrival.starting_job(_deployed_daemon(), store))
 
 
 def form_subgroup(
@@ -186,12 +199,11 @@ class _Forming:
             "obstacle": None,
         }
 
-        named = os.environ.get("P2PD_SOCKET", "")
         try:
-            self._deployed = daemon = _connection(named, connect)
+            self._deployed = daemon = _deployed_daemon()
             found["daemon"] = (daemon.node, _members(daemon)[daemon.node]["incarnation"])
         except DaemonError as error:
-            if named:
+            if os.environ.get("P2PD_SOCKET"):
                 raise DaemonError(f"P2PD_SOCKET is set, but {error}") from None
             found["obstacle"] = _NO_DAEMON if "is listening" in str(error) else str(error)
         return found
@@ -242,6 +254,10 @@ def _connection(name: str, attach: Callable[[], Daemon]) -> Daemon:
     if daemon is None or daemon._channel.ended:
         daemon = _connections[name] = attach()
     return daemon
+
+
+def _deployed_daemon() -> Daemon:
+    return _connection(os.environ.get("P2PD_SOCKET", ""), connect)
 
 
 def _members(daemon: Daemon) -> dict[str, Any]:

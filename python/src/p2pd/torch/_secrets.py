@@ -60,9 +60,9 @@ def public_name(secret: bytes, purpose: str) -> str:
     return _derive(secret, f"name {purpose}")[:_NAME_LENGTH]
 
 
-def common_name(meeting: Meeting) -> str:
+def common_name(store: Store) -> str:
     """Return a name on which all of a job's groups agree, even those with no rank in common. The first offer stands."""
-    offered = root_of(meeting.store).compare_set("p2pd/job", "", secrets.token_hex())
+    offered = root_of(store).compare_set("p2pd/job", "", secrets.token_hex())
     # Hashed, so that a writer cannot choose a name that came from another job's secrets.
     return hashlib.sha256(offered).hexdigest()[:_NAME_LENGTH]
 
@@ -73,7 +73,7 @@ def name_on_this_host(meeting: Meeting) -> str:
     A daemon gives its key to whoever has this name, and the common name alone is one that a writer can copy.
     """
     location = repr(_location(meeting.store)).encode()
-    return f"{common_name(meeting)}.{hashlib.sha256(location).hexdigest()[:_NAME_LENGTH]}"
+    return f"{common_name(meeting.store)}.{hashlib.sha256(location).hexdigest()[:_NAME_LENGTH]}"
 
 
 def already_known(meeting: Meeting, spans_jobs: bool) -> list[Secrets]:
@@ -85,7 +85,7 @@ def already_known(meeting: Meeting, spans_jobs: bool) -> list[Secrets]:
 
     with contextlib.closing(JobCommand("derive")) as command:
         seeds = [base64.b64decode(seed) for seed in command.read()]
-    job = common_name(meeting)
+    job = common_name(meeting.store)
     return [Secrets(seed, None, public_name(seed, job)) for seed in seeds]
 
 
