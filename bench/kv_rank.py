@@ -109,7 +109,8 @@ def prepare_pushpull(args: argparse.Namespace, store: Store, size: int) -> round
     keys = list(range(args.keys))
     gradients = [incompressible(size, seed) for seed in range(WORKERS)]
     total = gradients[0] + gradients[1]
-    expected = np.zeros_like(total)
+    # Every second step undoes the one before. Weights that began as zeros would then be zeros, which links compress.
+    expected = 3 * total
     gradient = gradients[args.rank]
 
     values = [store.own(part) for part in np.split(expected, args.keys)]

@@ -14,7 +14,7 @@ from report import Report
 from speed import measure
 
 SMALL_KEYS, SMALL_SIZE = 1000, 4 << 10
-# Its processes share the cores, so more threads only get in each other's way.
+# MXNet's processes share the cores, so more threads only get in each other's way.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 # Ten rounds of float32, with values of about 1, whose last bit is worth 1e-7.
 ROUNDING = 1e-5
@@ -33,6 +33,7 @@ def cloud(hosts: int, binary: Path, turns: int, report: Report) -> None:
         s = measure(contenders, turns, report)
     report.figure("a round on the wire alone", TENSOR * 8 / s["iperf3"] / 1e9, "s")
     report.figure("the daemons' processor time in a round", statistics.median(ours.daemon_seconds), "s")
+    report.figure("p2pd / MXNet, tuned", s["p2pd"] / s["MXNet, tuned"], "times")
     report.at_least("p2pd / what the wire allows", s["p2pd"] / s["iperf3"], 0.8)
     report.at_least("p2pd / MXNet", s["p2pd"] / s["MXNet"], 3)
 
