@@ -17,6 +17,9 @@ import (
 	"p2pd/internal/trace"
 )
 
+// maxLines bounds the height of a row. A thousand spans that are open at once would otherwise take a thousand lines.
+const maxLines = 32
+
 // program is a process that has added spans.
 type program struct {
 	trace.Process
@@ -102,25 +105,41 @@ func (w *chrome) spanRow(process int, name string, row []*spanbuf.Span) {
 	slices.Reverse(row)
 	slices.SortStableFunc(row, func(a, b *spanbuf.Span) int { return cmp.Or(cmp.Compare(a.Start, b.Start), cmp.Compare(b.End, a.End)) })
 
-	// Looking at every stack would take quadratic time, so the spans that overlap more widely are not nested.
-	const maxStacks = 16
 	var stacks []*stack
-	flat := w.rows(process, name)
+	var marks []*spanbuf.Span
+	lines := 0
 	for _, s := range row {
 		found := innermost(stacks, s)
-		if found == nil && len(stacks) < maxStacks {
+		needsLine := found == nil || len(found.open) == found.height
+		if needsLine && lines == maxLines {
+			marks = append(marks, s)
+			continue
+		}
+
+		if found == nil {
 			found = &stack{thread: w.thread(process, name)}
 			stacks = append(stacks, found)
 		}
-
-		var place thread
-		if found == nil {
-			place = flat(s.Start, s.End)
-		} else {
-			place = found.thread
-			found.open = append(found.open, s)
+		if needsLine {
+			found.height++
+			lines++
 		}
-		w.write(place.slice("span", string(s.Name), s.Start, s.End, spanArgs(s.Args)))
+		found.open = append(found.open, s)
+		w.write(found.thread.slice("span", string(s.Name), s.Start, s.End, spanArgs(s.Args)))
+	}
+	w.spanMarks(process, name, marks)
+}
+
+// spanMarks draws the spans for which a row had no line left. Each is a mark at its end, and its details say how long it took.
+func (w *chrome) spanMarks(process int, name string, marks []*spanbuf.Span) {
+	if len(marks) == 0 {
+		return
+	}
+	place := w.thread(process, name+": ends of further spans")
+	for _, s := range marks {
+		args := fields{"span_seconds": (s.End - s.Start).Seconds()}
+		maps.Copy(args, spanArgs(s.Args))
+		w.write(place.slice("span", string(s.Name), s.End, s.End, args))
 	}
 }
 
@@ -128,6 +147,7 @@ func (w *chrome) spanRow(process int, name string, row []*spanbuf.Span) {
 type stack struct {
 	thread thread
 	open   []*spanbuf.Span
+	height int // the most that have been open at once
 }
 
 // closeUntil takes off the spans that have ended by then.

@@ -65,6 +65,31 @@ func TestSpansOnOneThreadNestOrLieApart(t *testing.T) {
 	}
 }
 
+func TestSpansThatFindNoLineAreMarkedAtTheirEnds(t *testing.T) {
+	const count, length = 1000, 10 * time.Millisecond
+	for shape, endStep := range map[string]time.Duration{"staggered": time.Microsecond, "nested": -time.Microsecond} {
+		spans := make([]spanbuf.Span, count)
+		for i := range spans {
+			spans[i].Start = time.Duration(1+i) * time.Microsecond
+			spans[i].End = length + time.Duration(i)*endStep
+		}
+
+		drawn := draw(t, spans)
+		threads, bars := map[int]bool{}, 0
+		for i, s := range drawn {
+			threads[s.Tid] = true
+			if s.Dur > 0 {
+				bars++
+			} else if s.Args["span_seconds"] != (spans[i].End - spans[i].Start).Seconds() {
+				t.Fatalf("%s: span %d is drawn as %+v", shape, i, s)
+			}
+		}
+		if len(drawn) != count || bars != maxLines || len(threads) > maxLines+1 {
+			t.Errorf("%s: %d are drawn, %d as bars, on %d threads", shape, len(drawn), bars, len(threads))
+		}
+	}
+}
+
 func TestArgsThatAreNoObjectAreShownAsText(t *testing.T) {
 	for args, want := range map[string]string{
 		`{"text": "` + "\xff" + `"}`: "\uFFFD",
