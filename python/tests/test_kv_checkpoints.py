@@ -168,6 +168,80 @@ def test_files_that_were_not_saved_together_are_refused(nodes, saved, tmp_path):
         cluster.finish()
 
 
+def test_files_of_two_runs_are_refused_even_after_the_same_round(nodes, saved):
+    with Cluster(nodes, make_update=Counting, workers=1, checkpoints=saved.parent / "other") as cluster:
+        (kv,) = cluster.workers(["w"], [ONES])
+        kv.push("w", ONES)
+        kv.save(saved.name)
+    shutil.copy(saved.parent / "other" / saved.name / "server-1.kv", saved)
+    assert resumed_value(nodes, saved) is None
+
+
+def resumed_value(nodes, folder):
+    """Return the one number that fills key "w" in a checkpoint, or None if its files do not belong together."""
+    with Cluster(nodes, workers=1, load=folder) as cluster:
+        try:
+            return np.unique(cluster.worker(0).pull("w")).item()
+        except p2pd.MismatchError:
+            cluster.finish()
+            return None
+
+
+SERVER_THAT_IS_KILLED = """
+import os, signal
+from p2pd._kv import layout
+
+layout.LARGE_KEY, layout.SLICE = 512, 128
+
+def add(key, pushed, weight):
+    weight += pushed
+    if weight.max() == 2:
+        os.{call} = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+
+p2pd.connect().kvserver({name!r}, 1, workers=1, servers=2).serve(add, checkpoints={folder!r})
+"""
+
+
+@pytest.mark.parametrize(("mode", "call", "resumed"), [("sync", "fsync", 1), ("async", "replace", None)])
+def test_a_server_that_is_killed_in_a_save_leaves_the_earlier_checkpoint_or_one_that_is_refused(
+    nodes, tmp_path, mode, call, resumed
+):
+    """Server 1 dies in the second save: while it writes, or when server 0 renames its file."""
+    name, daemon = f"killed-{mode}", nodes[0].connect()
+    nodes[1].trainer(SERVER_THAT_IS_KILLED.format(call=call, name=name, folder=str(tmp_path)))
+    server = nodes[0].connect().kvserver(name, 0, workers=1, servers=2)
+    serving = in_thread(server.serve, add, checkpoints=tmp_path, grace=0)
+    with daemon.kvstore(name, 0, workers=1, servers=2, mode=mode) as kv:
+        kv.init("w", 0 * ONES)
+        kv.push("w", ONES)
+        kv.save("latest")
+        kv.push("w", ONES)
+        with pytest.raises(p2pd.PeerLostError, match="server 1"):
+            kv.save("latest")
+    serving.exception(PATIENCE)
+
+    assert [path.name[:12] for path in (tmp_path / "latest").glob(".*")] == [".server-1.kv"]
+    assert resumed_value(nodes, tmp_path / "latest") == resumed
+
+
+def test_in_async_mode_a_save_that_is_overtaken_leaves_the_later_one_in_place(nodes, tmp_path):
+    with Cluster(nodes, add, mode="async", checkpoints=tmp_path) as cluster:
+        slow, quick = cluster.workers(["w"], [0 * ONES])
+        ask = slow._ask_servers
+
+        def ask_late(command, arguments, timeout):
+            if arguments["stage"] == "commit":
+                quick.ipush("w", ONES)
+                quick.save("latest")
+            return ask(command, arguments, timeout)
+
+        slow._ask_servers = ask_late
+        slow.push("w", ONES)
+        slow.save("latest")
+        assert not list((tmp_path / "latest").glob(".*"))
+    assert resumed_value(nodes, tmp_path / "latest") == 2
+
+
 def test_every_worker_may_ask_for_the_same_checkpoint(nodes, tmp_path):
     with Cluster(nodes, add, checkpoints=tmp_path) as cluster:
         workers = cluster.workers(["w"], [ONES])

@@ -7,9 +7,11 @@ together. Workers compare the servers' stamps when they open the store, so a job
 import concurrent.futures
 import contextlib
 import hashlib
+import itertools
 import json
 import queue
 import re
+import secrets
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,6 +50,10 @@ class Checkpoints:
         self._folder: Path | None = None
         self._update_state: Any = None  # what was loaded, until there is an update to take it
         self._drafts: dict[int, Draft] = {}  # by the rank that asked
+        # These tell a save from all others: from those of another run, and from the earlier ones of this run.
+        self._run_id = secrets.token_hex(8)
+        self._save_numbers = itertools.count(1)
+        self._committed: dict[Path, int] = {}  # the number of the save that each file is from
 
         self._lock = threading.Lock()  # so that serving neither begins nor ends while `save` decides who writes
         self._serving_thread: threading.Thread | None = None
@@ -173,13 +179,14 @@ class Checkpoints:
         rank, folder = arguments["rank"], self._folder_named(arguments["name"])
         match arguments["stage"]:
             case "describe":
-                return self._position(list(self._server._shards))
+                position = self._position(list(self._server._shards))
+                return {"run": self._run_id, "number": next(self._save_numbers), "position": position}
             case "write":
                 self._discard(rank)
                 self._check_position(arguments["positions"][self._server.index])
-                self._drafts[rank] = self._write(folder, _digest([folder.name, arguments["positions"]]))
+                self._drafts[rank] = self._write(folder, arguments["stamp"])
             case "commit":
-                self._commit(rank, folder)
+                self._commit(rank, folder, arguments["number"])
             case "discard":
                 self._discard(rank)
         return None
@@ -193,10 +200,16 @@ class Checkpoints:
         if self._key_in_mid_round() is not None or described != self._position(list(self._server._shards)):
             raise Error("a round went on during the save: no other thread of this worker may push meanwhile")
 
-    def _commit(self, rank: int, folder: Path) -> None:
+    def _commit(self, rank: int, folder: Path, number: int) -> None:
         if rank not in self._drafts or self._drafts[rank].path != self._path(folder):
             raise Error("another save by this worker has replaced this one: save from one thread at a time")
+
+        # Several workers may save under one name, and reach the servers in any order. All keep the latest of those.
+        if number < self._committed.get(folder, 0):
+            self._discard(rank)
+            return
         self._drafts.pop(rank).commit()
+        self._committed[folder] = number
 
     def _discard(self, rank: int) -> None:
         if rank in self._drafts:
@@ -245,16 +258,21 @@ def save_all(store: "KVStore", name: str, timeout: float | None) -> None:
 
     # In sync mode no round can follow this until this worker pushes again.
     store._settle(timeout)
-    positions = ask("describe")
+    described = ask("describe")
+    positions = [server["position"] for server in described]
+    number = described[0]["number"]
+
+    # In sync mode, saves after the same round have the same content. In async mode no two need have.
+    stamp = _digest([name, described[0]["run"], positions if store.mode == "sync" else number])
     try:
-        ask("write", positions=positions)
+        ask("write", positions=positions, stamp=stamp)
     except Error as error:
         # A server that is late or gone is not waited for again. Its draft goes when it stops, or at the next save.
         if not isinstance(error, TimeoutError):
             with contextlib.suppress(Error):
                 ask("discard")
         raise
-    ask("commit")
+    ask("commit", number=number)
 
 
 def check_origins(origins: list[Any]) -> None:

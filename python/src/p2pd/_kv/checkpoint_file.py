@@ -24,6 +24,7 @@ import numpy as np
 from .._errors import InvalidError
 from .arrays import Array
 
+# A file also depends on where layout.py cuts a key into shards and slices, so a change there needs a new format.
 FORMAT = 1
 _MAGIC = b"p2pd-kv\n"
 _PREFIX = struct.Struct("<8sIQ")
