@@ -11,6 +11,7 @@ With --checkpoints FOLDER for all four, the servers save after the last step. Ad
 
 import argparse
 import re
+import sys
 import zlib
 from collections import Counter
 from pathlib import Path
@@ -24,7 +25,7 @@ import p2pd
 CONTEXT, WIDTH, VOCABULARY = 3, 32, 500
 
 
-def arguments() -> argparse.Namespace:
+def arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("role", choices=["server", "worker"])
     parser.add_argument("number", type=int, help="the server's index, or the worker's rank")
@@ -36,7 +37,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--checkpoints", type=Path, metavar="FOLDER")
     parser.add_argument("--resume", type=int, default=0, metavar="STEP")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if args.resume and not args.checkpoints:
         parser.error("--resume needs --checkpoints")
     return args
@@ -94,7 +95,7 @@ def train(kv: p2pd.KVStore, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    args = arguments()
+    args = arguments(sys.argv[1:])
     torch.manual_seed(0)
     with p2pd.connect() as daemon:
         if args.role == "server":

@@ -1,11 +1,14 @@
 """examples/embedding.py learns, and goes on from a checkpoint as if it had not stopped."""
 
 import contextlib
+import functools
 import io
 import sys
 
 import pytest
-from harness import ROOT, learns
+import torch
+from harness import PATIENCE, ROOT, learns
+from kvstores import in_thread
 from torch_ranks import on, run
 
 PROCESSES = [("worker", 0), ("worker", 1), ("server", 0), ("server", 1)]
@@ -25,8 +28,24 @@ def train(nodes, *options):
     return run(on(*nodes, *nodes), process, options, backend=None)[0]
 
 
-def test_the_loss_falls(nodes):
-    assert learns(train(nodes, "--job=brief", "--rows=50000", "--steps=40"))
+def test_the_loss_falls(nodes, monkeypatch, capsys, request):
+    """The servers are threads here, since a process takes seconds to import what torch.optim needs."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    import embedding  # noqa: PLC0415
+
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # Idle ones spin, and slow the servers down.
+    torch.manual_seed(0)
+
+    def arguments(role, number):
+        return embedding.arguments([role, str(number), "--job=brief", "--workers=1", "--rows=50000", "--steps=40"])
+
+    serving = [in_thread(embedding.serve, node.connect(), arguments("server", i)) for i, node in enumerate(nodes)]
+    with nodes[0].connect().kvstore("brief", 0, workers=1, servers=2) as kv:
+        embedding.train(kv, arguments("worker", 0))
+    for server in serving:
+        server.result(PATIENCE)
+    assert learns(capsys.readouterr().out)
 
 
 @pytest.mark.slow
