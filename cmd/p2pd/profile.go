@@ -185,9 +185,13 @@ func printRecording(out io.Writer, nodes []client.RecordingStatus) {
 // printGaps says what a recording lacks.
 func printGaps(out io.Writer, nodes []client.RecordingStatus) {
 	for _, n := range nodes {
-		if n.Error != "" {
+		switch {
+		case n.Error != "":
 			printProse(out, "", fmt.Sprintf("Node %q is missing: %s.", n.Node, n.Error))
-		} else if n.Dropped > 0 {
+		case n.Dropped > 0 && n.Dropped == n.DroppedSpans:
+			printProse(out, "", fmt.Sprintf("Node %q dropped %s, and nothing else. Spans may take half of the buffer: use a larger --buffer, or dump --every.",
+				n.Node, count(int(n.Dropped), "span")))
+		case n.Dropped > 0:
 			printProse(out, "", fmt.Sprintf("Node %q dropped %s: use a larger --buffer, --operations-only, or dump --every.", n.Node, count(int(n.Dropped), "record")))
 		}
 	}

@@ -17,6 +17,7 @@ func (f *Profile) Parse(r *wire.Reader) { *f = Profile{r.U64(), r.Text()} }
 // The actions of a ProfileRequest.
 const (
 	ProfileStart   = "start"
+	ProfileJoin    = "join" // finds a recording by its SharedAs, and gives this connection an ID for it
 	ProfilePause   = "pause"
 	ProfileResume  = "resume"
 	ProfileStop    = "stop"
@@ -42,6 +43,8 @@ type ProfileRequest struct {
 	Name  string   `json:"name,omitempty"`
 	ID    uint64   `json:"id,omitempty"`
 	Nodes []string `json:"nodes,omitempty"`
+	// SharedAs, in a start, lets any client on any node that knows it join the recording. It is never shown.
+	SharedAs string `json:"shared_as,omitempty"`
 
 	All            bool    `json:"all,omitempty"`
 	BufferBytes    int64   `json:"buffer_bytes,omitempty"`
@@ -81,6 +84,8 @@ type RecordingStatus struct {
 	Error   string `json:"error,omitempty"`
 	Records int64  `json:"records"`
 	Dropped int64  `json:"dropped"`
+	// DroppedSpans is how many of the dropped were spans, which may take only half of the buffer.
+	DroppedSpans int64 `json:"dropped_spans,omitempty"`
 	// ClockErrorSeconds, in an export, is the most by which the node's times may be off.
 	ClockErrorSeconds float64 `json:"clock_error_seconds,omitempty"`
 }

@@ -36,7 +36,8 @@ type Recording struct {
 	paused, full bool
 	periods      []Period // the last is open unless it is paused or full
 	began, until time.Duration
-	dropped      int64
+	// dropped counts all that there was no room for, and droppedSpans the spans among that.
+	dropped, droppedSpans int64
 }
 
 // Cut describes a recording as it was at some time. Its records are those numbered from First up to End, and Unfinished.
@@ -46,7 +47,8 @@ type Cut struct {
 	Unfinished []Record `json:"-"`
 	Tracks     []Track
 	Periods    []Period
-	Dropped    int64
+	// Dropped includes DroppedSpans.
+	Dropped, DroppedSpans int64
 }
 
 // Record starts a recording of at most the given bytes. Chunks and reductions are most of it, and may be left out.
@@ -91,11 +93,11 @@ func (r *Recording) Pause(paused bool) {
 	r.tracker.updateHorizon()
 }
 
-// Used returns the count of records held, and of those dropped.
-func (r *Recording) Used() (records, dropped int64) {
+// Used returns the count of records held, of those dropped, and of the spans among the dropped.
+func (r *Recording) Used() (records, dropped, droppedSpans int64) {
 	r.tracker.mu.Lock()
 	defer r.tracker.mu.Unlock()
-	return int64(r.tail - r.head), r.dropped
+	return int64(r.tail - r.head), r.dropped, r.droppedSpans
 }
 
 func (r *Recording) running() bool { return !r.paused && !r.full }
@@ -170,7 +172,7 @@ func (r *Recording) Cut() Cut {
 
 func (r *Recording) cut() (c Cut, laggards []func(seq uint64) int) {
 	t := r.tracker
-	c = Cut{At: t.Now(), First: r.head, End: r.tail, Periods: slices.Clone(r.periods), Dropped: r.dropped}
+	c = Cut{At: t.Now(), First: r.head, End: r.tail, Periods: slices.Clone(r.periods), Dropped: r.dropped, DroppedSpans: r.droppedSpans}
 	until := r.until // so that one that has stopped gives the same each time
 	if r.running() {
 		until, c.Periods[len(c.Periods)-1].Until = c.At, c.At
@@ -206,11 +208,12 @@ func (r *Recording) Read(first, end uint64) (records []Record) {
 	return records
 }
 
-// Release forgets what a cut held, of which only At, End and Dropped are used. The next cut starts where that one ended.
+// Release forgets what a cut held, of which only At, End and the counts of the dropped are used. The next cut starts where that one ended.
 func (r *Recording) Release(c Cut) {
 	r.tracker.mu.Lock()
 	defer r.tracker.mu.Unlock()
 	r.head, r.dropped = min(max(r.head, c.End), r.tail), max(0, r.dropped-c.Dropped)
+	r.droppedSpans = max(0, r.droppedSpans-c.DroppedSpans)
 	open := len(r.periods) - 1
 	var periods []Period
 	for i, p := range r.periods {

@@ -58,6 +58,7 @@ func (t *Tracker) DropSpans(count int64) {
 	for r := range t.recordings {
 		if !r.paused {
 			r.dropped += count
+			r.droppedSpans += count
 		}
 	}
 }
@@ -71,6 +72,7 @@ func (r *Recording) addSpan(track Track, record Record, text []byte) {
 	hasRoom := int(r.tail-r.head)+needed <= size && r.spanRecords+needed <= size/spanShare
 	if !r.covers(record) || !hasRoom || !r.placeSpan(track, &record) {
 		r.dropped++
+		r.droppedSpans++
 		return
 	}
 

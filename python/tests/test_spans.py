@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import mmap
 import os
 import signal
 import subprocess
@@ -138,14 +139,16 @@ def test_mistakes_fail_even_while_nothing_records(nodes):
         daemon.span(7)
 
 
-def test_too_many_spans_are_counted_and_leave_room_for_operations(nodes, ranks, tmp_path):
+def test_too_many_spans_are_counted_and_leave_room_for_operations(nodes, ranks, caplog):
     daemon = nodes[0].connect()
     with daemon.profile(buffer=64 << 10) as profile:
         for _ in range(1000):
             with daemon.span("many"):
                 pass
         assert counts(profile)["many"] + profile.nodes["a"]["dropped"] == 1000
-        assert profile.nodes["a"]["dropped"] > 0
+        assert profile.nodes["a"]["dropped"] == profile.nodes["a"]["dropped_spans"] > 0
+        assert "dropped spans, and nothing else" in caplog.text
+        assert "is full" not in caplog.text
         sending = ranks[0].isend(np.ones(4), 1)
         ranks[1].recv(0)
         sending.wait()
@@ -168,13 +171,32 @@ def test_periodic_dumps_have_each_span_once_and_make_room_for_more(nodes, tmp_pa
     profile.close()
 
 
-def test_a_client_that_has_overwritten_its_buffer_is_dropped_alone(nodes):
+HEADER, RING, WRITTEN = 4 << 10, 1 << 20, 64
+
+
+def claim_too_much(buffer):
+    ctypes.c_int64.from_address(buffer + WRITTEN).value = 1 << 40
+
+
+def write_nonsense(buffer):
+    ctypes.memset(buffer + HEADER, 0xFF, RING)
+    ctypes.c_int64.from_address(buffer + WRITTEN).value = RING
+
+
+def free_the_pages(buffer):
+    """The file is sealed against shrinking, so this is the nearest to truncating it."""
+    assert ctypes.CDLL(None).madvise(ctypes.c_void_p(buffer), ctypes.c_size_t(HEADER + RING), mmap.MADV_REMOVE) == 0
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"), [(claim_too_much, "span buffer"), (write_nonsense, "span buffer"), (free_the_pages, "hole")]
+)
+def test_a_client_that_has_spoilt_its_buffer_is_dropped_alone(nodes, spoil, reason):
     daemon, broken = nodes[0].connect(), nodes[0].connect()
     with daemon.profile() as profile, daemon.span("sound"):
-        written = ctypes.c_int64.from_address(ctypes.addressof(broken._spans.horizon) + 64)
-        written.value = 1 << 40
+        spoil(ctypes.addressof(broken._spans.horizon))
         until(lambda: broken._channel.ended, "the daemon to drop it")
-    with pytest.raises(p2pd.DaemonError, match="span buffer"):
+    with pytest.raises(p2pd.DaemonError, match=reason):
         broken.status()
     assert counts(profile) == {"sound": 1}
 

@@ -40,7 +40,7 @@ func (r *run) command(ctx context.Context, targets []*target, action string) (pr
 }
 
 func (r *run) commandOne(ctx context.Context, t *target, action string) (proto.RecordingStatus, error) {
-	c := command{Action: action, ID: r.id}
+	c := command{Action: action, ID: r.recording}
 	if action == proto.ProfileStart {
 		c.Settings = r.settings
 	}

@@ -65,10 +65,13 @@ type runKey struct {
 type run struct {
 	controller *Controller
 	key        runKey
-	id         uint64
-	settings   settings
-	targets    []*target
-	end        context.CancelFunc
+	id         uint64 // by which its client knows it
+	recording  recordingID
+	// joined says that another client has started the recording, and alone keeps it alive or frees it.
+	joined   bool
+	settings settings
+	targets  []*target
+	end      context.CancelFunc
 
 	// turn is held by the one request that is commanding the nodes.
 	turn *semaphore.Weighted
@@ -126,6 +129,8 @@ func (c *Controller) Handle(ctx context.Context, client Client, encoded string) 
 	switch request.Action {
 	case proto.ProfileStart:
 		return c.start(ctx, client, request)
+	case proto.ProfileJoin:
+		return c.join(ctx, client, request)
 	case proto.ProfileNext:
 		return c.nextPage(ctx, exportKey{client.ID, request.ID})
 	case proto.ProfileAbandon:
@@ -140,6 +145,14 @@ func (c *Controller) Handle(ctx context.Context, client Client, encoded string) 
 	targets, err := r.pick(request.Nodes)
 	if err != nil {
 		return proto.ProfileResult{}, err
+	}
+
+	if r.joined && request.Action == proto.ProfileDiscard {
+		r.forget()
+		return proto.ProfileResult{}, nil
+	}
+	if r.joined && request.Action == proto.ProfileRelease {
+		return proto.ProfileResult{}, proto.Errorf(proto.Invalid, "only the client that started a recording can empty it")
 	}
 
 	switch request.Action {

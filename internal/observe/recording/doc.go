@@ -6,6 +6,7 @@
 //	topics.go      is what a controller asks of a recorder
 //	recorder.go    answers that, and spans.go collects what clients add
 //	controller.go  takes a client's requests; start.go, command.go, gather.go and export.go follow a profile's life
+//	join.go        lets a client act on a recording that another has started, on any node
 //
 // A recording is in one of three states. Pause and resume move it between the first two. Stop, or the end of its
 // duration, moves it to the last for good.

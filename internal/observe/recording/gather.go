@@ -69,12 +69,12 @@ func drainOf(n *profile.Node) *drain {
 	if n.Error != "" {
 		return nil
 	}
-	return &drain{cut: trace.Cut{At: n.At, End: n.End, Dropped: n.Cut.Dropped}, clock: n.Late}
+	return &drain{cut: trace.Cut{At: n.At, End: n.End, Dropped: n.Cut.Dropped, DroppedSpans: n.Cut.DroppedSpans}, clock: n.Late}
 }
 
 // cut returns all that a node has to say but its finished records.
 func (r *run) cut(ctx context.Context, t *target) (*profile.Node, error) {
-	answer, err := cutTopic.Ask(ctx, r.controller.peers, t.node, r.id)
+	answer, err := cutTopic.Ask(ctx, r.controller.peers, t.node, r.recording)
 	if err != nil {
 		return nil, err
 	}
@@ -85,6 +85,7 @@ func (r *run) cut(ctx context.Context, t *target) (*profile.Node, error) {
 
 	answer.Cut.Unfinished = trace.Parse(nil, answer.Unfinished)
 	answer.Status.Dropped = answer.Cut.Dropped
+	answer.Status.DroppedSpans = answer.Cut.DroppedSpans
 	return &profile.Node{
 		RecordingStatus: answer.Status,
 		Host:            answer.Host,
@@ -103,7 +104,7 @@ func (r *run) download(ctx context.Context, t *target, n *profile.Node) error {
 		}
 		return nil
 	}
-	encoded, err := recordsTopic.Download(ctx, r.controller.peers, t.node, span{ID: r.id, First: n.First, End: n.End}, fitsBuffer)
+	encoded, err := recordsTopic.Download(ctx, r.controller.peers, t.node, span{ID: r.recording, First: n.First, End: n.End}, fitsBuffer)
 	if err != nil {
 		return err
 	}

@@ -56,15 +56,10 @@ type Recorder struct {
 	closed     bool
 }
 
-// recordingID is unique because each controller numbers its own.
-type recordingID struct {
-	controller string
-	id         uint64
-}
-
 type recording struct {
 	buffer   *trace.Recording
 	settings settings
+	started  time.Time
 
 	// Recorder.mu guards the rest.
 	state           string // proto.Recording, Paused or Stopped
@@ -78,6 +73,7 @@ func NewRecorder(node string, peers *peer.Exchange, tracker *trace.Tracker, samp
 	r.sampler = samplers{sampler, r.Spans}
 	clockTopic.Serve(peers, r.answerClock)
 	commandTopic.Serve(peers, r.answerCommand)
+	sharedTopic.Serve(peers, r.answerShared)
 	cutTopic.Serve(peers, r.answerCut)
 	recordsTopic.Serve(peers, r.answerRecords)
 	return r
@@ -97,7 +93,7 @@ func (r *Recorder) Close() {
 func (r *Recorder) Status() []proto.RecordingStatus {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	byAge := func(a, b recordingID) int { return cmp.Compare(a.id, b.id) }
+	byAge := func(a, b recordingID) int { return cmp.Compare(a.Number, b.Number) }
 	all := []proto.RecordingStatus{}
 	for _, id := range slices.SortedFunc(maps.Keys(r.recordings), byAge) {
 		all = append(all, r.describe(r.recordings[id]))
@@ -152,11 +148,11 @@ func (r *Recorder) answerClock(context.Context, string, struct{}) (time.Duration
 	return r.tracker.Now(), nil
 }
 
-func (r *Recorder) answerCommand(_ context.Context, controller string, c command) (proto.RecordingStatus, error) {
+func (r *Recorder) answerCommand(_ context.Context, asker string, c command) (proto.RecordingStatus, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 
-	id := recordingID{controller, c.ID}
+	id := c.ID
 	if c.Action == proto.ProfileStart && r.recordings[id] == nil {
 		if err := r.start(id, c.Settings); err != nil {
 			return proto.RecordingStatus{}, err
@@ -166,7 +162,9 @@ func (r *Recorder) answerCommand(_ context.Context, controller string, c command
 	if rec == nil {
 		return proto.RecordingStatus{}, errNoRecording
 	}
-	rec.lease.Reset(rec.settings.Lease)
+	if asker == id.Starter {
+		rec.lease.Reset(rec.settings.Lease)
+	}
 
 	switch c.Action {
 	case proto.ProfilePause:
@@ -185,8 +183,24 @@ func (r *Recorder) answerCommand(_ context.Context, controller string, c command
 	return r.describe(rec), nil
 }
 
-func (r *Recorder) answerCut(_ context.Context, controller string, id uint64) (cut, error) {
-	rec := r.find(recordingID{controller, id})
+// answerShared returns the newest recording that is shared as that, or nil.
+func (r *Recorder) answerShared(_ context.Context, _, sharedAs string) (*shared, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	var newest *shared
+	var started time.Time
+	for id, rec := range r.recordings {
+		matches := sharedAs != "" && rec.settings.SharedAs == sharedAs
+		if matches && rec.started.After(started) {
+			newest = &shared{ID: id, Settings: rec.settings}
+			started = rec.started
+		}
+	}
+	return newest, nil
+}
+
+func (r *Recorder) answerCut(_ context.Context, _ string, id recordingID) (cut, error) {
+	rec := r.find(id)
 	if rec == nil {
 		return cut{}, errNoRecording
 	}
@@ -207,8 +221,8 @@ func (r *Recorder) answerCut(_ context.Context, controller string, id uint64) (c
 	return answer, nil
 }
 
-func (r *Recorder) answerRecords(controller string, s span) (peer.Content, error) {
-	rec := r.find(recordingID{controller, s.ID})
+func (r *Recorder) answerRecords(_ string, s span) (peer.Content, error) {
+	rec := r.find(s.ID)
 	if rec == nil {
 		return nil, errNoRecording
 	}
@@ -237,7 +251,7 @@ func (r *Recorder) start(id recordingID, s settings) error {
 	}
 
 	r.sampler.Sweep() // What came before belongs to other recordings alone.
-	rec := &recording{buffer: r.tracker.Record(s.Bytes, !s.OperationsOnly), settings: s, state: proto.Recording}
+	rec := &recording{buffer: r.tracker.Record(s.Bytes, !s.OperationsOnly), settings: s, started: time.Now(), state: proto.Recording}
 	rec.lease = r.after(s.Lease, func() { r.discard(id) })
 	rec.duration = r.after(cmp.Or(s.Duration, maxDuration), func() { r.enter(rec, proto.Stopped) })
 	r.recordings[id] = rec
@@ -275,7 +289,7 @@ func (r *Recorder) bytes() (total int64) {
 
 func (r *Recorder) describe(rec *recording) proto.RecordingStatus {
 	status := proto.RecordingStatus{Node: r.node, Owner: rec.settings.Owner, State: rec.state}
-	status.Records, status.Dropped = rec.buffer.Used()
+	status.Records, status.Dropped, status.DroppedSpans = rec.buffer.Used()
 	return status
 }
 

@@ -111,6 +111,39 @@ func TestACancelledStartLeavesNoRecording(t *testing.T) {
 	}
 }
 
+func TestAClientThatHasJoinedARecordingCannotFreeIt(t *testing.T) {
+	c, _ := newController(t)
+	_, err := handle(t.Context(), t, c, proto.ProfileRequest{Action: proto.ProfileStart, SharedAs: "job"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	joined, err := handle(t.Context(), t, c, proto.ProfileRequest{Action: proto.ProfileJoin, SharedAs: "job"})
+	if err != nil {
+		t.Fatal(err)
+	}
+
+	_, err = handle(t.Context(), t, c, proto.ProfileRequest{Action: proto.ProfileRelease, ID: joined.ID})
+	if err == nil {
+		t.Error("it could empty the recording")
+	}
+	_, err = handle(t.Context(), t, c, proto.ProfileRequest{Action: proto.ProfileDiscard, ID: joined.ID})
+	if err != nil || len(c.recorder.Status()) != 1 {
+		t.Fatal(err, c.recorder.Status())
+	}
+}
+
+func TestARecordingThatIsNotSharedCannotBeJoined(t *testing.T) {
+	c, _ := newController(t)
+	_, err := handle(t.Context(), t, c, proto.ProfileRequest{Action: proto.ProfileStart})
+	if err != nil {
+		t.Fatal(err)
+	}
+	_, err = handle(t.Context(), t, c, proto.ProfileRequest{Action: proto.ProfileJoin})
+	if err == nil {
+		t.Fatal("it was joined")
+	}
+}
+
 func TestConnectionsAreSampledOnlyWhileSomeRecordingRuns(t *testing.T) {
 	c, l := newController(t)
 	for i, step := range []struct {
@@ -126,7 +159,7 @@ func TestConnectionsAreSampledOnlyWhileSomeRecordingRuns(t *testing.T) {
 		{proto.ProfileDiscard, 1, false},
 		{proto.ProfileResume, 2, false},
 	} {
-		order := command{Action: step.action, ID: step.id, Settings: settings{Bytes: minBuffer, Lease: time.Hour}}
+		order := command{Action: step.action, ID: recordingID{Starter: "a", Number: step.id}, Settings: settings{Bytes: minBuffer, Lease: time.Hour}}
 		_, err := c.recorder.answerCommand(t.Context(), "a", order)
 		if err != nil || l.sampling != step.sampling {
 			t.Fatalf("after step %d, sampling is %v: %v", i, l.sampling, err)

@@ -112,8 +112,15 @@ func (c *Controller) chooseSettings(client Client, request proto.ProfileRequest,
 		s.Duration = cmp.Or(s.Duration, namedDuration)
 	}
 
+	if request.SharedAs != "" {
+		s.SharedAs = request.SharedAs
+		for _, t := range targets {
+			s.Nodes = append(s.Nodes, t.node)
+		}
+	}
+
 	switch {
-	case len(request.Name) > maxName:
+	case len(request.Name) > maxName || len(request.SharedAs) > maxName:
 		return settings{}, proto.Errorf(proto.Invalid, "a recording's name has at most %d bytes", maxName)
 	case request.Seconds < 0 || request.Seconds > maxDuration.Seconds():
 		return settings{}, proto.Errorf(proto.Invalid, "a recording's duration is above 0 and at most a year")
@@ -159,6 +166,12 @@ func (c *Controller) add(r *run, client Client, name string) error {
 	ctx, r.end = context.WithCancel(owner)
 	r.expires = awake.Now().Add(r.settings.Duration + namedRetention)
 	c.runs[r.key] = r
+	if r.joined {
+		context.AfterFunc(ctx, r.forget)
+		return nil
+	}
+
+	r.recording = recordingID{Starter: c.recorder.node, Number: r.id}
 	c.workers.Go(func() { r.keepAlive(ctx) })
 	return nil
 }
@@ -183,7 +196,7 @@ func (r *run) keepAlive(ctx context.Context) {
 func (r *run) tellAll(action string) {
 	for _, t := range r.targets {
 		if !t.lost {
-			commandTopic.Tell(r.controller.peers, t.node, command{Action: action, ID: r.id})
+			commandTopic.Tell(r.controller.peers, t.node, command{Action: action, ID: r.recording})
 		}
 	}
 }

@@ -13,15 +13,22 @@ var (
 	clockTopic = peer.Topic[struct{}, time.Duration]{Name: "clock", Inline: true}
 	// Commands run inline, so that a node that was frozen meets a start before the discard that gave up on it.
 	commandTopic = peer.Topic[command, proto.RecordingStatus]{Name: "recording.command", Inline: true}
-	// A cut is asked for by the recording's id.
-	cutTopic     = peer.Topic[uint64, cut]{Name: "recording.cut"}
+	// A shared recording is asked for by what it is shared as. The answer is nil if the node holds none.
+	sharedTopic  = peer.Topic[string, *shared]{Name: "recording.shared"}
+	cutTopic     = peer.Topic[recordingID, cut]{Name: "recording.cut"}
 	recordsTopic = peer.Blob[span]{Name: "recording.records", Timeout: 20 * time.Second}
 )
 
-// command is one of the actions of a [proto.ProfileRequest]. Every command renews the lease.
+// recordingID is unique because each controller numbers its own.
+type recordingID struct {
+	Starter string // the node of the controller that started it
+	Number  uint64
+}
+
+// command is one of the actions of a [proto.ProfileRequest]. Each of the starter's renews the lease.
 type command struct {
 	Action string
-	ID     uint64
+	ID     recordingID
 
 	// Settings come with a start.
 	Settings settings `json:",omitzero"`
@@ -34,6 +41,16 @@ type settings struct {
 	Bytes           int64
 	OperationsOnly  bool
 	Duration, Lease time.Duration
+
+	// Only a shared recording has these. Nodes tells those who join it where it runs.
+	SharedAs string   `json:",omitempty"`
+	Nodes    []string `json:",omitempty"`
+}
+
+// shared is what a controller needs to join a recording.
+type shared struct {
+	ID       recordingID
+	Settings settings
 }
 
 // cut describes a recording at one moment.
@@ -48,4 +65,7 @@ type cut struct {
 }
 
 // span names a recording's records from First up to End.
-type span struct{ ID, First, End uint64 }
+type span struct {
+	ID         recordingID
+	First, End uint64
+}

@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 import weakref
 from collections.abc import Iterable
 from functools import cached_property
@@ -19,7 +18,7 @@ from ._future import Future
 from ._group import Group
 from ._label import Label
 from ._operation import Connect, Join, Question
-from ._profile import Folder, Nodes, Profile, names
+from ._profile import Folder, Nodes, Profile, start_request
 from ._spans import Span, Spans
 from ._store import Errand
 
@@ -269,13 +268,7 @@ class Daemon:
         With `dump_to`, stopping writes the trace there. With `every` too, so does a thread at that interval, into
         numbered folders, and each time it empties the buffers. Each node holds at most `buffer` bytes.
         """
-        start = {
-            "nodes": names(nodes),
-            "all": bool(all_nodes),
-            "buffer_bytes": 0 if buffer is None else integer("buffer", buffer, 1, 2**62),
-            "seconds": 0 if duration is None else min(seconds(duration, "duration") or -1, sys.maxsize),
-            "operations_only": bool(operations_only),
-        }
+        start = start_request(nodes, all_nodes, buffer, duration, operations_only)
         return Profile(self, start, dump_to, every, format, seconds(timeout))
 
     def span(self, name: str, /, **args: Any) -> Span:

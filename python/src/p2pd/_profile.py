@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import secrets
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -35,13 +36,13 @@ class Profile:
     """What `Daemon.profile` starts. Leaving its `with` block stops it, and keeps it for `summary` and `dump`.
 
     It ends on every node with `close`, with this process, or with this object unless that is dumping periodically.
-    A call fails only if no node answers.
+    One from `KVStore.join_profile` only lets go of the recording then. A call fails only if no node answers.
     """
 
     def __init__(
         self,
         daemon: "Daemon",
-        start: dict[str, Any],
+        opening: dict[str, Any],
         dump_to: Folder | None,
         every: float | None,
         format: str,
@@ -58,7 +59,7 @@ class Profile:
         """What each node said last: its `state`, `records` and `dropped`, or its `error`."""
         self.files: list[Path] = []
         """What has been written to `dump_to`."""
-        self._id = self._ask(timeout, action="start", **start)["id"]
+        self._id = self._ask(timeout, **opening)["id"]
         self._discard = weakref.finalize(self, daemon._channel.later, partial(_discard, daemon._channel, self._id))
         self._discard.atexit = False
         self._finished, self._numbers = threading.Event(), itertools.count(1)
@@ -128,8 +129,14 @@ class Profile:
             before = self.nodes.get(name := node["node"], {})
             if "error" in node and "error" not in before:
                 _log.warning("p2pd: the profile lacks node %r: %s", name, node["error"])
-            if node["dropped"] and not before.get("dropped"):
+            if _has_lost_records(node) and not _has_lost_records(before):
                 _log.warning("p2pd: the profile's buffer on node %r is full, and drops what comes", name)
+            elif node["dropped"] and not before.get("dropped"):
+                _log.warning(
+                    "p2pd: the profile on node %r has dropped spans, and nothing else. "
+                    "Spans may take half of its buffer: give a larger buffer=, or dump more often with every=",
+                    name,
+                )
             self.nodes[name] = node
         return result
 
@@ -165,6 +172,24 @@ class Profile:
         self._finished.set()
         if self._periodic:
             self._periodic.join()
+
+
+def start_request(
+    nodes: Nodes, all_nodes: bool, buffer: int | None, duration: float | None, operations_only: bool
+) -> dict[str, Any]:
+    return {
+        "action": "start",
+        "nodes": names(nodes),
+        "all": bool(all_nodes),
+        "buffer_bytes": 0 if buffer is None else integer("buffer", buffer, 1, 2**62),
+        "seconds": 0 if duration is None else min(seconds(duration, "duration") or -1, sys.maxsize),
+        "operations_only": bool(operations_only),
+    }
+
+
+def _has_lost_records(node: dict[str, Any]) -> bool:
+    """Tell whether a node has dropped anything but spans."""
+    return bool(node.get("dropped", 0) > node.get("dropped_spans", 0))
 
 
 def _discard(channel: Channel, number: int) -> None:
