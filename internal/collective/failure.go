@@ -77,7 +77,7 @@ func (r *run) holdup() proto.Culprit {
 	if r.execution == nil {
 		laggard := r.laggard()
 		if laggard >= 0 {
-			return g.atRank(laggard)
+			return r.atLaggard(laggard)
 		}
 		return r.firstUnheard(r.votes)
 	}
@@ -96,6 +96,18 @@ func (r *run) holdup() proto.Culprit {
 		}
 	}
 	return proto.Culprit{}
+}
+
+// atLaggard names only the rank's node if all the ranks there seem late, since some may have called since its last roll call.
+// A timeout that is long enough to be diagnosed gets its rank then.
+func (r *run) atLaggard(rank int) proto.Culprit {
+	g := r.group
+	node := g.NodeOf[rank]
+	allSeemLate := r.absentFrom(node).count == len(g.Ranks[node])
+	if allSeemLate && !g.tree {
+		return g.atNode(node)
+	}
+	return g.atRank(rank)
 }
 
 // firstUnheard returns nobody if this node has yet to speak itself, since the others are then not late.

@@ -84,6 +84,16 @@ def test_a_collective_that_times_out_names_the_late_rank_and_not_the_impatient_o
     assert culprit(p2pd.Error, patient.result) == (1, "a")
 
 
+def test_a_timeout_too_short_for_news_of_another_node_does_not_blame_a_rank_that_has_called(three):
+    three[0].ibarrier()
+
+    assert culprit(p2pd.TimeoutError, three[2].barrier, timeout=0.005) in [(None, "a"), (1, "a")]
+
+
+def test_a_timeout_names_the_first_rank_of_a_node_whose_ranks_are_all_late(three):
+    assert culprit(p2pd.TimeoutError, three[2].barrier, timeout=0.3) == (0, "a")
+
+
 def test_a_timeout_names_the_rank_at_the_end_of_a_chain_of_waits(three):
     stuck = three[1].irecv(2)
 
