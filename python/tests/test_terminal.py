@@ -24,7 +24,7 @@ def test_status_and_a_timeout_name_a_frozen_trainer(site):
     cause = f'rank 0 waits for rank 1; rank 1 (pid {trainer.pid}) on node "b" has not answered its daemon for'
     until(lambda: cause in a.run("status"), "the diagnosis")
     view = b.run("status", "--group", "job")
-    assert re.search(r"0 +a +\d+ +waits for 1 +1 +send #1 to rank 1, queued for [\d.]+s", view), view
+    assert re.search(r"0 +a +\d+ +waits for 1 +1 +send #1 to rank 1, queued for [\d.]+m?s", view), view
     assert re.search(rf"1 +b +{trainer.pid} +frozen \(cause\)", view), view
     with pytest.raises(p2pd.TimeoutError, match=re.escape(cause)):
         group.recv(1, timeout=0.5)
