@@ -82,10 +82,11 @@ func (g *group) apply(ranks []int) {
 			g.collectives().Gone(rank, d.cause)
 		}
 		for _, r := range g.ranks {
-			r.path.Messages.Gone(rank, d.cause, d.orderly)
+			// The holder hears first, so that a client whose message fails can already tell how the rank went.
 			if r.claim.formed {
 				r.holder.Gone(Departure{rank, d.cause, d.orderly})
 			}
+			r.path.Messages.Gone(rank, d.cause, d.orderly)
 		}
 
 		p.ranks--

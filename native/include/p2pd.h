@@ -217,7 +217,8 @@ typedef struct p2pd_group_info {
     uint64_t epoch;       /* The same on all ranks, and different each time that the group forms. */
     uint64_t collectives; /* How many this rank has started or abstained from. */
     int32_t rank, size;
-    int32_t gone; /* The first rank that has left or died, or -1. */
+    int32_t gone;      /* The first rank that has left or died, or -1. It is set before a message fails for that. */
+    bool gone_orderly; /* That rank closed its group or its connection, and was not lost. */
 } p2pd_group_info;
 
 /* Fills `info`. Returns false if the group has been left, or never formed. */

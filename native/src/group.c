@@ -476,7 +476,9 @@ bool p2pd_inspect_group(p2pd_client *client, p2pd_group group, p2pd_group_info *
     client_lock(client);
     const struct group *found = group_find_open(client, group);
     if (found && info) {
-        *info = (p2pd_group_info){found->epoch, found->started, found->rank, found->size, found->first_gone};
+        int32_t gone = found->first_gone;
+        bool orderly = gone >= 0 && found->peers[gone].orderly;
+        *info = (p2pd_group_info){found->epoch, found->started, found->rank, found->size, gone, orderly};
     }
     client_unlock(client);
     return found != NULL;

@@ -166,8 +166,8 @@ TEST(a_group_knows_its_nodes_and_who_has_left)
     CHECK(!p2pd_inspect_group(pair.ranks[0].client, pair.ranks[0].group, &(p2pd_group_info){0}));
     EXPECT(leave(&pair.ranks[0]), P2PD_OK);
     EXPECT(ours, P2PD_PEER_LOST);
-    settle(rank->client);
     CHECK_EQUAL(info_of(rank).gone, 0);
+    CHECK(info_of(rank).gone_orderly);
     CHECK(p2pd_departure(rank->client, rank->group, 0, text, sizeof text) > 0);
 
     EXPECT(leave(rank), P2PD_OK);

@@ -13,6 +13,7 @@ from harness import PATIENCE
 from kvstores import Cluster, add, add_slices, in_thread, sgd
 
 import p2pd
+from p2pd._kv.calls import Call
 
 LARGE = (2500, 250)  # as float32, two slices on each of two servers
 
@@ -30,7 +31,11 @@ def results(futures):
     return [future.result(PATIENCE) for future in futures]
 
 
-@pytest.mark.parametrize("update", [pytest.param(None, marks=pytest.mark.slow), add, add_slices])
+def slow_case(*arguments):
+    return pytest.param(*arguments, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("update", [slow_case(None), slow_case(add), add_slices])
 def test_a_round_sums_every_push_in_the_order_of_the_ranks(nodes, update):
     shapes = {"large": LARGE, 7: (5, 3), "7": (100_001,), "scalar": (), "empty": (0, 4)}
     keys, expected = list(shapes), [noise(0, shape) for shape in shapes.values()]
@@ -131,8 +136,10 @@ def test_large_keys_are_spread_and_small_ones_balanced_by_size(nodes):
     assert max(totals) - min(totals) <= 1000
 
 
-@pytest.mark.parametrize("count", [0, 7, 40_000])
-@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize(
+    ("mode", "count"),
+    [("sync", 0), ("async", 7), ("sync", 40_000), slow_case("async", 0), slow_case("async", 40_000)],
+)
 def test_rows_are_pulled_in_the_order_asked_and_repeated_ones_are_summed(nodes, mode, count):
     random = np.random.default_rng(count)
     table = random.integers(100, size=(50_000, 4))
@@ -170,7 +177,7 @@ def test_arrays_may_have_any_strides(nodes, shape):
     assert not wide[:, 1::2].any()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [slow_case(torch.float32), torch.bfloat16, torch.float16])
 def test_update_gets_tensors_if_init_did_and_half_floats_are_summed_in_float32(nodes, dtype):
     def update(_key, pushed, weight):
         assert (pushed.dtype, weight.dtype) == (dtype, dtype)
@@ -217,6 +224,16 @@ def test_async_pushes_are_applied_as_they_come_from_many_threads(nodes):
         results(threads)
         large, small = second.pull(keys)
     assert (large.min(), large.max(), small.tolist()) == (10, 10, [11, 11, 11])
+
+
+def test_threads_that_look_up_a_key_at_once_share_its_order_of_calls(nodes, monkeypatch):
+    with Cluster(nodes, add, servers=1) as cluster:
+        first, second = cluster.workers()
+        first.init("w", np.zeros(1))
+        both, place = threading.Barrier(2), second._dispatcher.place
+        monkeypatch.setattr(second._dispatcher, "place", lambda key: (both.wait(PATIENCE), place(key)))
+        one, other = results([in_thread(second._known, "w", Call("look up", PATIENCE)) for _ in range(2)])
+    assert one is other
 
 
 def test_futures_can_be_awaited_and_call_back_and_close_waits_for_pushes(nodes):

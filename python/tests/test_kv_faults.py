@@ -105,6 +105,30 @@ def test_the_others_are_told_of_the_exception_with_which_a_worker_left(nodes):
         assert all(cluster.finish())
 
 
+def test_an_uncaught_exception_is_a_loss_even_without_a_with_block(nodes):
+    with Cluster(nodes, add, workers=1, servers=1) as cluster:
+        start_worker(cluster, 0, "").stdin.close()
+        (error,) = cluster.finish()
+    assert isinstance(error, p2pd.PeerLostError)
+    assert "worker 0 on node 'a' has failed: EOFError" in str(error)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_worker_that_has_finished_waits_for_the_next_job_of_that_name(nodes, mode):
+    with Cluster(nodes, add, servers=1, mode=mode) as cluster:
+        first, second = cluster.workers(["w"], [filled(3, 1)])
+        first.close()
+        with pytest.raises(p2pd.TimeoutError, match="a job in which this rank has finished"):
+            cluster.worker(0, timeout=0.3)
+        early = in_thread(cluster.worker, 0)
+        second.close()
+        cluster.serving[0].result(PATIENCE)
+
+        cluster.serving = [in_thread(cluster.daemons[0].kvserver(cluster.name, 0, **cluster.counts).serve)]
+        cluster.worker(1)
+        assert values(early.result(PATIENCE).broadcast("w", filled(3, 2))) == [2]
+
+
 def test_in_async_mode_the_rest_go_on_and_a_replacement_finds_the_values_as_they_are(nodes):
     keys = ["small", "large"]
     with Cluster(nodes, add_slices, mode="async") as cluster:
@@ -269,7 +293,12 @@ def test_a_timeout_names_the_late_worker_and_the_push_still_counts_once(nodes, s
 
         # The first of these reaches the servers, the second waits there, and the third is never sent.
         arrays = [filled(shape, value) for value in (1, 10, 100)]
-        for array in arrays:
+        with pytest.raises(p2pd.TimeoutError, match="will count"):  # its values may still be on their way
+            first.pushpull("w", arrays[0], timeout=0.02)
+        arrays[0][...] = -1
+        shards = [server._shards["w"] for server in cluster.servers if "w" in server._shards]
+        until(lambda: all(shard.awaited() for shard in shards), "the first push to arrive")
+        for array in arrays[1:]:
             with pytest.raises(p2pd.TimeoutError, match=r"waits for worker 1 to push key 'w'.* will count") as caught:
                 first.pushpull("w", array, timeout=0.02)
             assert (caught.value.rank, caught.value.node) == (1, "b")

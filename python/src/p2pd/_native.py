@@ -84,7 +84,14 @@ class Info(ctypes.Structure):
 
 
 class GroupInfo(ctypes.Structure):
-    _fields_ = (("epoch", c_uint64), ("collectives", c_uint64), ("rank", c_int32), ("size", c_int32), ("gone", c_int32))
+    _fields_ = (
+        ("epoch", c_uint64),
+        ("collectives", c_uint64),
+        ("rank", c_int32),
+        ("size", c_int32),
+        ("gone", c_int32),
+        ("gone_orderly", c_bool),
+    )
 
 
 _PATH = os.environ.get("P2PD_LIBRARY") or str(Path(__file__).with_name("libp2pd.so"))

@@ -1,10 +1,17 @@
 """What Python keeps of a rank. libp2pd has the rest."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from . import _native
 from ._errors import Error, PeerLostError
 from ._label import Label
+
+
+class Departure(NamedTuple):
+    rank: int
+    cause: str  # the rest of a sentence about the rank, such as "has left the group"
+    is_orderly: bool  # it closed its group or its connection
 
 
 class Record:
@@ -35,10 +42,18 @@ class Record:
         _native.inspect_group(self._client, self.number, info)
         return info
 
+    def first_departure(self) -> Departure | None:
+        """Return how the first rank that has left or died went, if one has."""
+        info = self.inspect()
+        if info.gone < 0:
+            return None
+        cause = _native.read_text(_native.departure, self._client, self.number, info.gone)
+        return Departure(info.gone, cause, info.gone_orderly)
+
     def first_gone(self) -> Error | None:
         """Return an error about the first rank that has left or died, if one has."""
-        rank = self.inspect().gone
-        if rank < 0:
+        departure = self.first_departure()
+        if not departure:
             return None
-        cause = _native.read_text(_native.departure, self._client, self.number, rank)
-        return PeerLostError(f"rank {rank} of group {self.name!r} {cause}", rank=rank, node=self.nodes[rank])
+        rank = departure.rank
+        return PeerLostError(f"rank {rank} of group {self.name!r} {departure.cause}", rank=rank, node=self.nodes[rank])

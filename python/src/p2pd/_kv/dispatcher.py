@@ -23,7 +23,7 @@ from . import protocol
 from .arrays import Array, Job
 from .calls import Call, Item, KnownKey, Lane, Scatter, writes
 from .layout import Spec
-from .link import MAX_INLINE, Link, Transfer, departure
+from .link import MAX_INLINE, Link, Transfer
 from .loop import CallbackThread, Loop
 from .protocol import COMMAND, DONE, FAILED, GOODBYE, LONG_WAIT, Entry, within
 
@@ -440,7 +440,8 @@ class Dispatcher:
     def _lose_server(self, server: int, error: Error) -> None:
         link = self._links[server]
         if isinstance(error, PeerLostError):
-            error = PeerLostError(f"server {server} on node {link.node!r} {departure(error)}", node=link.node)
+            cause = link.departure(error).cause
+            error = PeerLostError(f"server {server} on node {link.node!r} {cause}", node=link.node)
         else:
             error.rank = None  # it is a rank in the group of two, which the user does not know
         self._break(error)

@@ -10,7 +10,6 @@ into what memory. Every message arrives exactly once, also across a restart of a
 
 import json
 import math
-import re
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +19,7 @@ import numpy as np
 from .._errors import AbortedError, Error
 from .._group import Group
 from .._operation import Operation
+from .._record import Departure
 from .arrays import Array, Job
 from .loop import Loop
 from .protocol import ALIGNMENT, Entry, aligned
@@ -167,6 +167,10 @@ class Link:
             self.is_open = False
             self._on_loss(error)
 
+    def departure(self, error: Error) -> Departure:
+        """Return how the other end went, given the PeerLostError with which the link has ended."""
+        return self.group._record.first_departure() or Departure(self.peer, f"was lost: {error}", False)
+
     def close(self) -> None:
         """Leave the group, which cancels whatever is in flight."""
         self.is_open = False
@@ -242,9 +246,3 @@ class Transfer:
         on_end, self._on_end = self._on_end, None
         if on_end:
             on_end(self)
-
-
-def departure(error: Error) -> str:
-    """Return how the other end of a link went, as the rest of a sentence about it."""
-    found = re.search(r'rank \d on node "[^"]*" (.*)', str(error))
-    return found[1] if found else f"was lost: {error}"

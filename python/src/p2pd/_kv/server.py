@@ -20,7 +20,7 @@ from .checkpoint import Checkpoints
 from .host import ShardHost, UpdateFailed
 from .joining import Membership
 from .layout import Catalog, Spec
-from .link import Link, departure
+from .link import Link
 from .loop import Loop
 from .optimizer import as_update
 from .profile import ServerSpans
@@ -34,15 +34,12 @@ if TYPE_CHECKING:
 _TICK = 0.25
 # How long a server that stops waits for the workers to hear why.
 _GOODBYE_WAIT = 3.0
-# What a daemon says of a rank that has closed its group or its connection, and of a claim for a rank that is taken.
-_LEFT_IN_ORDER = "has left the group"
-_RANK_TAKEN = "is already taken"
 
 _log = logging.getLogger("p2pd")
 
 
 class State(enum.Enum):
-    """A rank is AWAITED until a worker says hello. In async mode another may do so after FINISHED or LOST."""
+    """A rank is AWAITED until a worker says hello. In async mode another may do so after LOST. FINISHED is final."""
 
     AWAITED = enum.auto()
     PRESENT = enum.auto()
@@ -232,8 +229,12 @@ class KVServer:
             self._host.pool.release_idle()
 
     def _listen(self, worker: _Worker) -> None:
-        """Wait for a worker to claim this rank. In sync mode a second one is only told that it cannot."""
-        if not (worker.join or worker.link):
+        """Wait for a worker to claim this rank.
+
+        One that comes after a finished worker belongs to the next job of this name, and is left to wait for that
+        job's server. In sync mode, one that comes after a lost worker is only told that it cannot take its place.
+        """
+        if not (worker.join or worker.link or worker.state is State.FINISHED):
             worker.join = self._membership.join(worker.rank, self._index, SERVER)
             self._loop.start(worker.join, math.inf, functools.partial(self._joined, worker, worker.join))
 
@@ -246,8 +247,9 @@ class KVServer:
             worker.link = Link(self._loop, group, on_entry, on_loss, functools.partial(self._host.resume, worker.rank))
             return
 
+        has_rival = isinstance(error, RefusedError) and error.rank == SERVER
         has_had_workers = self._mode is not None
-        if isinstance(error, RefusedError) and _RANK_TAKEN in str(error) and not has_had_workers:
+        if has_rival and not has_had_workers:
             raise RefusedError(f"store {self.name!r} has a server {self._index} already: {error}", node=error.node)
         if not isinstance(error, (RefusedError, PeerLostError)):
             raise error
@@ -270,17 +272,18 @@ class KVServer:
     def _lose(self, worker: _Worker, error: Error) -> None:
         if not isinstance(error, PeerLostError):
             raise error
-        how = departure(error)
-        if how == _LEFT_IN_ORDER:
+        assert worker.link
+        departure = worker.link.departure(error)
+        if departure.is_orderly:
             self._part(worker, State.FINISHED, "has left the store")
         else:
-            self._part(worker, State.LOST, how)
+            self._part(worker, State.LOST, departure.cause)
 
     def _part(self, worker: _Worker, state: State, how: str) -> None:
         assert worker.link
         worker.link.close()
         worker.link = None
-        self._listen(worker)
+        self._next_tick = 0.0  # it listens for the rank again, unless the job has ended with this
         if worker.state is not State.PRESENT:  # it was refused
             return
 

@@ -1,16 +1,21 @@
 """A worker's handle on a key-value store. It checks each call in the caller's thread, before anything is sent."""
 
+import atexit
 import contextlib
 import json
 import math
 import operator
+import sys
+import threading
+import weakref
 from collections.abc import Sequence
+from time import monotonic
 from typing import Any
 
 import numpy as np
 
 from .._arguments import DEFAULT_TIMEOUT, Deadline, integer, seconds
-from .._errors import Error, InvalidError, TimeoutError
+from .._errors import DaemonError, Error, InvalidError, TimeoutError
 from .._future import Future
 from .._group import Group
 from .._operation import Join, explain
@@ -30,6 +35,11 @@ Keys = Key | Sequence[Key]
 
 _MAX_KEY = 1 << 10
 _LISTS = (list, tuple, range)
+# How long a program that ends with an exception waits for the servers to hear of it.
+_EXIT_WAIT = 5.0
+
+# Each is kept alive by its thread until its store has been closed.
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
 class KVStore:
@@ -48,10 +58,12 @@ class KVStore:
         self._rank = integer("rank", rank, 0, membership.workers - 1)
         self._mode = mode
         self._keys: dict[Key, KnownKey] = {}
+        self._keys_lock = threading.Lock()
         self._server_nodes: list[str] = []
         self._is_sliced = True  # unless a server's update must see its whole shard at once
 
         self._dispatcher = Dispatcher(self._daemon._channel, membership.servers)
+        _dispatchers.add(self._dispatcher)
         try:
             self._meet_servers(timeout)
         except BaseException as error:
@@ -217,7 +229,8 @@ class KVStore:
             except TimeoutError:
                 raise TimeoutError(
                     f"{description}: timed out after {timeout:g} s waiting for server {server}. It is not serving, "
-                    f"or has another name for the store, or counts fewer than {self._rank + 1} workers"
+                    f"or has another name for the store, or counts fewer than {self._rank + 1} workers, "
+                    "or still serves a job in which this rank has finished"
                 ) from None
             except Error as error:
                 raise type(error)(f"{description}: {error}", node=error.node) from None
@@ -405,8 +418,11 @@ class KVStore:
             raise InvalidError(f"store {self.name!r} has no such key: call init first")
         known = KnownKey(Spec.parse(fields), self.servers, self._is_sliced)
         self._dispatcher.place(known)
-        self._keys[name] = known
-        return known
+        with self._keys_lock:
+            # Another thread may have looked it up too. Calls keep their order only if they share one KnownKey.
+            if name not in self._keys or self._keys[name].refusal:
+                self._keys[name] = known
+            return self._keys[name]
 
 
 def _checked_key(key: Any) -> Key:
@@ -453,3 +469,16 @@ def _farewell(error: BaseException | None) -> str:
     """Return what the servers, and through them the other workers, are told of why this worker left."""
     text = explain(error) if isinstance(error, Exception) else type(error).__name__
     return text[:500]
+
+
+@atexit.register
+def _report_uncaught_exception() -> None:
+    """Tell the servers of stores that are still open. The connection is closed next, which they take for success."""
+    error = getattr(sys, "last_value", None)
+    if error is None or hasattr(sys, "ps1"):  # at a prompt, an exception ends nothing
+        return
+    for dispatcher in list(_dispatchers):
+        call = Call("close a key-value store", 0)
+        with contextlib.suppress(DaemonError):  # a forked child has no stores of its own
+            dispatcher.close(call, _farewell(error))
+            call.wait(monotonic() + _EXIT_WAIT)
