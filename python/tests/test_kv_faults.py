@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -129,20 +130,26 @@ def test_a_worker_that_has_finished_waits_for_the_next_job_of_that_name(nodes, m
         assert values(early.result(PATIENCE).broadcast("w", filled(3, 2))) == [2]
 
 
-def test_in_async_mode_the_rest_go_on_and_a_replacement_finds_the_values_as_they_are(nodes):
+def test_in_async_mode_the_rest_go_on_and_a_replacement_finds_the_values_as_they_are(nodes, monkeypatch):
     keys = ["small", "large"]
     with Cluster(nodes, add_slices, mode="async") as cluster:
         script = f"kv.init({keys}, [np.ones(shape, 'f4') for shape in {SHAPES}])"
         victim = start_worker(cluster, 0, script)
         survivor = cluster.worker(1)
+        monkeypatch.setattr("p2pd._kv.worker._TAKEOVER_WAIT", 0)
         with pytest.raises(p2pd.RefusedError, match="already taken"):
             cluster.worker(0)
-        victim.kill()
-        victim.wait()
-        survivor.push(keys, [filled(shape, 1) for shape in SHAPES])
-        until(lambda: all(0 not in server._host.links for server in cluster.servers), "the loss to be seen")
 
-        replacement = cluster.worker(0)
+        # The replacement has been refused once by the time that the victim is killed.
+        refused = threading.Event()
+        monkeypatch.setattr("p2pd._kv.worker._TAKEOVER_WAIT", PATIENCE)
+        monkeypatch.setattr("p2pd._kv.worker.sleep", lambda pause: (refused.set(), time.sleep(pause)))
+        replacing = in_thread(cluster.worker, 0)
+        assert refused.wait(PATIENCE)
+        victim.kill()
+        survivor.push(keys, [filled(shape, 1) for shape in SHAPES])
+
+        replacement = replacing.result(PATIENCE)
         found = replacement.broadcast(keys[::-1], [filled(shape, 9) for shape in SHAPES[::-1]])
         assert [values(value) for value in found] == [[2], [2]]
         replacement.push(keys, [filled(shape, 1) for shape in SHAPES])

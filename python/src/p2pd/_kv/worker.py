@@ -9,13 +9,13 @@ import sys
 import threading
 import weakref
 from collections.abc import Sequence
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import numpy as np
 
 from .._arguments import DEFAULT_TIMEOUT, Deadline, integer, seconds
-from .._errors import DaemonError, Error, InvalidError, TimeoutError
+from .._errors import DaemonError, Error, InvalidError, RefusedError, TimeoutError
 from .._future import Future
 from .._group import Group
 from .._operation import Join, explain
@@ -37,6 +37,9 @@ _MAX_KEY = 1 << 10
 _LISTS = (list, tuple, range)
 # How long a program that ends with an exception waits for the servers to hear of it.
 _EXIT_WAIT = 5.0
+# How long a worker in async mode waits for a rank that is taken, and how often it asks. A large process ends slowly.
+_TAKEOVER_WAIT = 10.0
+_TAKEOVER_PAUSE = 0.05
 
 # Each is kept alive by its thread until its store has been closed.
 _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
@@ -225,7 +228,7 @@ class KVStore:
         origins = []
         for server in range(self.servers):
             try:
-                group = self._join(self._membership.join(self._rank, server, WORKER), deadline)
+                group = self._claim_rank(server, deadline)
             except TimeoutError:
                 raise TimeoutError(
                     f"{description}: timed out after {timeout:g} s waiting for server {server}. It is not serving, "
@@ -239,6 +242,18 @@ class KVStore:
             self._is_sliced = self._is_sliced and welcome["takes_slices"]
             origins.append(welcome["origin"])
         check_origins(origins)
+
+    def _claim_rank(self, server: int, deadline: Deadline) -> Group:
+        """A worker that has been killed holds its rank until its process has ended, so a replacement tries again."""
+        give_up_at = monotonic() + min(_TAKEOVER_WAIT, deadline.left())
+        while True:
+            try:
+                return self._join(self._membership.join(self._rank, server, WORKER), deadline)
+            except RefusedError as error:
+                may_take_over = self._mode == "async" and error.rank == WORKER
+                if not may_take_over or monotonic() + _TAKEOVER_PAUSE >= give_up_at:
+                    raise
+            sleep(_TAKEOVER_PAUSE)
 
     def _join(self, op: Join, deadline: Deadline) -> Group:
         channel = self._daemon._channel
