@@ -1,4 +1,4 @@
-"""What a new release of PyTorch can break stands in two files: its private names, and the reading of frames."""
+"""What a new release of PyTorch can break stands in few files: its private names, and the reading of frames."""
 
 import ast
 import collections
@@ -7,7 +7,10 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
+from torch.distributed.fsdp import fully_sharded_data_parallel
 
 import p2pd
 
@@ -53,7 +56,15 @@ def foreign_private_names(sources):
 
 
 def test_one_file_has_all_of_pytorchs_private_names():
-    assert foreign_private_names({file: source for file, source in SOURCES.items() if file != INTERNALS}) == []
+    found = foreign_private_names({file: source for file, source in SOURCES.items() if file != INTERNALS})
+    # A process without PyTorch needs these too, so they have a file of their own, and must be those of this release.
+    keys = [
+        *torch._dynamo.OptimizedModule._opt_mod_attributes & {"_orig_mod"},
+        checkpoint_wrapper._CHECKPOINT_WRAPPED_MODULE,
+        fully_sharded_data_parallel.FSDP_WRAPPED_MODULE,
+        torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX,
+    ]
+    assert found == [("_torch_keys.py", key) for key in sorted(keys)]
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def init(rank, port, backend="p2pd", size=SIZE):
 
 def joined_groups(rank, _, port, backend):
     """Run a job with two subgroups, and return the token of each group that this rank joined, by its name."""
-    with mock.patch.object(p2pd.Daemon, "group", autospec=True, side_effect=p2pd.Daemon.group) as join:
+    with mock.patch.object(p2pd.Daemon, "_group", autospec=True, side_effect=p2pd.Daemon._group) as join:
         init(rank, port, backend)
         for ranks in ([0, 1], [1, 2]):
             group = dist.new_group(ranks, backend="p2pd")
@@ -116,7 +116,7 @@ def joined_groups(rank, _, port, backend):
                 dist.all_reduce(total := torch.ones(1), group=group)
                 assert total == 2
         dist.barrier()
-    return {call.args[1]: call.kwargs["token"] for call in join.call_args_list}
+    return {call.args[1]: call.args[4] for call in join.call_args_list}
 
 
 def key_of(path):
@@ -212,7 +212,7 @@ def test_a_rank_with_a_key_file_is_not_talked_into_an_exchange(site, bare):
 
 
 def with_equal_fingerprints(rank, init_method):
-    join = p2pd.Daemon.group
+    join = p2pd.Daemon._group
 
     def join_in_order(daemon, name, *args, **options):
         until(lambda: rank == 0 or daemon.status(name)["groups"], "rank 0 to claim its place")
@@ -220,7 +220,7 @@ def with_equal_fingerprints(rank, init_method):
 
     with (
         mock.patch.object(_secrets.Secrets, "fingerprint", return_value="copied from the store"),
-        mock.patch.object(p2pd.Daemon, "group", join_in_order),
+        mock.patch.object(p2pd.Daemon, "_group", join_in_order),
     ):
         return refusal(rank, init_method)
 

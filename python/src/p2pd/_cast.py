@@ -29,7 +29,7 @@ class Dtype(NamedTuple):
 
 def is_floating(dtype: str) -> bool:
     """A name such as float4_e2m1fn_x2 stands for several numbers in one element, which nothing can cast."""
-    return dtype.startswith(("float", "bfloat")) and not dtype.endswith("_x2")
+    return dtype.startswith(("float", "bfloat")) and not dtype.endswith("x2")
 
 
 def floating_dtype(dtype: Any) -> Dtype:

@@ -8,8 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-# What PyTorch's wrappers call the module inside them. A model may have a `module` of its own too.
-WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+from ._torch_keys import WRAPPERS
 
 # A live peft model has the adapter's name in these places, and a saved adapter has not.
 _PEFT_RENAMES = (

@@ -9,6 +9,7 @@ from ._errors import InvalidError, MismatchError
 from ._payload import Payload
 from ._piece import Entry, Piece
 from ._store import Stage
+from ._torch_keys import WRAPPERS
 
 _TRY_STRICT = "; to fill only the tensors that both have, give strict=False"
 _TRY_CAST = "; to convert it, give cast=True, or publish it with dtype="
@@ -46,7 +47,7 @@ class Out:
         """Return the fields of an `open` that keep the tensors which `out` cannot take from crossing the network."""
         if self._strict and self._keys is None:
             return {}
-        return {"like": {"names": _names.bare(self._keys or self._names), "ignore": _names.WRAPPERS}}
+        return {"like": {"names": _names.bare(self._keys or self._names), "ignore": WRAPPERS}}
 
     def check_early(self) -> None:
         """Refuse, before any wait, a tensor that is sure to be filled and cannot be."""

@@ -17,16 +17,15 @@ from . import _names, _nested, _payload, _shards, _values
 from ._errors import AbortedError, InvalidError, MismatchError
 from ._nested import Part
 from ._piece import Entry, Piece
+from ._torch_keys import EXTRA_STATE
 from ._values import Path, Slot, place
 
 Load = Callable[[], Any]
 """Puts what has arrived into one place of `out`, and returns what belongs there from then on."""
 
-_EXTRA_STATE = "_extra_state"
-
 
 def is_extra_state(key: Any) -> bool:
-    return isinstance(key, str) and key.endswith(_EXTRA_STATE)
+    return isinstance(key, str) and key.endswith(EXTRA_STATE)
 
 
 class Rules(NamedTuple):

@@ -1,6 +1,7 @@
 """Every private name of PyTorch's that the package uses. Importing this imports PyTorch.
 
 A new release may change any of them without notice, so this is the file to check against it.
+Those in the keys of a state_dict are in `_torch_keys.py`.
 """
 
 import contextlib
@@ -65,6 +66,14 @@ def record_until(name: str, end: "torch.futures.Future[None]") -> None:
     """Begin a span that ends with the future, on whichever thread completes that."""
     with torch.profiler.record_function(name) as span:
         span._call_end_callbacks_on_future(end)
+
+
+# ---- Sparse tensors ----
+
+
+def indices_and_values_of(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The public methods refuse a tensor that may list a row twice, as an embedding's gradient does."""
+    return tensor._indices(), tensor._values()
 
 
 # ---- DTensors ----

@@ -94,7 +94,11 @@ def split_sparse(tensor: Any) -> tuple[Any, Any]:
     """Return the rows and the values of a sparse tensor, such as the gradient of an embedding."""
     if tensor.sparse_dim() != 1:
         raise InvalidError("a sparse tensor must be sparse in its first axis alone")
-    return tensor._indices()[0], tensor._values()
+
+    from .._torch_internals import indices_and_values_of  # noqa: PLC0415
+
+    indices, values = indices_and_values_of(tensor)
+    return indices[0], values
 
 
 def row_indices(rows: Any, limit: int) -> Array:
