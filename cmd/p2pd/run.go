@@ -5,7 +5,9 @@ package main
 //
 //	run_environment.go    the variables that lead a job to the backend and to the NCCL plugin
 //	run_sitecustomize.py  what each Python process of the job starts with
-//	run_keeper.go         the process that stays behind, and clears up when the command has ended
+//	run_folder.go         where that file is put
+//	run_keeper.go         the process that stays behind until the command has ended
+//	run_usage.go          how it learns whether the job has used p2pd
 //	run_daemon.go         the daemon that it keeps for --join
 
 import (
@@ -79,6 +81,10 @@ func runJob(ctx context.Context, command, seeds []string, stderr io.Writer) erro
 	if err != nil {
 		return err
 	}
+	folder, err := installSitecustomize()
+	if err != nil {
+		return err
+	}
 	kept, err := startKeeper(daemon.seeds)
 	if err != nil {
 		return err
@@ -86,14 +92,14 @@ func runJob(ctx context.Context, command, seeds []string, stderr io.Writer) erro
 
 	self, _ := os.Executable() // Without it, only the plugins beside it are missed.
 	plugin := findPlugin(self)
-	env := jobEnvironment(kept, plugin)
+	env := jobEnvironment(folder, kept, plugin)
 	fmt.Fprintln(stderr, "p2pd:", printable(describeBackends(plugin)+" "+daemon.description))
 
 	err = syscall.Exec(program, command, env.list()) //nolint:gosec // Running the command is what the user asked for.
 	if errors.Is(err, syscall.ENOEXEC) {             // A script with no #! line is the shell's, as it is for `env`.
 		err = syscall.Exec("/bin/sh", append([]string{"sh", program}, command[1:]...), env.list()) //nolint:gosec // It is the same command.
 	}
-	markUsed(kept.Folder) // The error below says all, so the keeper need not add that nothing ran on p2pd.
+	markUsed(kept.Usage) // The error below says all, so the keeper need not add that nothing ran on p2pd.
 	return cannotStart(command[0], err)
 }
 

@@ -7,7 +7,7 @@ import (
 )
 
 const (
-	// runVariable tells python/src/_p2pd_run.py to act. It lists the folder of each `p2pd run` that a process is under.
+	// runVariable tells python/src/_p2pd_run.py to act. It lists the usageSocket of each `p2pd run` that a process is under.
 	runVariable    = "P2PD_RUN"
 	socketVariable = "P2PD_SOCKET"
 	pluginFile     = "libnccl-net-p2pd.so"
@@ -35,8 +35,9 @@ type pluginLocation struct {
 func findPlugin(binary string) pluginLocation {
 	var plugin pluginLocation
 	for _, pattern := range besideBinary {
-		plugin.folder = folderWithPlugin(filepath.Join(filepath.Dir(binary), pattern))
-		if plugin.folder != "" {
+		folder := folderWithPlugin(filepath.Join(filepath.Dir(binary), pattern))
+		if folder != "" && cameWith(binary, folder) {
+			plugin.folder = folder
 			break
 		}
 	}
@@ -50,6 +51,29 @@ func findPlugin(binary string) pluginLocation {
 
 	plugin.isFound = plugin.isOnLoaderPath || plugin.folder != ""
 	return plugin
+}
+
+// cameWith keeps a stranger's folder off LD_LIBRARY_PATH. For a binary in /tmp/download, anyone can make /tmp/p2pd.
+func cameWith(binary, folder string) bool {
+	program, err := os.Stat(binary)
+	if err != nil {
+		return false
+	}
+	library, err := os.Stat(folder)
+	if err != nil || library.Mode()&os.ModeSticky != 0 { // It is a folder such as /tmp itself.
+		return false
+	}
+	for ; !strings.HasPrefix(binary, folder+"/") && folder != "/"; folder = filepath.Dir(folder) {
+		if !belongsTo(folder, ownerOf(program)) {
+			return false
+		}
+	}
+	return true
+}
+
+func belongsTo(path string, owner int) bool {
+	info, err := os.Lstat(path)
+	return err == nil && (ownerOf(info) == owner || isTrusted(ownerOf(info)))
 }
 
 func folderWithPlugin(pattern string) string {
@@ -68,10 +92,10 @@ func selectsPlugin(value string) bool {
 // environment is the variables that the command gets in place of this process's.
 type environment map[string]string
 
-func jobEnvironment(kept keeperReport, plugin pluginLocation) environment {
+func jobEnvironment(folder string, kept keeperReport, plugin pluginLocation) environment {
 	env := environment{
-		runVariable:  joinPaths(kept.Folder, os.Getenv(runVariable)),
-		"PYTHONPATH": joinPaths(kept.Folder, os.Getenv("PYTHONPATH")),
+		runVariable:  joinPaths(kept.Usage, os.Getenv(runVariable)),
+		"PYTHONPATH": joinPaths(folder, os.Getenv("PYTHONPATH")),
 		// An NCCL that cannot load the plugin then fails, and does not go on over its own sockets.
 		"NCCL_NET": "p2pd",
 	}

@@ -1,14 +1,13 @@
 package main
 
-// The keeper is the process that stays behind when `p2pd run` becomes the command. It holds the folder with the job's
-// sitecustomize.py, and the daemon for --join, until the command has ended in whatever way.
+// The keeper is the process that stays behind when `p2pd run` becomes the command. It holds the daemon for --join until
+// the command has ended in whatever way, and then warns if the job has passed p2pd by.
 //
 // It is in a session of its own, so no signal for the job reaches it. It is no child of the command either, since a
 // program that waits for all its children would wait for ever.
 
 import (
 	"context"
-	_ "embed"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -17,9 +16,7 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
-	"path/filepath"
 	"strconv"
-	"strings"
 	"syscall"
 	"time"
 
@@ -29,8 +26,6 @@ import (
 )
 
 const (
-	// usedFile appears in the folder once a process group of the job has gone through python/src/_p2pd_run.py.
-	usedFile = "used"
 	// watchInterval is how soon the keeper sees that the command has ended.
 	watchInterval = 50 * time.Millisecond
 
@@ -38,18 +33,21 @@ const (
 		"Where ssh, sudo, srun or a container starts the ranks, put `p2pd run` inside it."
 )
 
-//go:embed run_sitecustomize.py
-var sitecustomize []byte
-
 // keeperReport is the keeper's one answer to `p2pd run`.
 type keeperReport struct {
-	Folder string
+	Usage  string // the name of the usageSocket
 	Socket string // of the daemon for --join
 	Error  string
 }
 
-// startKeeper returns once the keeper has made the folder, and with seeds, once it has a daemon that joins them.
+// startKeeper returns once the keeper listens, and with seeds, once it has a daemon that joins them.
 func startKeeper(seeds []string) (keeperReport, error) {
+	// A container's first process adopts every orphan, so the keeper would be the command's child. It would also be
+	// killed before it could warn, so only a daemon is worth that.
+	if os.Getpid() == 1 && len(seeds) == 0 {
+		return keeperReport{Usage: "none"}, nil
+	}
+
 	var report keeperReport
 	starter, err := selfCommand(append([]string{"job", "keep", "--detach", "--", strconv.Itoa(os.Getpid())}, seeds...)...)
 	if err != nil {
@@ -62,7 +60,7 @@ func startKeeper(seeds []string) (keeperReport, error) {
 		err = json.Unmarshal(answer, &report)
 	}
 	if err != nil {
-		return report, fmt.Errorf("cannot start the process that clears up after the job: %w", err)
+		return report, fmt.Errorf("cannot start the process that stays beside the job: %w", err)
 	}
 	if report.Error != "" {
 		return report, errors.New(report.Error)
@@ -122,12 +120,11 @@ func keep(ctx context.Context, pid int, seeds []string, stderr io.Writer) error 
 		return answerRun(keeperReport{Error: fmt.Sprintf("cannot watch the job, for which /proc must be mounted: %v", err)})
 	}
 
-	folder, err := makeRunFolder()
+	usage, err := listenForUsage()
 	if err != nil {
-		return answerRun(keeperReport{Error: fmt.Sprintf("cannot make the job's temporary folder, so set TMPDIR to another place: %v", err)})
+		return answerRun(keeperReport{Error: fmt.Sprintf("cannot make a socket for the job: %v", err)})
 	}
-	defer os.RemoveAll(folder)
-	report := keeperReport{Folder: folder}
+	report := keeperReport{Usage: usage.name}
 
 	if len(seeds) > 0 {
 		daemon := newJoinedDaemon(seeds, stderr)
@@ -146,8 +143,7 @@ func keep(ctx context.Context, pid int, seeds []string, stderr io.Writer) error 
 	}
 
 	<-ended
-	_, err = os.Stat(filepath.Join(folder, usedFile))
-	if err != nil {
+	if !usage.wasUsed() {
 		fmt.Fprintln(stderr, unusedWarning)
 	}
 	return nil
@@ -157,31 +153,6 @@ func keep(ctx context.Context, pid int, seeds []string, stderr io.Writer) error 
 func answerRun(report keeperReport) error {
 	err := json.NewEncoder(os.Stdout).Encode(report)
 	return errors.Join(err, os.Stdout.Close())
-}
-
-// makeRunFolder makes the folder that goes on PYTHONPATH. Only this user can write there.
-func makeRunFolder() (string, error) {
-	parent, err := filepath.Abs(os.TempDir())
-	if err != nil {
-		return "", err
-	}
-	if strings.ContainsRune(parent, filepath.ListSeparator) {
-		return "", fmt.Errorf("PYTHONPATH cannot name %s, which has a colon", parent)
-	}
-
-	folder, err := os.MkdirTemp(parent, "p2pd-run-")
-	if err != nil {
-		return "", err
-	}
-	err = os.WriteFile(filepath.Join(folder, "sitecustomize.py"), sitecustomize, 0o600)
-	if err != nil {
-		return "", errors.Join(err, os.RemoveAll(folder))
-	}
-	return folder, nil
-}
-
-func markUsed(folder string) {
-	_ = os.WriteFile(filepath.Join(folder, usedFile), nil, 0o600) // At worst there is one warning too many.
 }
 
 // watchProcess returns a channel that is closed when the process has ended. It polls, since old kernels and sandboxes have no pidfd.

@@ -4,7 +4,7 @@ It arranges for p2pd to step in once the program has imported PyTorch, and then 
 The package's entry point does the former too. This is for where that cannot: if PyTorch's autoloading is off, and if
 this Python lacks the package, in which case a job must not go on with Gloo as if all were well.
 
-Any Python may run this, so it keeps to the syntax of 2.7, and imports nothing that is not loaded already.
+Any Python may run this, so it keeps to the syntax of 2.7, and at its start imports nothing new.
 """
 
 import os
@@ -18,9 +18,16 @@ MISSING = (
 
 def report_use():
     """Tell `p2pd run` that it need not warn of a job that has passed it by."""
-    for folder in os.environ.get("P2PD_RUN", "").split(os.pathsep):
-        if os.access(folder, os.W_OK):
-            open(os.path.join(folder, "used"), "a").close()
+    import socket
+
+    for name in os.environ.get("P2PD_RUN", "").split(os.pathsep):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as keeper:
+            keeper.setblocking(False)
+            if keeper.connect_ex("\0" + name[1:]) == 0:
+                try:  # noqa: SIM105
+                    keeper.send(b"used")
+                except OSError:  # Its queue is full, so it has been told.
+                    pass
 
 
 def refuse_gloo(c10d, cause):

@@ -12,8 +12,8 @@ import importlib
 import inspect
 import logging
 import os
+import socket
 import sys
-from pathlib import Path
 from typing import Any
 
 # p2pd.torch cannot even be imported with some older releases.
@@ -81,6 +81,8 @@ def _warn_once() -> None:
 
 def _report_use() -> None:
     """Tell each `p2pd run` above this process that it need not warn of a job that has passed it by."""
-    for folder in filter(None, os.environ.get("P2PD_RUN", "").split(os.pathsep)):
-        with contextlib.suppress(OSError):  # It has ended, or is on another host.
-            Path(folder, "used").touch()
+    for name in filter(None, os.environ.get("P2PD_RUN", "").split(os.pathsep)):
+        # It may have ended, be on another host, or have been told so often that its queue is full.
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as keeper:
+            keeper.setblocking(False)
+            keeper.sendto(b"used", "\0" + name.removeprefix("@"))

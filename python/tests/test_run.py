@@ -16,6 +16,7 @@ import pytest
 from harness import PATIENCE, ROOT, Node, until
 
 import p2pd
+from netlab import NOBODY
 
 UNUSED = "made no PyTorch process group through p2pd"
 # A command that says where its daemon is, and ends with its input.
@@ -24,7 +25,7 @@ WAITING = ["sh", "-c", 'echo "$P2PD_SOCKET"; exec cat']
 
 @pytest.fixture
 def start(binary, bare, tmp_path):
-    """Start `p2pd run`. Its temporary files go to tmp_path/tmp, and must be gone at the end."""
+    """Start `p2pd run`. It must leave nothing in its TMPDIR, tmp_path/tmp."""
     (tmp_path / "tmp").mkdir()
     started = []
 
@@ -40,7 +41,7 @@ def start(binary, bare, tmp_path):
     for process in started:
         with process:
             process.kill()
-    until(lambda: not any((tmp_path / "tmp").iterdir()), "the temporary folders to go")
+    assert not any((tmp_path / "tmp").iterdir())
 
 
 def finish(process):
@@ -120,7 +121,6 @@ def test_ctrl_c_at_a_terminal_comes_once_and_the_command_has_no_strange_child(st
         (["no-such-command"], {}, 127, "there is no such command"),
         ([__file__], {}, 126, "permission denied"),
         (["true"], {"P2PD_SOCKET": "/nowhere/p2pd.sock"}, 1, "P2PD_SOCKET is set, but no p2pd daemon"),
-        (["true"], {"TMPDIR": "/nowhere"}, 1, "set TMPDIR"),
         (["--join=127.0.0.1", "true"], {}, 1, "needs a key that all the nodes have"),
     ],
 )
@@ -162,6 +162,58 @@ def test_nccl_is_held_to_the_plugin_that_came_with_the_binary(start, binary, tmp
     got = variables_of(process)
     assert [got[f"NCCL_{name}"] for name in ("NET_PLUGIN", "NET", "DEBUG")] == ["p2pd", "p2pd", "INFO"]
     assert got["LD_LIBRARY_PATH"] == f"/a:{package}"
+
+
+def test_a_process_that_outlives_the_command_keeps_the_folder_on_its_pythonpath(start):
+    _, out, error = finish(start("printenv", "PYTHONPATH"))
+    assert UNUSED in error  # so the keeper has ended too
+    assert Path(out.strip(), "sitecustomize.py").exists()
+
+
+@pytest.mark.parametrize("flaw", ["missing", "open to all", "open above", "planted", "a link", "colon"])
+def test_pythonpath_avoids_a_place_that_is_unusable_or_that_others_can_write_to(start, tmp_path, flaw):
+    cache, spare = tmp_path / "above" / ("a:b" if flaw == "colon" else "cache"), tmp_path / "spare"
+    own = cache / f"p2pd-run-{os.geteuid()}"
+    spare.mkdir(0o700)
+    if flaw != "missing":
+        cache.parent.mkdir(0o700)
+        cache.mkdir(0o700)
+    if flaw == "a link":
+        own.symlink_to(spare)
+    if flaw == "planted":
+        own.mkdir()
+    if opened := {"open to all": cache, "open above": cache.parent, "planted": own}.get(flaw):
+        opened.chmod(0o777)
+
+    got = variables_of(start("env", env={"XDG_CACHE_HOME": str(cache), "TMPDIR": str(spare)}))
+    assert Path(got["PYTHONPATH"]).parent == spare / own.name
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_another_users_folders_are_on_no_path(start, binary, tmp_path):
+    cache, package, spare = (tmp_path / name for name in (".cache", "p2pd", "download"))
+    for folder in (cache, package, spare):
+        folder.mkdir(0o755)
+    (package / "libnccl-net-p2pd.so").touch()
+    for folder in (cache, package):
+        os.chown(folder, NOBODY, NOBODY)
+
+    got = variables_of(start("env", program=shutil.copy(binary, spare), env={"TMPDIR": str(spare)}))
+    assert Path(got["PYTHONPATH"]).is_relative_to(spare)
+    assert "LD_LIBRARY_PATH" not in got
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_a_containers_first_process_has_no_strange_child(start):
+    script = "print(open('/proc/1/task/1/children').read().split())"
+    process = start(*python(script), wrap=["unshare", "--pid", "--kill-child", "--mount-proc"])
+    assert finish(process)[:2] == (0, "[]\n")
+
+
+def test_any_number_of_groups_spare_each_run_above_them_its_warning(start, binary):
+    script = "import _p2pd_run; [_p2pd_run._report_use() for _ in range(1000)]"
+    status, _, error = finish(start(binary, "run", *python(script), env={"PYTHONPATH": str(ROOT / "python" / "src")}))
+    assert (status, UNUSED in error) == (0, False)
 
 
 def test_a_deployed_daemon_comes_before_join(start, site):

@@ -193,3 +193,4 @@ def test_a_python_that_lacks_the_package_does_not_go_on_with_gloo(binary, bare, 
     )
     assert done.returncode == 1
     assert f"{interpreter} lacks the Python package p2pd-tensor" in done.stderr
+    assert "made no PyTorch process group" not in done.stderr
