@@ -3,8 +3,12 @@
 import collections
 
 import numpy as np
+import pytest
+from harness import until
 from kvstores import Cluster, add, add_slices, sgd
-from test_spans import encloses, read
+from test_spans import counts, encloses, read
+
+import p2pd
 
 
 def push_in_order(workers, key, value, **named):
@@ -52,6 +56,46 @@ def test_a_worker_pauses_and_resumes_every_server(nodes):
         profile.close()
     assert {span["name"]: span["count"] for span in spans} == {f"update {key}": 2 for key in keys}
     assert collections.Counter(span["node"] for span in spans) == {"a": 50, "b": 50}
+
+
+def test_another_worker_pauses_resumes_and_dumps_a_profile_and_leaves_it_to_its_starter(nodes, tmp_path):
+    value = np.ones(4, np.float32)
+    with Cluster(nodes, add, servers=1, mode="async") as cluster, Cluster(nodes, workers=1) as strangers:
+        other, starter = cluster.workers(["w"], [value])
+        earlier, started = other.profile(), starter.profile()
+        earlier.pause()
+        with pytest.raises(p2pd.InvalidError, match="no recording to join"):
+            strangers.worker(0).join_profile()
+
+        joined = other.join_profile()
+        assert joined.nodes.keys() == {"a", "b"}  # The second is recorded only as the starter's own.
+        for command in (joined.pause, joined.resume, joined.summary):
+            other.push("w", value)
+            command()
+        assert [span["name"] for span in read(joined, tmp_path)[0]] == ["update 'w'"] * 2
+        joined.close()
+
+        other.push("w", value)
+        assert counts(started) == {"update 'w'": 3}
+        joined = other.join_profile()
+        started.close()
+        with pytest.raises(p2pd.Error, match="does not hold this recording"):
+            joined.pause()
+        earlier.close()
+
+
+def test_a_round_that_never_ends_is_in_the_trace_from_its_first_push(nodes, tmp_path):
+    keys, values = ["w", "v"], [np.ones(4, np.float32)] * 2
+    with Cluster(nodes, add, workers=3, servers=1) as cluster:
+        first, _, _ = cluster.workers(keys, values)
+        with first.profile() as profile:
+            with cluster.daemons[0].span("push"):
+                first.push(keys, values)
+            until(lambda: counts(profile).get("still waiting for worker 1", 0) >= 2, "the server to tell of its wait")
+            (push, *waits), _ = read(profile, tmp_path)
+    assert encloses(push, {**waits[0], "dur": 0})
+    assert waits[1]["ts"] == pytest.approx(waits[0]["ts"] + waits[0]["dur"], abs=0.01)
+    assert waits[1]["args"] == {"key": "w", "late_workers": 2, "waiting_keys": 2}
 
 
 def test_an_update_names_its_rows_and_in_async_mode_its_worker(nodes, tmp_path):

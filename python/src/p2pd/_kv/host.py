@@ -70,6 +70,14 @@ class ShardHost:
         """Return the workers whose pushes are missing from rounds that have been open since that time."""
         return {rank for shard in self.shards.values() if shard.has_round_since(since) for rank in shard.awaited()}
 
+    def show_stuck_rounds(self, since: float) -> None:
+        """Add to the recordings that some rounds have been open since that time."""
+        if not self._spans.wanted:
+            return
+        stuck = [shard for shard in self.shards.values() if shard.has_round_since(since)]
+        if stuck:
+            self._spans.add_stuck(stuck, monotonic())
+
     def resume(self, rank: int) -> None:
         """Go on with a worker's pulls, now that it has received some replies."""
         stalled = self._stalled.get(rank)

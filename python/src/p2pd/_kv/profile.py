@@ -3,6 +3,8 @@
 The daemon turns them on and off, so `KVStore.profile` asks nothing of the servers, and works while one is stuck.
 """
 
+import hashlib
+import json
 from typing import NamedTuple
 
 from .. import _native
@@ -12,6 +14,11 @@ from .shard import Request, Shard
 
 # A longer key is cut in spans, so that their other details always fit.
 _MAX_SHOWN_KEY = 100
+
+
+def shared_name(store: str, token: str) -> str:
+    """Return what a store's recordings are shared as. Only those who know its token can work that out."""
+    return hashlib.sha256(json.dumps(["key-value store", store, token]).encode()).hexdigest()
 
 
 class _KeyTexts(NamedTuple):
@@ -26,6 +33,8 @@ class ServerSpans:
         self._spans = spans
         self._updates_row = _native.c_text(f"server {index}, updates of {store}")
         self._waits_row = _native.c_text(f"server {index}, waits of {store}")
+        self._stuck_row = _native.c_text(f"server {index}, long waits of {store}")
+        self._stuck_until = 0.0  # the end of the last span on that row
         self._wait_names = [b"wait for worker %d" % rank for rank in range(workers)]
         self._texts: dict[Key, _KeyTexts] = {}
 
@@ -57,6 +66,20 @@ class ServerSpans:
             args += b"}"
             _native.add_span(client, self._waits_row, self._wait_names[last.rank], first.arrival, last.arrival, args)
         _native.add_span(client, self._updates_row, texts.update, began, ended, args)
+
+    def add_stuck(self, shards: list[Shard], now: float) -> None:
+        """Show the oldest of the rounds that are still open, whose own span comes only if it ends.
+
+        Each call draws from where the last one stopped. One span for each key would soon fill the buffer.
+        """
+        oldest = min(shards, key=Shard.round_began)
+        awaited = oldest.awaited()
+        texts = self._texts.get(oldest.spec.key) or self._describe(oldest.spec.key)
+        name = b"still waiting for worker %d" % awaited[0]
+        args = texts.args + b',"late_workers":%d,"waiting_keys":%d}' % (len(awaited), len(shards))
+        began = max(oldest.round_began(), self._stuck_until)
+        _native.add_span(self._spans.client, self._stuck_row, name, began, now, args)
+        self._stuck_until = now
 
     def _describe(self, key: Key) -> _KeyTexts:
         shown = key[:_MAX_SHOWN_KEY] if isinstance(key, str) else key

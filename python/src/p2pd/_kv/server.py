@@ -180,6 +180,8 @@ class KVServer:
         for worker in self._workers:
             self._listen(worker)
 
+        self._host.show_stuck_rounds(monotonic() - LONG_WAIT)
+
         # Tell `p2pd status` who is late. Otherwise it takes a server's receives for idle ones.
         late = self._host.late_workers(monotonic() - LONG_WAIT)
         if any(worker.declarations for worker in self._workers):

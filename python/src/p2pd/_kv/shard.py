@@ -268,7 +268,11 @@ class Shard:
                 self._host.fail(request, error)
 
     def has_round_since(self, time: float) -> bool:
-        return bool(self._heads) and any(push.arrival <= time for push in self._heads.values())
+        return bool(self._heads) and self.round_began() <= time
+
+    def round_began(self) -> float:
+        """Return when the first push of the open round arrived."""
+        return min(push.arrival for push in self._heads.values())
 
     def awaited(self) -> list[int]:
         """Return the workers without whom the requests that are queued cannot go on."""

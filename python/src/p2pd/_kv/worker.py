@@ -19,7 +19,7 @@ from .._errors import DaemonError, Error, InvalidError, RefusedError, TimeoutErr
 from .._future import Future
 from .._group import Group
 from .._operation import Join, explain
-from .._profile import Folder, Profile
+from .._profile import Folder, Profile, start_request
 from . import arrays
 from .arrays import Array
 from .calls import Call, KnownKey
@@ -29,6 +29,7 @@ from .future import CallFuture
 from .joining import Membership
 from .layout import Spec
 from .optimizer import checked_rate
+from .profile import shared_name
 from .protocol import INIT, PULL, PUSH, PUSHPULL, VERSION, WORKER, Key
 
 Keys = Key | Sequence[Key]
@@ -194,17 +195,18 @@ class KVStore:
         The servers add spans for each key: its wait for the last worker's push, and its update.
         """
         nodes = None if all_nodes else {self._daemon.node, *self._server_nodes}
-        return self._daemon.profile(
-            nodes,
-            all_nodes=all_nodes,
-            dump_to=dump_to,
-            every=every,
-            format=format,
-            buffer=buffer,
-            duration=duration,
-            operations_only=operations_only,
-            timeout=timeout,
-        )
+        start = start_request(nodes, all_nodes, buffer, duration, operations_only)
+        start["shared_as"] = shared_name(self.name, self._membership.token)
+        return Profile(self._daemon, start, dump_to, every, format, seconds(timeout))
+
+    def join_profile(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Profile:
+        """Return the newest recording that any worker has started with `profile`, to pause, resume, stop or dump it.
+
+        It lasts until its starter closes it or exits.
+        """
+        shared_as = shared_name(self.name, self._membership.token)
+        join = {"action": "join", "nodes": self._server_nodes, "shared_as": shared_as}
+        return Profile(self._daemon, join, dump_to=None, every=None, format="perfetto", timeout=seconds(timeout))
 
     def close(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         """Wait for the calls in flight that push, cancel the others, and leave the store. It may be repeated."""
