@@ -18,7 +18,7 @@ from harness import PATIENCE, ROOT, missing, output, until
 from torch_ranks import Job, on, run
 
 import p2pd
-from p2pd import _cuda, _payload
+from p2pd import _cast, _cuda, _payload
 from p2pd._piece import CudaPiece, Gpu
 
 IMPORT = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); import standin, numpy as np"
@@ -213,6 +213,25 @@ def test_weights_cross_in_batches_that_fit_in_little_pinned_memory(nodes):
         print(standin.counts.pinned >> 20, standin.counts.pageable)
     """)
     assert trainer.communicate()[0] == "True\nTrue\n2 0\n"
+
+
+def casting(_rank):
+    """The float32 side of each cast is on the GPU."""
+    device, source = gpu(), torch.randn(70, 90, dtype=torch.float64).T
+    _cast.BLOCK_SIZE = 4096
+    wide, narrow = torch.zeros(90, 140)[:, ::2], torch.zeros(90, 70)
+    with p2pd.connect() as daemon:
+        daemon.publish("cast", {"w": source}, dtype=torch.float32)
+        copies = device.counts.copies
+        daemon.fetch("cast", out={"w": wide})
+        daemon.publish("cast", {"w": wide}, dtype=torch.bfloat16)
+        daemon.fetch("cast", out={"w": narrow}, cast=True)
+        daemon.delete("cast")
+    return copies > 1, torch.equal(wide, source.float()), torch.equal(narrow, source.float().bfloat16().float())
+
+
+def test_tensors_on_a_gpu_are_cast_in_blocks(nodes):
+    assert run(on(nodes[0]), casting) == [(True, True, True)]
 
 
 @pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has the driver")

@@ -5,6 +5,7 @@ import copy
 import io
 import pickle
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -132,6 +133,40 @@ def test_values_need_no_place_in_out_but_tensors_do(ends):
     weights = worker.fetch("m", out={"model": target.model, "epoch": 0}, strict=False)
     assert (weights.missing_keys, weights.unexpected_keys) == (["epoch"], ["optimizer", "rng"])
     assert target.train(0) == source.train(0)
+
+
+def test_a_cast_checkpoints_optimizer_goes_on_counting_its_steps(ends):
+    trainer, worker = ends
+    source, target = Trainer(1, steps=1), Trainer(2, steps=1)
+    for state in source.optimizer.state.values():
+        state["step"].fill_(1001)
+    trainer.publish("m", source.parts() | {"loss": torch.tensor(0.1)}, dtype=torch.bfloat16)
+    weights = worker.fetch("m")
+    assert weights["optimizer"]["state"][0]["exp_avg"].dtype == weights["loss"].dtype == torch.bfloat16
+
+    worker.ifetch("m", out=target.parts(), strict=False, cast=True).result()
+    assert torch.equal(target.model[2].weight, source.model[2].weight.bfloat16().float())
+    target.train(1)
+    assert {state["step"].item() for state in target.optimizer.state.values()} == {1002}
+
+
+def test_an_out_that_misses_its_place_in_a_checkpoint_is_told_what_to_do(ends):
+    trainer, worker = ends
+    trainer.publish("m", {"model": torch.nn.Linear(2, 2), "ema": torch.nn.Linear(2, 2), "step": 3})
+    model, other = torch.nn.Linear(2, 2), torch.nn.Sequential(torch.nn.Linear(2, 2))
+    for options, words in [
+        ({"out": model}, "give keys=['model'] and out={'model': module}"),
+        ({"out": model, "keys": ["ema"]}, "give keys=['ema'] and out={'ema': module}"),
+        ({"out": model, "strict": False}, "no key in common; the version's are such as 'model'"),
+        ({"out": {"model": model}}, "has 'ema', but out does not; to leave it out, name the others in keys="),
+        ({"out": {"model": other, "step": 0}, "strict": False}, "nothing of 'model' would be filled"),
+    ]:
+        with pytest.raises(p2pd.MismatchError, match=re.escape(words)):
+            worker.fetch("m", **options)
+
+    for out, words in [({"w": object()}, "cannot move this object"), (model.bias, "out must be")]:
+        with pytest.raises(p2pd.InvalidError, match=words):
+            worker.fetch("never published", out=out, timeout=1)
 
 
 def test_a_module_is_not_filled_if_only_one_side_has_extra_state(ends):

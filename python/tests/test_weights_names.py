@@ -44,7 +44,7 @@ def wrapped(state, prefix):
     return {prefix + name: tensor for name, tensor in state.items()}
 
 
-def test_a_version_keeps_its_publishers_names_and_fills_a_model_that_is_wrapped_otherwise(ends):
+def test_a_dict_keeps_its_names_and_fills_a_model_that_is_wrapped_otherwise(ends):
     trainer, worker = ends
     source = tied(1).state_dict()
     trainer.publish("m", wrapped(source, "module._orig_mod."))
@@ -60,6 +60,31 @@ def test_a_version_keeps_its_publishers_names_and_fills_a_model_that_is_wrapped_
     with pytest.raises(p2pd.MismatchError, match=r'no tensor "3\.bias".*strict=False'):
         worker.fetch("m", keys=["2.bias", "3.bias"], out=tied(2))
     assert worker.fetch("m", keys=["2.bias", "3.bias"], out=tied(2), strict=False).missing_keys == ["3.bias"]
+
+
+def with_child_called_module(seed, wrap=lambda module: module):
+    torch.manual_seed(seed)
+    return wrap(torch.nn.ModuleDict({"module": wrap(torch.nn.BatchNorm1d(2)), "head": torch.nn.Linear(2, 2)}))
+
+
+def test_a_wrapped_module_crosses_as_the_model_inside_would(ranks, ends):
+    trainer, worker = ends
+    plain, source = with_child_called_module(1).state_dict(), with_child_called_module(1, torch.nn.DataParallel)
+    assert "module.module.module.weight" in source.state_dict()
+    trainer.publish("flat", source)
+    trainer.publish("nested", {"model": source})
+    sends = [ranks[0].isend(state, 1) for state in (source, {"model": source})]
+    assert same(ranks[1].recv(0), plain)
+    for got in (worker.fetch("flat"), worker.fetch("nested")["model"], ranks[1].recv(0)["model"]):
+        assert same(got, plain)
+        assert got._metadata == plain._metadata
+    for send in sends:
+        send.result()
+
+    live = with_child_called_module(2, torch.nn.DataParallel)
+    assert list(worker.fetch("flat", keys=["module.head.bias"], out=live)) == ["module.head.bias"]
+    worker.fetch("flat", out=live)
+    assert same(live.state_dict(), source.state_dict())
 
 
 def test_strict_false_reports_both_sides_as_torch_does_and_moves_only_what_it_fills(ends):

@@ -45,7 +45,10 @@ WRAPPINGS = [
 def sync_between_wrappings(_rank):
     with p2pd.connect() as daemon:
         for seed, wrap_trainer in enumerate(WRAPPINGS):
-            daemon.publish("wrapped", wrap_trainer(new_model(seed)))
+            trainer = wrap_trainer(new_model(seed))
+            daemon.publish("wrapped", trainer)
+            if isinstance(trainer, torch.nn.Module):
+                assert same(daemon.fetch("wrapped"), new_model(seed).state_dict())
             for wrap_worker in WRAPPINGS:
                 worker = new_model(100)
                 parameters = list(worker.parameters())

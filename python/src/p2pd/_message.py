@@ -26,7 +26,7 @@ def _skeleton_piece(skeleton: str) -> Piece:
 def nested_payload(state: Any) -> Payload:
     """Return what to send. An object whose state_dict is flat goes as that dict, which any client can receive."""
     if _nested.has_state_dict(state) and not isinstance(state, Mapping):
-        state = _nested.state_dict_of((), state)
+        state = _nested.state_to_send((), state)
         if not _nested.is_nested(state):
             return Payload(state, False)
     tensors, skeleton = _nested.take_apart(state, [_SKELETON_NAME])

@@ -9,10 +9,10 @@ at the top, under its name.
 import functools
 import json
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from . import _payload, _values
+from . import _payload, _values, _wrappers
 from ._errors import Error, InvalidError, MismatchError
 from ._piece import Entry
 from ._values import Path, Slot, name_of, place
@@ -37,6 +37,10 @@ def state_dict_of(path: Path, holder: Any) -> Mapping[Any, Any]:
     if not isinstance(state, Mapping):
         raise InvalidError(f"the state_dict() of {place(path)} gives a {type(state).__name__}, and not a dict")
     return state
+
+
+def state_to_send(path: Path, holder: Any) -> Mapping[Any, Any]:
+    return _wrappers.unwrapped(holder, state_dict_of(path, holder))
 
 
 def is_nested(value: Any) -> bool:
@@ -78,7 +82,7 @@ def take_apart(state: Any, reserved: Iterable[str] = ()) -> tuple[dict[str, Any]
         if type(value) is not bytes and _values.is_plain(value, len(path)):
             return value
         if has_state_dict(value):
-            return _values.map_leaves(state_dict_of(path, value), to_slot, path)
+            return _values.map_leaves(state_to_send(path, value), to_slot, path)
         slot = Slot(new_name(path), _kind_of(value))
         tensors[slot.name] = value
         return slot
@@ -168,6 +172,15 @@ def slots_in(tree: Any, path: Path = ()) -> dict[Path, Slot]:
     return slots
 
 
+def optimizer_tensors(tree: Any) -> Iterator[str]:
+    """Yield the names of the tensors in every optimizer's state_dict that a tree has."""
+    if isinstance(tree, dict) and "state" in tree and "param_groups" in tree:
+        yield from (slot.name for slot in slots_in(tree).values())
+    elif _values.is_container(type(tree)):
+        for _, branch in _values.items_of(tree):
+            yield from optimizer_tensors(branch)
+
+
 def allocate(slot: Slot, entry: Entry, device: Any) -> Any:
     """Return memory for a slot's tensor."""
     kind, dtype, shape, _ = entry
@@ -205,7 +218,7 @@ def wish(keys: list[str] | None) -> dict[str, Any]:
 
 
 def select(tree: Any, keys: Sequence[str], names: Collection[str]) -> tuple[Part, list[str]]:
-    """Return the branches that the keys name, and the keys that name none. `names` are the tensors that came."""
+    """Return the branches that the keys name, and the keys that name none. The daemon has listed `names`."""
     keys = [name_of((key,)) for key in keys]
     wanted, found = set(keys), set()
     on_the_way = {key[:end] for key in keys for end, letter in enumerate(key) if letter == "."}

@@ -22,7 +22,7 @@ class Plan(NamedTuple):
 class AnyOut:
     def __init__(self, out: Any, keys: list[str] | None, *, strict: bool, cast: bool) -> None:
         self._out, self._keys, self._strict, self._cast = out, keys, strict, cast
-        state = _publish.state_of(out)
+        state = _publish.state_of(out, "out")
         self._flat = Out(out, state, keys, strict=strict, cast=cast)
         self._target = _target.Target(out) if _is_nested(out, state) else None
 
@@ -33,6 +33,8 @@ class AnyOut:
     def check_early(self) -> None:
         if not self._target:
             self._flat.check_early()
+        elif self._strict and self._keys is None:
+            self._target.check_arrays()
 
     def plan(self, contents: Contents, is_flat: bool, read_tree: Callable[[bool], tuple[Any, list[str]]]) -> Plan:
         """Raise how `out` differs from a version, or else say how to fill it. Nothing is written yet."""
@@ -42,10 +44,14 @@ class AnyOut:
 
         tree, absent_keys = read_tree(self._strict)
         target = self._target or _target.Target(self._out)
-        rules = _target.Rules(f"version {contents.version}", "out", self._strict, returns_values=True)
+        rules = _target.Rules(f"version {contents.version}", "out", self._strict, is_fetch=True)
         filling = _target.Filling(target, tree, contents.entries, rules)
         if filling.is_empty:
-            raise MismatchError(f"nothing would be filled: out and version {contents.version} have no key in common")
+            example = next(iter(filling.unexpected or tree), None)
+            raise MismatchError(
+                f"nothing would be filled: out and version {contents.version} have no key in common"
+                + (f"; the version's are such as {example!r}" if example else "")
+            )
 
         def finish() -> Any:
             filling.load()

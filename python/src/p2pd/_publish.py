@@ -5,10 +5,10 @@ import functools
 import json
 import math
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from . import _cast, _metadata, _nested, _pairing, _payload, _publishers, _shards
+from . import _cast, _metadata, _nested, _pairing, _payload, _publishers, _shards, _wrappers
 from ._arguments import seconds
 from ._channel import Channel
 from ._errors import Error, InvalidError
@@ -23,12 +23,15 @@ _OUTCOME = struct.Struct("<Qi32s512s256s")
 # How often a publish begins again. Unlike a fetch, it can also be aborted by what lasts, such as a node out of reach.
 _RESTARTS = 10
 
+Casts = Mapping[str, _cast.Dtype]
+"""By a tensor's name, the dtype that it gets if it is a floating one."""
 
-def state_of(weights: Any) -> Mapping[str, Any]:
+
+def state_of(weights: Any, argument: str) -> Mapping[str, Any]:
     state = weights.state_dict() if hasattr(weights, "state_dict") else weights
     if not isinstance(state, Mapping):
         raise InvalidError(
-            f"weights must be a dict of tensors, a module or an optimizer, not this {type(weights).__name__}"
+            f"{argument} must be a dict of tensors, a module or an optimizer, not this {type(weights).__name__}"
         )
     return state
 
@@ -50,10 +53,10 @@ class Publication:
             errand = self._find_publishers(name, weights)
             errand.restart(seconds(timeout))
             self._metadata = _metadata.encode(metadata)
-            self._dtype = None if dtype is None else _cast.floating_dtype(dtype)
             if self._skeleton:
                 _nested.check_arrays(self._state)
-            self._entries, self._payload = _describe(self._state, self._dtype)
+            self._casts = {} if dtype is None else self._choose_casts(_cast.floating_dtype(dtype))
+            self._entries, self._payload = _describe(self._state, self._casts)
             call, edits = self._describe_call(errand)
         except BaseException as error:
             self._refuse(error, timeout)
@@ -68,7 +71,8 @@ class Publication:
         try:
             errand = self._errand = Errand(self._channel, "publish", name, self._token, None)
         finally:
-            self._state, self._skeleton = _nested.take_apart_version(state_of(weights))
+            state = _wrappers.unwrapped(weights, state_of(weights, "weights"))
+            self._state, self._skeleton = _nested.take_apart_version(state)
         if self._has_group:  # some of its ranks may have nothing, as long as not all do
             return errand
         if self._is_empty():
@@ -77,6 +81,12 @@ class Publication:
         if len(ranks) > 1:
             self._publishers = _publishers.of_meshes(errand, ranks)
         return errand
+
+    def _choose_casts(self, dtype: _cast.Dtype) -> Casts:
+        """An optimizer's scalars stay as they are. It counts its steps in a float, and bf16 cannot add 1 to 256."""
+        of_optimizers = _nested.optimizer_tensors(_nested.from_json(self._skeleton))
+        scalars = {name for name in of_optimizers if getattr(self._state[name], "shape", None) == ()}
+        return {name: dtype for name in self._state if name not in scalars}
 
     def _is_empty(self) -> bool:
         return not self._state and not self._skeleton
@@ -112,7 +122,7 @@ class Publication:
 
     def _draft(self, errand: Errand) -> dict[str, Any]:
         handle, draft = errand.ask("draft", entries=self._entries)
-        for span in _spans(self._payload.pieces, self._dtype):
+        for span in _spans(self._payload, self._casts):
             for batch in batches([span]):
                 errand.run(Write(errand, handle, batch))
         return dict(draft)
@@ -203,20 +213,23 @@ def _unpack(outcome: tuple[Any, ...]) -> int:
     return int(number)
 
 
-def _is_cast(piece: Piece, dtype: _cast.Dtype) -> bool:
-    return piece.entry[1] != dtype.name and _cast.is_floating(piece.entry[1])
+def _new_dtype(piece: Piece, wanted: _cast.Dtype | None) -> _cast.Dtype | None:
+    """Return None for a tensor that is copied as it is."""
+    is_cast = wanted and piece.entry[1] != wanted.name and _cast.is_floating(piece.entry[1])
+    return wanted if is_cast else None
 
 
-def _spans(pieces: Sequence[Piece], dtype: _cast.Dtype | None) -> Iterator[Span]:
+def _spans(payload: Payload, casts: Casts) -> Iterator[Span]:
     """Yield the draft's bytes in order. Each span is cast only when it is asked for, so that few exist at once."""
-    if dtype is None:
-        yield Span(0, pieces)
+    if not casts:
+        yield Span(0, payload.pieces)
         return
 
     start = size = 0
     parts: list[Piece] = []
-    for piece in pieces:
-        for part in _cast.converted(piece, dtype) if _is_cast(piece, dtype) else [piece]:
+    for name, piece in zip(payload.names, payload.pieces, strict=True):
+        dtype = _new_dtype(piece, casts.get(name))
+        for part in _cast.converted(piece, dtype) if dtype else [piece]:
             if parts and size + part.entry[3] > _cast.BLOCK_SIZE:
                 yield Span(start, parts)
                 start, size, parts = start + size, 0, []
@@ -225,7 +238,7 @@ def _spans(pieces: Sequence[Piece], dtype: _cast.Dtype | None) -> Iterator[Span]
     yield Span(start, parts)
 
 
-def _describe(state: Mapping[str, Any], dtype: _cast.Dtype | None) -> tuple[list[dict[str, Any]], Payload]:
+def _describe(state: Mapping[str, Any], casts: Casts) -> tuple[list[dict[str, Any]], Payload]:
     """Return the entries, and the bytes that this rank writes. Tied weights are written once."""
     boxes, local, finder = {}, {}, _shards.Boxes()
     for name, value in state.items():
@@ -239,12 +252,14 @@ def _describe(state: Mapping[str, Any], dtype: _cast.Dtype | None) -> tuple[list
     for name, piece in zip(whole.names, whole.pieces, strict=True):
         kind, own_dtype, shape, size = piece.entry
         entry = {"name": name, "kind": kind, "dtype": own_dtype, "shape": shape, "size": size}
-        if dtype and _is_cast(piece, dtype):
+        dtype = _new_dtype(piece, casts.get(name))
+        if dtype:
             _cast.check(piece, dtype.name)
             entry |= {"dtype": dtype.name, "size": math.prod(shape) * dtype.itemsize}
         if name in boxes:
             entry |= {"start": boxes[name][0], "shape": boxes[name][1], "extent": shape}
-        if (first := ties[name]) != name and boxes.get(first) == boxes.get(name):
+        first = ties[name]
+        if first != name and boxes.get(first) == boxes.get(name) and casts.get(first) == casts.get(name):
             entry |= {"same_as": first, "size": 0}
             del local[name]
         entries.append(entry)

@@ -34,8 +34,8 @@ class Rules(NamedTuple):
     """What errors call the two sides."""
     strict: bool = True
     """Whether a key that only one side has is an error. If not, it is listed, and cut from the tree."""
-    returns_values: bool = False
-    """Whether the caller also gets the tree, so that what has no tensor in it needs no place in `out`."""
+    is_fetch: bool = False
+    """The caller of a fetch also gets the tree, so what has no tensor in it needs no place in `out`."""
 
 
 class Target:
@@ -59,14 +59,14 @@ class Target:
             self.states[id(value)] = _without_extra_state(state) if _nested.is_module(value) else state
         _values.map_leaves(self.states[id(value)], self._note, path)
 
+    def check_arrays(self) -> None:
+        """Raise if `out` holds an object that nothing can go into."""
+        _nested.check_arrays({_values.name_of(path): tensor for path, tensor in self._tensors.items()})
+
     def pieces(self) -> dict[int, Piece]:
         """Return each tensor's memory by the tensor's id, or raise why it cannot be written to."""
-        pieces = {}
-        for path, tensor in self._tensors.items():
-            name = _values.name_of(path)
-            _nested.check_arrays({name: tensor})
-            pieces[id(tensor)] = _payload.named_piece(name, tensor, True)
-        return pieces
+        self.check_arrays()
+        return {id(t): _payload.named_piece(_values.name_of(path), t, True) for path, t in self._tensors.items()}
 
     def tensor_at(self, path: Path) -> Any:
         return self._tensors.get(path)
@@ -150,13 +150,22 @@ class Filling:
         """Deal with an item that `out` has no place for."""
         slots = _nested.slots_in(sent[key]).values()
         is_value = all(slot.kind == "bytes" and slot.name in self._entries for slot in slots)
-        if is_value and self._rules.returns_values and not is_extra_state(key):
+        if is_value and self._rules.is_fetch and not is_extra_state(key):
             self.tensors |= _nested.allocate_all(sent[key], self._entries, None)
         elif self._rules.strict:
-            raise MismatchError(f"{self._giver} has {place((*path, key))}, but {self._taker} does not")
+            cause = f"{self._giver} has {place((*path, key))}, but {self._taker} does not"
+            raise MismatchError(cause + self._advice(path, key, sent[key]))
         else:
             self.unexpected.append(_values.name_of((*path, key)))
             del sent[key]
+
+    def _advice(self, path: Path, key: Any, item: Any) -> str:
+        """Say what a fetch can do about an item that `out` has no place for."""
+        if not self._rules.is_fetch:
+            return ""
+        if not path and isinstance(item, dict) and _nested.is_module(self._target.out):
+            return f"; if that is this module's state, give keys=[{key!r}] and out={{{key!r}: module}}"
+        return "; to leave it out, name the others in keys=, or give strict=False"
 
     def _differ(self, path: Path, sent: Any, expected: str) -> MismatchError:
         return MismatchError(f"{self._giver} has {_show(sent)} for {place(path)}, but {self._taker} expects {expected}")
@@ -179,7 +188,13 @@ class Filling:
 
     def _fit_module(self, path: Path, sent: Any, module: Any) -> Load:
         state = self._target.states[id(module)]
+        example = next(iter(sent), None)
         fill = self._fit_items(path, sent, state)
+        if path and state and example is not None and not any(key in state for key in sent):
+            raise MismatchError(
+                f"nothing of {place(path)} would be filled: {self._giver} has names such as {example!r} there, "
+                f"and {self._taker} has names such as {next(iter(state))!r}"
+            )
 
         def load() -> Any:
             filled = fill()

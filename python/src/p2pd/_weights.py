@@ -106,7 +106,7 @@ class Opened:
         if keys is None:
             return tree, []
 
-        chosen, absent = _nested.select(tree, keys, self.entries)
+        chosen, absent = _nested.select(tree, keys, {*self.entries, *self._others})
         if absent and strict:
             raise MismatchError(f'version {self.version} has no tensor or value "{absent[0]}"')
         return chosen, absent
