@@ -108,12 +108,18 @@ test-python-waiting:
 test-python-rest:
 	.venv/bin/pytest python $(addprefix --ignore=,$(waiting))
 
+# These import transformers and peft, so they skip in .venv.
+test_real_models := .tools/frameworks/bin/python -m pytest -m slow -k 'language_model or peft or transformers' \
+	python/tests/test_weights_torch.py python/tests/test_nested_weights.py
+
 test-slow: build native $(venv) $(frameworks) test-arm64 $(addprefix test-torch-,$(TORCH_RELEASES))
 	.venv/bin/pytest python -m slow
+	$(test_real_models)
 	P2PD_BINARY=$(abspath bin/p2pd) P2PD_BIND=127.0.0.1 .venv/bin/python python/tests/pytorch_suite.py
 
 test-frameworks: native $(frameworks)
 	.venv/bin/pytest python/tests/test_run_frameworks.py -m slow
+	$(test_real_models)
 
 # The backend's tests on one release of PyTorch, such as test-torch-2.13.
 test-torch-%: $(UV)

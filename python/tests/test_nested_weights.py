@@ -144,7 +144,9 @@ def test_a_cast_checkpoints_optimizer_goes_on_counting_its_steps(ends):
     weights = worker.fetch("m")
     assert weights["optimizer"]["state"][0]["exp_avg"].dtype == weights["loss"].dtype == torch.bfloat16
 
+    moment = target.optimizer.state_dict()["state"][0]["exp_avg"]
     worker.ifetch("m", out=target.parts(), strict=False, cast=True).result()
+    assert torch.equal(moment, weights["optimizer"]["state"][0]["exp_avg"].float())
     assert torch.equal(target.model[2].weight, source.model[2].weight.bfloat16().float())
     target.train(1)
     assert {state["step"].item() for state in target.optimizer.state.values()} == {1002}

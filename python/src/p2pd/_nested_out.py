@@ -44,7 +44,7 @@ class AnyOut:
 
         tree, absent_keys = read_tree(self._strict)
         target = self._target or _target.Target(self._out)
-        rules = _target.Rules(f"version {contents.version}", "out", self._strict, is_fetch=True)
+        rules = _target.Rules(f"version {contents.version}", "out", self._strict, is_fetch=True, cast=self._cast)
         filling = _target.Filling(target, tree, contents.entries, rules)
         if filling.is_empty:
             example = next(iter(filling.unexpected or tree), None)

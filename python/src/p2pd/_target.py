@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Collection, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
-from . import _names, _nested, _payload, _shards, _values
+from . import _cast, _names, _nested, _payload, _shards, _values
 from ._errors import AbortedError, InvalidError, MismatchError
 from ._nested import Part
 from ._piece import Entry, Piece
@@ -36,6 +36,8 @@ class Rules(NamedTuple):
     """Whether a key that only one side has is an error. If not, it is listed, and cut from the tree."""
     is_fetch: bool = False
     """The caller of a fetch also gets the tree, so what has no tensor in it needs no place in `out`."""
+    cast: bool = False
+    """Whether a floating tensor may go into one of another floating dtype."""
 
 
 class Target:
@@ -239,7 +241,7 @@ class Filling:
         entry = self._entries[slot.name]
         _, dtype, shape, _ = entry
         memory = _memory_of(own)
-        is_alike = memory is not None and memory[1] == dtype and getattr(own, "shape", None) == shape
+        is_alike = memory and self._goes_into(dtype, memory[1]) and getattr(own, "shape", None) == shape
         if memory and is_alike and memory[0] not in self._reused:
             self._reused.add(memory[0])
             return own
@@ -250,6 +252,10 @@ class Filling:
                 empty = _payload.library("torch").allocate(dtype, (0,), None)
                 return sys.modules["torch"].empty_like(like, dtype=empty.dtype, requires_grad=False)
         return _nested.allocate(slot, entry, None)
+
+    def _goes_into(self, sent_dtype: str, own_dtype: str) -> bool:
+        is_cast = self._rules.cast and _cast.is_floating(sent_dtype) and _cast.is_floating(own_dtype)
+        return sent_dtype == own_dtype or is_cast
 
     def _give(self, path: Path, holder: Any, state: Any, **options: Any) -> Any:
         try:

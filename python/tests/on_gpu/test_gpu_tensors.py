@@ -92,3 +92,27 @@ def syncing_weights(rank, device):
 @both_kinds_of_memory
 def test_weights_are_published_from_the_gpu_and_fetched_onto_it(nodes, variables):
     run(nodes, syncing_weights, variables=variables)
+
+
+def casting_weights(rank, device):
+    def cast(state, dtype):
+        return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in state.items()}
+
+    with connected(rank) as (daemon, group), side_stream():
+        expected, weights = samples(device), blanks(device)
+        if rank == 0:
+            keep_stream_busy()
+            for name, tensor in weights.items():
+                tensor.copy_(expected[name])
+            daemon.publish(group.name, weights, dtype=torch.bfloat16, timeout=TIMEOUT)
+            await_peer()
+            return
+
+        keep_stream_busy()
+        daemon.fetch(group.name, out=weights, cast=True, timeout=TIMEOUT)
+        assert_equal(cast(weights, torch.float32), cast(cast(expected, torch.bfloat16), torch.float32))
+        tell_peer()
+
+
+def test_weights_are_cast_as_they_leave_the_gpu_and_as_they_come(nodes):
+    run(nodes, casting_weights)
