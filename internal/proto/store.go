@@ -89,6 +89,7 @@ type StoreRequest struct {
 	Keys  []string `json:"keys"`
 	Files bool     `json:"files,omitempty"`
 	// Branches lets a key also stand for every tensor named KEY.*, or for none, if the version has a skeleton.
+	// It lets a name of Like do so in any version.
 	Branches bool `json:"branches,omitempty"`
 	// Like, in place of Keys, opens the tensors whose names resemble some. There may be none.
 	Like *Likeness `json:"like,omitempty"`

@@ -49,7 +49,7 @@ func (s *Store) view(r *replica, w proto.StoreRequest) (*View, error) {
 		}
 	}
 	if w.Like != nil && opened.Listing == nil {
-		v.tensors, opened.Others = selectLike(v.tensors, *w.Like)
+		v.tensors, opened.Others = selectLike(v.tensors, *w.Like, w.Branches)
 	}
 
 	var end int64
@@ -63,26 +63,29 @@ func (s *Store) view(r *replica, w proto.StoreRequest) (*View, error) {
 	return v, v.encode(opened)
 }
 
-// branches returns the tensors that the keys name. A key also takes those named KEY.*, and KEY~N, which spell the same.
+// branches returns the tensors in the branches that the keys name.
 func (l *layout) branches(keys []string) []*tensor {
 	wanted := setOf(keys)
-	isWanted := func(name string) bool {
-		for end := range len(name) {
-			if (name[end] == '.' || name[end] == '~') && wanted[name[:end]] {
-				return true
-			}
+	return slices.DeleteFunc(slices.Clone(l.tensors), func(t *tensor) bool { return t.Filler || !inBranch(t.Name, wanted) })
+}
+
+// inBranch tells whether a name is one of the keys, or KEY.*, or KEY~N, which spells the same.
+func inBranch(name string, keys map[string]bool) bool {
+	for end := range len(name) {
+		if (name[end] == '.' || name[end] == '~') && keys[name[:end]] {
+			return true
 		}
-		return wanted[name]
 	}
-	return slices.DeleteFunc(slices.Clone(l.tensors), func(t *tensor) bool { return t.Filler || !isWanted(t.Name) })
+	return keys[name]
 }
 
 // selectLike returns the tensors that a likeness selects, and the names of the others.
-func selectLike(tensors []*tensor, like proto.Likeness) (selected []*tensor, others []string) {
+func selectLike(tensors []*tensor, like proto.Likeness, branches bool) (selected []*tensor, others []string) {
 	wanted, ignored := setOf(like.Names), setOf(like.Ignore)
 	for _, t := range tensors {
 		parts := slices.DeleteFunc(strings.Split(t.Name, "."), func(part string) bool { return ignored[part] })
-		if wanted[strings.Join(parts, ".")] {
+		bare := strings.Join(parts, ".")
+		if wanted[bare] || (branches && inBranch(bare, wanted)) {
 			selected = append(selected, t)
 		} else {
 			others = append(others, t.Name)

@@ -215,8 +215,26 @@ def test_weights_cross_in_batches_that_fit_in_little_pinned_memory(nodes):
     assert trainer.communicate()[0] == "True\nTrue\n2 0\n"
 
 
+def sending_nested(rank):
+    torch.manual_seed(rank)
+    device, model = gpu(), torch.nn.Linear(300, 300)
+    with p2pd.connect() as daemon, daemon.group("nested", rank, 2) as group:
+        state = {"model": model, "step": 3 * rank}
+        if rank:
+            group.send(state, 0)
+        else:
+            group.recv(1, out=state)
+        device.synchronize()
+    return state["step"], model.weight.sum().item(), device.counts.copies > 0
+
+
+def test_a_nested_state_goes_from_gpu_to_gpu(nodes):
+    received, sent = run(on(*nodes), sending_nested)
+    assert received == sent == (3, sent[1], True)
+
+
 def casting(_rank):
-    """The float32 side of each cast is on the GPU."""
+    """The float32 side of each cast is on the GPU. The last state is nested."""
     device, source = gpu(), torch.randn(70, 90, dtype=torch.float64).T
     _cast.BLOCK_SIZE = 4096
     wide, narrow = torch.zeros(90, 140)[:, ::2], torch.zeros(90, 70)
@@ -224,8 +242,8 @@ def casting(_rank):
         daemon.publish("cast", {"w": source}, dtype=torch.float32)
         copies = device.counts.copies
         daemon.fetch("cast", out={"w": wide})
-        daemon.publish("cast", {"w": wide}, dtype=torch.bfloat16)
-        daemon.fetch("cast", out={"w": narrow}, cast=True)
+        daemon.publish("cast", {"w": [wide, b"1"]}, dtype=torch.bfloat16)
+        daemon.fetch("cast", out={"w": [narrow, None]}, cast=True)
         daemon.delete("cast")
     return copies > 1, torch.equal(wide, source.float()), torch.equal(narrow, source.float().bfloat16().float())
 

@@ -6,13 +6,14 @@ import io
 import pickle
 import random
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from harness import form_over
+from harness import form_over, until
 from states import Trainer, blank, portrait, random_state
 from torch.distributed.fsdp import fully_shard
 from torch_ranks import on, run
@@ -31,6 +32,7 @@ def test_any_state_comes_back_as_it_went(ends):
         out = blank(state)
         assert portrait(dict(worker.fetch("m", out=out))) == portrait(state), seed
         assert portrait(out, False) == portrait(state, False), seed
+        assert portrait(dict(worker.fetch("m", out=blank(state), strict=False))) == portrait(state), seed
 
 
 def test_states_with_no_tensor_a_long_skeleton_or_odd_names_are_versions_too(ends):
@@ -112,6 +114,31 @@ def test_keys_name_branches_and_only_their_tensors_cross(ends):
     assert worker.versions("m")[0]["whole"] == ["a"]
     with pytest.raises(p2pd.MismatchError, match='has no tensor or value "mode"'):
         worker.fetch("m", keys=["mode"])
+
+
+def test_strict_false_moves_only_the_branches_that_out_has(ends):
+    trainer, worker = ends
+    source, target, large = Trainer(1, steps=1), Trainer(2), torch.randn(1 << 20)
+    model = source.model.state_dict() | {"cache": large}
+    trainer.publish("m", {"model": model, "optimizer": source.optimizer, "ema": [large + 1], "rng": {"cpu": b"1"}})
+    out = {"model": torch.nn.DataParallel(target.model), "optimizer": target.optimizer, "rng": {}}
+    assert worker.fetch("m", out=out, strict=False).unexpected_keys == ["ema", "model.cache"]
+    assert worker.status()["store"]["used_bytes"] < large.nbytes / 2
+    assert out["rng"] == {"cpu": b"1"}
+    for part in ("model", "optimizer"):
+        assert portrait(target.parts()[part].state_dict()) == portrait(source.parts()[part].state_dict())
+
+
+def test_a_nested_ifetch_outlasts_a_kill_of_its_daemon(site):
+    a, b = site.pair()
+    source, target = Trainer(1, steps=1), Trainer(2)
+    future = b.connect().ifetch("m", out=target.parts(), strict=False)
+    a.connect().publish("m", source.checkpoint())
+    until(future.done, "the version")
+    b.restart(signal.SIGKILL)
+    target.data.set_state(source.data.get_state())
+    assert future.result()["step"] == 3
+    assert target.train(2) == source.train(2)
 
 
 def test_values_need_no_place_in_out_but_tensors_do(ends):

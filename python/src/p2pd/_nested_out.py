@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from . import _nested, _publish, _target
+from . import _names, _nested, _publish, _target
 from ._errors import MismatchError
 from ._out import Contents, Out
 from ._store import Stage
@@ -27,8 +27,14 @@ class AnyOut:
         self._target = _target.Target(out) if _is_nested(out, state) else None
 
     def wish(self) -> dict[str, Any]:
-        """Only the skeleton tells what a nested `out` takes, so nothing but `keys` keeps tensors from crossing."""
-        return _nested.wish(self._keys) if self._target else self._flat.wish()
+        """Return the fields of an `open` that keep the tensors which `out` cannot take from crossing the network."""
+        if not self._target:
+            return self._flat.wish()
+        if self._strict or self._keys is not None:
+            return _nested.wish(self._keys)
+
+        names = _names.bare(self._target.branches())
+        return {} if "" in names else {"like": {"names": names, "ignore": _names.WRAPPERS}, "branches": True}
 
     def check_early(self) -> None:
         if not self._target:

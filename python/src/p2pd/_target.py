@@ -10,7 +10,7 @@ All of that is checked before anything of the user's is changed.
 """
 
 import sys
-from collections.abc import Callable, Collection, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 from . import _cast, _names, _nested, _payload, _shards, _values
@@ -69,6 +69,20 @@ class Target:
         """Return each tensor's memory by the tensor's id, or raise why it cannot be written to."""
         self.check_arrays()
         return {id(t): _payload.named_piece(_values.name_of(path), t, True) for path, t in self._tensors.items()}
+
+    def branches(self) -> list[str]:
+        """Return the dotted names under which `out` can take anything. An empty one stands for the whole state."""
+
+        def below(path: Path, value: Any) -> Iterator[Path]:
+            items = self.states[id(value)] if _nested.is_module(value) else value
+            has_fixed_keys = isinstance(items, Mapping) and not (path and _values.is_plain(items))
+            if has_fixed_keys and all(type(key) is str for key in items):
+                for key, item in items.items():
+                    yield from below((*path, key), item)
+            else:
+                yield path
+
+        return [_values.name_of(path) for path in below((), self.out)]
 
     def tensor_at(self, path: Path) -> Any:
         return self._tensors.get(path)
