@@ -118,7 +118,8 @@ def test_an_interrupted_join_leaves_the_rank_free(nodes):
         with p2pd.connect(nodes[0].socket) as daemon:
             join = functools.partial(daemon.group, "join", 0, 1)
             interrupter.run(daemon, join)
-            if interrupter.point and interrupter.point[1][0] != "group":  # or the rank may be the caller's already
+            # In these two, the rank may be the caller's already.
+            if interrupter.point and interrupter.point[1][0] not in ("group", "_group"):
                 assert join().rank == 0
     assert len(interrupter.points) > 15
 

@@ -98,13 +98,16 @@ def allocator(device: torch.device) -> Callable[[Any], Payload]:
     """
     consumer = torch.cuda.current_stream(device)
 
+    def tell_of_consumer(payload: Payload) -> None:
+        for made in payload.pieces:
+            if isinstance(made.owner, torch.Tensor):  # a nested state also has bytes
+                made.owner.record_stream(consumer)
+
     @unobserved
     def allocate(described: Any) -> Payload:
         with background(device), torch.cuda.stream(_side_stream(device)):
             payload = _message.allocate(described, device)
-            for made in payload.pieces:
-                if isinstance(made.owner, torch.Tensor):  # a nested state also has bytes
-                    made.owner.record_stream(consumer)
+            tell_of_consumer(payload)
         return payload
 
     return allocate

@@ -4,6 +4,7 @@ A *tree* is dicts, lists and tuples whose leaves are plain values, and slots whe
 docs/socket-protocol.md lists the JSON of each.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -187,13 +188,11 @@ def _encode_plain(value: Any) -> Any:
 
 def _encode_versions(versions: Any) -> Any:
     """A model has an entry for each of its modules, and nearly always just a number in it. That form is kept short."""
-    try:
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
         numbers = {name: entry["version"] for name, entry in versions.items() if len(entry) == 1}
         is_short = len(numbers) == len(versions) and "".join(numbers).isascii()
         if is_short and set(map(type, numbers.values())) <= {int}:
             return {"versions": numbers}
-    except (AttributeError, KeyError, TypeError):
-        pass
     return encode(map_leaves(versions, _only_plain, ("_metadata",)))
 
 

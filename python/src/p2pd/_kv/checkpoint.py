@@ -144,10 +144,13 @@ class Checkpoints:
         finally:
             with self._lock:
                 self._serving_thread = None
-                while self._drafts:
-                    self._drafts.popitem()[1].discard()
-                while not self._requests.empty():
-                    self._serve_request()
+                self._settle_unfinished()
+
+    def _settle_unfinished(self) -> None:
+        while self._drafts:
+            self._drafts.popitem()[1].discard()
+        while not self._requests.empty():
+            self._serve_request()
 
     def serve_requests(self) -> None:
         while not self._requests.empty() and self._key_in_mid_round() is None:
