@@ -101,8 +101,8 @@ class Scratch:
 @contextlib.contextmanager
 def casting() -> Iterator[None]:
     """Let casters write to any tensor, unseen by autograd and by the caller's modes, and with no warning."""
+    in_use = [name for name in ("torch", "numpy") if f"{__package__}._{name}" in sys.modules]
     with contextlib.ExitStack() as stack:
-        for name in ("torch", "numpy"):
-            if f"{__package__}._{name}" in sys.modules:
-                stack.enter_context(library(name).casting())
+        for name in in_use:
+            stack.enter_context(library(name).casting())
         yield
