@@ -217,10 +217,10 @@ class KVServer:
     def _stop(self, reason: str) -> None:
         """Tell the workers that are still here why this server goes, and leave their groups."""
         links = [worker.link for worker in self._workers if worker.link]
+        joins = [worker.join for worker in self._workers if worker.join]
         try:
-            for worker in self._workers:
-                if worker.join:
-                    self._loop.channel.abandon(worker.join.number)
+            for join in joins:
+                self._loop.channel.abandon(join.number)
             # The loop cannot be run again: an exception may have left a shard half changed.
             goodbyes = [link.send_last([GOODBYE, 0, reason[:2000], 0], _GOODBYE_WAIT) for link in links]
             for goodbye in goodbyes:
