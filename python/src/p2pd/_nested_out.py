@@ -7,6 +7,7 @@ from . import _names, _nested, _publish, _target
 from ._errors import MismatchError
 from ._out import Contents, Out
 from ._store import Stage
+from ._torch_keys import WRAPPERS
 
 
 class Plan(NamedTuple):
@@ -34,7 +35,7 @@ class AnyOut:
             return _nested.wish(self._keys)
 
         names = _names.bare(self._target.branches())
-        return {} if "" in names else {"like": {"names": names, "ignore": _names.WRAPPERS}, "branches": True}
+        return {} if "" in names else {"like": {"names": names, "ignore": WRAPPERS}, "branches": True}
 
     def check_early(self) -> None:
         if not self._target:
