@@ -58,7 +58,7 @@ func installIn(place string) (string, error) {
 	// Each version has its own folder, so a job that runs is not changed by an upgrade.
 	folder := filepath.Join(place, fmt.Sprintf("%.8x", sha256.Sum256(sitecustomize)))
 	file := filepath.Join(folder, "sitecustomize.py")
-	present, err := os.ReadFile(file) //nolint:gosec // The folder is this user's own.
+	present, err := os.ReadFile(file)
 	if err == nil && bytes.Equal(present, sitecustomize) {
 		return folder, nil
 	}
