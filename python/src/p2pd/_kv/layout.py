@@ -12,7 +12,7 @@ from .protocol import Key
 # A key of this many bytes is spread over the servers.
 LARGE_KEY = 1 << 20
 # A shard crosses in slices of about this size, so that the first is on its way back while later ones still come.
-SLICE = 8 << 20
+SLICE = 16 << 20
 
 
 class Spec(NamedTuple):
