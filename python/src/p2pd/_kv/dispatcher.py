@@ -27,7 +27,7 @@ from .link import MAX_INLINE, Link, Transfer
 from .loop import CallbackThread, Loop
 from .protocol import COMMAND, DONE, FAILED, GOODBYE, LONG_WAIT, Entry, within
 
-# How many items of one shard may be unanswered. For slices that is 128 MiB.
+# How many items of one shard may be unanswered. For slices that is 256 MiB.
 _WINDOW = 16
 # How long a call that has timed out waits for the servers to say why.
 _DIAGNOSIS_WAIT = 2.0
