@@ -15,7 +15,7 @@ const (
 	Magic                  = "p2pd"
 )
 
-// Limits. docs/limits.md gives them all in one table.
+// Limits. docs/limits.md lists them all.
 const (
 	// MaxInline is the largest payload that rides inside a frame.
 	MaxInline = 32 << 10
