@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _values
+from ._torch_keys import COMPILED
 
 
 def unwrapped(holder: Any, state: Mapping[Any, Any]) -> Mapping[Any, Any]:
@@ -40,14 +41,14 @@ def _plain_name(root: Any, name: Any) -> Any:
 
 def _plain_path(root: Any, path: str) -> str:
     """Return the dotted name of one of root's modules, without the steps that lead from a wrapper into its model."""
-    if "module" not in path and "_orig_mod" not in path:
+    if "module" not in path and COMPILED not in path:
         return path
 
     nn = sys.modules["torch"].nn
     parent, kept = root, []
     for step in path.split("."):
         is_parallel = isinstance(parent, (nn.parallel.DistributedDataParallel, nn.DataParallel))
-        enters_wrapped = step == "_orig_mod" or (step == "module" and is_parallel)
+        enters_wrapped = step == COMPILED or (step == "module" and is_parallel)
         if not enters_wrapped:
             kept.append(step)
         parent = getattr(parent, step, None)
