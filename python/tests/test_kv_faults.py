@@ -106,6 +106,16 @@ def test_the_others_are_told_of_the_exception_with_which_a_worker_left(nodes):
         assert all(cluster.finish())
 
 
+def test_an_exception_that_ends_the_connections_with_block_is_a_loss_too(nodes):
+    with Cluster(nodes, add, mode="async") as cluster:
+        first, _ = cluster.workers(["w"], [filled(3, 1)])
+        with pytest.raises(ZeroDivisionError), cluster.daemons[-1]:
+            _ = 1 / 0
+        replacement = cluster.worker(1, timeout=10)
+        first.push("w", filled(3, 1))
+        assert values(replacement.pull("w")) == [2]
+
+
 def test_an_uncaught_exception_is_a_loss_even_without_a_with_block(nodes):
     with Cluster(nodes, add, workers=1, servers=1) as cluster:
         start_worker(cluster, 0, "").stdin.close()

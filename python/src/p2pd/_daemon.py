@@ -1,5 +1,6 @@
 """The connection to this node's daemon."""
 
+import contextlib
 import math
 import os
 import weakref
@@ -11,7 +12,7 @@ from . import _jobs, _native, _publish
 from ._arguments import DEFAULT_TIMEOUT, integer, seconds
 from ._channel import Channel
 from ._elastic import Elastic
-from ._errors import DaemonError, InvalidError, PeerLostError
+from ._errors import DaemonError, Error, InvalidError, PeerLostError
 from ._fetch import Fetch, version_number
 from ._fetched import Weights
 from ._future import Future
@@ -49,6 +50,7 @@ class Daemon:
         self._channel = channel
         self._node = node
         self._last_version = 0  # the next is above it, whatever the nodes have forgotten
+        self._stores: weakref.WeakSet[KVStore] = weakref.WeakSet()
         weakref.finalize(self, channel.later, channel.close_when_idle).atexit = False
 
     @property
@@ -131,7 +133,9 @@ class Daemon:
         from ._kv.joining import Membership  # noqa: PLC0415 - it imports NumPy
         from ._kv.worker import KVStore  # noqa: PLC0415
 
-        return KVStore(Membership.check(self, name, workers, servers, token), rank, mode, seconds(timeout))
+        store = KVStore(Membership.check(self, name, workers, servers, token), rank, mode, seconds(timeout))
+        self._stores.add(store)
+        return store
 
     def kvserver(self, name: str, index: int, *, workers: int, servers: int, token: str | None = None) -> "KVServer":
         """Return one of the servers of a key-value store. Its `serve` does the work."""
@@ -298,8 +302,18 @@ class Daemon:
     def __enter__(self) -> "Daemon":  # noqa: PYI034
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            if error is not None:
+                self._leave_stores(error)
+        finally:
+            self.close()
+
+    def _leave_stores(self, error: BaseException) -> None:
+        """Tell key-value servers of a failure. To them, a worker that just closes its connection has finished."""
+        for store in list(self._stores):
+            with contextlib.suppress(Error):  # the caller's own exception matters more
+                store.__exit__(type(error), error, error.__traceback__)
 
     def __repr__(self) -> str:
         return f"<p2pd.Daemon of node {self._node!r}>"
