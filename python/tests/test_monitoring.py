@@ -31,13 +31,18 @@ def work(ranks):
         future.wait()
 
 
-def start_prometheus(site, nodes):
+def start_prometheus(site, nodes, scrape_interval=None):
+    """Start it with the configuration in docs/monitoring.md."""
+    [example] = re.findall(r"```yaml\n([^`]*scrape_configs[^`]*)```", (ROOT / "docs/monitoring.md").read_text())
+    settings = yaml.safe_load(example)
+    settings["rule_files"] = [str(MONITORING / name) for name in settings["rule_files"]]
+    [scrape] = settings["scrape_configs"]
+    scrape["static_configs"] = [{"targets": [node.http for node in nodes]}]
+    if scrape_interval:
+        scrape["scrape_interval"] = scrape_interval
+
     config, log = site.folder / "prometheus.yml", site.folder / "prometheus.log"
-    scrape = {"job_name": "p2pd", "static_configs": [{"targets": [node.http for node in nodes]}]}
-    rules = [str(MONITORING / "alerts.yml")]
-    config.write_text(
-        json.dumps({"global": {"scrape_interval": "200ms"}, "rule_files": rules, "scrape_configs": [scrape]})
-    )
+    config.write_text(json.dumps(settings))
     flags = [f"--config.file={config}", f"--storage.tsdb.path={site.folder}/tsdb", "--web.listen-address=127.0.0.1:0"]
     with log.open("w") as file:
         site.spawn(["prometheus", *flags], nodes[0], stderr=file)
@@ -57,7 +62,7 @@ def test_every_query_is_valid_and_names_metrics_that_exist(site):
     ranks[0].irecv(1, tag=9)
     nccl_ranks = ring(*nodes)
     jobs = grow(nodes, ODD_NAME, None, None)
-    server = start_prometheus(site, nodes)
+    server = start_prometheus(site, nodes, scrape_interval="200ms")
 
     def query(expression):
         return json.loads(get(server, "/api/v1/query", query=expression))["data"]["result"]
@@ -89,6 +94,20 @@ def test_every_query_is_valid_and_names_metrics_that_exist(site):
             check=False,
         )
         assert (lint.returncode, lint.stdout + lint.stderr) == (0, "")
+
+
+@pytest.mark.slow
+def test_the_manuals_configuration_scrapes_often_enough_for_the_dashboards_rates(site):
+    nodes = site.pair()
+    work(form("job", *nodes))
+    server = start_prometheus(site, nodes)
+
+    # A rate needs two samples, and by default Grafana's $__rate_interval can be as short as a minute.
+    def both_have_a_rate():
+        answer = get(server, "/api/v1/query", query="sum by (instance) (rate(p2pd_operations_total[1m]))")
+        return len(json.loads(answer)["data"]["result"]) == 2
+
+    until(both_have_a_rate, "the rates", timeout=140)
 
 
 def test_series_go_with_their_jobs_and_links_and_are_bounded_meanwhile(site):
