@@ -65,7 +65,7 @@ def test_the_srun_line_of_the_manual_puts_an_unchanged_job_on_p2pd(slurm):
         assert theirs in line
         line = line.replace(theirs, ours)
 
-    job = slurm.submit("--nodes=2", f"--wrap={line}")
+    job = slurm.submit("--nodes=2", "--ntasks-per-node=1", f"--wrap={line}")
     await_first_step(job)
     assert count_daemons(slurm) == [1, 1]
     await_success(job)
