@@ -127,6 +127,10 @@ func (e *Endpoint) answer(ctx context.Context, c conn, hear func(context.Context
 	if err != nil && !errors.As(err, &versionError{}) {
 		return nil, nil, err
 	}
+	keyErr := e.trackKey(c)
+	if keyErr != nil {
+		return nil, nil, keyErr
+	}
 	take, reply := e.assign(ctx, h)
 	if take != nil && h.purpose == forCallBack {
 		return c, take, nil // the caller's own hello is the reply

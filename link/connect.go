@@ -238,6 +238,9 @@ func (e *Endpoint) shakeHands(ctx context.Context, c conn, h hello) (conn, hello
 	if !disarm() {
 		err = errNoAnswer
 	}
+	if err == nil {
+		err = e.trackKey(c)
+	}
 	if err != nil {
 		c.Close()
 		return nil, hello{}, explainTLS(err)

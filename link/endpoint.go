@@ -54,6 +54,7 @@ type Endpoint struct {
 	config     Config
 	warnings   *quiet.Logger
 	identity   atomic.Pointer[identity]
+	proven     provenKeys
 	tcp        net.Listener
 	quic       *quicListener
 	gate       gate.Gate

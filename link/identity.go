@@ -28,7 +28,8 @@ type identity struct {
 	accepted    []ed25519.PublicKey
 }
 
-// SetKeys replaces the cluster keys for new links. Links that are open stay open.
+// SetKeys replaces the cluster keys. It closes every connection whose peer has proved a key that is not among them.
+// Bundles go on over new links, if the two nodes still accept each other's first key.
 func (e *Endpoint) SetKeys(keys [][]byte) error {
 	if len(keys) == 0 {
 		return errors.New("there is no cluster key")
@@ -55,6 +56,7 @@ func (e *Endpoint) SetKeys(keys [][]byte) error {
 		}
 	}
 	e.identity.Store(id)
+	e.closeRevoked()
 	return nil
 }
 
@@ -67,17 +69,29 @@ func (id *identity) tlsConfig() *tls.Config {
 		ClientAuth:                  tls.RequireAnyClientCert,
 		InsecureSkipVerify:          true, //nolint:gosec // there are no names or chains; VerifyConnection pins the key
 		VerifyConnection:            id.verify,
-		SessionTicketsDisabled:      true,
+		SessionTicketsDisabled:      true, // each connection proves a key afresh
 		DynamicRecordSizingDisabled: true,
 	}
 }
 
 func (id *identity) verify(state tls.ConnectionState) error {
-	shown := func(key ed25519.PublicKey) bool { return key.Equal(state.PeerCertificates[0].PublicKey) }
-	if len(state.PeerCertificates) == 0 || !slices.ContainsFunc(id.accepted, shown) {
+	if !id.accepts(shownKey(state)) {
 		return errWrongKey
 	}
 	return nil
+}
+
+func (id *identity) accepts(key ed25519.PublicKey) bool {
+	return slices.ContainsFunc(id.accepted, func(accepted ed25519.PublicKey) bool { return accepted.Equal(key) })
+}
+
+// shownKey returns the public key in the peer's certificate, or nil if it has shown none of the right kind.
+func shownKey(state tls.ConnectionState) ed25519.PublicKey {
+	if len(state.PeerCertificates) == 0 {
+		return nil
+	}
+	key, _ := state.PeerCertificates[0].PublicKey.(ed25519.PublicKey)
+	return key
 }
 
 // serverTLS follows SetKeys.

@@ -99,6 +99,7 @@ func (l *quicListener) Close() error {
 
 // quicConn is the one stream of a QUIC connection.
 type quicConn struct {
+	keyTracking
 	conn    *quic.Conn
 	stream  *quic.Stream
 	out     *bufio.Writer
@@ -179,6 +180,7 @@ func (c *quicConn) writeLent(l *lease, p []byte, _ stripe.Backing) (int, error) 
 
 // Close works in the background, because quic-go waits for its connection's goroutine.
 func (c *quicConn) Close() error {
+	c.untrack(c)
 	c.closing.Do(func() {
 		c.workers.Go(func() {
 			_ = c.conn.CloseWithError(0, "") // it always returns nil

@@ -155,6 +155,7 @@ func (e *Endpoint) openFarLeg(ctx context.Context, node string) (*tcpConn, error
 }
 
 func (e *Endpoint) forward(c *circuit, near, far *tcpConn) {
+	defer near.Close()
 	for _, leg := range []*tcpConn{near, far} {
 		leg.keepAlive()
 		leg.SetOption(unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(legPatience.Milliseconds()))

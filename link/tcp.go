@@ -30,6 +30,7 @@ const (
 // tcpConn is a TCP socket. By itself it is the plain-text conn, and it lies beneath tlsConn.
 type tcpConn struct {
 	*fdio.Conn
+	keyTracking
 	socket *net.TCPConn
 	held   []byte       // written, but not yet sent
 	buffer *fdio.Buffer // where held began, or nil
@@ -198,7 +199,10 @@ func (c *tcpConn) holdLent(l *lease, p []byte) (int, error) {
 	return n, err
 }
 
-func (c *tcpConn) Close() error { return c.socket.Close() }
+func (c *tcpConn) Close() error {
+	c.untrack(c)
+	return c.socket.Close()
+}
 
 func (c *tcpConn) describe() connInfo {
 	info := connInfo{transport: TCP, local: netif.AddrOf(c.socket.LocalAddr()), remote: netif.AddrOf(c.socket.RemoteAddr())}

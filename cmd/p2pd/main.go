@@ -46,7 +46,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error { return applyEnvironment(cmd.Flags()) },
 	}
 	root.AddCommand(demoCommand(), runCommand(), keygenCommand(), serveCommand(), sendCommand(), recvCommand(), publishCommand(), fetchCommand(), storeCommand(),
-		statusCommand(), topCommand(), doctorCommand(), profileCommand(), benchCommand(), versionCommand(), jobCommand(), installCommand())
+		statusCommand(), topCommand(), doctorCommand(), profileCommand(), benchCommand(), versionCommand(), jobCommand(), installCommand(), copyKeyCommand())
 	root.SetFlagErrorFunc(explainFlag)
 	root.SetArgs(args)
 	root.SetOut(stdout)

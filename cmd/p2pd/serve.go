@@ -86,7 +86,7 @@ func serveCommand() *cobra.Command {
 	var s serveSettings
 	cmd := &cobra.Command{
 		Use: "serve", Short: "Run the daemon", Args: takes(0, 0),
-		Long: "Run the daemon.\n\nEach flag has a variable (P2PD_KEY_FILE) and a key in the configuration file (key-file).\nA flag beats a variable, which beats the file. SIGHUP reads the keys and the log level again.",
+		Long: "Run the daemon.\n\nEach flag has a variable (P2PD_KEY_FILE) and a key in the configuration file (key-file).\nA flag beats a variable, which beats the file. SIGHUP reads the log level again.\nA change to the key file takes effect by itself within two seconds, or at once after SIGHUP.",
 		RunE: func(cmd *cobra.Command, _ []string) error { return s.serve(cmd) },
 	}
 	s.declareAll(cmd.Flags())
@@ -195,6 +195,7 @@ func (s *serveSettings) serve(cmd *cobra.Command) error {
 	defer d.Close()
 	links, gossip, web := d.Ports()
 	log.Info("ready", "node", config.Name, "version", version.String(), "socket", config.Socket, "key_file", s.keyFile,
+		"fingerprints", keyfile.Fingerprints(config.Keys),
 		"link_port", links, "gossip_port", gossip, "http_port", web)
 	if s.isSuccessor {
 		log.Warn("this job's own daemon had ended, and has been started again", "node", config.Name)
@@ -204,10 +205,13 @@ func (s *serveSettings) serve(cmd *cobra.Command) error {
 			return err
 		}
 	}
-	return s.supervise(cmd.Context(), d, reload, log)
+	watching, stopWatching := context.WithCancel(cmd.Context())
+	defer stopWatching()
+	keys := followKeys(watching, d, config)
+	return s.supervise(cmd.Context(), d, keys, reload, log)
 }
 
-func (s *serveSettings) supervise(ctx context.Context, d *daemon.Daemon, reload <-chan os.Signal, log *slog.Logger) error {
+func (s *serveSettings) supervise(ctx context.Context, d *daemon.Daemon, keys *keyFollower, reload <-chan os.Signal, log *slog.Logger) error {
 	manager := serviceManager{log: log, silent: s.private != ""}
 	manager.ready()
 	go manager.feedWatchdog(ctx, d.Healthy)
@@ -224,7 +228,7 @@ func (s *serveSettings) supervise(ctx context.Context, d *daemon.Daemon, reload 
 			return err
 		case <-reload:
 			manager.reloading()
-			s.reload(d, log)
+			s.reload(keys, log)
 			manager.ready()
 		}
 	}

@@ -39,6 +39,7 @@ type Daemon struct {
 	warnings *quiet.Logger
 	started  time.Time
 	newKeys  atomic.Pointer[[][]byte] // those of the last SetKeys
+	keyFault atomic.Pointer[error]    // why the key file cannot be used, if it cannot
 	silent   atomic.Bool              // it has handed everything back, and tells nobody what becomes of it here
 
 	watchers       watchers
@@ -208,7 +209,10 @@ func (d *Daemon) Ports() (links, gossip, web uint16) {
 // Failed yields an error if the daemon finds that it must stop.
 func (d *Daemon) Failed() <-chan error { return d.cluster.Failed() }
 
-// SetKeys replaces the cluster keys.
+// SetKeyFileFault says why the key file cannot be used, for the status to report. Nil ends the report.
+func (d *Daemon) SetKeyFileFault(fault error) { d.keyFault.Store(&fault) }
+
+// SetKeys replaces the cluster keys, and closes the connections that were made with any other.
 func (d *Daemon) SetKeys(keys [][]byte) error {
 	if err := d.links.SetKeys(keys); err != nil {
 		return err

@@ -4,6 +4,7 @@ package daemon
 
 import (
 	"cmp"
+	"fmt"
 
 	"p2pd/internal/observe/doctor"
 	"p2pd/internal/session"
@@ -16,6 +17,16 @@ type observed struct {
 }
 
 func (o observed) Shortage() error { return o.daemon.shortage() }
+
+// Problems adds a key file that cannot be used to those of the sessions.
+func (o observed) Problems() []string {
+	problems := o.Server.Problems()
+	fault := o.daemon.keyFault.Load()
+	if fault != nil && *fault != nil {
+		problems = append(problems, fmt.Sprintf("the daemon keeps its old keys, and could not start again with its key file as it is now: %v", *fault))
+	}
+	return problems
+}
 
 func (o observed) Patient() doctor.Patient {
 	d := o.daemon

@@ -1,9 +1,11 @@
-// Package keyfile reads and makes cluster key files: one base64 key a line, with # comments.
+// Package keyfile reads, watches and makes cluster key files: one base64 key a line, with # comments.
 package keyfile
 
 import (
 	"crypto/rand"
+	"crypto/sha256"
 	"encoding/base64"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -15,7 +17,8 @@ import (
 )
 
 const (
-	keySize = 32
+	keySize         = 32
+	fingerprintSize = 4
 	// maxKeys bounds the work of trying each key on every gossip packet. A rotation needs two.
 	maxKeys = 16
 )
@@ -48,19 +51,27 @@ func Create(path string) error {
 }
 
 // Load returns the keys in a file. Errors never quote its content.
-func Load(path string) ([][]byte, error) {
+func Load(path string) ([][]byte, error) { return read(path).Keys() }
+
+func read(path string) Content {
 	text, err := textfile.Read(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("reading the key file: %w; copy it from another node, or make the first with `p2pd keygen FILE`", err)
+		return Content{Err: fmt.Errorf("reading the key file: %w; copy it from another node, or make the first with `p2pd keygen FILE`", err)}
 	}
 	if err != nil {
-		return nil, fmt.Errorf("reading the key file: %w", err)
+		return Content{Err: fmt.Errorf("reading the key file: %w", err)}
 	}
-	keys, err := parse(text)
-	if err != nil {
-		return nil, fmt.Errorf("key file %s: %w", path, err)
+	return Content{path: path, Text: text}
+}
+
+// Fingerprints names keys, in their order, so that people can compare those of two nodes. A key cannot be worked out from it.
+func Fingerprints(keys [][]byte) string {
+	names := make([]string, len(keys))
+	for i, key := range keys {
+		sum := sha256.Sum256(append([]byte("p2pd key fingerprint"), key...))
+		names[i] = hex.EncodeToString(sum[:fingerprintSize])
 	}
-	return keys, nil
+	return strings.Join(names, " ")
 }
 
 func parse(text string) ([][]byte, error) {

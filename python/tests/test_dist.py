@@ -249,15 +249,19 @@ def test_it_runs_without_the_socket_unit_and_comes_back_from_sigkill(service):
     assert status(service)["node"] == "h1"
 
 
-def test_a_reload_sets_the_log_level_and_new_keys_need_a_restart(service):
-    service.run(
-        "p2pd keygen /tmp/new; cat /tmp/new >>/etc/p2pd/key; echo 'log-level = \"debug\"' >>/etc/p2pd/p2pd.toml"
-    )
-    service.run("systemctl reload p2pd")
-    until(lambda: service.succeeds("journalctl --unit p2pd | grep 'restart the service.*keys=1'"), "the reload")
-    assert "log_level=DEBUG" in service.run("journalctl --unit p2pd")
-    service.run("systemctl restart p2pd")
-    assert "2 keys" in service.run("p2pd doctor || true")
+def test_a_reload_sets_the_log_level(service):
+    service.run("echo 'log-level = \"debug\"' >>/etc/p2pd/p2pd.toml; systemctl reload p2pd")
+    until(lambda: "log_level=DEBUG" in service.run("journalctl --unit p2pd"), "the reload")
+
+
+def test_a_changed_key_file_takes_effect_with_no_restart(service):
+    pid = service.show("MainPID")
+    service.run("p2pd keygen /tmp/new; cat /etc/p2pd/key /tmp/new >/tmp/both; chmod 600 /tmp/both; rm /etc/p2pd/key")
+    until(lambda: "keeps its old keys" in str(status(service)["problems"]), "the missing file to be reported")
+    service.run("mv /tmp/both /etc/p2pd/key")
+    until(lambda: "2 keys" in service.run("p2pd doctor || true"), "the second key")
+    assert service.show("MainPID") == pid
+    assert not service.succeeds(f"{TRAINER} cat /run/p2pd-key/*")
 
 
 def test_the_watchdog_replaces_a_frozen_daemon(service):

@@ -32,11 +32,12 @@ def told(site, monkeypatch):
 
 @pytest.mark.usefixtures("_systemd")
 def test_the_units_are_valid_and_hardened(binary, tmp_path):
-    for name in ("p2pd.service", "p2pd.socket"):
+    for name in ("p2pd.service", "p2pd-key.service", "p2pd.socket"):
         (tmp_path / name).write_text((UNITS / name).read_text().replace("/usr/bin/p2pd", str(binary)))
     complaints = output("systemd-analyze", "verify", *tmp_path.iterdir())
     assert "p2pd" not in complaints  # an unknown key is only a warning
-    output("systemd-analyze", "security", "--offline=true", "--threshold=25", tmp_path / "p2pd.service")
+    for name in ("p2pd.service", "p2pd-key.service"):
+        output("systemd-analyze", "security", "--offline=true", "--threshold=25", tmp_path / name)
 
 
 def test_it_reports_each_state(site, told):

@@ -52,11 +52,11 @@ func (e *exam) checkKey(f *findings) {
 	case err != nil:
 		f.fail("key", err.Error(), "Copy the file again from a node that works.")
 	case !slices.EqualFunc(keys, e.Keys, bytes.Equal):
-		f.warn("key", e.KeyFile+" has changed since the daemon read it", "Send the daemon SIGHUP.")
+		f.warn("key", e.KeyFile+" has changed since the daemon read it", "The daemon reads it within two seconds, or at once after SIGHUP. Then run the doctor again.")
 	case statErr == nil && info.Mode()&exposed != 0:
 		f.warn("key", fmt.Sprintf("%s has mode %04o, which lets other users at the key", e.KeyFile, info.Mode().Perm()), "Run `chmod 600 "+e.KeyFile+"`.")
 	default:
-		f.ok("key", fmt.Sprintf("%s: %s, private", e.KeyFile, count(len(keys), "key")))
+		f.ok("key", fmt.Sprintf("%s: %s (%s), private", e.KeyFile, count(len(keys), "key"), keyfile.Fingerprints(keys)))
 	}
 }
 

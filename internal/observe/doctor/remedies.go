@@ -63,7 +63,7 @@ func (e *exam) explain(a attempt) (text, remedy string) {
 		if a.service == "link" { // TLS cannot tell the two apart
 			return fmt.Sprintf("%v holds another key, or names another cluster", a.at), "Give both nodes the same key file and the same --cluster."
 		}
-		return fmt.Sprintf("%v holds another cluster key", a.at), "Copy one key file to both nodes, and send SIGHUP to a daemon whose file has changed."
+		return fmt.Sprintf("%v holds another cluster key", a.at), "Copy one key file to both nodes. A running daemon reads it within a few seconds."
 	case probe.OtherVersion:
 		return fmt.Sprintf("%s fails: %v", where, a.Err), "Install the same p2pd release on both nodes."
 	case probe.Exhausted:
