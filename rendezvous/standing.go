@@ -14,6 +14,8 @@ package rendezvous
 // An established node stays so, whoever turns up later. Nodes tell each other their state when they sync.
 
 import (
+	"crypto/sha256"
+	"encoding/binary"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -158,18 +160,34 @@ func (d delegate) LocalState(bool) []byte {
 	case c.stranded():
 		state = saysStranded
 	}
-	return wire.Writer(nil).U8(state).Text(c.config.Node)
+	firstKey := (*c.signingKeys.Load())[0]
+	return wire.Writer(nil).U8(state).Text(c.config.Node).U64(keyID(firstKey))
+}
+
+// keyID names a signing key without giving it away.
+func keyID(key []byte) uint64 {
+	sum := sha256.Sum256(key)
+	return binary.LittleEndian.Uint64(sum[:])
+}
+
+func (c *Cluster) holdsKey(id uint64) bool {
+	return slices.ContainsFunc(*c.signingKeys.Load(), func(key []byte) bool { return keyID(key) == id })
 }
 
 // MergeRemoteState implements memberlist.Delegate. It is not called for a node that says nothing of its state.
 func (d delegate) MergeRemoteState(encoded []byte, _ bool) {
 	c, r := d.c, wire.NewReader(encoded)
-	state, node := r.U8(), r.Text()
+	state, node, key := r.U8(), r.Text(), r.U64()
 	if r.Err() != nil || node == c.config.Node {
 		return
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
+
+	// A sync that was under way when the keys changed says nothing about the new ones.
+	if !c.holdsKey(key) {
+		return
+	}
 
 	// What the node says now replaces what it said before.
 	if node == c.refusedPeer {

@@ -152,3 +152,20 @@ func TestARoundUnderTheOldKeyDoesNotVouchForTheNew(t *testing.T) {
 		t.Fatal("with a key that its seed refuses:", err)
 	}
 }
+
+func TestASyncUnderTheOldKeyDoesNotVouchForTheNew(t *testing.T) {
+	t.Parallel()
+	a := start(t, onLoopback("a"))
+	b := start(t, onLoopback("b", a))
+	b.trySeeds()
+
+	underWay := delegate{a}.LocalState(false)
+	if err := b.SetKeys(keys(2)); err != nil {
+		t.Fatal(err)
+	}
+	delegate{b}.MergeRemoteState(underWay, false)
+	b.trySeeds()
+	if err := b.Disputed(); !errors.Is(err, ErrWrongKey) {
+		t.Fatal("with a key that its seed refuses:", err)
+	}
+}
