@@ -57,7 +57,7 @@ def test_waits_are_followed_across_nodes_to_a_rank_that_is_late(site):
     assert until(lambda: bystander.status()["holdups"], "a node with no rank to say so")[0]["root"] == late.identity
     assert bystander.status(local=True)["holdups"] == []
 
-    chain = f"for {first.name}, which waits for {fourth.name}, which waits for {late.name}; that waits for no"
+    chain = f"for {first.name}, which waits for {fourth.name}, which waits for {late.name}; that process waits for no"
     for text in (a.run("status"), a.run("top", "--interval=10ms")):
         assert chain in text
         [row] = (line for line in text.splitlines() if "from rank 0 on b" in line)
@@ -84,7 +84,7 @@ def test_a_rank_that_is_stopped_in_a_wait_is_named_by_status_and_by_a_profile(si
         for node in (a, b):
             [holdup] = held_up(node, "stopped", seconds=1)["holdups"]
             assert holdup["root"] == stopped.identity
-        assert f"for {stopped.name}; that has not polled" in a.run("status")
+        assert f"for {stopped.name}; that process has not polled" in a.run("status")
         assert f"{stopped.name} has not polled" in b.run("status")
         assert series(b)["p2pd_connection_unpolled_seconds"] > 1
         assert series(a)['p2pd_connection_longest_wait_seconds{direction="receive",peer="b"}'] > 1

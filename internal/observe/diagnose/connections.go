@@ -270,7 +270,7 @@ func (s *step) first() *step {
 func (s *step) asRoot() proto.Holdup {
 	waited := cmp.Or(s.first().longestWait(), s.Unpolled)
 	if s.Unpolled > 0 {
-		who := "that"
+		who := "that process"
 		if s.before == nil {
 			who = s.String()
 		}
@@ -282,7 +282,7 @@ func (s *step) asRoot() proto.Holdup {
 	if s.Unread > 0 {
 		unread = fmt.Sprintf(", and has left %s unread", humanize.IBytes(uint64(s.Unread)))
 	}
-	why := fmt.Sprintf("that waits for no connection%s: it is busy, stopped, or waiting for a rank on its own node", unread)
+	why := fmt.Sprintf("that process waits for no connection%s: it is busy, stopped, or waiting for a rank on its own node", unread)
 	return holdup(heldByIdle, s.chain(), waited, why)
 }
 
@@ -291,7 +291,7 @@ func (s *step) asRoot() proto.Holdup {
 func (c *Connections) circle(steps []*step) proto.Holdup {
 	first := slices.MaxFunc(steps, func(a, b *step) int { return cmp.Compare(a.longestWait(), b.longestWait()) })
 	root := c.obstacleOf(first.Waits[0]).process
-	why := "that waits too, and the waits form a circle, in which this one is the oldest: its GPU may be late, or the ranks' calls may differ"
+	why := "that process waits too, and the waits form a circle, in which this one is the oldest: its GPU may be late, or the ranks' calls may differ"
 	return holdup(heldByCircle, append(first.chain(), root.Process), steps[0].longestWait(), why)
 }
 
