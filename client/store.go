@@ -11,7 +11,7 @@ import (
 	"p2pd/internal/proto"
 )
 
-// The results of Versions and Delete. docs/weights.md lists the fields.
+// The results of Versions and Delete. docs/weights-reference.md lists the fields.
 type (
 	// Inventory lists versions, and the nodes that did not answer.
 	Inventory = proto.Inventory
