@@ -8,7 +8,16 @@ Results = Mapping[str, Any]
 PROFILES = ("cloud", "rails", "wan", "open")
 WORKS = {"send": "send", "all_reduce": "all-reduce"}
 DEFAULTS, TUNED = ("Gloo", "Open MPI"), ("Gloo, tuned", "Open MPI, tuned")
-HEADLINE_SIZE = 1 << 30
+GIB = 1 << 30
+DDP_BUCKET = 25 << 20
+# Every network was measured at these sizes. That is not so of 1 MiB, so the megabyte here is a decimal one.
+HEADLINE_SIZES = {"4 KiB": 4 << 10, "1 MB": 1_000_004, "25 MiB": DDP_BUCKET, "1 GiB": GIB}
+NETWORKS = {
+    "cloud": "Cloud: 4 Gbit/s, and 500 Mbit/s for each connection",
+    "rails": "Three NICs, of 2, 1 and 0.5 Gbit/s",
+    "wan": "Between sites: 1 Gbit/s, 60 ms, 0.1% loss",
+    "open": "No cap, so the processor is the limit",
+}
 # A ratio closer to 1 than this is within the noise.
 LOSS = 0.95
 
@@ -54,9 +63,25 @@ def machine(results: Results) -> str:
 
 
 def headline(results: Results) -> str:
+    """Show p2pd's speed over Gloo's through torch.distributed, at sizes that trainers send."""
+
     def row(profile: str, work: str) -> list[str]:
-        seconds = points(results, profile, work)[HEADLINE_SIZE]
-        speeds = {name: f"{HEADLINE_SIZE * 8 / time / 1e9:.2f}" for name, time in seconds.items()}
+        measured = {p["bytes"]: p["seconds"] for p in results[f"torch-sizes-{profile}"]["points"] if p["work"] == work}
+        ratios = [measured[size]["Gloo"] / measured[size]["encrypted"] for size in HEADLINE_SIZES.values()]
+        bucket_times = [f"{_number(measured[DDP_BUCKET][name] * 1e3)} ms" for name in ("encrypted", "Gloo")]
+        network = NETWORKS[profile] if work == "all_reduce" else ""
+        return [network, WORKS[work], *map(_marked, ratios), *bucket_times]
+
+    head = ["Network", "Operation", *HEADLINE_SIZES, "25 MiB on p2pd", "25 MiB on Gloo"]
+    return _table(head, itertools.starmap(row, itertools.product(PROFILES, ("all_reduce", "send"))))
+
+
+def gibibyte(results: Results) -> str:
+    """Show p2pd's own client beside every peer, tuned and not, at 1 GiB."""
+
+    def row(profile: str, work: str) -> list[str]:
+        seconds = points(results, profile, work)[GIB]
+        speeds = {name: f"{GIB * 8 / time / 1e9:.2f}" for name, time in seconds.items()}
         ours = speeds["p2pd"] + (f"; {speeds['p2pd, plain']} unencrypted" if "p2pd, plain" in speeds else "")
         peers = [f"{speeds[default]}; {speeds[tuned]}" for default, tuned in zip(DEFAULTS, TUNED, strict=True)]
         wire = f"{wire_speed(results, profile):.2f}" if work == "send" else ""
@@ -75,7 +100,7 @@ def headline(results: Results) -> str:
 
 
 def sizes(results: Results, profile: str) -> str:
-    names = list(points(results, profile, "send")[HEADLINE_SIZE])
+    names = list(points(results, profile, "send")[GIB])
     rows = (
         [
             f"{label}, {size_name(size)}",
