@@ -350,7 +350,8 @@ const volatile int64_t *p2pd_open_spans(p2pd_client *client, const char *program
 /* ---- Elastic jobs ---- */
 
 /* Requests and answers are JSON, which socket-protocol.md in p2pd's docs describes. Both kinds of operation go on with
- * the next daemon. Joining each step's group and moving the state are the caller's: see elastic.md there. */
+ * the next daemon. Joining each step's group and moving the state are the caller's: see
+ * elastic-reference.md there. */
 
 /* Makes this client a member of a job. `op` is then the membership, and is pending for as long as that lasts.
  * To the others, cancelling it is the member's death. */

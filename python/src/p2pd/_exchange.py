@@ -1,4 +1,6 @@
-"""How a newcomer takes the state from the members that hold it, over a step's group. docs/elastic.md has the messages.
+"""How a newcomer takes the state from the members that hold it, over a step's group.
+
+docs/elastic-reference.md has the messages.
 
     manifests  each source describes its state, and the newcomer checks that its own fits the first source's
     slices     the newcomer asks each source for a few, and for another as each arrives, so fast ones send more
