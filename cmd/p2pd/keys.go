@@ -31,7 +31,7 @@ func followKeys(ctx context.Context, d *daemon.Daemon, config daemon.Config) *ke
 	f := &keyFollower{path: config.KeyFile, daemon: d, log: config.Log, keys: config.Keys}
 	f.isPipe = !keyfile.IsRegular(f.path)
 	if !f.isPipe {
-		go keyfile.Watch(ctx, f.path, func(content keyfile.Content) { f.apply(content) })
+		go keyfile.Watch(ctx, f.path, func(content keyfile.Content) { _, _ = f.apply(content) }) // apply reports its errors
 	}
 	return f
 }
