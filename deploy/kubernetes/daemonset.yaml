@@ -16,6 +16,9 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: p2pd
+      annotations:
+        # Without this, `kubectl exec` and `kubectl logs` first print which container they chose.
+        kubectl.kubernetes.io/default-container: p2pd
     spec:
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet

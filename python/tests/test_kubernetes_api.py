@@ -1,14 +1,14 @@
-"""The manifests before a real API server, which enforces Pod Security. No kubelet runs them."""
+"""The manifests before a real API server, which enforces Pod Security."""
 
 import json
 import shutil
-import subprocess
 
 import pytest
 import yaml
-from harness import ROOT, output, until
+from harness import ROOT, until
+from kubernetes_cluster import ApiServer
 
-from netlab import Lab, address
+from netlab import Lab
 
 MANIFESTS = ROOT / "deploy" / "kubernetes"
 PROGRAMS = ["etcd", "kube-apiserver", "kubectl", "openssl"]
@@ -32,42 +32,7 @@ spec:
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not all(map(shutil.which, PROGRAMS)), reason=f"it needs {PROGRAMS}")]
 
 
-class Server:
-    def __init__(self, lab):
-        self._lab, folder = lab, lab.folder
-        output("openssl", "genrsa", "-out", signer := folder / "accounts.key")
-        (folder / "tokens").write_text("token,admin,1,system:masters\n")
-        with (folder / "servers.log").open("w") as log:
-            lab.spawn(1, "etcd", f"--data-dir={folder}/etcd", stderr=log)
-            lab.spawn(
-                1,
-                "kube-apiserver",
-                "--etcd-servers=http://127.0.0.1:2379",
-                "--bind-address=127.0.0.1",
-                f"--advertise-address={address(1)}",
-                f"--cert-dir={folder}",
-                f"--token-auth-file={folder}/tokens",
-                f"--service-account-key-file={signer}",
-                f"--service-account-signing-key-file={signer}",
-                "--service-account-issuer=test",
-                "--service-cluster-ip-range=198.19.0.0/24",
-                "--disable-admission-plugins=ServiceAccount",  # no controller makes the default ones
-                "--allow-privileged",
-                stderr=log,
-            )
-        until(lambda: self.attempt("get", "--raw=/readyz").returncode == 0, "the API server")
-
-    def attempt(self, *arguments, given=None):
-        folder = self._lab.folder
-        access = ["--server=https://127.0.0.1:6443", "--token=token", f"--certificate-authority={folder}/apiserver.crt"]
-        command = self._lab.on(1, "kubectl", "--kubeconfig=/dev/null", f"--cache-dir={folder}", *access, *arguments)
-        return subprocess.run(command, input=given, capture_output=True, text=True, check=False)
-
-    def run(self, *arguments, given=None):
-        done = self.attempt(*arguments, given=given)
-        assert (done.returncode, done.stderr) == (0, "")
-        return done.stdout
-
+class Server(ApiServer):
     def refusal(self, namespace, workload):
         """Return why a pod of the workload would be refused, or nothing."""
         template = json.loads(self.run("get", workload, "--namespace", namespace, "--output=json"))["spec"]["template"]
@@ -82,7 +47,9 @@ class Server:
 @pytest.fixture(scope="module")
 def server(namespaces, binary):
     with Lab("open", binary, hosts=1) as lab:
-        yield Server(lab)
+        server = Server(lab)
+        server.start()
+        yield server
 
 
 def apply(server, folder):

@@ -8,5 +8,7 @@ spec:
       app.kubernetes.io/name: p2pd
   podMetricsEndpoints:
     - port: http
+      # The dashboard's rates need two samples in a window, which may be as short as a minute.
+      interval: 15s
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}
