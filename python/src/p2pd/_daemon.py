@@ -26,7 +26,6 @@ from ._store import Errand
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-if TYPE_CHECKING:
     from ._kv.server import KVServer
     from ._kv.worker import KVStore
 
@@ -273,7 +272,7 @@ class Daemon:
         numbered folders, and each time it empties the buffers. Each node holds at most `buffer` bytes.
         """
         start = start_request(nodes, all_nodes, buffer, duration, operations_only)
-        return Profile(self, start, dump_to, every, format, seconds(timeout))
+        return Profile(self._channel, self, start, dump_to, every, format, seconds(timeout))
 
     def span(self, name: str, /, **args: Any) -> Span:
         """Return a context whose block shows in every recording of this node, with `args` as its details.

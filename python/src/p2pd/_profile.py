@@ -13,16 +13,13 @@ import weakref
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import _native
 from ._arguments import DEFAULT_TIMEOUT, integer, seconds
 from ._channel import Channel
 from ._errors import DaemonError, Error, InvalidError
 from ._operation import Question
-
-if TYPE_CHECKING:
-    from ._daemon import Daemon
 
 Nodes = str | Iterable[str] | None
 Folder = str | os.PathLike[str]
@@ -41,7 +38,8 @@ class Profile:
 
     def __init__(
         self,
-        daemon: "Daemon",
+        channel: Channel,
+        owner: object,
         opening: dict[str, Any],
         dump_to: Folder | None,
         every: float | None,
@@ -51,7 +49,10 @@ class Profile:
         _check_format(format)
         if every is not None and (dump_to is None or not seconds(every, "every")):
             raise InvalidError("every must be a number of seconds above 0, and needs dump_to")
-        self._daemon, self._folder, self._format = daemon, None if dump_to is None else Path(dump_to), format
+        self._channel = channel
+        self._owner = owner  # the connection stays open while a profile is held
+        self._folder = None if dump_to is None else Path(dump_to)
+        self._format = format
         if self._folder:
             self._folder.mkdir(parents=True, exist_ok=True)  # better now than after the job has run
         self._id = 0
@@ -60,7 +61,7 @@ class Profile:
         self.files: list[Path] = []
         """What has been written to `dump_to`."""
         self._id = self._ask(timeout, **opening)["id"]
-        self._discard = weakref.finalize(self, daemon._channel.later, partial(_discard, daemon._channel, self._id))
+        self._discard = weakref.finalize(self, channel.later, partial(_discard, channel, self._id))
         self._discard.atexit = False
         self._finished, self._numbers = threading.Event(), itertools.count(1)
         self._periodic = None
@@ -123,7 +124,7 @@ class Profile:
 
     def _ask(self, timeout: float | None, **request: Any) -> dict[str, Any]:
         patience, op = seconds(timeout), _question({"id": self._id, **request})
-        self._daemon._channel.run(op, patience)
+        self._channel.run(op, patience)
         result: dict[str, Any] = op.result
         for node in result.get("nodes", ()) if request["action"] != "discard" else ():
             before = self.nodes.get(name := node["node"], {})
@@ -160,7 +161,7 @@ class Profile:
         return files
 
     def _dump_every(self, interval: float) -> None:
-        while not self._finished.wait(min(interval, threading.TIMEOUT_MAX)) and not self._daemon._channel.ended:
+        while not self._finished.wait(min(interval, threading.TIMEOUT_MAX)) and not self._channel.ended:
             try:
                 self.files += self._drain()
             except (Error, OSError) as error:

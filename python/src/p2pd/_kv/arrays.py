@@ -4,7 +4,6 @@ Such a view is called storage. A dtype that NumPy lacks, such as bfloat16, is st
 """
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +28,9 @@ def storage_dtype(dtype: str) -> np.dtype[Any]:
 
 @functools.cache
 def _tensors() -> Any:
-    return importlib.import_module(f"{__package__}.tensors")
+    from . import tensors  # noqa: PLC0415 - it imports PyTorch
+
+    return tensors
 
 
 def is_tensor(value: Any) -> bool:

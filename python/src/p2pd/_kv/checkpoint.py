@@ -15,7 +15,7 @@ import secrets
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,11 +24,10 @@ from .._errors import Error, InvalidError, MismatchError, TimeoutError
 from . import arrays
 from .arrays import Array
 from .checkpoint_file import Draft, read_array, read_header
-from .layout import Spec
-
-if TYPE_CHECKING:
-    from .server import KVServer
-    from .worker import KVStore
+from .layout import Catalog, Spec
+from .protocol import Key
+from .shard import Shard
+from .update import Update
 
 # A worker gives only a name, so it cannot make a server write outside the folder that the server chose.
 _NAME = re.compile(r"\w[\w.=+-]{0,199}", re.ASCII)
@@ -41,10 +40,40 @@ class Origin(NamedTuple):
     stamp: str
 
 
+class Server(Protocol):
+    """What saving and loading use of a `KVServer`."""
+
+    _shards: dict[Key, Shard]
+    _catalog: Catalog
+    _update: Update | None
+
+    @property
+    def index(self) -> int: ...
+
+    @property
+    def servers(self) -> int: ...
+
+    def _define(self, spec: Spec) -> None: ...
+
+
+class Worker(Protocol):
+    """What `save_all` uses of a `KVStore`."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def mode(self) -> str: ...
+
+    def _settle(self, timeout: float | None) -> None: ...
+
+    def _ask_servers(self, name: str, arguments: Any, timeout: float | None) -> list[Any]: ...
+
+
 class Checkpoints:
     """A server's side of it. While the server serves, only `save` may be called from another thread."""
 
-    def __init__(self, server: "KVServer") -> None:
+    def __init__(self, server: Server) -> None:
         self.origin: Origin | None = None
         self._server = server
         self._folder: Path | None = None
@@ -252,7 +281,7 @@ class Checkpoints:
         return Draft(self._path(folder), header, [*shards.values(), *storages])
 
 
-def save_all(store: "KVStore", name: str, timeout: float | None) -> None:
+def save_all(store: Worker, name: str, timeout: float | None) -> None:
     """Have every server save. None replaces an earlier file until all have written their new ones."""
     arguments = {"rank": store.rank, "name": _checked_name(name)}
 

@@ -1,14 +1,17 @@
 """PyTorch's tensors as storage, and back. Importing this imports PyTorch."""
 
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 import torch
 
 from .._errors import InvalidError
 from .._modes import unobserved
-from .arrays import Array, Job
 
 
 @unobserved
-def readable(tensor: torch.Tensor) -> Array:
+def readable(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     try:
         if tensor.dtype is torch.bfloat16:
             tensor = tensor.view(torch.uint16)
@@ -19,7 +22,7 @@ def readable(tensor: torch.Tensor) -> Array:
 
 
 @unobserved
-def writable(tensor: torch.Tensor, finishers: list[Job]) -> Array:
+def writable(tensor: torch.Tensor, finishers: list[Callable[[], object]]) -> np.ndarray[Any, Any]:
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidError("a conjugated or negated view cannot be filled")
     if not tensor.is_inference():
@@ -42,6 +45,6 @@ def writable(tensor: torch.Tensor, finishers: list[Job]) -> Array:
 
 
 @unobserved
-def present(storage: Array, dtype: str) -> torch.Tensor:
+def present(storage: np.ndarray[Any, Any], dtype: str) -> torch.Tensor:
     tensor = torch.from_numpy(storage)
     return tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor

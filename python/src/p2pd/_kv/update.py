@@ -3,16 +3,14 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .._errors import InvalidError
 from . import arrays
 from .arrays import Array
-
-if TYPE_CHECKING:
-    from .shard import Request, Shard
+from .shard import Request, Shard
 
 Update = Callable[..., object]
 
@@ -42,14 +40,14 @@ class Updater:
         # An update that is not told which rows it has could keep no state for them, unless it always has them all.
         self.takes_slices = update is None or self._wants_part
 
-    def apply(self, shard: "Shard", pushes: "list[Request]", dense: "Request | None") -> None:
+    def apply(self, shard: Shard, pushes: list[Request], dense: Request | None) -> None:
         """Apply pushes that are in the order of their ranks. `dense` is one of them that is not by rows, if any."""
         if dense:
             self._apply_slice(shard, _sum_slice(shard, pushes, dense), dense.start, dense.stop)
         else:
             self._apply_rows(shard, *_sum_rows(shard, pushes))
 
-    def _apply_slice(self, shard: "Shard", total: Array, start: int, stop: int) -> None:
+    def _apply_slice(self, shard: Shard, total: Array, start: int, stop: int) -> None:
         if not self._update:
             shard.storage[start:stop] = total
         elif shard.spec.shape:
@@ -58,7 +56,7 @@ class Updater:
         else:
             self._call(self._update, shard, total.reshape(()), shard.storage.reshape(()), ...)
 
-    def _apply_rows(self, shard: "Shard", indices: Array, total: Array) -> None:
+    def _apply_rows(self, shard: Shard, indices: Array, total: Array) -> None:
         if not self._update:
             shard.storage[indices] = total
         elif len(indices) or self._wants_part:  # an optimizer counts its steps on every shard alike
@@ -67,7 +65,7 @@ class Updater:
             self._call(self._update, shard, total, weight, index)
             shard.storage[indices] = weight
 
-    def _call(self, update: Update, shard: "Shard", total: Array, weight: Array, index: Any) -> None:
+    def _call(self, update: Update, shard: Shard, total: Array, weight: Array, index: Any) -> None:
         spec = shard.spec
         given = shard.present(weight)
         if self._wants_part:
@@ -102,7 +100,7 @@ def _is_new_weight(result: Any, weight: Array) -> bool:
     return bool(weight.size and address != weight.ctypes.data)
 
 
-def _sum_slice(shard: "Shard", pushes: "list[Request]", dense: "Request") -> Array:
+def _sum_slice(shard: Shard, pushes: list[Request], dense: Request) -> Array:
     """The first push's memory is the server's own, so the sum is made there."""
     if len(pushes) == 1:
         return dense.values
@@ -123,7 +121,7 @@ def _sum_slice(shard: "Shard", pushes: "list[Request]", dense: "Request") -> Arr
     return arrays.narrow(total, dtype)
 
 
-def _sum_rows(shard: "Shard", pushes: "list[Request]") -> tuple[Array, Array]:
+def _sum_rows(shard: Shard, pushes: list[Request]) -> tuple[Array, Array]:
     """Return the rows that were pushed, and for each its sum, in the order of the ranks and then of each push."""
     indices = np.concatenate([push.indices for push in pushes if push.indices is not None])
     values = np.concatenate([push.values for push in pushes])
