@@ -50,9 +50,12 @@ class Future(Generic[T]):
 
     def cancel(self) -> bool:
         """End the operation and wait until it has. Return False if it succeeded or failed first."""
-        self._channel.cancel(self._op)
+        self._request_cancel()
         self._channel.serve(self._op)
         return isinstance(self._op.error, CancelledError)
+
+    def _request_cancel(self) -> None:
+        self._channel.cancel(self._op)
 
     @property
     def source(self) -> int | None:
@@ -79,7 +82,7 @@ class Future(Generic[T]):
         try:
             await ended.wait()
         except asyncio.CancelledError:
-            self._channel.cancel(self._op)
+            self._request_cancel()
             await ended.wait()  # the task may reuse the tensor once it has been cancelled
             raise
         return self.result()

@@ -1,6 +1,5 @@
 """The handle of a call to a key-value store."""
 
-import contextlib
 import math
 from collections.abc import Callable
 from time import monotonic
@@ -34,9 +33,12 @@ class CallFuture(Future[T]):
         return value
 
     def cancel(self) -> bool:
-        self._dispatcher.cancel(self._call)
+        self._request_cancel()
         self._call.wait(math.inf)
         return isinstance(self._call.error, CancelledError)
+
+    def _request_cancel(self) -> None:
+        self._dispatcher.cancel(self._call)
 
     @property
     def source(self) -> None:
@@ -46,21 +48,3 @@ class CallFuture(Future[T]):
         self._call.callbacks.append(lambda: callback(self))
         if self._call.done:
             self._call.run_callbacks(lambda job: job())
-
-    async def _awaited(self) -> T:
-        import asyncio  # noqa: PLC0415 - most trainers never pay for it
-
-        loop, ended = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake(_: object) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(ended.set)
-
-        self.add_done_callback(wake)
-        try:
-            await ended.wait()
-        except asyncio.CancelledError:
-            self._dispatcher.cancel(self._call)
-            await ended.wait()  # the task may reuse its tensors once it has been cancelled
-            raise
-        return self.result()
