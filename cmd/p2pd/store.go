@@ -163,9 +163,9 @@ func deleteCommand() *cobra.Command {
 	})
 }
 
-func printSilent(out io.Writer, in client.Inventory, sequel string) {
+func printSilent(out io.Writer, in client.Inventory, suffix string) {
 	if len(in.Silent) > 0 {
-		printProse(out, "", "no answer from "+strings.Join(in.Silent, ", ")+sequel)
+		printProse(out, "", "no answer from "+strings.Join(in.Silent, ", ")+suffix)
 	}
 	if in.Doubt != "" {
 		printProse(out, "", in.Doubt)

@@ -38,7 +38,7 @@ func (j *job) nextRoster(now time.Time) *roster {
 	dropping := slices.ContainsFunc(c.drops, func(cause Cause) bool { return cause != Unknown })
 	counted := !c.anyGoesOn(func(s standing) bool { return s.phase != succeeded })
 	spoiled := c.anyGoesOn(func(s standing) bool { return s.phase == failed }) || (flags&broken != 0 && settled)
-	overdue := flags&tiredOfStep != 0 && !counted
+	overdue := flags&stepOverdue != 0 && !counted
 
 	var admitted []Seat
 	if dropping || spoiled || overdue || j.isBetweenSteps() {
@@ -73,7 +73,7 @@ func (j *job) isBetweenSteps() bool {
 
 // wouldAdmit reports whether this node is about to propose newcomers, and so should hold its members back from the step.
 func (j *job) wouldAdmit(now time.Time) bool {
-	if !j.majority || (j.attempt == nil && !j.leads()) || j.flags(now)&tiredOfRegroup != 0 {
+	if !j.majority || (j.attempt == nil && !j.leads()) || j.flags(now)&regroupOverdue != 0 {
 		return false
 	}
 	next := j.nextRoster(now)
@@ -121,7 +121,7 @@ func (c *change) dropGone(flags reportFlags) {
 			c.drops[rank] = Silent
 		case host != nil && host.deaf:
 			c.drops[rank] = CutOff
-		case phase == idle && flags&tiredOfRegroup != 0:
+		case phase == idle && flags&regroupOverdue != 0:
 			c.drops[rank] = Stuck
 		}
 	}

@@ -24,7 +24,7 @@
 //	requests.go  the members get their answers
 //
 // An epoch is a change and the rosters that follow it unchanged: they share one group. A candidate is a member that waits for a
-// seat, and a guest is a node with no seat. Patience is what clients call stuck.
+// seat, and a guest is a node with no seat. The stuck timeout is how long members wait for one that is alive but makes no progress.
 //
 // One lock guards an [Engine] and its members. The package does no I/O, reads no clock and starts no goroutine.
 package elastic

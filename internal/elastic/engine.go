@@ -21,10 +21,10 @@ const (
 	DefaultGrace = 10 * time.Second
 	// MinGrace keeps the heartbeats, of which a grace has at least four, from taking a processor.
 	MinGrace = 100 * time.Millisecond
-	// DefaultPatience is how long members wait for one that is alive but stuck.
-	DefaultPatience = 10 * time.Minute
+	// DefaultStuckTimeout is how long members wait for one that is alive but stuck.
+	DefaultStuckTimeout = 10 * time.Minute
 
-	// maxWait bounds grace and patience, so that their multiples do not overflow. It is a little over 24 days.
+	// maxWait bounds the grace and the stuck timeout, so that their multiples do not overflow. It is a little over 24 days.
 	maxWait = math.MaxInt32 * time.Millisecond
 	maxBeat = 250 * time.Millisecond
 	// maxSearches bounds the members of a node that have no job yet.

@@ -174,7 +174,7 @@ func describeChange(old, next *roster, seen Reason) Reason {
 	case seen.Text != "":
 		return seen
 	case next.overdue:
-		return Reason{Text: fmt.Sprintf("a member has kept the others waiting for %v", next.patience)}
+		return Reason{Text: fmt.Sprintf("a member has kept the others waiting for %v", next.stuckTimeout)}
 	}
 	return Reason{Text: "the step has failed at another member"}
 }

@@ -18,7 +18,7 @@ type scene struct {
 }
 
 func newScene(t *testing.T, nodes int) *scene {
-	s := &scene{newWorld(1, nodes), t, Options{Grace: 3 * time.Second, Patience: 20 * time.Second}}
+	s := &scene{newWorld(1, nodes), t, Options{Grace: 3 * time.Second, StuckTimeout: 20 * time.Second}}
 	s.delay = 25 * time.Millisecond
 	t.Cleanup(func() {
 		if s.failure != "" {
@@ -238,7 +238,7 @@ func TestOfTwoMembersThatCannotReachEachOtherOneIsLeftOutUntilTheyCan(t *testing
 
 func TestBelowItsLeastSizeAJobWaits(t *testing.T) {
 	s := newScene(t, 3)
-	s.options.MinSize, s.options.Patience = 3, time.Second
+	s.options.MinSize, s.options.StuckTimeout = 3, time.Second
 	founder := s.add(0, true)
 	s.options.MinSize = 1 // the founder's counts
 	s.add(1, false)
@@ -264,11 +264,11 @@ func TestAStuckMemberIsLeftOutToldAndTakenBack(t *testing.T) {
 			s := running(t, 3)
 			stuck := s.workers[0]
 			for _, k := range s.workers {
-				k.timeout = s.options.Patience / 3 // after which each asks again
+				k.timeout = s.options.StuckTimeout / 3 // after which each asks again
 			}
 			s.must(time.Minute, "it gets there", func() bool { return reached(stuck) })
 			stuck.stalled = s.elapsed + time.Minute
-			s.run(s.options.Patience - time.Second)
+			s.run(s.options.StuckTimeout - time.Second)
 			if len(stuck.leftOut) > 0 {
 				t.Fatal("too soon")
 			}

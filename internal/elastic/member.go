@@ -6,15 +6,15 @@ import (
 	"time"
 )
 
-// Options describe a member. MinSize, Grace, Patience and Step count only if it founds the job.
+// Options describe a member. MinSize, Grace, StuckTimeout and Step count only if it founds the job.
 type Options struct {
 	Name, Token string
 	// Create founds the job if no node in reach knows a live one of that name.
 	Create bool
 	// MinSize is the fewest members with which a step begins. It is 1 by default.
 	MinSize int
-	// Grace and Patience have defaults: see [DefaultGrace] and [DefaultPatience].
-	Grace, Patience time.Duration
+	// Grace and StuckTimeout have defaults: see [DefaultGrace] and [DefaultStuckTimeout].
+	Grace, StuckTimeout time.Duration
 	// Step is the first.
 	Step uint64
 	// PID is only shown.
@@ -43,7 +43,7 @@ type Info struct {
 	Step            uint64
 	Founded         bool
 	MinSize         int
-	Grace, Patience time.Duration
+	Grace, StuckTimeout time.Duration
 }
 
 // Round is one attempt at a step.
@@ -120,7 +120,7 @@ func (c *charter) check() error {
 		return fmt.Errorf("%w: a job's least size must be from 1 to %d", ErrInvalid, MaxMembers)
 	case c.grace < MinGrace || c.grace > maxWait:
 		return fmt.Errorf("%w: a job's grace must be from %v to 24 days", ErrInvalid, MinGrace)
-	case c.patience <= 0 || c.patience > maxWait:
+	case c.stuckTimeout <= 0 || c.stuckTimeout > maxWait:
 		return fmt.Errorf("%w: the wait for a stuck member must be above 0, and at most 24 days", ErrInvalid)
 	}
 	return nil
@@ -134,7 +134,7 @@ func (e *Engine) Join(now time.Time, o Options, record Record, client Client) (*
 		token:    hashToken(o.Name, o.Token),
 		minSize:  cmp.Or(o.MinSize, 1),
 		grace:    cmp.Or(o.Grace, DefaultGrace),
-		patience: cmp.Or(o.Patience, DefaultPatience),
+		stuckTimeout: cmp.Or(o.StuckTimeout, DefaultStuckTimeout),
 	}
 	if err := m.wanted.check(); err != nil {
 		return nil, err
@@ -214,7 +214,7 @@ func (m *Member) attach(now time.Time, r *roster, l ledger) error {
 	v.member, m.job, m.voter = m, j, v
 
 	founded := r.number == 1 && v.since == 1
-	m.client.Joined(Info{Job: r.job, Step: j.roster.step, Founded: founded, MinSize: r.minSize, Grace: r.grace, Patience: r.patience})
+	m.client.Joined(Info{Job: r.job, Step: j.roster.step, Founded: founded, MinSize: r.minSize, Grace: r.grace, StuckTimeout: r.stuckTimeout})
 	if behind {
 		j.reseat(v)
 	} else {

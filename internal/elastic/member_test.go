@@ -65,7 +65,7 @@ func TestBadOptionsAreRefused(t *testing.T) {
 		{Name: "x", MinSize: MaxMembers + 1},
 		{Name: "x", Grace: time.Millisecond},
 		{Name: "x", Grace: 1 << 62},
-		{Name: "x", Patience: -1},
+		{Name: "x", StuckTimeout: -1},
 	} {
 		if _, err := alone("a").Join(origin, o, &memory{}, &caller{}); !errors.Is(err, ErrInvalid) {
 			t.Error(o, err)

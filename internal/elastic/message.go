@@ -70,9 +70,9 @@ const (
 	broken
 	// contested: a seat has promised a later ballot than the first, so a proposer must finish this decision.
 	contested
-	// tiredOfRegroup and tiredOfStep: a member with the state has run out of patience, before the step or in it.
-	tiredOfRegroup
-	tiredOfStep
+	// regroupOverdue and stepOverdue: a member with the state has waited for the stuck timeout, before the step or in it.
+	regroupOverdue
+	stepOverdue
 )
 
 // standing is how far one seat has come.
@@ -188,7 +188,7 @@ func appendAccepted(w wire.Writer, accepted ballot, value *roster) wire.Writer {
 func (m *decided) append(w wire.Writer) wire.Writer { return m.roster.append(w) }
 
 func (r *roster) append(w wire.Writer) wire.Writer {
-	w = w.U64(uint64(r.job)).Text(r.name).Text(r.token).Int(r.minSize).I64(int64(r.grace)).I64(int64(r.patience))
+	w = w.U64(uint64(r.job)).Text(r.name).Text(r.token).Int(r.minSize).I64(int64(r.grace)).I64(int64(r.stuckTimeout))
 	w = w.U64(r.number).U64(r.epoch).U64(r.step).Bool(r.overdue).Int(len(r.seats))
 	for _, s := range r.seats {
 		w = w.U64(uint64(s.ID)).Text(s.Node).Int(s.PID).Bool(s.Holds).U64(s.Since)
@@ -259,7 +259,7 @@ func (p *parser) cause() Cause {
 func (p *parser) roster() *roster {
 	r := &roster{}
 	r.job, r.name, r.token, r.minSize = p.id(), p.name(), p.Text(), p.Int()
-	r.grace, r.patience = time.Duration(p.I64()), time.Duration(p.I64())
+	r.grace, r.stuckTimeout = time.Duration(p.I64()), time.Duration(p.I64())
 	p.require(r.job != 0 && len(r.token) <= MaxName && r.check() == nil)
 
 	r.number, r.epoch, r.step, r.overdue = p.U64(), p.U64(), p.U64(), p.Bool()

@@ -12,7 +12,7 @@ import (
 
 func exampleRoster(number uint64) *roster {
 	return &roster{
-		charter: charter{job: 1, name: "job", token: "hash", minSize: 2, grace: time.Second, patience: time.Minute},
+		charter: charter{job: 1, name: "job", token: "hash", minSize: 2, grace: time.Second, stuckTimeout: time.Minute},
 		number:  number, epoch: 3, step: 4, overdue: true,
 		seats: []Seat{{ID: 5, Node: "a", PID: 6, Holds: true, Since: 1}, {ID: 7, Node: "b", PID: 8, Since: 3}},
 		joins: 3, departures: 1,

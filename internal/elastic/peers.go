@@ -162,7 +162,7 @@ func (j *job) ownFlags(now time.Time) (flags reportFlags) {
 			flags |= contested
 		}
 		if v.member != nil {
-			flags |= attended | v.member.impatience(now)
+			flags |= attended | v.member.overdueFlag(now)
 		}
 	}
 	return flags

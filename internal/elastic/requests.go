@@ -31,17 +31,17 @@ func (m *Member) leftOut() string {
 	return fmt.Sprintf("job %q went on without this member, which %s", m.wanted.name, causes[m.voter.cause].clause)
 }
 
-// impatience returns the flag of a member that has waited for too long. A newcomer has no say in who is stuck.
-func (m *Member) impatience(now time.Time) reportFlags {
+// overdueFlag returns the flag of a member that has waited for too long. A newcomer has no say in who is stuck.
+func (m *Member) overdueFlag(now time.Time) reportFlags {
 	r, v := m.job.roster, m.voter
 	if !r.seats[v.rank].Holds {
 		return 0
 	}
 
 	// After a step that was overdue, those who merely waited in it come back at once. The rest have had their time.
-	limit := r.patience
+	limit := r.stuckTimeout
 	if r.overdue {
-		limit = min(r.patience, r.grace)
+		limit = min(r.stuckTimeout, r.grace)
 	}
 	var waited time.Duration
 	if !m.waitingSince.IsZero() {
@@ -49,9 +49,9 @@ func (m *Member) impatience(now time.Time) reportFlags {
 	}
 	switch {
 	case v.phase == ready && waited >= limit:
-		return tiredOfRegroup
-	case v.phase == succeeded && waited >= r.patience, m.blocked >= r.patience:
-		return tiredOfStep
+		return regroupOverdue
+	case v.phase == succeeded && waited >= r.stuckTimeout, m.blocked >= r.stuckTimeout:
+		return stepOverdue
 	}
 	return 0
 }

@@ -96,7 +96,7 @@ type charter struct {
 	name            string
 	token           string // a hash
 	minSize         int
-	grace, patience time.Duration
+	grace, stuckTimeout time.Duration
 }
 
 func hashToken(name, token string) string {

@@ -18,7 +18,7 @@ var (
 
 const (
 	grace    = 400 * time.Millisecond
-	patience = 3 * grace
+	stuckTimeout = 3 * grace
 	// recovery is ample for a job to get over all that has happened to it.
 	recovery = 40 * grace
 )
@@ -34,7 +34,7 @@ func simulate(seed uint64, b bug, sum *tally, tell func(string, ...any)) string 
 	w.lossOdds = []int{0, 0, 30}[w.random.IntN(3)]
 	w.holds = w.oneIn(2)
 
-	options := Options{Grace: grace, Patience: patience, MinSize: []int{1, 1, 1, 2, 3}[w.random.IntN(5)]}
+	options := Options{Grace: grace, StuckTimeout: stuckTimeout, MinSize: []int{1, 1, 1, 2, 3}[w.random.IntN(5)]}
 	creatorOdds := 6
 	if w.oneIn(12) {
 		w.split(w.anyNode(), w.anyNode())
@@ -75,7 +75,7 @@ func (w *world) addWorker(n *node, o Options, create bool) {
 	k := w.spawn(n, o)
 	k.work, k.failOdds = grace/4, 20
 	if w.oneIn(3) {
-		k.timeout = []time.Duration{grace / 2, 2 * patience}[w.random.IntN(2)]
+		k.timeout = []time.Duration{grace / 2, 2 * stuckTimeout}[w.random.IntN(2)]
 	}
 }
 
@@ -89,7 +89,7 @@ func (w *world) strike(o Options) {
 	case 1:
 		k.leaves = true
 	case 2:
-		k.stalled = max(k.stalled, w.elapsed+[]time.Duration{w.upTo(2 * patience), forever}[w.random.IntN(2)])
+		k.stalled = max(k.stalled, w.elapsed+[]time.Duration{w.upTo(2 * stuckTimeout), forever}[w.random.IntN(2)])
 	case 3:
 		k.disconnect()
 		w.after(downtime, k.connect)

@@ -26,7 +26,7 @@ type Status struct {
 	Group    string        `json:"group,omitempty"`
 	MinSize  int           `json:"min_size"`
 	Grace    time.Duration `json:"grace_ns"`
-	Patience time.Duration `json:"patience_ns"`
+	StuckTimeout time.Duration `json:"patience_ns"`
 
 	Members []MemberStatus `json:"members"`
 	// Candidates counts the members that wait for a seat.
@@ -73,7 +73,7 @@ func (e *Engine) Status(now time.Time) (all []Status) {
 		i := slices.IndexFunc(all, func(other Status) bool { return other.Job == 0 && other.Name == c.name })
 		if i < 0 {
 			i = len(all)
-			all = append(all, Status{Name: c.name, State: "searching", Why: s.why(), MinSize: c.minSize, Grace: c.grace, Patience: c.patience})
+			all = append(all, Status{Name: c.name, State: "searching", Why: s.why(), MinSize: c.minSize, Grace: c.grace, StuckTimeout: c.stuckTimeout})
 		}
 		all[i].Candidates++
 	}
@@ -84,7 +84,7 @@ func (j *job) status(now time.Time) Status {
 	r := j.roster
 	s := Status{
 		Name: r.name, Job: r.job, Step: r.step, Round: r.number, Group: r.group(r.epoch),
-		MinSize: r.minSize, Grace: r.grace, Patience: r.patience,
+		MinSize: r.minSize, Grace: r.grace, StuckTimeout: r.stuckTimeout,
 		Joins: r.joins, Departures: r.departures, FailedSteps: j.failedSteps, Departed: slices.Clone(r.departed),
 	}
 	s.State, s.Why = j.state()

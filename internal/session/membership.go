@@ -80,7 +80,7 @@ func (s *session) parseEnter(text string) (elastic.Options, error) {
 	return elastic.Options{
 		Name: request.Job, Token: request.Token, Create: request.Create, MinSize: request.MinSize, Step: request.Step,
 		Grace:    time.Duration(request.GraceMilliseconds) * time.Millisecond,
-		Patience: time.Duration(request.StuckMilliseconds) * time.Millisecond,
+		StuckTimeout: time.Duration(request.StuckMilliseconds) * time.Millisecond,
 		PID:      s.pid,
 	}, nil
 }
@@ -255,7 +255,7 @@ func (m *membership) exit() {
 }
 
 func (m *membership) Joined(job elastic.Info) {
-	terms := proto.ElasticTerms{MinSize: job.MinSize, GraceMilliseconds: job.Grace.Milliseconds(), StuckMilliseconds: job.Patience.Milliseconds()}
+	terms := proto.ElasticTerms{MinSize: job.MinSize, GraceMilliseconds: job.Grace.Milliseconds(), StuckMilliseconds: job.StuckTimeout.Milliseconds()}
 	m.entered = &proto.Entered{ID: job.Job.String(), Step: job.Step, Founded: job.Founded, ElasticTerms: terms}
 	if m.awaits(proto.StepCheck) {
 		m.answer(m.entered, nil)

@@ -214,7 +214,7 @@ func (j *job) checkRequest(t *trainer, r *request) {
 	case r.failure != "" && isDelivered && j.fate == cancels && !strings.Contains(r.failure, "is not known"):
 		j.violate("%v: its %v was delivered, and failed: %s", t, r, r.failure)
 	case strings.Contains(r.failure, "cancelled its send, or timed out, while"):
-		j.seen["forsaken receive"]++
+		j.seen["aborted receive"]++
 	}
 }
 
@@ -258,7 +258,7 @@ func TestJobsOutliveTheirDaemons(t *testing.T) {
 	t.Log(seen)
 	for _, what := range []string{
 		"drain", "crash", "resume", "posted again", "unplaced", "success", "linger", "struck in recovery", "struck in delivery", "stopped trainer",
-		"matched again", "rewound", "forsaken receive", "kept input", "kept success", "saved output", "drained pieces", "marked pieces",
+		"matched again", "rewound", "aborted receive", "kept input", "kept success", "saved output", "drained pieces", "marked pieces",
 		"resumed across sites",
 	} {
 		if *seeds >= 400 && seen[what] == 0 {

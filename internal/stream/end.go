@@ -57,7 +57,7 @@ type end struct {
 	role    role
 	op      uint64
 	id      id
-	self    party
+	self    identity
 
 	// The engine's lock guards these.
 	number  uint64
@@ -68,7 +68,7 @@ type end struct {
 	client  Client // nil once it has been told of the end, or has gone
 	state   State
 	met     bool
-	peer    party
+	peer    identity
 	mapping *shm.Mapping
 	ring    ring.Stream
 
@@ -143,7 +143,7 @@ func (n *end) peerName() string {
 }
 
 // meet asks the client for its ring.
-func (n *end) meet(peer party) {
+func (n *end) meet(peer identity) {
 	n.met, n.peer = true, peer
 	if n.client != nil {
 		n.client.Met(proto.Met{Op: n.op, Size: peer.size, Peer: peer.String(), Record: peer.Append(nil)})

@@ -18,8 +18,8 @@ const nobodyListens = proto.Invalid
 // id names a stream, and is known only to its two clients and their daemons.
 type id [proto.StreamIDSize]byte
 
-// party is one end, as the other knows it. A client keeps that of its other end as its record.
-type party struct {
+// identity describes one end of a stream to the other. A client keeps the identity of its other end as its record.
+type identity struct {
 	node  string
 	rank  int
 	label string
@@ -28,19 +28,19 @@ type party struct {
 }
 
 // String names the end in a sentence.
-func (p party) String() string {
+func (p identity) String() string {
 	if p.rank < 0 {
 		return fmt.Sprintf("a process (%s) on node %q", p.label, p.node)
 	}
 	return fmt.Sprintf("rank %d (%s) on node %q", p.rank, p.label, p.node)
 }
 
-func (p party) Append(w wire.Writer) wire.Writer {
+func (p identity) Append(w wire.Writer) wire.Writer {
 	return w.Text(p.node).Int(p.rank).Text(p.label).U64(p.nonce).I64(p.size)
 }
 
-func readParty(r *wire.Reader) (party, error) {
-	p := party{node: r.Text(), rank: r.Int(), label: printable(r.Text(), proto.MaxLabel), nonce: r.U64(), size: r.I64()}
+func readIdentity(r *wire.Reader) (identity, error) {
+	p := identity{node: r.Text(), rank: r.Int(), label: printable(r.Text(), proto.MaxLabel), nonce: r.U64(), size: r.I64()}
 	isRingSize := p.size >= minRing && p.size <= maxRing && bits.OnesCount64(uint64(p.size)) == 1
 	if r.Err() == nil && !isRingSize {
 		return p, fmt.Errorf("a stream's ring cannot have %d bytes", p.size)
@@ -48,14 +48,14 @@ func readParty(r *wire.Reader) (party, error) {
 	return p, r.Err()
 }
 
-func parseParty(encoded []byte) (party, error) {
+func parseIdentity(encoded []byte) (identity, error) {
 	r := wire.NewReader(encoded)
-	return readParty(&r)
+	return readIdentity(&r)
 }
 
-// parseRecord takes the party that a client has kept.
-func parseRecord(encoded []byte) (party, error) {
-	p, err := parseParty(encoded)
+// parseRecord takes the identity that a client has kept.
+func parseRecord(encoded []byte) (identity, error) {
+	p, err := parseIdentity(encoded)
 	if err != nil {
 		return p, err
 	}
@@ -79,7 +79,7 @@ func printable(text string, limit int) string {
 // call is the body with which a sender offers a flow.
 type call struct {
 	id     id
-	caller party
+	caller identity
 }
 
 func (c call) Append(w wire.Writer) wire.Writer { return c.caller.Append(w.Bytes(c.id[:])) }
@@ -90,7 +90,7 @@ func parseCall(encoded []byte) (c call, err error) {
 	if err != nil {
 		return c, err
 	}
-	c.caller, err = readParty(&r)
+	c.caller, err = readIdentity(&r)
 	return c, err
 }
 

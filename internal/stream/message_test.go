@@ -8,7 +8,7 @@ import (
 )
 
 func TestACallMatchesItsVectorAndIsRefusedWhenCutShort(t *testing.T) {
-	want := call{id(idOf(1)), party{rank: 3, label: "python, pid 12", nonce: 9, size: 4 << 20}}
+	want := call{id(idOf(1)), identity{rank: 3, label: "python, pid 12", nonce: 9, size: 4 << 20}}
 	encoded := vectors.Check(t, "stream call", want.Append(nil))
 	if got, err := parseCall(encoded); err != nil || got != want {
 		t.Error(got, err)

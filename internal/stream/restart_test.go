@@ -79,7 +79,7 @@ func TestLinksThatFailDuringACallLeaveTheNodeWatched(t *testing.T) {
 func TestRecordsThatDisagreeOnTheRingFailTheStreamAtOnce(t *testing.T) {
 	w, writer, reader := connected(t)
 	writer.node.kill()
-	writer.open.Record = party{node: "b", size: nearRing / 2}.Append(nil)
+	writer.open.Record = identity{node: "b", size: nearRing / 2}.Append(nil)
 	writer.met, writer.file = nil, nil
 	w.recover()
 	w.settle()

@@ -96,7 +96,7 @@ func (s *sender) isCalling() bool { return s.state == Connecting || s.state == R
 
 // Accepted implements flow.StreamSenderEvents, as do Paused, Lost, Ended and Finished.
 func (s *sender) Accepted(body []byte) error {
-	peer, err := parseParty(body)
+	peer, err := parseIdentity(body)
 	if err != nil {
 		return err
 	}

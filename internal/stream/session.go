@@ -83,7 +83,7 @@ func (s *Session) newEnd(f proto.OpenStream) (*end, error) {
 	}
 	n := &end{
 		engine: s.engine, session: s, owner: s.engine.config.Flows.NewOwner(), op: f.Op, id: streamID,
-		self: party{rank: f.Rank, label: printable(f.Label, proto.MaxLabel), nonce: f.Nonce}, client: s.client, state: Connecting,
+		self: identity{rank: f.Rank, label: printable(f.Label, proto.MaxLabel), nonce: f.Nonce}, client: s.client, state: Connecting,
 	}
 	if f.Sends {
 		n.role = &sender{end: n, prefix: clip(f.Node, proto.NodePrefix)}

@@ -351,9 +351,9 @@ func TestRequestsThatBreakTheProtocolAreRefused(t *testing.T) {
 		"the same op":     writer.session.Open(writer.open),
 		"a short id":      writer.session.Open(proto.OpenStream{Op: 1, ID: []byte{1}}),
 		"a torn record":   writer.session.Open(proto.OpenStream{Op: 1, ID: idOf(3), Record: writer.met.Record[:9]}),
-		"an odd size":     writer.session.Open(proto.OpenStream{Op: 1, ID: idOf(3), Record: party{node: "b", size: 3 * mib}.Append(nil)}),
-		"no node":         writer.session.Open(proto.OpenStream{Op: 2, ID: idOf(4), Record: party{size: mib}.Append(nil)}),
-		"an endless node": writer.session.Open(proto.OpenStream{Op: 3, ID: idOf(5), Record: party{node: strings.Repeat("b", mib), size: mib}.Append(nil)}),
+		"an odd size":     writer.session.Open(proto.OpenStream{Op: 1, ID: idOf(3), Record: identity{node: "b", size: 3 * mib}.Append(nil)}),
+		"no node":         writer.session.Open(proto.OpenStream{Op: 2, ID: idOf(4), Record: identity{size: mib}.Append(nil)}),
+		"an endless node": writer.session.Open(proto.OpenStream{Op: 3, ID: idOf(5), Record: identity{node: strings.Repeat("b", mib), size: mib}.Append(nil)}),
 		"a second ring":   writer.session.AttachRing(theOp, writer.adopt),
 		"an unasked ring": listener.session.AttachRing(theOp, writer.adopt),
 	} {

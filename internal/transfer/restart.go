@@ -156,13 +156,13 @@ func (r *Rank) recvAgain(f proto.Recv) error {
 	case o != nil && o.recv == nil:
 		op.pair(o)
 	case o != nil || ended || f.Seq <= p.offered:
-		op.forsake()
+		op.abortUnoffered()
 	}
 	return nil
 }
 
-// forsake ends a receive whose message will not be offered again.
-func (op *recv) forsake() {
+// abortUnoffered ends a receive whose message will not be offered again.
+func (op *recv) abortUnoffered() {
 	op.finish(proto.Aborted, op.rank.who(op.peer)+" cancelled its send, or timed out, while a daemon was restarting")
 }
 
@@ -219,7 +219,7 @@ func (r *Rank) heardOffered(m message) {
 	for _, op := range inOrder(p.awaited) {
 		// One that is rewound finds out when it is posted again.
 		if op.seq <= p.offered && !op.handedOver && !op.rewound {
-			op.forsake()
+			op.abortUnoffered()
 		}
 	}
 	r.askAgain(m.src)

@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch_ranks import on, run
 
 import p2pd
-from p2pd._store import Errand
+from p2pd._store import StoreTask
 
 
 def test_any_state_comes_back_as_it_went(ends):
@@ -280,8 +280,8 @@ def test_a_version_with_a_malformed_skeleton_is_an_error_and_fills_nothing(ends)
     trainer, worker = ends
     out = {"w": np.zeros(1), "step": 0}
     for skeleton in ("{", "[1]", '{"dict":[["w",{"tensor":"absent"}],["step",1]]}'):
-        errand = Errand(trainer._channel, "publish", "m", None, 10)
-        errand.ask("commit", drafts=[errand.ask("draft", entries=[])[1]], skeleton=skeleton)
+        task = StoreTask(trainer._channel, "publish", "m", None, 10)
+        task.ask("commit", drafts=[task.ask("draft", entries=[])[1]], skeleton=skeleton)
         for options in ({}, {"lazy": True}, {"out": out}):
             with pytest.raises(p2pd.Error, match="fetch 'm': the state's skeleton is malformed"):
                 worker.fetch("m", **options)

@@ -11,7 +11,7 @@ from ._errors import CancelledError, Error, InvalidError, TimeoutError
 from ._fetched import Weights
 from ._future import Future
 from ._operation import Operation
-from ._store import Errand
+from ._store import StoreTask
 
 _thread = threading.local()  # its `in_callback` is true while it runs a callback of one of these futures
 
@@ -26,16 +26,16 @@ class Arrival(Future[Weights]):
     """
 
     def __init__(
-        self, errand: Errand, op: Operation, owner: object, take: Callable[[], Weights], has_out: bool
+        self, task: StoreTask, op: Operation, owner: object, take: Callable[[], Weights], has_out: bool
     ) -> None:
-        super().__init__(errand.channel, op, owner)
-        self._errand, self._take, self._has_out = errand, take, has_out
+        super().__init__(task.channel, op, owner)
+        self._task, self._take, self._has_out = task, take, has_out
         self._lock = threading.RLock()  # held while the version is taken
         self._outcome: Weights | Error | None = None
 
         # If nobody takes the version, it still comes to the node, and is then let go.
-        release_when_done = functools.partial(errand.channel.when_done, op, errand.release)
-        self._release = weakref.finalize(self, errand.channel.later, release_when_done)
+        release_when_done = functools.partial(task.channel.when_done, op, task.release)
+        self._release = weakref.finalize(self, task.channel.later, release_when_done)
         self._release.atexit = False
 
     def result(self, timeout: float | None = DEFAULT_TIMEOUT) -> Weights:
@@ -72,7 +72,7 @@ class Arrival(Future[Weights]):
 
     def _fail(self, error: Error) -> None:
         self._outcome = error
-        self._errand.release()
+        self._task.release()
 
     def cancel(self) -> bool:
         """Give the fetch up, and leave `out` as it is. Return False if it has failed, or `result` has taken it."""

@@ -21,7 +21,7 @@ from ._label import Label
 from ._operation import Connect, Join, Question
 from ._profile import Folder, Nodes, Profile, start_request
 from ._spans import Span, Spans
-from ._store import Errand
+from ._store import StoreTask
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -202,9 +202,9 @@ class Daemon:
         Neither the timeout nor a signal cuts the copy into `out` short, and it goes on after a restart of the daemon.
         If it cannot, since the daemon or the version has gone for good, the error is `AbortedError`.
         """
-        errand = Errand(self._channel, "fetch", name, token, timeout)
+        task = StoreTask(self._channel, "fetch", name, token, timeout)
         which: dict[str, Any] = {"newer_than": newer_than, "version": version, "keys": keys}
-        return Fetch(errand, self, **which, out=out, strict=strict, cast=cast, lazy=lazy, device=device).run()
+        return Fetch(task, self, **which, out=out, strict=strict, cast=cast, lazy=lazy, device=device).run()
 
     def ifetch(
         self,
@@ -226,18 +226,18 @@ class Daemon:
         `out` is not touched in the background, so the model may go on computing. It is filled inside `result()` or
         `await`, by the thread that calls it.
         """
-        errand = Errand(self._channel, "fetch", name, token, timeout)
+        task = StoreTask(self._channel, "fetch", name, token, timeout)
         which: dict[str, Any] = {"newer_than": newer_than, "version": version, "keys": keys}
-        return Fetch(errand, self, **which, out=out, strict=strict, cast=cast, lazy=lazy, device=device).start()
+        return Fetch(task, self, **which, out=out, strict=strict, cast=cast, lazy=lazy, device=device).start()
 
     def versions(
         self, name: str | None = None, *, token: str | None = None, timeout: float | None = DEFAULT_TIMEOUT
     ) -> list[dict[str, Any]]:
         """Return the versions that any node holds, of one name or of all, as `p2pd store list --json` prints them."""
-        errand = Errand(self._channel, "list", name or "", token, timeout)
-        _, found = errand.ask("list")
+        task = StoreTask(self._channel, "list", name or "", token, timeout)
+        _, found = task.ask("list")
         if "doubt" in found:
-            raise PeerLostError(f"{errand.description}: {found['doubt']}", node=found.get("doubt_node"))
+            raise PeerLostError(f"{task.description}: {found['doubt']}", node=found.get("doubt_node"))
         return list(found["versions"])
 
     def delete(
@@ -249,8 +249,8 @@ class Daemon:
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> list[int]:
         """Remove one version, or all of a name, from every node. Return their numbers; there must be one."""
-        errand = Errand(self._channel, "delete", name, token, timeout)
-        _, found = errand.ask("delete", version=version_number(version))
+        task = StoreTask(self._channel, "delete", name, token, timeout)
+        _, found = task.ask("delete", version=version_number(version))
         return [v["version"] for v in found["versions"]]
 
     def profile(

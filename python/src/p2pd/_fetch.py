@@ -15,7 +15,7 @@ from ._fetched import Origin, Weights
 from ._nested_out import AnyOut
 from ._operation import Operation
 from ._payload import library
-from ._store import Errand
+from ._store import StoreTask
 from ._weights import Opened, Wish
 
 _MAX_VERSION = 2**63 - 1
@@ -24,7 +24,7 @@ _MAX_VERSION = 2**63 - 1
 class Fetch:
     def __init__(
         self,
-        errand: Errand,
+        task: StoreTask,
         owner: object,
         *,
         newer_than: int | None,
@@ -41,7 +41,7 @@ class Fetch:
         if out is None and (cast or not strict):
             raise InvalidError("cast=True and strict=False say how to fill out, so they need out=")
 
-        self._errand, self._owner, self._lazy = errand, owner, lazy
+        self._task, self._owner, self._lazy = task, owner, lazy
         self._out, self._strict, self._cast = out, strict, cast
         self._keys = None if keys is None else _keys(keys)
         self._device = None if device is None else library("torch").check_device(device)
@@ -53,28 +53,28 @@ class Fetch:
         if target:
             target.check_early()
         try:
-            return self._take(Opened(self._errand, self._wish(target)), target)
+            return self._take(Opened(self._task, self._wish(target)), target)
         except BaseException:
-            self._errand.release()
+            self._task.release()
             raise
 
     def start(self) -> Arrival:
-        errand, wish = self._errand, self._wish(self._target())
+        task, wish = self._task, self._wish(self._target())
         op: Operation | None = None
 
         def take() -> Weights:
-            errand.restart(errand.timeout)  # the caller may come long after the version did
+            task.restart(task.timeout)  # the caller may come long after the version did
             # The model may have moved meanwhile, and this thread may have another CUDA stream.
-            return self._take(Opened(errand, wish, op), self._target())
+            return self._take(Opened(task, wish, op), self._target())
 
         try:
-            op = errand.question("open", **wish.fields())
-            errand.channel.start(op, errand.timeout)
-            return Arrival(errand, op, self._owner, take, has_out=self._out is not None)
+            op = task.question("open", **wish.fields())
+            task.channel.start(op, task.timeout)
+            return Arrival(task, op, self._owner, take, has_out=self._out is not None)
         except BaseException:
             if op:
-                errand.channel.withdraw(op)
-            errand.release()
+                task.channel.withdraw(op)
+            task.release()
             raise
 
     def _target(self) -> AnyOut | None:
@@ -87,11 +87,11 @@ class Fetch:
     def _take(self, opened: Opened, target: AnyOut | None) -> Weights:
         if self._lazy:
             read = functools.partial(opened.make, device=self._device)
-            return _fetched.lazy(_origin(opened), opened.tree(), read, self._errand, self._owner)
+            return _fetched.lazy(_origin(opened), opened.tree(), read, self._task, self._owner)
 
         plan = opened.fill(target) if target else None
         state = plan.finish() if plan else opened.allocate(self._device)
-        self._errand.release()
+        self._task.release()
         weights = _fetched.whole(_origin(opened), state)
         if plan:
             weights.missing_keys, weights.unexpected_keys = plan.missing_keys, plan.unexpected_keys
@@ -99,7 +99,7 @@ class Fetch:
 
 
 def _origin(opened: Opened) -> Origin:
-    return Origin(opened.errand.name, opened.version, opened.metadata, opened.module_versions)
+    return Origin(opened.task.name, opened.version, opened.metadata, opened.module_versions)
 
 
 def version_number(version: Any) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 from ._errors import InvalidError
-from ._store import Errand
+from ._store import StoreTask
 
 
 class Origin(NamedTuple):
@@ -125,11 +125,11 @@ class Lazy(Weights):
         """As with `Whole`, a library may call the class. `lazy` makes the real ones."""
         return Whole(*items, **named)
 
-    def _hold(self, tree: dict[Any, Any], read: Callable[[Any], Any], errand: Errand, owner: object) -> None:
+    def _hold(self, tree: dict[Any, Any], read: Callable[[Any], Any], task: StoreTask, owner: object) -> None:
         self._items = {key: _Unread(branch) for key, branch in tree.items()}
-        self._read, self._errand = read, errand
+        self._read, self._task = read, task
         self._owner: object = owner  # the connection stays open while this needs it
-        self._release = weakref.finalize(self, errand.channel.later, errand.release)
+        self._release = weakref.finalize(self, task.channel.later, task.release)
         self._release.atexit = False
 
     def __getitem__(self, key: Any) -> Any:
@@ -161,12 +161,12 @@ class Lazy(Weights):
     def close(self) -> None:
         self._owner = None
         if self._release.detach():
-            self._errand.release()
+            self._task.release()
 
 
-def lazy(origin: Origin, tree: dict[Any, Any], read: Callable[[Any], Any], errand: Errand, owner: object) -> Weights:
+def lazy(origin: Origin, tree: dict[Any, Any], read: Callable[[Any], Any], task: StoreTask, owner: object) -> Weights:
     """`read` makes the value of one of the tree's items."""
     weights = object.__new__(Lazy)
     weights._begin(origin)
-    weights._hold(tree, read, errand, owner)
+    weights._hold(tree, read, task, owner)
     return weights

@@ -16,7 +16,7 @@ from ._group import Group
 from ._payload import Payload
 from ._piece import Piece
 from ._publishers import Publishers, as_part_of
-from ._store import Errand, Span, Write, again, batches
+from ._store import Span, StoreTask, Write, again, batches
 
 # What a rank tells the others: a number, or else an error's rank (or -1), the name of its class, its text and its node.
 _OUTCOME = struct.Struct("<Qi32s512s256s")
@@ -44,43 +44,43 @@ class Publication:
         self._has_group = group is not None
         # The checks find these out in turn. Whatever they have found when one fails says which ranks to tell.
         self._publishers: Publishers | None = None if group is None else _publishers.of_group(group, token)
-        self._errand: Errand | None = None
+        self._task: StoreTask | None = None
         self._state: Mapping[str, Any] = {}  # the tensors by name
         self._skeleton = ""
 
     def run(self, name: str, weights: Any, dtype: Any, metadata: Any, timeout: float | None) -> int:
         try:
-            errand = self._find_publishers(name, weights)
-            errand.restart(seconds(timeout))
+            task = self._find_publishers(name, weights)
+            task.restart(seconds(timeout))
             self._metadata = _metadata.encode(metadata)
             if self._skeleton:
                 _nested.check_arrays(self._state)
             self._casts = {} if dtype is None else self._choose_casts(_cast.floating_dtype(dtype))
             self._entries, self._payload = _describe(self._state, self._casts)
-            call, edits = self._describe_call(errand)
+            call, edits = self._describe_call(task)
         except BaseException as error:
             self._refuse(error, timeout)
             if self._publishers and isinstance(error, Error):  # as the other ranks see it
                 error.args = (f"{error} (on rank {self._publishers.rank})",)
             raise
         if self._publishers is None:
-            return _with_drafts(errand, lambda: self._commit(errand, [self._draft(errand)], self._skeleton))
-        return self._publishers.publish(errand, call, edits, functools.partial(self._together, errand))
+            return _with_drafts(task, lambda: self._commit(task, [self._draft(task)], self._skeleton))
+        return self._publishers.publish(task, call, edits, functools.partial(self._together, task))
 
-    def _find_publishers(self, name: str, weights: Any) -> Errand:
+    def _find_publishers(self, name: str, weights: Any) -> StoreTask:
         try:
-            errand = self._errand = Errand(self._channel, "publish", name, self._token, None)
+            task = self._task = StoreTask(self._channel, "publish", name, self._token, None)
         finally:
             state = _wrappers.unwrapped(weights, state_of(weights, "weights"))
             self._state, self._skeleton = _nested.take_apart_version(state)
         if self._has_group:  # some of its ranks may have nothing, as long as not all do
-            return errand
+            return task
         if self._is_empty():
-            raise InvalidError(f"{errand.description}: there is nothing to publish: the state is empty")
+            raise InvalidError(f"{task.description}: there is nothing to publish: the state is empty")
         ranks = _shards.holders(self._state)
         if len(ranks) > 1:
-            self._publishers = _publishers.of_meshes(errand, ranks)
-        return errand
+            self._publishers = _publishers.of_meshes(task, ranks)
+        return task
 
     def _choose_casts(self, dtype: _cast.Dtype) -> Casts:
         """An optimizer's scalars stay as they are. It counts its steps in a float, and bf16 cannot add 1 to 256."""
@@ -91,9 +91,9 @@ class Publication:
     def _is_empty(self) -> bool:
         return not self._state and not self._skeleton
 
-    def _describe_call(self, errand: Errand) -> tuple[_pairing.Call, dict[str, int]]:
+    def _describe_call(self, task: StoreTask) -> tuple[_pairing.Call, dict[str, int]]:
         """Return what the other ranks are shown, and how often each DTensor that all hold has been changed."""
-        call = _pairing.Call(name=errand.name, token=_pairing.digest(errand.token))
+        call = _pairing.Call(name=task.name, token=_pairing.digest(task.token))
         call.set_metadata(self._metadata)
         call.skeleton = self._skeleton and _pairing.digest(self._skeleton)
         if self._publishers is None or self._has_group:
@@ -105,87 +105,87 @@ class Publication:
     def _refuse(self, error: BaseException, timeout: Any) -> None:
         """See that the call fails on every other rank that makes it."""
         publishers = self._publishers
-        if publishers is None and self._is_empty() and self._errand:
-            publishers = _publishers.last_of(self._errand)
+        if publishers is None and self._is_empty() and self._task:
+            publishers = _publishers.last_of(self._task)
         if publishers:
-            errand = Errand(self._channel, "publish", "", "", None)
+            task = StoreTask(self._channel, "publish", "", "", None)
             with contextlib.suppress(InvalidError):  # it may be what was refused
-                errand.restart(seconds(timeout))
-            publishers.refuse(errand, error)
+                task.restart(seconds(timeout))
+            publishers.refuse(task, error)
         elif self._may_be_sharded():
-            _publishers.note_untold(self._errand)
+            _publishers.note_untold(self._task)
 
     def _may_be_sharded(self) -> bool:
         if self._is_empty():
-            return self._errand is not None and _shards.has_other_ranks()
-        return self._errand is None and any(map(_shards.is_sharded, self._state.values()))
+            return self._task is not None and _shards.has_other_ranks()
+        return self._task is None and any(map(_shards.is_sharded, self._state.values()))
 
-    def _draft(self, errand: Errand) -> dict[str, Any]:
-        handle, draft = errand.ask("draft", entries=self._entries)
+    def _draft(self, task: StoreTask) -> dict[str, Any]:
+        handle, draft = task.ask("draft", entries=self._entries)
         for span in _spans(self._payload, self._casts):
             for batch in batches([span]):
-                errand.run(Write(errand, handle, batch))
+                task.run(Write(task, handle, batch))
         return dict(draft)
 
-    def _commit(self, errand: Errand, drafts: list[dict[str, Any]], skeleton: str) -> int:
+    def _commit(self, task: StoreTask, drafts: list[dict[str, Any]], skeleton: str) -> int:
         fields: dict[str, Any] = {"drafts": drafts, "newer_than": self._last_version}
         if self._metadata:
             fields["metadata"] = json.loads(self._metadata)
         if skeleton:
             fields["skeleton"] = skeleton
-        return int(errand.ask("commit", **fields)[1])
+        return int(task.ask("commit", **fields)[1])
 
-    def _gather_skeletons(self, errand: Errand, group: Group) -> list[str]:
+    def _gather_skeletons(self, task: StoreTask, group: Group) -> list[str]:
         """Return every rank's on rank 0. Each mentions all of its rank's tensors, so that a clash of names shows."""
         own = _nested.to_json(_nested.parse(self._skeleton, self._state))
-        with as_part_of(errand):
+        with as_part_of(task):
             if group.rank != 0:
-                group.send(own.encode(), 0, timeout=errand.left())
+                group.send(own.encode(), 0, timeout=task.left())
                 return []
-            others = [group.irecv(rank, timeout=errand.left()) for rank in range(1, group.size)]
+            others = [group.irecv(rank, timeout=task.left()) for rank in range(1, group.size)]
             return [own, *(other.result(math.inf).decode() for other in others)]
 
-    def _together(self, errand: Errand, group: Group, calls: list[_pairing.Call]) -> int:
+    def _together(self, task: StoreTask, group: Group, calls: list[_pairing.Call]) -> int:
         """Each rank writes a draft, and rank 0 commits them all. Every rank gets the same number or the same error."""
         foreign: list[Exception] = []
         differ = len({call.skeleton for call in calls}) > 1
-        skeletons = self._gather_skeletons(errand, group) if differ else []
+        skeletons = self._gather_skeletons(task, group) if differ else []
 
         def write() -> int:
             try:
-                return int(self._draft(errand)["id"])
+                return int(self._draft(task)["id"])
             except Error:
                 raise
             except Exception as error:
                 foreign.append(error)
-                raise Error(f"{errand.description}: {error!r}") from error
+                raise Error(f"{task.description}: {error!r}") from error
 
         def commit(outcomes: bytearray) -> int:
             ids = [_unpack(outcome) for outcome in _OUTCOME.iter_unpack(outcomes)]
             drafts = [{"node": node, "id": draft} for node, draft in zip(group.nodes, ids, strict=True)]
-            return self._commit(errand, drafts, _nested.merge(skeletons) if differ else self._skeleton)
+            return self._commit(task, drafts, _nested.merge(skeletons) if differ else self._skeleton)
 
         def attempt() -> int:
             outcomes, verdict = bytearray(_OUTCOME.size * group.size), bytearray(_OUTCOME.size)
-            with as_part_of(errand):
-                group.gather(outcomes, _pack(write, group), 0, timeout=errand.left())
+            with as_part_of(task):
+                group.gather(outcomes, _pack(write, group), 0, timeout=task.left())
                 if group.rank == 0:
                     verdict[:] = _pack(lambda: commit(outcomes))
-                group.broadcast(verdict, 0, timeout=errand.left())
+                group.broadcast(verdict, 0, timeout=task.left())
             if foreign:
                 raise foreign.pop()
             return _unpack(_OUTCOME.unpack(verdict))
 
-        return _with_drafts(errand, attempt)
+        return _with_drafts(task, attempt)
 
 
-def _with_drafts(errand: Errand, attempt: Callable[[], int]) -> int:
+def _with_drafts(task: StoreTask, attempt: Callable[[], int]) -> int:
     def released() -> int:
         try:
             version = attempt()
-            errand.release()
+            task.release()
         except BaseException:  # unlike `finally`, this covers an interrupt of the release
-            errand.release()
+            task.release()
             raise
         return version
 

@@ -24,7 +24,7 @@ from ._operation import Join
 from ._pairing import Call, Earlier, Series, Verdict
 from ._payload import library
 from ._record import Record
-from ._store import Errand, token_or_default
+from ._store import StoreTask, token_or_default
 
 # A call that waits for others which may never come gives them this long, and twice the time since its rank's last call.
 _LEAST_PATIENCE = 5.0
@@ -51,11 +51,11 @@ class Publishers:
         self.rank, self._record, self._counts_collectives = rank, record, counts_collectives
         self._place = (label, rank, size, token)
         self._last_ended: float | None = None
-        self._joins: weakref.WeakKeyDictionary[Errand, Join] = weakref.WeakKeyDictionary()  # each call's last
+        self._joins: weakref.WeakKeyDictionary[StoreTask, Join] = weakref.WeakKeyDictionary()  # each call's last
         self.series = Series()
         self.global_ranks: Sequence[int] = ()  # if they are ranks of torch.distributed: those that errors report
 
-    def publish(self, errand: Errand, call: Call, edits: Mapping[str, int], write: Step) -> int:
+    def publish(self, task: StoreTask, call: Call, edits: Mapping[str, int], write: Step) -> int:
         """Wait until all ranks are in the same call, and then return what `write` does with their group and calls."""
         call.collectives = self._count_collectives()
         self.series.begin(call, edits)
@@ -68,9 +68,9 @@ class Publishers:
             return write(group, calls)
 
         try:
-            return self._meet_until_agreed(errand, call, agree)
+            return self._meet_until_agreed(task, call, agree)
         except BaseException as error:
-            self._leave(errand)
+            self._leave(task)
             if not agreed:
                 self.series.give_up(call, owed=not isinstance(error, Error))
             _errors.use_global_rank(error, self.global_ranks)
@@ -78,18 +78,18 @@ class Publishers:
         finally:
             self._last_ended = monotonic()
 
-    def refuse(self, errand: Errand, error: BaseException) -> None:
+    def refuse(self, task: StoreTask, error: BaseException) -> None:
         """Make a call that this rank will not make fail on the others: now if they come soon, or else at its next."""
         call = Call(refusal=describe_error(error))
         self.series.begin(call, {})
         told = False
         try:
             if isinstance(error, Exception):  # an interrupt must not wait
-                with contextlib.suppress(Error), self._join(errand, self._patience()) as group:
-                    _exchange(errand, group, call)
+                with contextlib.suppress(Error), self._join(task, self._patience()) as group:
+                    _exchange(task, group, call)
                     told = True
         finally:
-            self._leave(errand)
+            self._leave(task)
             self.series.give_up(call, owed=not told)
 
     def _count_collectives(self) -> int | None:
@@ -99,49 +99,49 @@ class Publishers:
         started: int = self._record.inspect().collectives
         return started if self._record.starter in (None, threading.get_ident()) else None
 
-    def _meet_until_agreed(self, errand: Errand, call: Call, agree: Step) -> int:
+    def _meet_until_agreed(self, task: StoreTask, call: Call, agree: Step) -> int:
         verdict: Verdict | None = None
         while True:
-            with self._join_again(errand, verdict) as group:
-                calls = _exchange(errand, group, call)
-                _raise_refusal(errand, group, calls)
+            with self._join_again(task, verdict) as group:
+                calls = _exchange(task, group, call)
+                _raise_refusal(task, group, calls)
                 verdict = _pairing.judge(calls, group.rank)
                 if verdict is None:
                     return agree(group, calls)
                 if verdict.error.rank is not None:
                     verdict.error.node = group.nodes[verdict.error.rank]
             if not verdict.others_earlier:
-                raise _failure(errand, verdict)
+                raise _failure(task, verdict)
             call.has_waited = True
 
-    def _join_again(self, errand: Errand, verdict: Verdict | None) -> Group:
+    def _join_again(self, task: StoreTask, verdict: Verdict | None) -> Group:
         """`verdict` is that of the last meeting, if there was one."""
         guessed = verdict is not None and verdict.others_earlier is Earlier.LIKELY
         try:
-            return self._join(errand, self._patience() if guessed else errand.left())
+            return self._join(task, self._patience() if guessed else task.left())
         except (TimeoutError, PeerLostError):
             if verdict is None:
                 raise
-            raise _failure(errand, verdict) from None
+            raise _failure(task, verdict) from None
 
-    def _join(self, errand: Errand, patience: float) -> Group:
-        op = self._joins[errand] = Join(*self._place)
-        with as_part_of(errand):
+    def _join(self, task: StoreTask, patience: float) -> Group:
+        op = self._joins[task] = Join(*self._place)
+        with as_part_of(task):
             self._check_group()
-            errand.channel.start(op, min(patience, errand.left()))
-            self._await_ranks(errand, op)
-        return Group(errand.channel, self, op.result, self.rank)
+            task.channel.start(op, min(patience, task.left()))
+            self._await_ranks(task, op)
+        return Group(task.channel, self, op.result, self.rank)
 
-    def _leave(self, errand: Errand) -> None:
+    def _leave(self, task: StoreTask) -> None:
         """Free the rank for the next call, wherever this one was cut short. It may be repeated."""
-        if errand in self._joins:
-            errand.channel.withdraw(self._joins[errand])
-            errand.channel.abandon(self._joins[errand].number)
+        if task in self._joins:
+            task.channel.withdraw(self._joins[task])
+            task.channel.abandon(self._joins[task].number)
 
-    def _await_ranks(self, errand: Errand, op: Join) -> None:
+    def _await_ranks(self, task: StoreTask, op: Join) -> None:
         while not op.done:
             self._check_group()
-            errand.channel.serve(op, monotonic() + _CHECK_INTERVAL)
+            task.channel.serve(op, monotonic() + _CHECK_INTERVAL)
         if op.error:
             raise op.error
 
@@ -199,38 +199,38 @@ def _of_torch_group(group: Any, token: str) -> Publishers:
     return known[place]
 
 
-def of_meshes(errand: Errand, ranks: list[int]) -> Publishers:
+def of_meshes(task: StoreTask, ranks: list[int]) -> Publishers:
     """`ranks` are those of torch.distributed."""
-    name = (errand.name, errand.token)
+    name = (task.name, task.token)
     # The token goes into the label too, or jobs that share a name would refuse each other.
-    label = f"publish/{errand.name[:_MAX_LABEL]}/{_pairing.digest((name, ranks))}"
+    label = f"publish/{task.name[:_MAX_LABEL]}/{_pairing.digest((name, ranks))}"
     if label not in _by_label:
-        _by_label[label] = Publishers(label, ranks.index(_shards.own_rank()), len(ranks), errand.token)
+        _by_label[label] = Publishers(label, ranks.index(_shards.own_rank()), len(ranks), task.token)
         _by_label[label].global_ranks = ranks
     publishers = _last_by_name[name] = _by_label[label]
     publishers.series.owe(_untold.pop(name, 0) + _untold.pop(None, 0))
     return publishers
 
 
-def last_of(errand: Errand) -> Publishers | None:
+def last_of(task: StoreTask) -> Publishers | None:
     """Return the ranks with which this one last published DTensors under the name."""
-    return _last_by_name.get((errand.name, errand.token))
+    return _last_by_name.get((task.name, task.token))
 
 
-def note_untold(errand: Errand | None) -> None:
+def note_untold(task: StoreTask | None) -> None:
     """Count a call for whichever ranks this one next publishes DTensors with: under its name, or with None, any."""
-    _untold[(errand.name, errand.token) if errand else None] += 1
+    _untold[(task.name, task.token) if task else None] += 1
 
 
 @contextlib.contextmanager
-def as_part_of(errand: Errand) -> Iterator[None]:
+def as_part_of(task: StoreTask) -> Iterator[None]:
     """Name the publish in the errors of its group."""
     try:
         yield
     except Error as error:
         # Only a verdict may make a rank begin again, or the others would not.
         kind = Error if isinstance(error, AbortedError) else type(error)
-        raise _errors.restated(error, f"{errand.description}: {error}", kind) from None
+        raise _errors.restated(error, f"{task.description}: {error}", kind) from None
 
 
 def describe_error(error: BaseException) -> list[str]:
@@ -244,22 +244,22 @@ def error_from(kind: str, text: str, rank: int | None, node: str | None) -> Erro
     return kinds.get(kind, Error)(text, rank=rank, node=node)
 
 
-def _failure(errand: Errand, verdict: Verdict) -> Error:
-    return _errors.restated(verdict.error, f"{errand.description}: {verdict.error}")
+def _failure(task: StoreTask, verdict: Verdict) -> Error:
+    return _errors.restated(verdict.error, f"{task.description}: {verdict.error}")
 
 
-def _raise_refusal(errand: Errand, group: Group, calls: list[Call]) -> None:
+def _raise_refusal(task: StoreTask, group: Group, calls: list[Call]) -> None:
     for rank, call in enumerate(calls):
         if call.refusal:
             kind, text = call.refusal
-            raise error_from(kind, f"{errand.description}: {text} (on rank {rank})", rank, group.nodes[rank])
+            raise error_from(kind, f"{task.description}: {text} (on rank {rank})", rank, group.nodes[rank])
 
 
-def _exchange(errand: Errand, group: Group, call: Call) -> list[Call]:
+def _exchange(task: StoreTask, group: Group, call: Call) -> list[Call]:
     own = json.dumps(dataclasses.asdict(call)).encode()
     sizes = array.array("q", [0] * group.size)
-    with as_part_of(errand):
-        group.all_gather(sizes, array.array("q", [len(own)]), timeout=errand.left())
-        texts = group.all_gather(bytearray(sum(sizes)), own, counts=sizes.tolist(), timeout=errand.left())
+    with as_part_of(task):
+        group.all_gather(sizes, array.array("q", [len(own)]), timeout=task.left())
+        texts = group.all_gather(bytearray(sum(sizes)), own, counts=sizes.tolist(), timeout=task.left())
     bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [Call(**json.loads(texts[start:end])) for start, end in bounds]

@@ -31,7 +31,7 @@ _CUDA_BATCH = 32 << 20
 T = TypeVar("T")
 
 
-class Errand:
+class StoreTask:
     """One call that concerns a name, with one deadline for all its steps."""
 
     def __init__(self, channel: Channel, verb: str, name: str, token: str | None, timeout: float | None) -> None:
@@ -149,8 +149,8 @@ class _Spans:
 
 
 class _Copy(Operation):
-    def __init__(self, errand: Errand, handle: int, spans: Sequence[Span]) -> None:
-        self._description, self._handle = errand.description, handle
+    def __init__(self, task: StoreTask, handle: int, spans: Sequence[Span]) -> None:
+        self._description, self._handle = task.description, handle
         self.payload = _Spans(spans)
         self.gpu = gpu_of([piece for span in spans for piece in span.pieces])
 
@@ -185,9 +185,9 @@ class Stage(NamedTuple):
 class WholeRead:
     """A copy out of a version that stays in C, so that no signal handler cuts into it unless the daemon stalls."""
 
-    def __init__(self, errand: Errand, handle: int, stages: Sequence[Stage]) -> None:
-        self._errand, self._handle, self._stages = errand, handle, stages
-        self._reads = [Read(errand, handle, stage.spans) for stage in stages]
+    def __init__(self, task: StoreTask, handle: int, stages: Sequence[Stage]) -> None:
+        self._task, self._handle, self._stages = task, handle, stages
+        self._reads = [Read(task, handle, stage.spans) for stage in stages]
         self._has_casts = any(stage.casts for stage in stages)
 
         self._steps: list[Callable[[], object]] = []
@@ -216,15 +216,15 @@ class WholeRead:
                 self._take_steps()
         except BaseException:
             for read in self._reads:
-                self._errand.channel.withdraw(read)
+                self._task.channel.withdraw(read)
             raise
 
     def _prepare(self, payloads: Sequence[_Spans]) -> None:
-        errand, channel = self._errand, self._errand.channel
+        task, channel = self._task, self._task.channel
         for read, spans, stage in zip(self._reads, payloads, self._stages, strict=True):
             channel.enter(read)
-            read.timeout = errand.timeout
-            arguments = (channel.client, read.number, self._handle, *spans.arguments, errand.left(), _STALLED)
+            read.timeout = task.timeout
+            arguments = (channel.client, read.number, self._handle, *spans.arguments, task.left(), _STALLED)
             self._read_at[len(self._steps)] = read
             self._steps += [functools.partial(_native.store_read, *arguments), *stage.casts]
 

@@ -15,7 +15,7 @@ from ._operation import Operation
 from ._out import Contents
 from ._payload import Payload, piece_of
 from ._piece import Entry, Piece
-from ._store import Errand, Read, Span, WholeRead, again, batches
+from ._store import Read, Span, StoreTask, WholeRead, again, batches
 
 # The least time that a copy from the daemon gets, so that a short timeout does not tear a model.
 _COPY_PATIENCE = 300.0
@@ -27,12 +27,12 @@ T = TypeVar("T")
 _wait_explained = threading.Event()
 
 
-def _explain_wait(errand: Errand) -> None:
+def _explain_wait(task: StoreTask) -> None:
     """Log, once in a process, that a name is unknown. The fetch would say so only at its timeout."""
     if _wait_explained.is_set():
         return
     try:
-        _, found = Errand(errand.channel, "list", errand.name, errand.token, errand.left()).ask("list")
+        _, found = StoreTask(task.channel, "list", task.name, task.token, task.left()).ask("list")
         unknown = "no node holds a version of this name under this token" + (_jobs.hint() or _ELSEWHERE)
         cause = found.get("doubt") or ("" if found["versions"] else unknown)
     except PeerLostError as error:
@@ -41,7 +41,7 @@ def _explain_wait(errand: Errand) -> None:
         return  # the fetch itself meets this too
     if cause:
         _wait_explained.set()
-        logging.getLogger("p2pd").warning("p2pd: %s is still waiting: %s", errand.description, cause)
+        logging.getLogger("p2pd").warning("p2pd: %s is still waiting: %s", task.description, cause)
 
 
 class Wish(NamedTuple):
@@ -59,9 +59,9 @@ class Wish(NamedTuple):
 class Opened:
     """A version that the daemon holds for this client."""
 
-    def __init__(self, errand: Errand, wish: Wish, asked: Operation | None = None) -> None:
+    def __init__(self, task: StoreTask, wish: Wish, asked: Operation | None = None) -> None:
         """`asked` is an `open` for the wish that has ended, if the caller has made one."""
-        self.errand, self._wish, self._asked, self._handle = errand, wish, asked, 0
+        self.task, self._wish, self._asked, self._handle = task, wish, asked, 0
         self._is_pinned = bool(wish.version)
         self._choose(wish.newer_than, wish.version)
 
@@ -89,7 +89,7 @@ class Opened:
         try:
             yield
         except Error as error:
-            error.args = (f"{self.errand.description}: {error}",)
+            error.args = (f"{self.task.description}: {error}",)
             raise
 
     def tree(self) -> dict[Any, Any]:
@@ -112,17 +112,17 @@ class Opened:
         return chosen, absent
 
     def _open(self, newer_than: int, version: int) -> Any:
-        errand = self.errand
+        task = self.task
         op, self._asked = self._asked, None
         if op is None:
-            op = errand.question("open", **self._wish._replace(newer_than=newer_than, version=version).fields())
-            errand.run(op, None if newer_than or version else lambda: _explain_wait(errand))
+            op = task.question("open", **self._wish._replace(newer_than=newer_than, version=version).fields())
+            task.run(op, None if newer_than or version else lambda: _explain_wait(task))
         elif op.error:
             raise op.error
 
         self._handle, opened = op.number, op.result
         if cause := opened.get("lost"):
-            error = LostError(f"{errand.description}: {cause}", node=opened.get("lost_node"))
+            error = LostError(f"{task.description}: {cause}", node=opened.get("lost_node"))
             error.version = opened["version"]
             raise error
         return opened
@@ -132,8 +132,8 @@ class Opened:
         if "long" not in opened:
             return opened
         text = bytearray(opened["long"]["size"])
-        self.errand.restart(max(self.errand.timeout, _COPY_PATIENCE))
-        self.errand.run(Read(self.errand, self._handle, [Span(opened["long"]["offset"], [piece_of(text, True)])]))
+        self.task.restart(max(self.task.timeout, _COPY_PATIENCE))
+        self.task.run(Read(self.task, self._handle, [Span(opened["long"]["offset"], [piece_of(text, True)])]))
         return json.loads(text)
 
     def _read(self, tensors: dict[str, Any]) -> None:
@@ -152,7 +152,7 @@ class Opened:
 
         def copy(handle: int) -> None:
             for batch in batches(spans):
-                self.errand.run(Read(self.errand, handle, batch))
+                self.task.run(Read(self.task, handle, batch))
 
         self._copy(copy)
 
@@ -167,7 +167,7 @@ class Opened:
             tried = self._handle
             copy(tried)
 
-        self.errand.restart(max(self.errand.timeout, _COPY_PATIENCE))
+        self.task.restart(max(self.task.timeout, _COPY_PATIENCE))
         again(attempt)
 
     def _this_or_newer(self, take: Callable[[], T]) -> T:
@@ -181,7 +181,7 @@ class Opened:
             self._choose(self.version, 0)
 
     def _is_superseded(self) -> bool:
-        _, found = self.errand.ask("list")
+        _, found = self.task.ask("list")
         return any(held["version"] > self.version for held in found["versions"])
 
     def allocate(self, device: Any) -> dict[Any, Any]:
@@ -214,7 +214,7 @@ class Opened:
         copies: list[WholeRead] = []
 
         def copy(plan: Plan, handle: int) -> None:
-            copies.append(WholeRead(self.errand, handle, plan.stages))
+            copies.append(WholeRead(self.task, handle, plan.stages))
             copies[-1].run()
 
         def take() -> Plan:
@@ -230,5 +230,5 @@ class Opened:
                 # A worker that waits out timeouts and lost versions must not serve on after this.
                 raise AbortedError(f"{error}; {_TORN}", node=error.node) from error
             if torn:  # the daemon has stalled or gone, and then the caller was interrupted
-                raise error from AbortedError(f"{self.errand.description}: the copy could not be finished; {_TORN}")
+                raise error from AbortedError(f"{self.task.description}: the copy could not be finished; {_TORN}")
             raise

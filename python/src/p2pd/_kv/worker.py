@@ -206,7 +206,15 @@ class KVStore:
         """
         shared_as = shared_name(self.name, self._membership.token)
         join = {"action": "join", "nodes": self._server_nodes, "shared_as": shared_as}
-        return Profile(self._daemon._channel, self._daemon, join, dump_to=None, every=None, format="perfetto", timeout=seconds(timeout))
+        return Profile(
+            self._daemon._channel,
+            self._daemon,
+            join,
+            dump_to=None,
+            every=None,
+            format="perfetto",
+            timeout=seconds(timeout),
+        )
 
     def close(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         """Wait for the calls in flight that push, cancel the others, and leave the store. It may be repeated."""

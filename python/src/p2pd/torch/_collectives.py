@@ -26,9 +26,9 @@ from .._call import (
 from .._errors import InvalidError
 from .._payload import Concatenation, piece_of
 from . import _lists, _sparse
+from ._continuation import Continuation
 from ._member import Member, bare, only
 from ._order import Part, part_of
-from ._sequel import Sequel
 from ._work import Work
 
 _OPS = {
@@ -82,7 +82,9 @@ class Collectives(Member):
         order = self._await_turn(self._timeout_of(opts))
         counting, spans, device = total.gather_counts(), total.spans(), _cuda.device_of(tensors)
         first = Part(self._part(order, counting).op, spans, _cuda.events_for(tensors), total.read, device)
-        rest = Part(Sequel(order.record, counting, total.gather_entries, total.write, device), spans, device=device)
+        rest = Part(
+            Continuation(order.record, counting, total.gather_entries, total.write, device), spans, device=device
+        )
         return self._submit(order, "sparse_all_reduce", [first, rest], tensors, opts)
 
     allreduce_sparse = _allreduce_sparse
@@ -183,8 +185,10 @@ class Collectives(Member):
         tensors = [tensor for each in replicas for tensor in each]
         everything, device = part_of(first.op, [piece_of(tensor, True) for tensor in tensors]), _cuda.device_of(tensors)
         first = Part(first.op, [*first.spans, *everything.spans], _cuda.events_for(tensors), device=device)
-        sequel = Sequel(order.record, call, None, lambda: _lists.replicate(replicas), device)
-        return self._submit(order, NAMES[call.kind], [first, Part(sequel, first.spans, device=device)], outputs, opts)
+        continuation = Continuation(order.record, call, None, lambda: _lists.replicate(replicas), device)
+        return self._submit(
+            order, NAMES[call.kind], [first, Part(continuation, first.spans, device=device)], outputs, opts
+        )
 
     def _reduction(self, kind: int, out: Any, tensor: Any, opts: Any, root: int = 0) -> Call:
         op = opts.reduceOp

@@ -22,8 +22,8 @@ from .._operation import Operation
 from .._piece import Piece
 from .._record import Record
 from ._claims import Claims, Span
+from ._continuation import Continuation
 from ._helpers import helpers
-from ._sequel import Sequel
 
 _NOT_STARTED = "it was waiting for its CUDA stream, or for an earlier collective"
 # How often a helper looks at a CUDA event. Waiting in the driver would ignore deadlines and cancellations.
@@ -55,7 +55,7 @@ class Part(NamedTuple):
     events: Sequence[Any] = ()
     # Makes its input, once the earlier users of that memory have ended.
     prepare: Callable[[], None] | None = None
-    # Where those events, `prepare` and a sequel use a GPU.
+    # Where those events, `prepare` and a continuation use a GPU.
     device: torch.device | None = None
 
     @property
@@ -147,7 +147,7 @@ class Order:
     def cancel(self, op: Operation, code: Code = Code.CANCELLED, reason: str = "") -> None:
         """Do not wait for the end."""
         self._wake()  # an interrupt may have kept `submit` from that
-        if isinstance(op, Sequel) and not op.may_cancel():
+        if isinstance(op, Continuation) and not op.may_cancel():
             return
         if code == Code.TIMED_OUT and self._is_deferred(op):
             reason = _NOT_STARTED
@@ -208,7 +208,7 @@ class Order:
                 self._start(entry)
         except Exception as error:  # noqa: BLE001 - it becomes the operation's error
             channel.fail(op, error if isinstance(error, Error) else op.failure(Error, error))
-        if not isinstance(op, Sequel):
+        if not isinstance(op, Continuation):
             self._count(op)
 
     def _start(self, entry: _Deferred) -> None:
@@ -222,7 +222,7 @@ class Order:
             while not (op.done or event.query()):
                 self.channel.serve(op, monotonic() + _EVENT_POLL)
 
-        if isinstance(op, Sequel):
+        if isinstance(op, Continuation):
             op.begin(self.channel, entry.timeout)
             return
         if entry.part.prepare and not op.done:

@@ -14,7 +14,7 @@ from .._record import Record
 from ._helpers import helpers
 
 
-class Sequel(Collective):
+class Continuation(Collective):
     """Stands for that rest among the call's operations. It is never started, but is ended from here.
 
     `second` makes a collective that takes the next place in the order, and uses only memory of its own.
