@@ -7,6 +7,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"p2pd/internal/proto"
 )
 
 const (
@@ -66,7 +68,7 @@ type Config struct {
 	Random  func() uint64
 	// Changed, if set, hears of a job when it comes to this node, when its members change, when it loses or regains its majority,
 	// and when a rival is seen.
-	Changed func(Status)
+	Changed func(proto.ElasticStatus)
 }
 
 // Engine holds a node's part in all elastic jobs. It is safe for concurrent use.

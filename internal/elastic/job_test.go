@@ -3,11 +3,12 @@ package elastic
 import (
 	"encoding/json"
 	"errors"
-	"reflect"
 	"slices"
 	"strings"
 	"testing"
 	"time"
+
+	"p2pd/internal/proto"
 )
 
 // scene is a scripted world, with the timers that a user would have.
@@ -62,7 +63,7 @@ func (s *scene) mustStep(limit time.Duration, k *worker, members int) {
 	})
 }
 
-func (s *scene) status(node int) Status {
+func (s *scene) status(node int) proto.ElasticStatus {
 	s.t.Helper()
 	all := s.nodes[node].daemon.engine.Status(s.now())
 	if len(all) != 1 {
@@ -124,7 +125,7 @@ func TestJoiningAndLeavingCostNoStep(t *testing.T) {
 		s.mustStep(time.Second, s.workers[3], 3-leaver)
 	}
 	s.noStepFailed()
-	if status := s.status(3); status.Joins != 4 || status.Departures != 3 || status.Departed[2].Cause != Left {
+	if status := s.status(3); status.Joins != 4 || status.Departures != 3 || status.Departed[2].Cause != "left" {
 		t.Errorf("%+v", status)
 	}
 }
@@ -152,7 +153,7 @@ func TestStepsGoOnWithinASecondOfTheGraceWhenANodeFallsSilent(t *testing.T) {
 		survivor := s.workers[(victim+1)%3]
 		s.nodes[victim].lose()
 		s.mustStep(s.options.Grace+time.Second, survivor, 2)
-		if departed := s.status(survivor.node.index).Departed; len(departed) != 1 || departed[0].Cause != Silent {
+		if departed := s.status(survivor.node.index).Departed; len(departed) != 1 || departed[0].Cause != "silent" {
 			t.Error(departed)
 		}
 	}
@@ -227,7 +228,7 @@ func TestOfTwoMembersThatCannotReachEachOtherOneIsLeftOutUntilTheyCan(t *testing
 	s.cutOneWay(s.nodes[1], s.nodes[2])
 	s.mustStep(s.options.Grace+2*time.Second, s.workers[0], 3)
 	s.run(10 * time.Second)
-	if status := s.status(0); status.Departures != 1 || status.Departed[0].Cause != CutOff {
+	if status := s.status(0); status.Departures != 1 || status.Departed[0].Cause != "cut off" {
 		t.Errorf("%+v", status)
 	}
 	s.says(s.status(2).Why, "gets no messages from n1")
@@ -408,10 +409,10 @@ func TestTwoJobsOfOneNameStayApartAndBothAreReported(t *testing.T) {
 	s.gossip()
 	s.run(3 * time.Second)
 
-	if got := s.status(0).Rivals; !slices.Equal(got, []Rival{{b.job, "n1"}}) {
+	if got := s.status(0).Rivals; !slices.Equal(got, []proto.ElasticRival{{ID: b.job.String(), Node: "n1"}}) {
 		t.Error(got)
 	}
-	if got := s.status(1).Rivals; !slices.Equal(got, []Rival{{a.job, "n0"}}) {
+	if got := s.status(1).Rivals; !slices.Equal(got, []proto.ElasticRival{{ID: a.job.String(), Node: "n0"}}) {
 		t.Error(got)
 	}
 	third := s.add(2, false)
@@ -463,15 +464,13 @@ func TestAFullJobKeepsOneMoreWaitingAndSendsFourReportsAStep(t *testing.T) {
 	s.mustStep(2*time.Second, late, MaxMembers)
 }
 
-func TestStatusSurvivesJSON(t *testing.T) {
+func TestStatusAsJSON(t *testing.T) {
 	s := running(t, 3)
 	s.workers[2].die()
 	s.run(time.Second)
-	want := s.status(0)
-	encoded, err := json.Marshal(want)
-	var got Status
-	if err = errors.Join(err, json.Unmarshal(encoded, &got)); err != nil || !reflect.DeepEqual(got, want) {
-		t.Error(err, got, want)
+	encoded, err := json.Marshal(s.status(0))
+	if err != nil {
+		t.Fatal(err)
 	}
-	s.says(string(encoded), `"job":"`+want.Job.String(), `"cause":"exited"`, `"state":"running"`)
+	s.says(string(encoded), `{"node":"n0"`, `"id":"`+s.workers[0].job.String(), `"cause":"exited"`, `"state":"running"`, `"stuck_seconds":20`, `"rivals":[]`)
 }

@@ -39,10 +39,10 @@ type Client interface {
 
 // Info is what a member learns of its job when it has found it.
 type Info struct {
-	Job             ID
-	Step            uint64
-	Founded         bool
-	MinSize         int
+	Job                 ID
+	Step                uint64
+	Founded             bool
+	MinSize             int
 	Grace, StuckTimeout time.Duration
 }
 
@@ -130,10 +130,10 @@ func (c *charter) check() error {
 func (e *Engine) Join(now time.Time, o Options, record Record, client Client) (*Member, error) {
 	m := &Member{engine: e, client: client, options: o, slots: slots{record: record}}
 	m.wanted = charter{
-		name:     o.Name,
-		token:    hashToken(o.Name, o.Token),
-		minSize:  cmp.Or(o.MinSize, 1),
-		grace:    cmp.Or(o.Grace, DefaultGrace),
+		name:         o.Name,
+		token:        hashToken(o.Name, o.Token),
+		minSize:      cmp.Or(o.MinSize, 1),
+		grace:        cmp.Or(o.Grace, DefaultGrace),
 		stuckTimeout: cmp.Or(o.StuckTimeout, DefaultStuckTimeout),
 	}
 	if err := m.wanted.check(); err != nil {

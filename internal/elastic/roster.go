@@ -15,25 +15,15 @@ type ID uint64
 
 func (id ID) String() string { return fmt.Sprintf("%016x", uint64(id)) }
 
-// MarshalText gives 16 hexadecimal digits, since not every reader of JSON holds 64 bits in a number.
-func (id ID) MarshalText() ([]byte, error) { return []byte(id.String()), nil }
-
-// UnmarshalText undoes MarshalText.
-func (id *ID) UnmarshalText(text []byte) error {
-	n, err := strconv.ParseUint(string(text), 16, 64)
-	*id = ID(n)
-	return err
-}
-
 // Seat is a member's place in a roster.
 type Seat struct {
-	ID   ID     `json:"id"`
-	Node string `json:"node"`
-	PID  int    `json:"pid"`
+	ID   ID
+	Node string
+	PID  int
 	// Holds says that the member has the state of the roster's step. A newcomer has not.
-	Holds bool `json:"holds"`
+	Holds bool
 	// Since is the number of the roster that admitted it.
-	Since uint64 `json:"since"`
+	Since uint64
 }
 
 // Cause is why a member is no longer in the roster.
@@ -64,26 +54,12 @@ var causes = [...]struct{ name, clause string }{
 
 func (c Cause) String() string { return causes[c].name }
 
-// MarshalText gives the cause's name.
-func (c Cause) MarshalText() ([]byte, error) { return []byte(c.String()), nil }
-
-// UnmarshalText takes a name that it does not know for Unknown.
-func (c *Cause) UnmarshalText(text []byte) error {
-	*c = Unknown
-	for i, known := range causes {
-		if known.name == string(text) {
-			*c = Cause(i)
-		}
-	}
-	return nil
-}
-
 // Departure is a member that a roster has dropped.
 type Departure struct {
-	ID    ID     `json:"id"`
-	Node  string `json:"node"`
-	PID   int    `json:"pid"`
-	Cause Cause  `json:"cause"`
+	ID    ID
+	Node  string
+	PID   int
+	Cause Cause
 }
 
 func (d Departure) String() string {
@@ -92,10 +68,10 @@ func (d Departure) String() string {
 
 // charter is what the founder has fixed for the life of a job.
 type charter struct {
-	job             ID
-	name            string
-	token           string // a hash
-	minSize         int
+	job                 ID
+	name                string
+	token               string // a hash
+	minSize             int
 	grace, stuckTimeout time.Duration
 }
 

@@ -288,8 +288,8 @@ func (s *search) fail(err error) {
 
 // Rival is another live job of the same name, and a node that knows it.
 type Rival struct {
-	Job  ID     `json:"job"`
-	Node string `json:"node"`
+	Job  ID
+	Node string
 }
 
 type rival struct {

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"p2pd/internal/proto"
 )
 
 var (
@@ -17,7 +19,7 @@ var (
 )
 
 const (
-	grace    = 400 * time.Millisecond
+	grace        = 400 * time.Millisecond
 	stuckTimeout = 3 * grace
 	// recovery is ample for a job to get over all that has happened to it.
 	recovery = 40 * grace
@@ -226,7 +228,7 @@ func (w *world) checkRivals(sum *tally) {
 	w.run(surveyDelay + 2*grace)
 	for _, job := range running() {
 		reported := slices.ContainsFunc(w.nodes, func(n *node) bool {
-			return slices.ContainsFunc(n.daemon.engine.Status(w.now()), func(s Status) bool { return s.Job == job && len(s.Rivals) > 0 })
+			return slices.ContainsFunc(n.daemon.engine.Status(w.now()), func(s proto.ElasticStatus) bool { return s.ID == job.String() && len(s.Rivals) > 0 })
 		})
 		if !reported && len(running()) > 1 {
 			w.fail("job %v reports no rival", job)

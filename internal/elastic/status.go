@@ -7,45 +7,11 @@ import (
 	"time"
 
 	"p2pd/internal/abridge"
+	"p2pd/internal/proto"
 )
 
 // maxNamed is how many nodes a reason lists.
 const maxNamed = 8
-
-// Status is a job as one node sees it, or a member's search for one.
-type Status struct {
-	Name string `json:"name"`
-	Job  ID     `json:"job,omitempty"`
-	// State is "searching", "joining", "running", "waiting" (for more members), "no majority" or "ended".
-	State string `json:"state"`
-	// Why says what the job waits for, unless it is running.
-	Why string `json:"why,omitempty"`
-
-	Step     uint64        `json:"step"`
-	Round    uint64        `json:"round"`
-	Group    string        `json:"group,omitempty"`
-	MinSize  int           `json:"min_size"`
-	Grace    time.Duration `json:"grace_ns"`
-	StuckTimeout time.Duration `json:"patience_ns"`
-
-	Members []MemberStatus `json:"members"`
-	// Candidates counts the members that wait for a seat.
-	Candidates int `json:"candidates"`
-	// Joins and Departures count over the job's life, and FailedSteps since it came to this daemon.
-	Joins       uint64 `json:"joins"`
-	Departures  uint64 `json:"departures"`
-	FailedSteps uint64 `json:"failed_steps"`
-	// Departed has the newest last.
-	Departed []Departure `json:"departed,omitempty"`
-	Rivals   []Rival     `json:"rivals,omitempty"`
-}
-
-// MemberStatus is a seat, and how far it has come.
-type MemberStatus struct {
-	Seat
-	Rank  int    `json:"rank"`
-	State string `json:"state"`
-}
 
 var phaseNames = [...]string{
 	unreported: "between steps",
@@ -60,7 +26,7 @@ var phaseNames = [...]string{
 }
 
 // Status returns the jobs in which this node has a member or a vote, and the names that its members search for.
-func (e *Engine) Status(now time.Time) (all []Status) {
+func (e *Engine) Status(now time.Time) (all []proto.ElasticStatus) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for _, j := range e.jobs {
@@ -70,23 +36,31 @@ func (e *Engine) Status(now time.Time) (all []Status) {
 	}
 	for _, s := range e.searches {
 		c := s.member.wanted
-		i := slices.IndexFunc(all, func(other Status) bool { return other.Job == 0 && other.Name == c.name })
+		i := slices.IndexFunc(all, func(other proto.ElasticStatus) bool { return other.ID == "" && other.Name == c.name })
 		if i < 0 {
 			i = len(all)
-			all = append(all, Status{Name: c.name, State: "searching", Why: s.why(), MinSize: c.minSize, Grace: c.grace, StuckTimeout: c.stuckTimeout})
+			all = append(all, e.newStatus(c))
+			all[i].State, all[i].Why = "searching", s.why()
 		}
 		all[i].Candidates++
 	}
 	return all
 }
 
-func (j *job) status(now time.Time) Status {
-	r := j.roster
-	s := Status{
-		Name: r.name, Job: r.job, Step: r.step, Round: r.number, Group: r.group(r.epoch),
-		MinSize: r.minSize, Grace: r.grace, StuckTimeout: r.stuckTimeout,
-		Joins: r.joins, Departures: r.departures, FailedSteps: j.failedSteps, Departed: slices.Clone(r.departed),
+// newStatus holds what is known even before a job has been found. Its lists are not nil, which JSON would show as null.
+func (e *Engine) newStatus(c charter) proto.ElasticStatus {
+	return proto.ElasticStatus{
+		Node: e.config.Node, Name: c.name,
+		MinSize: c.minSize, GraceSeconds: c.grace.Seconds(), StuckSeconds: c.stuckTimeout.Seconds(),
+		Members: []proto.ElasticMember{}, Departed: []proto.ElasticDeparture{}, Rivals: []proto.ElasticRival{},
 	}
+}
+
+func (j *job) status(now time.Time) proto.ElasticStatus {
+	r := j.roster
+	s := j.engine.newStatus(r.charter)
+	s.ID, s.Step, s.Group = r.job.String(), r.step, r.group(r.epoch)
+	s.Joins, s.Departures, s.FailedSteps = r.joins, r.departures, j.failedSteps
 	s.State, s.Why = j.state()
 
 	stepping := j.all(ready, succeeded)
@@ -100,7 +74,7 @@ func (j *job) status(now time.Time) Status {
 		case stepping && j.standings[rank].phase == ready:
 			state = "in step"
 		}
-		s.Members = append(s.Members, MemberStatus{Seat: seat, Rank: rank, State: state})
+		s.Members = append(s.Members, proto.ElasticMember{ID: seat.ID.String(), Rank: rank, Node: seat.Node, PID: seat.PID, Holds: seat.Holds, State: state})
 	}
 
 	for _, v := range j.voters {
@@ -113,8 +87,12 @@ func (j *job) status(now time.Time) Status {
 			s.Candidates += len(p.report.candidates)
 		}
 	}
+
+	for _, d := range r.departed {
+		s.Departed = append(s.Departed, proto.ElasticDeparture{ID: d.ID.String(), Node: d.Node, PID: d.PID, Cause: d.Cause.String()})
+	}
 	for _, other := range j.rivals {
-		s.Rivals = append(s.Rivals, other.Rival)
+		s.Rivals = append(s.Rivals, proto.ElasticRival{ID: other.Job.String(), Node: other.Node})
 	}
 	return s
 }

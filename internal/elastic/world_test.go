@@ -6,6 +6,8 @@ import (
 	"math/rand/v2"
 	"slices"
 	"time"
+
+	"p2pd/internal/proto"
 )
 
 var origin = time.Unix(1e9, 0)
@@ -197,7 +199,7 @@ type node struct {
 	paths   []path
 	daemon  *daemon // nil while it is down
 	gone    bool    // for good
-	changes []Status
+	changes []proto.ElasticStatus
 }
 
 // daemon is one run of a node's engine.
@@ -219,7 +221,7 @@ func (n *node) start() {
 	w.tell("%s starts", n.name)
 	w.lastFault = w.elapsed
 	d := &daemon{node: n}
-	changed := func(s Status) { n.changes = append(n.changes, s) }
+	changed := func(s proto.ElasticStatus) { n.changes = append(n.changes, s) }
 	d.engine = New(Config{Node: n.name, Network: d, Random: d.random, Changed: changed})
 	d.engine.SetNodes(w.now(), w.names(func(*node) bool { return true }), true)
 	n.daemon = d

@@ -21,7 +21,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"p2pd/internal/elastic"
 	"p2pd/internal/observe/connection"
 	"p2pd/internal/observe/doctor"
 	"p2pd/internal/observe/recording"
@@ -71,7 +70,7 @@ type Usage struct {
 // Node is the part of the daemon that holds clients and groups.
 type Node interface {
 	Ranks() []Rank
-	Jobs() []elastic.Status
+	Jobs() []proto.ElasticStatus
 	Usage() Usage
 	// Problems lists what keeps the node from reaching others.
 	Problems() []string

@@ -9,6 +9,7 @@ import (
 
 	"p2pd/internal/awake"
 	"p2pd/internal/elastic"
+	"p2pd/internal/proto"
 )
 
 const (
@@ -50,8 +51,8 @@ func (n *elasticNetwork) Wake(at time.Time) {
 	}
 }
 
-func (s *Server) logJob(job elastic.Status) {
-	details := []any{"job", job.Name, "id", job.Job.String(), "state", job.State, "step", job.Step, "members", len(job.Members)}
+func (s *Server) logJob(job proto.ElasticStatus) {
+	details := []any{"job", job.Name, "id", job.ID, "state", job.State, "step", job.Step, "members", len(job.Members)}
 	if job.Why != "" {
 		details = append(details, "why", job.Why)
 	}
@@ -66,7 +67,7 @@ func (s *Server) ElasticMessage(node string, msg []byte) error {
 }
 
 // Jobs describes the elastic jobs that have a member here.
-func (s *Server) Jobs() []elastic.Status {
+func (s *Server) Jobs() []proto.ElasticStatus {
 	s.control.Lock()
 	defer s.control.Unlock()
 	return s.jobs.Status(awake.Now())

@@ -79,9 +79,9 @@ func (s *session) parseEnter(text string) (elastic.Options, error) {
 	}
 	return elastic.Options{
 		Name: request.Job, Token: request.Token, Create: request.Create, MinSize: request.MinSize, Step: request.Step,
-		Grace:    time.Duration(request.GraceMilliseconds) * time.Millisecond,
+		Grace:        time.Duration(request.GraceMilliseconds) * time.Millisecond,
 		StuckTimeout: time.Duration(request.StuckMilliseconds) * time.Millisecond,
-		PID:      s.pid,
+		PID:          s.pid,
 	}, nil
 }
 
