@@ -51,7 +51,12 @@ def test_imports_have_no_cycle():
 
 @pytest.mark.parametrize(
     "statement",
-    ["import pkg.a", "from . import a", "def f():\n    from .a import name", "if TYPE_CHECKING:\n    from pkg.a import name"],
+    [
+        "import pkg.a",
+        "from . import a",
+        "def f():\n    from .a import name",
+        "if TYPE_CHECKING:\n    from pkg.a import name",
+    ],
 )
 def test_each_kind_of_import_closes_a_cycle(tmp_path, statement):
     package = tmp_path / "pkg"
