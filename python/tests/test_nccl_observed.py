@@ -117,7 +117,7 @@ def ends_of(summary, rank):
     return [end for end in summary["connections"] if end["process"] == rank.identity]
 
 
-def test_a_sender_tells_a_receiver_that_does_not_read_from_a_network_that_does_not_deliver(site):
+def test_a_sender_blames_a_receiver_that_does_not_read(site):
     a, b = site.pair()
     sender, receiver = ranks = ring(a, b, pattern="stream")
     step(ranks, SLICES)
@@ -130,6 +130,13 @@ def test_a_sender_tells_a_receiver_that_does_not_read_from_a_network_that_does_n
     receiver.begin(BEYOND_A_RING)
     for rank in ranks:
         rank.finish()
+
+
+def test_a_sender_blames_a_network_that_does_not_deliver(site):
+    a, b = site.pair()
+    sender, _ = ranks = ring(a, b, pattern="stream")
+    # The step is short, since its bytes stay in the sender's ring if b freezes before it reports them as read.
+    step(ranks, SLICES)
 
     freeze(b.process)
     with a.connect().profile() as profile:
