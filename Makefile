@@ -66,7 +66,8 @@ go_test := go test -vet=off
 
 # RACE=1 adds the race detector, which needs a C compiler. The tests of scale and of allocation run only without it.
 without_race = $(shell grep -rlx --include='*_test.go' --exclude-dir='.?*' '//go:build !race' .)
-only_those = -run '^($(shell grep -ho '^func Test[A-Za-z0-9]*' $(without_race) | cut -c6- | paste -sd'|'))$$' $(sort $(dir $(without_race)))
+# Each of them fills the processor, and together they take twice as long as one after another.
+only_those = -p 1 -run '^($(shell grep -ho '^func Test[A-Za-z0-9]*' $(without_race) | cut -c6- | paste -sd'|'))$$' $(sort $(dir $(without_race)))
 # So do the client's slowest, which would take the whole check past its 20 minutes. `go test -race ./client` includes them.
 slowest := '^Test(CollectivesAlongATree|AFetchIntoAFolderOutlivesKills|KillsAtSeededMoments|ACopyWhoseVersionIsGone|ALongDescriptionIsChecked)'
 # So do these simulations and leaves, which start no goroutine. Their code meets the detector in the tests with real daemons.
