@@ -154,6 +154,15 @@ func (w *world) checkSurvivors() {
 	}
 }
 
+// In these, a node waits on a neighbour that is itself waiting on the frozen node.
+func TestAFrozenNodeDoesNotDiscreditThoseThatWaitOnIt(t *testing.T) {
+	for _, seed := range []uint64{4276, 9568, 33553} {
+		if violation := simulateCrowd(seed).violation; violation != nil {
+			t.Errorf("seed %d: %v", seed, violation)
+		}
+	}
+}
+
 func TestEachPieceEntersASiteOnceAndFetchesOutliveTheirNeighbours(t *testing.T) {
 	seen := map[string]int{}
 	for seed := *first; seed < *first+*seeds; seed++ {

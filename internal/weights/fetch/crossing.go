@@ -28,7 +28,6 @@ type crossing struct {
 	directed   map[int]string // by piece: the neighbour that has or brings it, or "" for an import
 	neighbours []string
 	avoid      []string
-	stalled    map[string]bool // the neighbours that have had their second chance
 
 	imports queue
 	backlog int64 // the weight of the imports that are not held yet
@@ -42,7 +41,7 @@ type crossing struct {
 
 func newCrossing(pieces []int, limits Limits) *crossing {
 	// The first claim is small, so that even a small version is shared among nodes that start together.
-	return &crossing{undirected: pieces, directed: map[int]string{}, stalled: map[string]bool{}, window: limits.MinWindow / maxImporters}
+	return &crossing{undirected: pieces, directed: map[int]string{}, window: limits.MinWindow / maxImporters}
 }
 
 // setWindow takes what a source has measured. Its window is for a path that the node has to itself. Neighbours that each
@@ -183,15 +182,4 @@ func (r *Round) redirect(piece int) {
 	}
 	delete(r.tries, piece)
 	c.returned = append(c.returned, piece)
-}
-
-// forgives gives a neighbour that has stalled one more chance. It may have been waiting on a node that stalled,
-// and what it has imported in that node's place should not cross again.
-func (r *Round) forgives(node string, cause error) bool {
-	c := r.crossing
-	if c == nil || !errors.Is(cause, errStalled) || r.sources.Abroad[node] || c.stalled[node] {
-		return false
-	}
-	c.stalled[node] = true
-	return true
 }

@@ -44,7 +44,7 @@ func parseWant(body []byte) (want, error) {
 	return m, r.Err()
 }
 
-// status is all that a source says.
+// status is all that a source says. One that says nothing new is a keepalive.
 type status struct {
 	measures
 	lacks []int64 // chunks that will not come

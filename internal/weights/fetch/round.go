@@ -12,8 +12,13 @@ import (
 const (
 	// WatchInterval is how often a round that waits must be stepped, to notice sources that have gone silent.
 	WatchInterval = 250 * time.Millisecond
-	// stallLimit is how long a node that answers may send no piece. It also breaks a chain that has become a ring.
+	// stallLimit is how long a source that owes pieces may be silent.
 	stallLimit = 10 * time.Second
+	// keepaliveInterval is how often a round tells the nodes that wait on it that it is still at work. So when a node
+	// freezes, those that wait on it give it up, and those further down the chain keep their sources.
+	keepaliveInterval = 2 * time.Second
+	// waitLimit is how long a source may send keepalives and no piece. It breaks a chain that has become a ring.
+	waitLimit = 3 * stallLimit
 )
 
 // ErrNowhere ends a round in which every node that was asked for something said that it does not have it.
@@ -58,10 +63,11 @@ type Round struct {
 	unchanged fifo.Queue[arrival]
 	awaited   int // pieces, over all sources
 
-	byRole    map[role]*source
-	opened    []*source // in a fixed order, which a map lacks
-	lastWatch time.Time
-	lastAsked string
+	byRole        map[role]*source
+	opened        []*source // in a fixed order, which a map lacks
+	lastWatch     time.Time
+	lastKeepalive time.Time
+	lastAsked     string
 
 	missing, gained int
 	failure         error // of the last source that failed
@@ -110,6 +116,7 @@ func (r *Round) advance(now time.Time) (arrival, State) {
 	owner.Lock()
 	defer owner.Unlock()
 	r.watch(now)
+	r.sendKeepalives(now)
 	r.ask(now, &r.queued)
 	if r.crossing != nil {
 		r.ask(now, &r.crossing.imports)
@@ -145,14 +152,19 @@ func (r *Round) watch(now time.Time) {
 	r.lastWatch = now
 	for _, s := range r.opened {
 		err := s.trouble(now)
-		if err == nil {
-			continue
-		}
-		if r.forgives(s.node, err) {
-			s.close(lapsed)
-		} else {
+		if err != nil {
 			s.fail(err)
 		}
+	}
+}
+
+func (r *Round) sendKeepalives(now time.Time) {
+	if now.Sub(r.lastKeepalive) < keepaliveInterval {
+		return
+	}
+	r.lastKeepalive = now
+	for _, s := range r.fetch.replica.currentSenders() {
+		s.keepAlive()
 	}
 }
 

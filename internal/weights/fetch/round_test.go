@@ -168,3 +168,39 @@ func TestASourceThatFailsIsReplacedAndNamed(t *testing.T) {
 		})
 	}
 }
+
+func TestASourceThatIsWaitingItselfIsKeptLongerThanASilentOne(t *testing.T) {
+	for name, each := range map[string]struct {
+		frozen bool
+		limit  time.Duration
+	}{"frozen": {true, stallLimit}, "waiting": {false, waitLimit}} {
+		t.Run(name, func(t *testing.T) {
+			c := startFetch(t)
+			follower := &testNode{name: "follower", cluster: c, expected: map[stripe.Key][]byte{}}
+			c.nodes["follower"] = follower
+			ahead := c.nodes["fetcher"].replica
+			follower.layer = flow.New(follower, flow.DefaultLimits, 0)
+			follower.replica = NewNode("follower", follower.layer, ahead.node.limits, follower).NewReplica(1, ahead.hashes)
+			follower.replica.SetMemory(0, make([]byte, testPieceSize))
+
+			// The node ahead is never stepped, so it gets no piece.
+			leading := c.round
+			plan := Plan{Pieces: []int{0}, Publisher: leading.fetch.plan.Publisher}
+			c.round = follower.replica.Fetch(plan).NewRound(Sources{Ahead: []string{"fetcher"}}, func() {})
+			start := c.now
+			for c.settle(); c.round.LastAsked() == "fetcher" && c.now.Sub(start) < 2*waitLimit; c.settle() {
+				c.now = c.now.Add(WatchInterval)
+				if !each.frozen {
+					ahead.owner.Lock()
+					leading.sendKeepalives(c.now)
+					ahead.owner.Unlock()
+				}
+			}
+
+			waited := c.now.Sub(start)
+			if waited <= each.limit || waited > each.limit+2*WatchInterval {
+				t.Errorf("it waited %v, want %v", waited, each.limit)
+			}
+		})
+	}
+}

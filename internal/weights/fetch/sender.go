@@ -159,6 +159,13 @@ func (s *sender) passOn(piece int) {
 	}
 }
 
+// keepAlive sends a status if this node's own fetch is all that the fetcher waits for.
+func (s *sender) keepAlive() {
+	if len(s.parked) > 0 && s.sending == 0 {
+		s.report(nil)
+	}
+}
+
 // refuseParked follows the end of this node's own fetch.
 func (s *sender) refuseParked() {
 	var lacks []int64

@@ -28,8 +28,9 @@ type source struct {
 	weight  int64            // of all of them
 	measures
 
-	active     bool // it has answered since the last call of trouble
-	lastActive time.Time
+	// Since the last call of trouble, it has sent a status, or has sent or refused a piece.
+	heard, active         bool
+	lastHeard, lastActive time.Time
 }
 
 func (r *Round) newSource(node string) *source {
@@ -66,7 +67,7 @@ func (s *source) hasRoom() bool {
 // expect adds a piece to the batch.
 func (s *source) expect(now time.Time, w wanted) {
 	if len(s.awaited) == 0 {
-		s.lastActive = now
+		s.lastHeard, s.lastActive = now, now
 	}
 	s.awaited[s.in.Expected()] = w
 	s.batch = append(s.batch, w)
@@ -98,15 +99,18 @@ func (s *source) trouble(now time.Time) error {
 	if len(s.awaited) == 0 {
 		return nil
 	}
+	if s.heard || s.active {
+		s.lastHeard = now
+	}
 	if s.active {
-		s.active = false
 		s.lastActive = now
 	}
+	s.heard, s.active = false, false
 
 	if err := s.replica().node.store.Unreachable(s.node); err != nil {
 		return err
 	}
-	if now.Sub(s.lastActive) > stallLimit {
+	if now.Sub(s.lastHeard) > stallLimit || now.Sub(s.lastActive) > waitLimit {
 		return errStalled
 	}
 	return nil
@@ -137,6 +141,7 @@ func (s *source) Heard(body []byte) error {
 	if err != nil {
 		return err
 	}
+	s.heard = true
 	s.setWindow(m.window)
 	s.bandwidthDelay = m.bandwidthDelay
 	for _, chunk := range m.lacks {
