@@ -25,10 +25,13 @@ var errBundleGone = errors.New("it lost touch with this node for too long, and h
 // errWithdrawn means that a dialler has closed a connection that it no longer needs, which is no failed handshake.
 var errWithdrawn = errors.New("the dialler has withdrawn")
 
-// whyGone explains that the peer, in the given incarnation, no longer has this bundle.
-func (b *bundle) whyGone(incarnation uint64) error {
-	if incarnation != b.theirIncarnation {
+// whyGone explains a hello which shows that the peer no longer has this bundle.
+func (b *bundle) whyGone(h hello) error {
+	switch {
+	case h.incarnation != b.theirIncarnation:
 		return ErrRestarted
+	case h.reason != "":
+		return fmt.Errorf("%w (%s)", errBundleGone, h.reason)
 	}
 	return errBundleGone
 }
@@ -250,7 +253,7 @@ func (e *Endpoint) place(h, reply hello) (taker, hello) {
 
 	var superseded error
 	if p.bundle != nil && p.bundle.theirs != 0 && p.bundle.theirs != h.bundle {
-		superseded = p.bundle.whyGone(h.incarnation)
+		superseded = p.bundle.whyGone(h)
 		p.bundle.end()
 	}
 	b := e.bundleFor(p)

@@ -256,7 +256,9 @@ func TestTheEndThatForgotABundleMakesTheOtherDropIt(t *testing.T) {
 	old.fail(errors.New("given up"))
 	_ = next(t, a.down)
 	a.Send("b", []byte("second"))
-	if cause := next(t, b.down); !errors.Is(cause, errBundleGone) || string(next(t, b.messages)) != "second" {
+	cause := next(t, b.down)
+	explained := errors.Is(cause, errBundleGone) && strings.Contains(cause.Error(), "given up")
+	if !explained || string(next(t, b.messages)) != "second" {
 		t.Fatalf("the cause is %v, or the message was lost", cause)
 	}
 }

@@ -2,7 +2,6 @@ package link
 
 import (
 	"errors"
-	"fmt"
 	"time"
 
 	"p2pd/internal/awake"
@@ -115,6 +114,9 @@ func (b *bundle) dial(p *path, tag int, generation uint64) {
 		// Not before now: a call back can take seconds, and come from the peer's next run, which must not take this bundle for new.
 		b.peer.mu.Lock()
 		h.peerBundle = b.theirs
+		if b.theirs == 0 {
+			h.reason = b.peer.lastFailure.cause // The peer may still hold the bundle that failed, and not know why it did.
+		}
 		b.peer.mu.Unlock()
 		c, reply, err = e.shakeHands(b.ctx, c, h)
 	}
@@ -147,16 +149,13 @@ func (b *bundle) accepted(reply hello) error {
 	case reply.node != b.peer.name:
 		return wrongNodeError{reply.node}
 	case reply.verdict == unknown:
-		b.doomed = b.whyGone(reply.incarnation)
-		if reply.reason != "" {
-			b.doomed = fmt.Errorf("%w (%s)", b.doomed, reply.reason)
-		}
+		b.doomed = b.whyGone(reply)
 		b.poke()
 		return b.doomed
 	case reply.verdict != welcome:
 		return refusalError(reply.reason)
 	case b.theirs != 0 && b.theirs != reply.bundle:
-		return b.whyGone(reply.incarnation) // the next hello names b.theirs, and settles which of the two is current
+		return b.whyGone(reply) // the next hello names b.theirs, and settles which of the two is current
 	}
 	b.theirs, b.theirIncarnation = reply.bundle, reply.incarnation
 	return nil

@@ -30,7 +30,7 @@ type peer struct {
 	reachability
 }
 
-// failure is why a bundle failed, which its other end is told when it asks for it.
+// failure is why a bundle failed, which its other end is told in the next handshake.
 type failure struct {
 	bundle uint64
 	cause  string
