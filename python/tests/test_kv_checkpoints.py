@@ -1,5 +1,6 @@
 """Saving and loading the servers of a key-value store."""
 
+import os
 import shutil
 import threading
 
@@ -11,6 +12,7 @@ from kvstores import Cluster, add, in_thread
 
 import p2pd
 from p2pd._kv import layout
+from p2pd._kv.checkpoint_file import Draft
 
 ROWS = 48
 ONES = np.ones((ROWS, 4), np.float32)
@@ -220,8 +222,28 @@ def test_a_server_that_is_killed_in_a_save_leaves_the_earlier_checkpoint_or_one_
             kv.save("latest")
     serving.exception(TIMEOUT)
 
-    assert [path.name[:12] for path in (tmp_path / "latest").glob(".*")] == [".server-1.kv"]
     assert resumed_value(nodes, tmp_path / "latest") == resumed
+    if call == "fsync" and has_nameless_files(tmp_path):
+        assert not list((tmp_path / "latest").glob(".*"))
+
+
+def has_nameless_files(folder):
+    try:
+        os.close(os.open(folder, os.O_TMPFILE | os.O_WRONLY))
+    except OSError:
+        return False
+    return True
+
+
+def test_where_drafts_need_names_a_save_deletes_those_of_a_killed_server_and_no_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # all that a kernel without it sees
+    for index in range(2):
+        (tmp_path / f".server-{index}.kv.0123abcd.tmp").touch()
+    drafts = [Draft(tmp_path / "server-0.kv", number, []) for number in range(2)]
+    assert len(list(tmp_path.glob(".server-0.*"))) == 2
+    for draft in drafts:
+        draft.commit()
+    assert sorted(os.listdir(tmp_path)) == [".server-1.kv.0123abcd.tmp", "server-0.kv"]
 
 
 def test_in_async_mode_a_save_that_is_overtaken_leaves_the_later_one_in_place(nodes, tmp_path):

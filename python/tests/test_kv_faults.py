@@ -8,11 +8,11 @@ import time
 
 import numpy as np
 import pytest
-from harness import TIMEOUT, freeze, until
+from harness import TIMEOUT, Node, freeze, until
 from kvstores import Cluster, add, add_slices, in_thread
 
 import p2pd
-from p2pd._kv.protocol import PUSH
+from p2pd._kv.protocol import DENSE, PUSH
 
 LARGE = (600, 1000)  # as float32, too large on each of two servers to ride in a batch
 SHAPES = [(3,), LARGE]
@@ -150,13 +150,33 @@ def test_without_a_with_block_the_exit_status_says_whether_a_worker_has_finished
     assert "worker 0 on node 'a' has failed: SystemExit" in str(error) if has_failed else error is None
 
 
+def test_an_exit_status_that_python_does_not_show_is_not_passed_over_in_silence(nodes):
+    with Cluster(nodes, add, workers=1, servers=1, mode="async", grace=0) as cluster:
+        worker = nodes[0].trainer(
+            f"""
+            import sys
+            sys.stderr = sys.stdout
+            def main():
+                p2pd.connect().kvstore({cluster.name!r}, 0, mode="async", **{cluster.counts})
+                return 1
+            sys.exit(main())
+            """
+        )
+        printed, _ = worker.communicate(timeout=TIMEOUT)
+        (error,) = cluster.finish()
+    if sys.version_info >= (3, 12):
+        assert (printed, type(error)) == ("", p2pd.PeerLostError)
+    else:
+        assert "counts as finished even if it has failed" in printed
+
+
 @pytest.mark.parametrize(("servers", "slice_size"), [(2, 16 << 20), (2, 1 << 20), (1, 1 << 20)])
 def test_a_key_that_a_lost_worker_has_left_partly_updated_does_not_pass_for_whole(
-    nodes, monkeypatch, servers, slice_size
+    nodes, monkeypatch, tmp_path, servers, slice_size
 ):
     monkeypatch.setattr("p2pd._kv.layout.SLICE", slice_size)
     keys = ["small", "large"]
-    with Cluster(nodes, add_slices, servers=servers) as cluster:
+    with Cluster(nodes, add_slices, servers=servers, checkpoints=tmp_path) as cluster:
         survivor, victim = cluster.workers(["small", "large"], [filled(3, 0), filled(LARGE, 0)])
         survivor.push(keys, [filled(shape, 1) for shape in SHAPES])
         push = victim._builder.data_call(PUSH, "large", filled(LARGE, 1), None, None, TIMEOUT)
@@ -173,7 +193,32 @@ def test_a_key_that_a_lost_worker_has_left_partly_updated_does_not_pass_for_whol
             survivor.pull(keys, out=out)
         assert (caught.value.rank, caught.value.node) == (1, "b")
         assert [values(array) for array in out] == [[0], [0, 2]]
+        with pytest.raises(p2pd.Error, match="cannot save: only some rows of key 'large'"):
+            survivor.save("rescued")
         assert all(cluster.finish())
+
+
+@pytest.mark.parametrize("is_announced", [False, True])
+def test_in_async_mode_a_server_names_the_key_whose_push_was_cut_short(nodes, monkeypatch, caplog, is_announced):
+    """Either the last slice is never spoken of, or the server waits for its payload."""
+    monkeypatch.setattr("p2pd._kv.layout.SLICE", 2 << 20)
+    with Cluster(nodes, add_slices, servers=1, mode="async", grace=0) as cluster:
+        survivor, victim = cluster.workers(["whole", "cut"], [filled(LARGE, 0)] * 2)
+        for kv in (survivor, victim):
+            kv.push("whole", filled(LARGE, 1))
+        if is_announced:
+            entry = [PUSH, -1, "cut", 0, 300, DENSE, 300 * 4000]
+            victim._dispatcher._loop.post(lambda: victim._dispatcher._traffic.links[0].post(entry))
+        else:
+            push = victim._builder.data_call(PUSH, "cut", filled(LARGE, 1), None, None, TIMEOUT)
+            del push.items[1:]
+            victim._dispatcher.run(push)
+        with pytest.raises(KeyError), victim:
+            raise KeyError
+        assert values(survivor.pushpull("cut", filled(LARGE, 1))) == ([1] if is_announced else [1, 2])
+    (warning,) = [message for message in caplog.messages if "middle of a push" in message]
+    assert "worker 1 went" in warning
+    assert warning.endswith("that push to 'cut'")
 
 
 def test_the_timeout_of_a_futures_result_names_the_late_worker_and_the_call_goes_on(nodes):
@@ -419,6 +464,26 @@ def test_ctrl_c_interrupts_a_worker_and_leaves_the_store_usable(nodes):
             first.pushpull("w", filled(3, 1))
         second.push("w", filled(3, 1))
         assert values(first.pull("w")) == [2]
+
+
+def test_after_ctrl_c_a_worker_does_not_wait_to_leave_a_daemon_that_is_dead(site, monkeypatch):
+    monkeypatch.setattr("p2pd._kv.dispatcher._GOODBYE_WAIT", 0)
+    node = Node(site, "a")
+    server = start_server(node, "dead", 1)
+    daemon = node.connect()
+    kv = daemon.kvstore("dead", 0, workers=1, servers=1)
+    kv.init("w", filled(LARGE, 0))
+    node.stop(signal.SIGKILL)
+    server.kill()
+    until(lambda: p2pd._native.away(daemon._channel.client), "the client to notice")
+
+    waits = []
+    monkeypatch.setattr(daemon._channel, "leave", waits.append)
+    pushing = kv.ipush("w", filled(LARGE, 1))
+    with pytest.raises(KeyboardInterrupt), daemon, kv:
+        raise KeyboardInterrupt
+    assert pushing.done()
+    assert not waits
 
 
 def test_a_server_copies_only_so_many_replies_for_a_worker_that_takes_none(nodes, monkeypatch):

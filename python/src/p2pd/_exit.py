@@ -1,4 +1,10 @@
-"""Finds the exception that is ending the program. Python tells exit handlers of every kind but SystemExit."""
+"""Finds the exception that is ending the program, for exit handlers.
+
+Python leaves every kind in `sys.last_value` but SystemExit, so that one must be seen on its way out. From Python 3.12,
+`sys.monitoring` shows each exception that leaves a frame. Before, only a trace function would, which slows all code
+down. So there `sys.exit` is wrapped, and a SystemExit that comes another way shows only in that the program's
+outermost frame has not returned.
+"""
 
 import contextlib
 import dis
@@ -26,8 +32,19 @@ def uncaught_exception() -> BaseException | None:
     """Return what an exit handler runs for. A SystemExit is known only after `watch`."""
     if hasattr(sys, "ps1"):  # at a prompt, an exception ends nothing
         return None
-    was_caught = _main_frame is not None and _has_returned(_main_frame)
-    return getattr(sys, "last_value", None) or (None if was_caught else _last_exit)
+    error: BaseException | None = getattr(sys, "last_value", None)
+    if error is not None:
+        return error
+    if _main_frame and _has_returned(_main_frame):  # any SystemExit was caught
+        return None
+    return _last_exit
+
+
+def is_status_unknown() -> bool:
+    """Tell an exit handler whether the program ends with a SystemExit that `watch` has not seen."""
+    if _main_frame is None or hasattr(sys, "ps1"):
+        return False
+    return not _has_returned(_main_frame) and uncaught_exception() is None
 
 
 def is_interrupted() -> bool:
@@ -59,7 +76,7 @@ def _note_unwinding(_code: object, _offset: int, error: BaseException) -> None:
 
 
 def _wrap_exit() -> None:
-    """This sees less: only the calls of `sys.exit` that look it up from now on."""
+    """This sees only the calls that look `sys.exit` up from now on. `sys.exit(main())` has done so before `main`."""
     global _main_frame  # noqa: PLW0603
     _main_frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while _main_frame and _main_frame.f_back:
@@ -75,6 +92,7 @@ def _wrap_exit() -> None:
 
 
 def _has_returned(frame: FrameType) -> bool:
+    """A frame that has ended keeps the place of its last instruction."""
     return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 

@@ -212,7 +212,8 @@ class Checkpoints:
         match arguments["stage"]:
             case "describe":
                 position = self._position(list(self._server._shards))
-                return {"run": self._run_id, "number": next(self._save_numbers), "position": position}
+                number = next(self._save_numbers)
+                return {"run": self._run_id, "number": number, "position": position, "rounds": self._rounds()}
             case "write":
                 self._discard(rank)
                 self._check_position(arguments["positions"][self._server.index])
@@ -227,6 +228,11 @@ class Checkpoints:
         if self._folder is None:
             raise InvalidError(f"server {self._server.index} has no folder to save in: pass checkpoints= to its serve")
         return self._folder / _checked_name(name)
+
+    def _rounds(self) -> dict[str, int | None]:
+        """Return how many rounds each shard has had, or None for one that is in the middle of a round."""
+        shards = self._server._shards
+        return {repr(key): None if shard.is_in_mid_round else shard.rounds for key, shard in shards.items()}
 
     def _check_position(self, described: str) -> None:
         if self._key_in_mid_round() is not None or described != self._position(list(self._server._shards)):
@@ -291,6 +297,7 @@ def save_all(store: Worker, name: str, timeout: float | None) -> None:
     # In sync mode no round can follow this until this worker pushes again.
     store._settle(timeout)
     described = ask("describe")
+    _check_rounds(described)
     positions = [server["position"] for server in described]
     number = described[0]["number"]
 
@@ -305,6 +312,18 @@ def save_all(store: Worker, name: str, timeout: float | None) -> None:
                 ask("discard")
         raise
     ask("commit", number=number)
+
+
+def _check_rounds(described: list[Any]) -> None:
+    """Refuse to save a key whose rows are from different rounds, since a resumed run could not tell."""
+    first_seen: dict[str, int] = {}
+    for server in described:
+        for key, rounds in server["rounds"].items():
+            if rounds is None or rounds != first_seen.setdefault(key, rounds):
+                raise Error(
+                    f"cannot save: only some rows of key {key} have had the last round. "
+                    "A worker was lost in the middle of a push, or another thread of this worker is pushing"
+                )
 
 
 def check_origins(origins: list[Any]) -> None:

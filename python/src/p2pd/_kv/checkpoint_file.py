@@ -30,24 +30,39 @@ _MAGIC = b"p2pd-kv\n"
 _PREFIX = struct.Struct("<8sIQ")
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _READ_SIZE = 1 << 20
+_DESCRIPTORS = "/proc/self/fd"
+
+# The temporary names of this process's drafts. Several workers may have a server save to one path at once.
+_open_drafts: set[str] = set()
 
 
 class Draft:
-    """A file that is complete and on disk, under a temporary name. What was at its path stays until `commit`."""
+    """A file that is complete and on disk, but not in its place. What was at its path stays until `commit`.
+
+    Until then it has no name, so that it goes if the process is killed. Some file systems, such as NFS, have no such
+    files. There it has a hidden name, and one that is left behind is deleted by the next save to that path.
+    """
 
     def __init__(self, path: Path, header: Any, arrays: Iterable[Array]) -> None:
         self.path = path
         self._temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
         path.parent.mkdir(parents=True, exist_ok=True)
+        _delete_abandoned_drafts(path)
+
+        nameless = _open_nameless(path.parent)
+        self._is_nameless = nameless is not None
+        self._file = nameless or self._temporary.open("xb")
+        _open_drafts.add(self._temporary.name)
         try:
-            with self._temporary.open("xb") as file:
-                _write(file, header, arrays)
+            _write(self._file, header, arrays)
         except BaseException:
             self.discard()
             raise
 
     def commit(self) -> None:
         try:
+            if self._is_nameless:  # a link cannot replace a file, as a rename can
+                _link(self._file, self._temporary)
             self._temporary.replace(self.path)
         finally:
             self.discard()
@@ -57,7 +72,38 @@ class Draft:
                 _sync_folder(folder)
 
     def discard(self) -> None:
+        with contextlib.suppress(OSError):  # after a write has failed, closing tries it again
+            self._file.close()
         self._temporary.unlink(missing_ok=True)
+        _open_drafts.discard(self._temporary.name)
+
+
+def _delete_abandoned_drafts(path: Path) -> None:
+    for draft in path.parent.glob(f".{path.name}.*.tmp"):
+        if draft.name not in _open_drafts:
+            with contextlib.suppress(OSError):  # it may be another user's
+                draft.unlink()
+
+
+def _open_nameless(folder: Path) -> io.BufferedWriter | None:
+    """Return None if this system cannot make a file without a name, or could not give it one later."""
+    if not os.path.isdir(_DESCRIPTORS):
+        return None
+    try:
+        descriptor = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    except OSError:
+        return None
+    return open(descriptor, "wb")
+
+
+def _link(file: io.BufferedWriter, path: Path) -> None:
+    # Python follows the symbolic link to the open file only if it is given a folder's descriptor.
+    descriptors = os.open(_DESCRIPTORS, os.O_PATH)
+    try:
+        os.link(str(file.fileno()), path, src_dir_fd=descriptors)
+    finally:
+        os.close(descriptors)
+    os.fsync(file.fileno())  # its count of links has changed
 
 
 def _write(file: io.BufferedWriter, header: Any, arrays: Iterable[Array]) -> None:

@@ -35,12 +35,20 @@ class Dispatcher:
 
         self._closing: Call | None = None
         self._farewell: str | None = None
+        self._is_in_haste = False
         self._leave_at = math.inf  # set once the goodbyes have been sent
         self._has_ended = False
         self._process = os.getpid()
         threading.Thread(target=self._work, name="p2pd-kvstore", daemon=True).start()
 
     # These are for the callers' threads.
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the servers have yet to hear how this worker ends. A forked child has no stores of its own."""
+        if os.getpid() != self._process:
+            return False
+        return not (self._closing or self._traffic.failure or self._loop.channel.ended)
 
     def attach(self, group: Group) -> None:
         """Take over the group that is shared with the next server."""
@@ -88,7 +96,8 @@ class Dispatcher:
 
     def close(self, call: Call, farewell: str | None) -> None:
         """Leave the servers. Without a `farewell`, which says what went wrong, first let the pushes in flight end."""
-        self._hand_over(functools.partial(self._begin_close, call, farewell))
+        is_in_haste = self._loop.channel.is_leaving_in_haste()  # only the caller's thread knows of a Ctrl-C
+        self._hand_over(functools.partial(self._begin_close, call, farewell, is_in_haste))
 
     def outcome(self, call: Call) -> Any:
         """Return the value of a call that is done, or raise its error."""
@@ -129,7 +138,10 @@ class Dispatcher:
                 self._traffic.fail_all(Error(explain(error)))
 
         for link in self._traffic.links:
-            link.close()
+            if self._is_in_haste:
+                link.abandon()
+            else:
+                link.close()
         while self._traffic.calls:  # their transfers have just been cancelled
             self._loop.turn(_TICK)
         self._has_ended = True
@@ -137,7 +149,8 @@ class Dispatcher:
             self._traffic.end(self._closing)
         self._loop.drain()
 
-    def _begin_close(self, call: Call, farewell: str | None) -> None:
+    def _begin_close(self, call: Call, farewell: str | None, is_in_haste: bool) -> None:
+        self._is_in_haste |= is_in_haste
         if self._has_ended:
             call.end()
         elif self._closing:

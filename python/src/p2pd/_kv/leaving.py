@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import math
 import weakref
 from time import monotonic
@@ -47,6 +48,12 @@ def _farewell(error: BaseException | None) -> str:
 @atexit.register
 def _report_uncaught_exception() -> None:
     """Tell the servers of stores that are still open. The connection is closed next, which they take for success."""
+    if _exit.is_status_unknown() and any(dispatcher.is_open for dispatcher in _dispatchers):
+        logging.getLogger("p2pd").warning(
+            "p2pd: this worker exits with its key-value store open, and Python before 3.12 does not show the status. "
+            "So it counts as finished even if it has failed. Open the store in a `with` block"
+        )
+
     error = _exit.uncaught_exception()
     if not _exit.is_failure(error):
         return

@@ -176,6 +176,11 @@ class Link:
         self.is_open = False
         self.group.close()
 
+    def abandon(self) -> None:
+        """Leave the group, without waiting for a daemon that is away to come back."""
+        self.is_open = False
+        self.loop.channel.abandon(self.group._record.number)
+
 
 class Transfer:
     """A large payload on its way, in either direction. `on_end` is called once nothing touches `memory` any more.

@@ -294,10 +294,26 @@ class KVServer:
         text = f"worker {worker.rank} on node {worker.node!r} {how}"
         worker.departure = PeerLostError(text, rank=worker.rank, node=worker.node)
         self._last_change = monotonic()
-        if state is State.LOST and self._mode == "async":
-            _log.warning("store %r: %s. Another may take its rank", self.name, text)
+        if self._mode == "async":
+            self._warn_of_departure(worker)
         self._host.remove(worker.rank, worker.departure if self._mode == "sync" else None)
         self._answer_declarations()
+
+    def _warn_of_departure(self, worker: _Worker) -> None:
+        """In async mode the others go on, so no call of theirs raises to tell of it."""
+        if worker.state is State.LOST:
+            _log.warning("store %r: %s. Another may take its rank", self.name, worker.departure)
+
+        keys = [key for key, shard in self._shards.items() if shard.has_unfinished_push(worker.rank)]
+        if keys:
+            _log.warning(
+                "store %r: worker %d went in the middle of a push, so server %d has applied none or only part of "
+                "that push to %.500s",
+                self.name,
+                worker.rank,
+                self._index,
+                ", ".join(map(repr, keys)),
+            )
 
     def _run_command(self, worker: _Worker, number: int, name: str, arguments: Any) -> None:
         assert worker.link

@@ -94,6 +94,9 @@ class Shard:
         self._row_shape = spec.shape[1:]
         self._queues: dict[int, deque[Request]] = {}  # by rank, and none is empty
 
+        # This is for async mode.
+        self._in_mid_push: set[int] = set()  # the workers of whose last push only the first slices have been applied
+
         # These are for sync mode.
         self.rounds = 0  # those that are complete
         self._next_rounds: dict[int, int] = {}  # the round of each worker's next push
@@ -190,7 +193,7 @@ class Shard:
                 self._heads[rank] = request
                 return
             elif operation & PUSH:
-                self._apply([request])
+                self._apply_alone(request)
                 continue
             elif self._failure and rank in self._stranded and not host.knows_of_loss(rank):
                 host.fail(request, self._failure)
@@ -206,6 +209,13 @@ class Shard:
             self.storage[request.start : request.stop] = request.values
             self.ready = request.stop == self._rows
         self._host.acknowledge(request)
+
+    def _apply_alone(self, push: Request) -> None:
+        is_complete = self._apply([push])
+        if is_complete:
+            self._in_mid_push.discard(push.rank)
+        else:
+            self._in_mid_push.add(push.rank)
 
     def _apply_round(self) -> None:
         heads, self._heads = self._heads, {}
@@ -246,6 +256,7 @@ class Shard:
 
     def remove(self, rank: int) -> None:
         """Forget the requests of a worker that has gone. In sync mode the pushes that have arrived still count."""
+        self._in_mid_push.discard(rank)
         kept: deque[Request] = deque()
         is_counting = self._host.is_sync
         for request in self._queues.pop(rank, ()):
@@ -266,6 +277,11 @@ class Shard:
         for queue in queues.values():
             for request in queue:
                 self._host.fail(request, error)
+
+    def has_unfinished_push(self, rank: int) -> bool:
+        """Tell whether a worker in async mode has begun a push that has not been applied to the end."""
+        is_queued = any(request.operation & PUSH for request in self._queues.get(rank, ()))
+        return is_queued or rank in self._in_mid_push
 
     def lacks_push_of(self, rank: int) -> bool:
         """Tell whether a loss has kept this worker's last push from being applied."""
