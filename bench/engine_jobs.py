@@ -33,11 +33,12 @@ def engines_python() -> Path:
     """Return an interpreter that has Mooncake and NIXL."""
     environment = TOOLS / "engines"
     python, installed = environment / "bin" / "python", environment / "installed"
-    if not installed.exists():
+    wanted = " ".join(PACKAGES)
+    if not installed.exists() or installed.read_text() != wanted:
         uv = [sys.executable, "-m", "uv", "--quiet"]
         subprocess.run([*uv, "venv", "--allow-existing", "--python", sys.executable, environment], check=True)
         subprocess.run([*uv, "pip", "install", "--no-deps", "--python", python, *PACKAGES], check=True)
-        installed.touch()
+        installed.write_text(wanted)
     return python
 
 
