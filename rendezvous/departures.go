@@ -14,9 +14,9 @@ import (
 )
 
 const (
-	// hearsayDelay holds back a departure that was heard from a third node. When a large group closes,
+	// indirectDelay holds back a departure that was heard from a third node. When a large group closes,
 	// most ranks have left by then, and so need not each be told of all the others.
-	hearsayDelay = time.Second
+	indirectDelay = time.Second
 
 	// A large group's batches are spaced ever wider while news keeps coming, so that closing it takes few of them.
 	minSpacing, maxSpacing = 10 * time.Millisecond, time.Second
@@ -99,8 +99,8 @@ func (g *group) apply(ranks []int) {
 // retire follows the departure of a peer's last rank.
 func (g *group) retire(p *peer, last *departure) {
 	// If only others say so, the peer may be alive, and still count on this node.
-	isHearsay := last.source != nil && last.source != p
-	if isHearsay && !last.orderly && p.neighbour && g.state != Ended {
+	isIndirect := last.source != nil && last.source != p
+	if isIndirect && !last.orderly && p.neighbour && g.state != Ended {
 		g.tell(p, message{kind: kindGone, departures: []*departure{last}})
 	}
 
@@ -213,12 +213,12 @@ func (g *group) sendNews(p *peer, wanted func(*departure) bool) {
 }
 
 func (g *group) heardGone(p *peer, news []*departure) {
-	hearsay := g.learn(p, news)
+	indirect := g.learn(p, news)
 	if g.state == Ended {
-		g.apply(hearsay)
-	} else if len(hearsay) > 0 {
-		g.pingLeavers(hearsay)
-		g.applyLater(hearsay)
+		g.apply(indirect)
+	} else if len(indirect) > 0 {
+		g.pingLeavers(indirect)
+		g.applyLater(indirect)
 	}
 
 	// The peer takes this node for its neighbour, and must learn that it should look for another.
@@ -228,7 +228,7 @@ func (g *group) heardGone(p *peer, news []*departure) {
 	}
 }
 
-// pingLeavers keeps hearsay from overtaking the last messages of ranks that have left, which would fail operations
+// pingLeavers keeps news from a third node from overtaking the last messages of ranks that have left, which would fail operations
 // that have succeeded. Those messages are the outcomes of sends, and what a neighbour in the tree said of collectives.
 func (g *group) pingLeavers(ranks []int) {
 	considered := map[*peer]bool{g.self: true}
@@ -247,7 +247,7 @@ func (g *group) pingLeavers(ranks []int) {
 }
 
 func (g *group) applyLater(ranks []int) {
-	g.groups.after(hearsayDelay, func() {
+	g.groups.after(indirectDelay, func() {
 		var due, held []int
 		for _, rank := range ranks {
 			p := g.holder(rank)
@@ -273,7 +273,7 @@ func (gs *Groups) hasNoDaemon(node string) bool {
 }
 
 // learn records what a peer says, and applies what that says of its own ranks. It returns the others.
-func (g *group) learn(p *peer, news []*departure) (hearsay []int) {
+func (g *group) learn(p *peer, news []*departure) (indirect []int) {
 	if p.state == peerLost {
 		return nil
 	}
@@ -282,7 +282,7 @@ func (g *group) learn(p *peer, news []*departure) (hearsay []int) {
 			g.evictLeavers(d)
 		} else if slices.ContainsFunc(d.ranks, g.isHere) {
 			g.disowned(p, d.cause)
-			return hearsay
+			return indirect
 		}
 	}
 
@@ -294,13 +294,13 @@ func (g *group) learn(p *peer, news []*departure) (hearsay []int) {
 			if g.holder(rank) == p {
 				own = append(own, rank)
 			} else if !g.applied.has(rank) {
-				hearsay = append(hearsay, rank)
+				indirect = append(indirect, rank)
 			}
 		}
 	}
 	g.apply(own)
 	g.spreadSoon()
-	return hearsay
+	return indirect
 }
 
 // evictLeavers ends ranks that had left under an earlier daemon, and are back only because that did not confirm it.

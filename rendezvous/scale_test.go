@@ -156,7 +156,7 @@ func TestRelayedNewsDoesNotWaitForADaemonThatHasExited(t *testing.T) {
 	leaver.leave()
 	w.halt(leaver.host, moment)
 
-	w.runFor(3 * hearsayDelay)
+	w.runFor(3 * indirectDelay)
 	if !sender.gone[5].Orderly {
 		t.Fatalf("the sender knows of %v", sender.gone)
 	}

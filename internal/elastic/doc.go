@@ -15,6 +15,7 @@
 // in a later ballot, and the next step has a new group.
 //
 //	search.go    a member finds its job, or founds it
+//	indirect.go  it hears through other nodes of a job that it cannot reach
 //	member.go    it asks to regroup, to commit and to leave
 //	peers.go     nodes report to each other, and notice silence
 //	view.go      each works out who can vote, and whether the step can still count

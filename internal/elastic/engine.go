@@ -83,11 +83,11 @@ type Engine struct {
 	wake     time.Time // of the Tick that has been asked for, or zero
 	closed   bool
 
-	overheard map[string]overheard // by the name of the job
+	indirect map[string]indirectEntry // by the name of the job
 }
 
 // New returns an engine that knows no job and no other node.
-func New(config Config) *Engine { return &Engine{config: config, overheard: map[string]overheard{}} }
+func New(config Config) *Engine { return &Engine{config: config, indirect: map[string]indirectEntry{}} }
 
 // SetNodes says which nodes of the cluster are live. met is false if this node has seeds and has met none of them.
 func (e *Engine) SetNodes(now time.Time, live []string, met bool) {

@@ -39,11 +39,11 @@ type seek struct {
 
 // offer answers a seek.
 type offer struct {
-	name    string
-	seeker  ID
-	creator ID // the lowest of the node's members that would found the job, or 0
-	jobs    []sighting
-	heard   hearsay
+	name     string
+	seeker   ID
+	creator  ID // the lowest of the node's members that would found the job, or 0
+	jobs     []sighting
+	indirect indirectInfo
 }
 
 // sighting is what one node knows of a job.
@@ -141,7 +141,7 @@ func (m *offer) append(w wire.Writer) wire.Writer {
 	for _, s := range m.jobs {
 		w = s.roster.append(w.Bool(s.live).Bool(s.majority))
 	}
-	return w.Text(m.heard.liveOn).U64(uint64(m.heard.creator)).Text(m.heard.creatorOn)
+	return w.Text(m.indirect.liveOn).U64(uint64(m.indirect.creator)).Text(m.indirect.creatorOn)
 }
 
 func (m *report) append(w wire.Writer) wire.Writer {
@@ -298,8 +298,8 @@ func (p *parser) offer() *offer {
 	for range p.count(maxRivals) {
 		m.jobs = append(m.jobs, sighting{live: p.Bool(), majority: p.Bool(), roster: p.roster()})
 	}
-	m.heard = hearsay{liveOn: p.Text(), creator: p.id(), creatorOn: p.Text()}
-	p.require(len(m.heard.liveOn) <= MaxName && len(m.heard.creatorOn) <= MaxName)
+	m.indirect = indirectInfo{liveOn: p.Text(), creator: p.id(), creatorOn: p.Text()}
+	p.require(len(m.indirect.liveOn) <= MaxName && len(m.indirect.creatorOn) <= MaxName)
 	return m
 }
 

@@ -22,7 +22,7 @@ func exampleRoster(number uint64) *roster {
 
 var examples = map[string]message{
 	"elastic seek":  &seek{name: "job", seeker: 2, create: true},
-	"elastic offer": &offer{name: "job", seeker: 2, creator: 3, jobs: []sighting{{live: true, roster: exampleRoster(4)}}, heard: hearsay{"a", 5, "b"}},
+	"elastic offer": &offer{name: "job", seeker: 2, creator: 3, jobs: []sighting{{live: true, roster: exampleRoster(4)}}, indirect: indirectInfo{"a", 5, "b"}},
 	"elastic report": &report{
 		number: 3, epoch: 3, flags: attended | contested,
 		standings: []standing{{rank: 1, phase: succeeded, voted: true}},

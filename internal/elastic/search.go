@@ -42,7 +42,7 @@ type answer struct {
 	complete bool
 	creator  ID
 	jobs     []sighting
-	heard    hearsay
+	indirect indirectInfo
 }
 
 func (m *Member) startSearch(now time.Time) error {
@@ -113,7 +113,7 @@ func (s *search) hasAnswered(node string) bool {
 }
 
 func (s *search) note(now time.Time, node string, m *offer) {
-	s.answers[node] = &answer{at: now, complete: true, creator: m.creator, jobs: m.jobs, heard: m.heard}
+	s.answers[node] = &answer{at: now, complete: true, creator: m.creator, jobs: m.jobs, indirect: m.indirect}
 }
 
 // answerSeek answers a member's question, or that of a job, and notes what the question gives away.
@@ -121,7 +121,7 @@ func (e *Engine) answerSeek(now time.Time, from string, asker ID, m *seek) *offe
 	if from != e.config.Node {
 		e.noteQuestion(now, from, m)
 	}
-	reply := &offer{name: m.name, seeker: m.seeker, heard: e.overheard[m.name].at(now)}
+	reply := &offer{name: m.name, seeker: m.seeker, indirect: e.indirect[m.name].at(now)}
 	for _, s := range e.searches {
 		if s.member.wanted.name != m.name {
 			continue
@@ -221,7 +221,7 @@ func (s *search) yields() bool {
 		if a.creator != 0 && a.creator < s.id {
 			return true
 		}
-		if a.heard.creator < s.id && s.isOutOfReach(a.heard.creatorOn) {
+		if a.indirect.creator < s.id && s.isOutOfReach(a.indirect.creatorOn) {
 			return true
 		}
 	}
