@@ -17,8 +17,8 @@ import (
 // copyTimeout allows for the largest of models.
 const copyTimeout = 5 * time.Minute
 
-// stallTimeout is how long a copy that has been cancelled still waits for the daemon's next slice.
-const stallTimeout = 5 * time.Second
+// defaultStallTimeout is short enough for someone who has pressed Ctrl-C.
+const defaultStallTimeout = 5 * time.Second
 
 // FetchOptions choose a version, and what of it. The zero value is all of the newest.
 type FetchOptions struct {
@@ -46,7 +46,8 @@ type Weights struct {
 // whose names, dtypes and shapes must be the version's; without, it allocates. With [ErrLost], the result has the lost version's number.
 //
 // Once the copy into out has begun, it is finished and returned even if ctx ends or the daemon restarts.
-// If the daemon or the version has gone for good, the error is [ErrAborted], and only then is out torn.
+// It is given up if the daemon or the version has gone for good, or if ctx is cancelled and the daemon then delivers nothing
+// for 5 s, as when it has restarted and must download the version again. The error is then [ErrAborted], and only then is out torn.
 func (s *Store) Fetch(ctx context.Context, name string, options FetchOptions, out ...Tensor) (Weights, error) {
 	own, err := describe(out)
 	if out != nil && len(out) == 0 {
@@ -63,7 +64,7 @@ func (s *Store) Fetch(ctx context.Context, name string, options FetchOptions, ou
 	var tensors []Tensor
 	var metadata json.RawMessage
 	touched := false
-	reopening, release := outlast(ctx, stallTimeout)
+	reopening, release := outlast(ctx, s.stallTimeout)
 	defer release()
 	version, err := s.open(ctx, reopening, options, proto.StoreRequest{Name: name}, func(opened proto.Opened, w window) (err error) {
 		stored := description{Batch: true}
@@ -92,7 +93,7 @@ func (s *Store) Fetch(ctx context.Context, name string, options FetchOptions, ou
 		if errors.Is(ctx.Err(), context.Canceled) && !touched {
 			return fmt.Errorf("%s: %w", w.what, errorFor(codeFor(ctx), ""))
 		}
-		return w.drainWhole(copying, whole, &touched)
+		return w.drainWhole(copying, whole, s.stallTimeout, &touched)
 	})
 	if err != nil && touched {
 		return Weights{}, restate(err, ErrAborted, err.Error()+"; out may hold parts of two versions")
@@ -103,7 +104,7 @@ func (s *Store) Fetch(ctx context.Context, name string, options FetchOptions, ou
 }
 
 // drainWhole fills out, and sets touched as it begins to. Once ctx has ended, it goes on for as long as the daemon delivers.
-func (w window) drainWhole(ctx context.Context, out *spans, touched *bool) error {
+func (w window) drainWhole(ctx context.Context, out *spans, stallTimeout time.Duration, touched *bool) error {
 	copying, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
 	var delivered atomic.Bool

@@ -13,13 +13,15 @@ import (
 func TestAGroupOfEighteenNodesOutlivesARestartAndHearsOfADeparture(t *testing.T) {
 	t.Parallel()
 	const nodes = 18
-	cluster, ctx := Start(t, nodes, daemon.Config{RestartWait: time.Minute}), Context(t)
+	// No chunk moves here, and the handshakes of more data links would be most of the work.
+	cluster := Start(t, nodes, daemon.Config{RestartWait: time.Minute, Links: 1})
 	placement := make([]int, nodes)
 	for node := range placement {
 		placement[node] = node
 	}
 	g := cluster.Group("job", placement...)
 
+	ctx := Context(t)
 	var barriers []*client.Future
 	for _, rank := range g[1:] {
 		barriers = append(barriers, rank.IBarrier(ctx))
@@ -33,6 +35,7 @@ func TestAGroupOfEighteenNodesOutlivesARestartAndHearsOfADeparture(t *testing.T)
 		Must(t, failure(barrier))
 	}
 
+	ctx = Context(t)
 	delivered, neverReceived := g[9].Isend(ctx, 17, 0), g[9].Isend(ctx, 17, 1)
 	Must(t, failure(g[17].Irecv(ctx, 9, 0)))
 	Must(t, g[17].Close())

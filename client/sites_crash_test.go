@@ -27,7 +27,7 @@ func roughFloats(seed uint64) []byte {
 
 func TestAReductionAcrossSitesKeepsItsBitsWhenAKilledDaemonComesBackInAnother(t *testing.T) {
 	t.Parallel()
-	cluster, ctx := Start(t, 0, daemon.Config{}), Context(t)
+	cluster := Start(t, 0, daemon.Config{})
 	for _, name := range []string{"east", "west", "east", "west"} {
 		cluster.Add(func(c *daemon.Config) { c.Site = name })
 	}
@@ -42,6 +42,7 @@ func TestAReductionAcrossSitesKeepsItsBitsWhenAKilledDaemonComesBackInAnother(t 
 		tensors := [][]byte{memory.Bytes(), roughFloats(1), roughFloats(2), roughFloats(3)}
 		copy(tensors[0], roughFloats(0))
 		first := binary.LittleEndian.Uint32(tensors[0])
+		ctx := Context(t)
 		var futures []*client.Future
 		for rank, data := range tensors {
 			tensor := client.Tensor{DType: "float32", Data: data}

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"sync/atomic"
+	"time"
 	"unicode/utf8"
 
 	"p2pd/internal/proto"
@@ -27,11 +28,13 @@ type Store struct {
 	metadata any
 	// published is the last number that it got, which the next is above whatever the nodes have forgotten.
 	published *atomic.Int64
+	// stallTimeout is how long a copy that has been cancelled still waits for the daemon's next slice.
+	stallTimeout time.Duration
 }
 
 // Store returns the versions under a token, which may be empty. The same name under another token is another name.
 func (d *Daemon) Store(token string) *Store {
-	return &Store{daemon: d, token: token, published: new(atomic.Int64)}
+	return &Store{daemon: d, token: token, published: new(atomic.Int64), stallTimeout: defaultStallTimeout}
 }
 
 // WithMetadata returns a Store whose Publish and PublishPath attach a value, such as the step, to the version.

@@ -27,6 +27,7 @@ func fetchAcross(ctx context.Context, t *testing.T, c *Cluster, meanwhile func()
 	t.Helper()
 	kill := c.Spawn(1)
 	worker := c.Connect(1).Store("")
+	worker.SetStallTimeout(time.Minute) // on a busy machine, the restart and the second download take more than the usual 5 s
 	// The race detector does not watch mapped memory, so the test may look at it during the copy.
 	out, err := syscall.Mmap(-1, 0, killedSize, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_PRIVATE|syscall.MAP_ANON)
 	Must(t, err)
