@@ -31,6 +31,7 @@ func TestTheDoctorNamesTheKeysInUseWhateverTheFileHolds(t *testing.T) {
 	Must(t, os.Chmod(exposed, 0o644))
 	files := []struct{ path, finding string }{
 		{os.DevNull, "ok key"}, // like a pipe, it is no regular file
+		{t.TempDir(), "warn key"},
 		{exposed, "warn key"},
 		{fileWith(t, "half a key"), "warn key"},
 		{keyFileOf(t, keyfile.NewKey()), "warn key"},

@@ -28,7 +28,8 @@ const (
 // checkKey also settles the keys with which to probe.
 func (e *exam) checkKey(f *findings) {
 	info, statErr := os.Stat(e.KeyFile)
-	if e.Running && (e.KeyFile == "" || statErr == nil && !info.Mode().IsRegular()) { // a pipe cannot be read again
+	isPipe := statErr == nil && !info.Mode().IsRegular() && !info.IsDir() // or a device: neither can be read again
+	if e.Running && (e.KeyFile == "" || isPipe) {
 		f.ok("key", describeKeys(e.Keys)+" in use")
 		return
 	}
