@@ -40,7 +40,7 @@ func (c Config) remembered() (members []rendezvous.Member) {
 	}
 	for _, peer := range c.Note.Peers() {
 		m := rendezvous.Member{Name: peer.Name}
-		for _, a := range peer.Addresses {
+		for _, a := range slices.Concat(peer.Entrances, peer.Addresses) {
 			m.Addresses = append(m.Addresses, rendezvous.Address(a))
 		}
 		members = append(members, m)
@@ -61,10 +61,7 @@ func (d *Daemon) updateNote(live []rendezvous.Member) {
 	err := note.SetSelf(self)
 
 	for _, m := range live {
-		peer := handover.Peer{Name: m.Name}
-		for _, a := range slices.Concat(d.cluster.Entrances(m.Name), m.Addresses) {
-			peer.Addresses = append(peer.Addresses, handover.Address(a))
-		}
+		peer := handover.Peer{Name: m.Name, Addresses: forNote(m.Addresses), Entrances: forNote(d.cluster.Entrances(m.Name))}
 		if m.Name != d.config.Name && err == nil {
 			err = note.SetPeer(peer)
 		}
@@ -72,4 +69,11 @@ func (d *Daemon) updateNote(live []rendezvous.Member) {
 	if err != nil {
 		d.warnings.Warn("after a restart, this node may not find all of its peers", "cause", err)
 	}
+}
+
+func forNote(addresses []rendezvous.Address) (converted []handover.Address) {
+	for _, a := range addresses {
+		converted = append(converted, handover.Address(a))
+	}
+	return converted
 }

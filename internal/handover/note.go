@@ -32,6 +32,8 @@ type Self struct {
 type Peer struct {
 	Name      string
 	Addresses []Address
+	// Entrances are other places at which it has been joined, such as a forwarded port.
+	Entrances []Address `json:",omitempty"`
 }
 
 // Address is one place where a peer listens.
@@ -100,9 +102,14 @@ func (n *Note) SetSelf(self Self) error {
 	return n.add(entry{Self: &self})
 }
 
-// SetPeer writes only what is news.
+// SetPeer writes only what is news. If the peer has no entrances, it keeps those that it had:
+// a successor meets a peer before it finds them again, and they may be the only way to it.
 func (n *Note) SetPeer(peer Peer) error {
-	if slices.Equal(peer.Addresses, n.peers[peer.Name].Addresses) {
+	before := n.peers[peer.Name]
+	if len(peer.Entrances) == 0 {
+		peer.Entrances = before.Entrances
+	}
+	if slices.Equal(peer.Addresses, before.Addresses) && slices.Equal(peer.Entrances, before.Entrances) {
 		return nil
 	}
 	return n.add(entry{Peer: &peer})

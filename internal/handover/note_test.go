@@ -15,6 +15,28 @@ func must(t *testing.T, err error) {
 	}
 }
 
+func addresses(port uint16) []Address { return []Address{{netip.IPv6Loopback(), port, port + 1}} }
+
+func TestAnEntranceIsKeptUntilAnotherIsFound(t *testing.T) {
+	file, err := os.Create(filepath.Join(t.TempDir(), "note"))
+	must(t, err)
+	defer file.Close()
+
+	for _, run := range []struct{ found, want []Address }{
+		{addresses(300), addresses(300)}, {nil, addresses(300)}, {addresses(400), addresses(400)},
+	} {
+		n, err := openNote(file)
+		must(t, err)
+		must(t, n.SetPeer(Peer{Name: "b", Addresses: addresses(100), Entrances: run.found}))
+
+		next, err := openNote(file)
+		must(t, err)
+		if got := next.Peers()[0].Entrances; !reflect.DeepEqual(got, run.want) {
+			t.Fatalf("after a run that found %v, the next has %v", run.found, got)
+		}
+	}
+}
+
 func TestANoteThatIsTornAnywhereKeepsWhatCameBeforeAndAfter(t *testing.T) {
 	file, err := os.Create(filepath.Join(t.TempDir(), "note"))
 	must(t, err)
@@ -24,7 +46,7 @@ func TestANoteThatIsTornAnywhereKeepsWhatCameBeforeAndAfter(t *testing.T) {
 		must(t, err)
 		return n
 	}
-	at := func(port uint16) Peer { return Peer{"b", []Address{{netip.IPv6Loopback(), port, port + 1}}} }
+	at := func(port uint16) Peer { return Peer{Name: "b", Addresses: addresses(port)} }
 
 	first := reopen()
 	must(t, first.SetPeer(at(100)))
