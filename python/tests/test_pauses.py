@@ -114,8 +114,10 @@ def test_gossip_gives_a_suspect_its_time_after_a_pause(site):
     a, b = site.pair("--log-level=debug")
     freeze(b.process)
     until(lambda: "Suspect b has failed" in a.log(), "the suspicion")
-    suspend(a.process, b.process, seconds=5)
-    until(lambda: "Refuting" in b.log(), "the refutation")
+    suspend(a.process, seconds=5)
+    until(lambda: "Marking b as failed" in a.log(), "memberlist's verdict")
+    b.process.send_signal(signal.SIGCONT)
+    time.sleep(5)  # The verdict is held back for 4 s. No log line is sure to show that b has overturned it.
     assert "node left or was lost" not in a.log()
 
 
