@@ -13,6 +13,7 @@ from harness import TIMEOUT, Node, form_over, freeze, series, until
 from test_weights import HOOKED
 
 import p2pd
+from p2pd import _publishers
 
 SIZE = 16 << 20
 
@@ -149,6 +150,31 @@ def test_fetches_are_exact_while_their_daemon_and_a_source_are_killed(site):
             assert worker.fetch("m", newer_than=version - 1, out=out, timeout=TIMEOUT).version == version
             assert np.array_equal(out["w"], wanted)
             assert np.array_equal(relaying.result()["w"], wanted)
+
+
+def test_ranks_form_their_group_again_if_one_is_silent_in_it(site, monkeypatch):
+    daemons = [node.connect() for node in site.pair()]
+    groups = form_over("trainers", daemons)
+    exchange, first_has_given_up = _publishers._exchange, threading.Event()
+
+    def exchange_in_turn(task, group, call, timeout):
+        if group.rank == 1:  # as if its daemon had been killed before it could say that the group had formed
+            assert first_has_given_up.wait(TIMEOUT)
+        try:
+            return exchange(task, group, call, timeout)
+        finally:
+            first_has_given_up.set()
+
+    def publish_part(rank):
+        return daemons[rank].publish("m", {str(rank): bytes([rank])}, group=groups[rank], timeout=TIMEOUT)
+
+    monkeypatch.setattr(_publishers, "_exchange", exchange_in_turn)
+    monkeypatch.setattr(_publishers, "_FIRST_EXCHANGE_TIMEOUT", 0.2)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(publish_part, range(2))
+    fetched = daemons[0].fetch("m")
+    assert (fetched.version, bytes(fetched["0"]), bytes(fetched["1"])) == (first, b"\0", b"\1")
+    assert second == first
 
 
 @pytest.mark.slow

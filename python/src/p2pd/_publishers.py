@@ -27,6 +27,8 @@ from ._store import StoreTask, token_or_default
 
 # A call that waits for others which may never come gives them this long, and twice the time since its rank's last call.
 _LEAST_JOIN_TIMEOUT = 5.0
+# Ranks that have formed their group begin to exchange their calls at once. They wait this long for each other at first.
+_FIRST_EXCHANGE_TIMEOUT = 3.0
 # How often a rank that waits for the others looks whether one has left the caller's group.
 _CHECK_INTERVAL = 0.1
 _MAX_LABEL = 200
@@ -85,7 +87,7 @@ class Publishers:
         try:
             if isinstance(error, Exception):  # an interrupt must not wait
                 with contextlib.suppress(Error), self._join(task, self._join_timeout()) as group:
-                    _exchange(task, group, call)
+                    _exchange(task, group, call, task.left())
                     told = True
         finally:
             self._leave(task)
@@ -101,8 +103,8 @@ class Publishers:
     def _meet_until_agreed(self, task: StoreTask, call: Call, agree: Step) -> int:
         verdict: Verdict | None = None
         while True:
-            with self._join_again(task, verdict) as group:
-                calls = _exchange(task, group, call)
+            group, calls = self._meet(task, call, verdict)
+            with group:
                 _raise_refusal(task, group, calls)
                 verdict = _pairing.judge(calls, group.rank)
                 if verdict is None:
@@ -112,6 +114,35 @@ class Publishers:
             if not verdict.others_earlier:
                 raise _failure(task, verdict)
             call.has_waited = True
+
+    def _meet(self, task: StoreTask, call: Call, verdict: Verdict | None) -> tuple[Group, list[Call]]:
+        """Return the ranks' group, which is open, and their calls.
+
+        A daemon that is killed just as the group forms may not have told its rank, which then waits to join for ever.
+        So the others leave a group in which a rank stays silent, and all form it again.
+        """
+        group = self._join_again(task, verdict)
+        timeout = _FIRST_EXCHANGE_TIMEOUT
+        while True:
+            try:
+                return group, _exchange(task, group, call, timeout)
+            except (TimeoutError, AbortedError, PeerLostError) as error:
+                group.close()
+                group = self._join_after(task, error)
+            except Error as error:
+                raise _restated(task, error) from None
+            timeout *= 2
+
+    def _join_after(self, task: StoreTask, error: Error) -> Group:
+        """Join again after an exchange has failed, or raise why it did."""
+        if task.left() <= 0:
+            raise _restated(task, error) from None
+        if isinstance(error, TimeoutError):
+            return self._join(task, task.left())
+        try:
+            return self._join(task, self._join_timeout())  # a rank that has left or cancelled may not come back
+        except TimeoutError:
+            raise _restated(task, error) from None
 
     def _join_again(self, task: StoreTask, verdict: Verdict | None) -> Group:
         """`verdict` is that of the last meeting, if there was one."""
@@ -228,9 +259,13 @@ def as_part_of(task: StoreTask) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        # Only a verdict may make a rank begin again, or the others would not.
-        kind = Error if isinstance(error, AbortedError) else type(error)
-        raise _errors.restated(error, f"{task.description}: {error}", kind) from None
+        raise _restated(task, error) from None
+
+
+def _restated(task: StoreTask, error: Error) -> Error:
+    # Only a verdict may make a rank begin again, or the others would not.
+    kind = Error if isinstance(error, AbortedError) else type(error)
+    return _errors.restated(error, f"{task.description}: {error}", kind)
 
 
 def describe_error(error: BaseException) -> list[str]:
@@ -255,11 +290,11 @@ def _raise_refusal(task: StoreTask, group: Group, calls: list[Call]) -> None:
             raise error_from(kind, f"{task.description}: {text} (on rank {rank})", rank, group.nodes[rank])
 
 
-def _exchange(task: StoreTask, group: Group, call: Call) -> list[Call]:
+def _exchange(task: StoreTask, group: Group, call: Call, first_timeout: float) -> list[Call]:
+    """Return all ranks' calls. A rank whose `first_timeout` runs out has sent no call, so no rank can have them all."""
     own = json.dumps(dataclasses.asdict(call)).encode()
     sizes = array.array("q", [0] * group.size)
-    with as_part_of(task):
-        group.all_gather(sizes, array.array("q", [len(own)]), timeout=task.left())
-        texts = group.all_gather(bytearray(sum(sizes)), own, counts=sizes.tolist(), timeout=task.left())
+    group.all_gather(sizes, array.array("q", [len(own)]), timeout=min(first_timeout, task.left()))
+    texts = group.all_gather(bytearray(sum(sizes)), own, counts=sizes.tolist(), timeout=task.left())
     bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [Call(**json.loads(texts[start:end])) for start, end in bounds]
