@@ -482,6 +482,8 @@ func FuzzMessages(f *testing.F) {
 	f.Add([]byte(voted.Append(nil)), []byte(message{kind: kindFail, epoch: 9, seq: 1, failure: failure{code: proto.Aborted, reason: "why"}}.Append(nil)))
 	voted.carried = false
 	f.Add([]byte(voted.Append(nil)), []byte(message{kind: kindRecorded, epoch: 9, seq: 1}.Append(nil)))
+	// Skipping so far ahead must not take a step for each collective.
+	f.Add([]byte(message{kind: kindProgress, epoch: 9, seq: 1 << 60}.Append(nil)), []byte(voted.Append(nil)))
 	f.Fuzz(func(t *testing.T, first, second []byte) {
 		w := newWorld(t, 1, []string{"a", "b"})
 		a, rank := w.nodes["a"], w.clients[0].rank

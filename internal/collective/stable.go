@@ -183,13 +183,13 @@ func (g *group) heardProgress(edge int, m message) {
 // skipTo forgets the collectives that a restarted node has learned to be stable.
 func (g *group) skipTo(stable uint64) {
 	g.announced = max(g.announced, stable)
+	g.settled = max(g.settled, stable) // before any run is forgotten, or settle would count up to it one by one
 	for _, r := range g.sortedRuns() {
 		if r.seq <= stable {
 			r.end(g.missed(g.node))
 			r.forget()
 		}
 	}
-	g.settled = max(g.settled, stable)
 	g.settle()
 	g.raiseStable(stable)
 }
