@@ -82,7 +82,8 @@ def test_a_rank_that_is_stopped_in_a_wait_is_named_by_status_and_by_a_profile(si
     with a.connect().profile(all_nodes=True, operations_only=True, dump_to=tmp_path) as profile:
         waiter.begin(SLICES)
         for node in (a, b):
-            [holdup] = held_up(node, "stopped", seconds=1)["holdups"]
+            # A profile samples a wait, and may miss its two ends. So this lasts well over the second that is asserted.
+            [holdup] = held_up(node, "stopped", seconds=2)["holdups"]
             assert holdup["root"] == stopped.identity
         assert f"for {stopped.name}; that process has not polled" in a.run("status")
         assert f"{stopped.name} has not polled" in b.run("status")
