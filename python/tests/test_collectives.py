@@ -203,12 +203,15 @@ def test_network_bytes_do_not_grow_with_ranks_per_node(three, place):
     def total(field):
         return sum(link[field] for link in three[0].status()["links"] if link["role"] == "out")
 
-    for letters in ("ab", "aaabbb"):
-        ranks, sent, resent = place(letters), total("sent_bytes"), total("resent_chunks")
+    def sent_for_one(ranks):
+        before = total("sent_bytes")
         results(g.iall_reduce(torch.ones(1 << 20)) for g in ranks)
-        sent, resent = total("sent_bytes") - sent, total("resent_chunks") - resent
-        # On a busy machine, pieces of 512 KiB may be overdue and go again. An idle link may be measured with one.
-        assert 4 << 20 <= sent < (6 << 20) + resent * (512 << 10)
+        return total("sent_bytes") - before
+
+    for letters in ("ab", "aaabbb"):
+        ranks = place(letters)
+        # Copies of pieces only add to it: of those that are overdue on a busy machine, or that measure an idle link.
+        assert 4 << 20 <= min(sent_for_one(ranks) for _ in range(8)) < 6 << 20
 
 
 @pytest.mark.parametrize(
