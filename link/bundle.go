@@ -142,7 +142,7 @@ func (b *bundle) fail(cause error) {
 
 	p.mu.Lock()
 	first := !b.ended
-	if first {
+	if first && b.theirs != 0 { // One that never reached the peer must not hide why the one before it failed.
 		p.lastFailure = failure{b.id, fmt.Sprintf("%.*s", maxReason, cause)}
 	}
 	b.end()
