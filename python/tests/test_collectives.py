@@ -211,7 +211,9 @@ def test_network_bytes_do_not_grow_with_ranks_per_node(three, place):
     for letters in ("ab", "aaabbb"):
         ranks = place(letters)
         # Copies of pieces only add to it: of those that are overdue on a busy machine, or that measure an idle link.
-        assert 4 << 20 <= min(sent_for_one(ranks) for _ in range(8)) < 6 << 20
+        sent = [sent_for_one(ranks) for _ in range(8)]
+        assert min(sent) < 6 << 20
+        assert max(sent) >= 4 << 20  # a round's last piece may be counted with the next
 
 
 @pytest.mark.parametrize(
