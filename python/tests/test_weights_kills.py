@@ -152,29 +152,52 @@ def test_fetches_are_exact_while_their_daemon_and_a_source_are_killed(site):
             assert np.array_equal(relaying.result()["w"], wanted)
 
 
-def test_ranks_form_their_group_again_if_one_is_silent_in_it(site, monkeypatch):
+@pytest.fixture
+def publish_part(site, monkeypatch):
+    """Return a function that publishes a rank's part. Rank 1 is silent in their group until rank 0 gives up."""
     daemons = [node.connect() for node in site.pair()]
     groups = form_over("trainers", daemons)
-    exchange, first_has_given_up = _publishers._exchange, threading.Event()
+    exchange, first_has_given_up = _publishers._exchange_sizes, threading.Event()
 
-    def exchange_in_turn(task, group, call, timeout):
-        if group.rank == 1:  # as if its daemon had been killed before it could say that the group had formed
+    def exchange_in_turn(group, call, timeout):
+        if group.rank == 1:
             assert first_has_given_up.wait(TIMEOUT)
         try:
-            return exchange(task, group, call, timeout)
+            return exchange(group, call, timeout)
         finally:
             first_has_given_up.set()
 
-    def publish_part(rank):
-        return daemons[rank].publish("m", {str(rank): bytes([rank])}, group=groups[rank], timeout=TIMEOUT)
+    def publish_part(rank, step):
+        version = daemons[rank].publish("m", {str(rank): bytes([step])}, group=groups[rank], timeout=TIMEOUT)
+        fetched = daemons[rank].fetch("m", version=version)
+        return [fetched[name][0] for name in "01"]
 
-    monkeypatch.setattr(_publishers, "_exchange", exchange_in_turn)
+    monkeypatch.setattr(_publishers, "_exchange_sizes", exchange_in_turn)
     monkeypatch.setattr(_publishers, "_FIRST_EXCHANGE_TIMEOUT", 0.2)
+    return publish_part
+
+
+def test_ranks_form_their_group_again_if_one_is_silent_in_it(publish_part):
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(publish_part, range(2))
-    fetched = daemons[0].fetch("m")
-    assert (fetched.version, bytes(fetched["0"]), bytes(fetched["1"])) == (first, b"\0", b"\1")
-    assert second == first
+        assert list(pool.map(publish_part, range(2), [7, 7])) == [[7, 7], [7, 7]]
+
+
+def test_a_rank_that_joins_again_is_not_paired_with_the_next_call_of_one_that_gave_up(publish_part, monkeypatch):
+    join_after = _publishers.Publishers._join_after
+
+    def only_rank_0_joins(self, task, error):
+        if self.rank == 1:
+            raise _publishers._restated(task, error)
+        return join_after(self, task, error)
+
+    def two_steps(rank):
+        with pytest.raises(p2pd.Error):
+            publish_part(rank, 1)
+        return publish_part(rank, 2)
+
+    monkeypatch.setattr(_publishers.Publishers, "_join_after", only_rank_0_joins)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(two_steps, range(2))) == [[2, 2], [2, 2]]
 
 
 @pytest.mark.slow

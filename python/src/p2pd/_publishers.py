@@ -29,6 +29,8 @@ from ._store import StoreTask, token_or_default
 _LEAST_JOIN_TIMEOUT = 5.0
 # Ranks that have formed their group begin to exchange their calls at once. They wait this long for each other at first.
 _FIRST_EXCHANGE_TIMEOUT = 3.0
+# If that fails they join again, and wait this long, which allows for the restart of a daemon.
+_REJOIN_TIMEOUT = 60.0
 # How often a rank that waits for the others looks whether one has left the caller's group.
 _CHECK_INTERVAL = 0.1
 _MAX_LABEL = 200
@@ -52,6 +54,7 @@ class Publishers:
         self.rank, self._record, self._counts_collectives = rank, record, counts_collectives
         self._place = (label, rank, size, token)
         self._last_ended: float | None = None
+        self._is_exchanging = False  # If a call fails meanwhile, the others may join again to wait for it.
         self._joins: weakref.WeakKeyDictionary[StoreTask, Join] = weakref.WeakKeyDictionary()  # each call's last
         self.series = Series()
         self.global_ranks: Sequence[int] = ()  # if they are ranks of torch.distributed: those that errors report
@@ -60,7 +63,7 @@ class Publishers:
         """Wait until all ranks are in the same call, and then return what `write` does with their group and calls."""
         call.collectives = self._count_collectives()
         self.series.begin(call, edits)
-        agreed = False
+        agreed = self._is_exchanging = False
 
         def agree(group: Group, calls: list[Call]) -> int:
             nonlocal agreed
@@ -73,7 +76,7 @@ class Publishers:
         except BaseException as error:
             self._leave(task)
             if not agreed:
-                self.series.give_up(call, owed=not isinstance(error, Error))
+                self.series.give_up(call, owed=self._is_exchanging or not isinstance(error, Error))
             _errors.use_global_rank(error, self.global_ranks)
             raise
         finally:
@@ -87,7 +90,8 @@ class Publishers:
         try:
             if isinstance(error, Exception):  # an interrupt must not wait
                 with contextlib.suppress(Error), self._join(task, self._join_timeout()) as group:
-                    _exchange(task, group, call, task.left())
+                    sizes = _exchange_sizes(group, call, min(self._join_timeout(), task.left()))
+                    _exchange_calls(group, call, sizes, task.left())
                     told = True
         finally:
             self._leave(task)
@@ -116,16 +120,26 @@ class Publishers:
             call.has_waited = True
 
     def _meet(self, task: StoreTask, call: Call, verdict: Verdict | None) -> tuple[Group, list[Call]]:
-        """Return the ranks' group, which is open, and their calls.
-
-        A daemon that is killed just as the group forms may not have told its rank, which then waits to join for ever.
-        So the others leave a group in which a rank stays silent, and all form it again.
-        """
+        """Return the ranks' group, which is open, and their calls."""
         group = self._join_again(task, verdict)
+        self._is_exchanging = True
+        group, sizes = self._await_sizes(task, group, call)
+        with as_part_of(task):
+            calls = _exchange_calls(group, call, sizes, task.left())
+        self._is_exchanging = False
+        return group, calls
+
+    def _await_sizes(self, task: StoreTask, group: Group, call: Call) -> tuple[Group, list[int]]:
+        """Return the sizes of the ranks' calls, and the group in which they came.
+
+        A daemon that is killed just as the group forms may not have told its rank, which then goes on waiting to join.
+        So the others leave a group in which a rank stays silent, and all form it again. That is safe only at this
+        step: this rank has not sent its call, so no rank can have acted on it.
+        """
         timeout = _FIRST_EXCHANGE_TIMEOUT
         while True:
             try:
-                return group, _exchange(task, group, call, timeout)
+                return group, _exchange_sizes(group, call, min(timeout, task.left()))
             except (TimeoutError, AbortedError, PeerLostError) as error:
                 group.close()
                 group = self._join_after(task, error)
@@ -135,14 +149,10 @@ class Publishers:
 
     def _join_after(self, task: StoreTask, error: Error) -> Group:
         """Join again after an exchange has failed, or raise why it did."""
-        if task.left() <= 0:
-            raise _restated(task, error) from None
-        if isinstance(error, TimeoutError):
-            return self._join(task, task.left())
-        try:
-            return self._join(task, self._join_timeout())  # a rank that has left or cancelled may not come back
-        except TimeoutError:
-            raise _restated(task, error) from None
+        if task.left() > 0:
+            with contextlib.suppress(TimeoutError):
+                return self._join(task, _REJOIN_TIMEOUT)
+        raise _restated(task, error) from None
 
     def _join_again(self, task: StoreTask, verdict: Verdict | None) -> Group:
         """`verdict` is that of the last meeting, if there was one."""
@@ -290,11 +300,17 @@ def _raise_refusal(task: StoreTask, group: Group, calls: list[Call]) -> None:
             raise error_from(kind, f"{task.description}: {text} (on rank {rank})", rank, group.nodes[rank])
 
 
-def _exchange(task: StoreTask, group: Group, call: Call, first_timeout: float) -> list[Call]:
-    """Return all ranks' calls. A rank whose `first_timeout` runs out has sent no call, so no rank can have them all."""
-    own = json.dumps(dataclasses.asdict(call)).encode()
+def _encode(call: Call) -> bytes:
+    return json.dumps(dataclasses.asdict(call)).encode()
+
+
+def _exchange_sizes(group: Group, call: Call, timeout: float) -> list[int]:
     sizes = array.array("q", [0] * group.size)
-    group.all_gather(sizes, array.array("q", [len(own)]), timeout=min(first_timeout, task.left()))
-    texts = group.all_gather(bytearray(sum(sizes)), own, counts=sizes.tolist(), timeout=task.left())
+    group.all_gather(sizes, array.array("q", [len(_encode(call))]), timeout=timeout)
+    return sizes.tolist()
+
+
+def _exchange_calls(group: Group, call: Call, sizes: list[int], timeout: float) -> list[Call]:
+    texts = group.all_gather(bytearray(sum(sizes)), _encode(call), counts=sizes, timeout=timeout)
     bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [Call(**json.loads(texts[start:end])) for start, end in bounds]
