@@ -159,11 +159,11 @@ def publish_part(site, monkeypatch):
     groups = form_over("trainers", daemons)
     exchange, first_has_given_up = _publishers._exchange_sizes, threading.Event()
 
-    def exchange_in_turn(group, call, timeout):
+    def exchange_in_turn(group, own_size, timeout):
         if group.rank == 1:
             assert first_has_given_up.wait(TIMEOUT)
         try:
-            return exchange(group, call, timeout)
+            return exchange(group, own_size, timeout)
         finally:
             first_has_given_up.set()
 

@@ -63,7 +63,8 @@ class Publishers:
         """Wait until all ranks are in the same call, and then return what `write` does with their group and calls."""
         call.collectives = self._count_collectives()
         self.series.begin(call, edits)
-        agreed = self._is_exchanging = False
+        self._is_exchanging = False
+        agreed = False
 
         def agree(group: Group, calls: list[Call]) -> int:
             nonlocal agreed
@@ -90,8 +91,9 @@ class Publishers:
         try:
             if isinstance(error, Exception):  # an interrupt must not wait
                 with contextlib.suppress(Error), self._join(task, self._join_timeout()) as group:
-                    sizes = _exchange_sizes(group, call, min(self._join_timeout(), task.left()))
-                    _exchange_calls(group, call, sizes, task.left())
+                    own = _encode(call)
+                    sizes = _exchange_sizes(group, len(own), min(self._join_timeout(), task.left()))
+                    _exchange_calls(group, own, sizes, task.left())
                     told = True
         finally:
             self._leave(task)
@@ -123,13 +125,14 @@ class Publishers:
         """Return the ranks' group, which is open, and their calls."""
         group = self._join_again(task, verdict)
         self._is_exchanging = True
-        group, sizes = self._await_sizes(task, group, call)
+        own = _encode(call)
+        group, sizes = self._await_sizes(task, group, len(own))
         with as_part_of(task):
-            calls = _exchange_calls(group, call, sizes, task.left())
+            calls = _exchange_calls(group, own, sizes, task.left())
         self._is_exchanging = False
         return group, calls
 
-    def _await_sizes(self, task: StoreTask, group: Group, call: Call) -> tuple[Group, list[int]]:
+    def _await_sizes(self, task: StoreTask, group: Group, own_size: int) -> tuple[Group, list[int]]:
         """Return the sizes of the ranks' calls, and the group in which they came.
 
         A daemon that is killed just as the group forms may not have told its rank, which then goes on waiting to join.
@@ -139,7 +142,7 @@ class Publishers:
         timeout = _FIRST_EXCHANGE_TIMEOUT
         while True:
             try:
-                return group, _exchange_sizes(group, call, min(timeout, task.left()))
+                return group, _exchange_sizes(group, own_size, min(timeout, task.left()))
             except (TimeoutError, AbortedError, PeerLostError) as error:
                 group.close()
                 group = self._join_after(task, error)
@@ -304,13 +307,13 @@ def _encode(call: Call) -> bytes:
     return json.dumps(dataclasses.asdict(call)).encode()
 
 
-def _exchange_sizes(group: Group, call: Call, timeout: float) -> list[int]:
+def _exchange_sizes(group: Group, own_size: int, timeout: float) -> list[int]:
     sizes = array.array("q", [0] * group.size)
-    group.all_gather(sizes, array.array("q", [len(_encode(call))]), timeout=timeout)
+    group.all_gather(sizes, array.array("q", [own_size]), timeout=timeout)
     return sizes.tolist()
 
 
-def _exchange_calls(group: Group, call: Call, sizes: list[int], timeout: float) -> list[Call]:
-    texts = group.all_gather(bytearray(sum(sizes)), _encode(call), counts=sizes, timeout=timeout)
+def _exchange_calls(group: Group, own: bytes, sizes: list[int], timeout: float) -> list[Call]:
+    texts = group.all_gather(bytearray(sum(sizes)), own, counts=sizes, timeout=timeout)
     bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [Call(**json.loads(texts[start:end])) for start, end in bounds]
